@@ -1,0 +1,7 @@
+layer_sources = files(
+  'collectives.cc',
+  'distribution.cc',
+  'mesh.cc',
+  'placement.cc',
+  'redistribute.cc',
+)

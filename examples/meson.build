@@ -1,0 +1,8 @@
+foreach source : ['minilm/minilm.cc', 'sequence_parallel.cc']
+  executable(
+    'example-' + import('fs').stem(source),
+    source,
+    dependencies: plait,
+    override_options: ['optimization=0'],
+  )
+endforeach

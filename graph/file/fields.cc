@@ -1,0 +1,193 @@
+#include "plait/graph/file/fields.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <nlohmann/json.hpp>
+
+#include "plait/runtime/status.h"
+
+namespace plait::internal {
+namespace {
+
+absl::Status Expected(std::string_view what, const Json& json) {
+  return BadInput("expected ", what, ", not ", Quote(json));
+}
+
+bool IsInteger(const Json& json) {
+  return json.is_number_integer() &&
+         !(json.is_number_unsigned() && json.get<uint64_t>() > std::numeric_limits<int64_t>::max());
+}
+
+absl::Status Parse(const Json& json, bool* value) {
+  if (!json.is_boolean()) return Expected("true or false", json);
+  *value = json.get<bool>();
+  return absl::OkStatus();
+}
+
+absl::Status Parse(const Json& json, int64_t* value) {
+  // Programs that have only one number type write 64.0.
+  const bool whole = json.is_number_float() && std::abs(json.get<double>()) <= 0x1p53 &&
+                     json.get<double>() == std::trunc(json.get<double>());
+  if (!IsInteger(json) && !whole) return Expected("an integer", json);
+  *value = json.get<int64_t>();
+  return absl::OkStatus();
+}
+
+// JSON has no numbers for infinity and NaN, so they are strings.
+absl::Status Parse(const Json& json, double* value) {
+  const std::string_view word = json.is_string() ? json.get<std::string_view>() : "";
+  if (json.is_number()) {
+    *value = json.get<double>();
+  } else if (word == "inf" || word == "-inf" || word == "nan") {
+    *value =
+        std::strtod(word.data(), nullptr);  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  } else {
+    return Expected("a number", json);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Parse(const Json& json, std::string* text) {
+  if (!json.is_string() || json.get<std::string_view>().empty()) return Expected("a name", json);
+  *text = json.get<std::string>();
+  return absl::OkStatus();
+}
+
+absl::Status Parse(const Json& json, DType* dtype) {
+  if (!json.is_string()) return Expected("a dtype such as \"f32\"", json);
+  ABSL_ASSIGN_OR_RETURN(*dtype, ParseDType(json.get<std::string_view>()));
+  return absl::OkStatus();
+}
+
+absl::Status Parse(const Json& json, Dim* dim) {
+  const absl::Status parsed = json.is_string() ? Parse(json, &dim->name) : Parse(json, &dim->size);
+  return parsed.ok() ? parsed : Expected("an integer or a dim's name", json);
+}
+
+absl::Status Parse(const Json& json, const Choice& choice) {
+  const std::string name = json.is_string() ? json.get<std::string>() : Quote(json);
+  const auto found = std::ranges::find(choice.names, name);
+  if (found == choice.names.end()) return UnknownName("value", name, choice.names);
+  *choice.value = static_cast<uint8_t>(found - choice.names.begin());
+  return absl::OkStatus();
+}
+
+template <class T>
+absl::Status Parse(const Json& json, std::vector<T>* values) {
+  if (!json.is_array()) return Expected("a list", json);
+  values->clear();
+  for (const Json& item : json) ABSL_RETURN_IF_ERROR(Parse(item, &values->emplace_back()));
+  return absl::OkStatus();
+}
+
+template <class T>
+absl::Status Parse(const Json& json, std::optional<T>* value) {
+  return json.is_null() ? absl::OkStatus() : Parse(json, &value->emplace());
+}
+
+absl::Status Parse(const Json& json, Placement* placement) {
+  if (!json.is_object()) return Expected(R"(an object such as {"dp": {"shard": 0}})", json);
+  for (const auto& [axis, how] : json.get_ref<const Json::object_t&>()) {
+    if (how.is_string() && how.get<std::string_view>() == "partial") {
+      placement->axes[axis] = Partial{};
+    } else if (!IsRemark(axis) || how.contains("shard")) {
+      if (!how.is_object()) return Within(axis, Expected(R"({"shard": AXIS} or "partial")", how));
+      Shard shard;
+      Fields fields(how);
+      fields.Read({"shard", &shard.axis, Attribute::kRequired});
+      fields.Read({"unit", &shard.unit});
+      fields.Read({"sizes", &shard.sizes});
+      ABSL_RETURN_IF_ERROR(Within(axis, fields.Finish()));
+      if (how.contains("sizes") && shard.sizes.empty()) return BadInput(axis, ": sizes is empty");
+      placement->axes[axis] = std::move(shard);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Keeps a literal both ways until it knows whether every number is an integer.
+struct Numbers {
+  std::vector<double> floats;
+  std::vector<int64_t> integers;
+};
+
+absl::Status Collect(const Json& json, std::span<const int64_t> shape, Numbers& numbers) {
+  if (!shape.empty()) {
+    if (!json.is_array() || std::ssize(json) != shape[0]) {
+      return Expected(absl::StrCat("a list of ", shape[0], ", like the first"), json);
+    }
+    for (const Json& item : json) ABSL_RETURN_IF_ERROR(Collect(item, shape.subspan(1), numbers));
+    return absl::OkStatus();
+  }
+  if (!json.is_boolean() && !IsInteger(json)) return Parse(json, &numbers.floats.emplace_back());
+  numbers.integers.push_back(json.is_boolean() ? int64_t{json.get<bool>()} : json.get<int64_t>());
+  numbers.floats.push_back(static_cast<double>(numbers.integers.back()));
+  return absl::OkStatus();
+}
+
+absl::Status Parse(const Json& json, Tensor* literal) {
+  Shape shape;
+  for (const Json* list = &json; list->is_array(); list = &list->front()) {
+    if (shape.emplace_back(std::ssize(*list)) == 0) break;
+  }
+  Numbers numbers;
+  ABSL_RETURN_IF_ERROR(Collect(json, shape, numbers));
+  ABSL_ASSIGN_OR_RETURN(*literal, numbers.integers.size() == numbers.floats.size()
+                                      ? Tensor::Of(shape, std::move(numbers.integers))
+                                      : Tensor::Of(shape, std::move(numbers.floats)));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+bool IsRemark(std::string_view key) { return key == "doc" || key == "$schema"; }
+
+Fields::Fields(const Json& object) : object_(object) {
+  if (!object.is_object()) status_ = Expected("an object", object);
+}
+
+const Json* Fields::Find(std::string_view key, Attribute::Presence presence) {
+  asked_.push_back(key);
+  if (const auto found = object_.find(key); found != object_.end()) return &*found;
+  if (presence == Attribute::kRequired) status_.Update(BadInput("\"", key, "\" is missing"));
+  return nullptr;
+}
+
+void Fields::Read(const Attribute& attribute) {
+  if (const Json* json = Find(attribute.name, attribute.presence)) {
+    status_.Update(
+        Within(attribute.name,
+               std::visit([&](auto field) { return Parse(*json, field); }, attribute.field)));
+  }
+}
+
+void Fields::Read(std::string_view key, std::string& text, Attribute::Presence presence) {
+  if (const Json* json = Find(key, presence)) status_.Update(Within(key, Parse(*json, &text)));
+}
+
+std::span<const Json> Fields::List(std::string_view key, Attribute::Presence presence) {
+  const Json* json = Find(key, presence);
+  if (json == nullptr) return {};
+  if (json->is_array()) return json->get_ref<const Json::array_t&>();
+  status_.Update(Within(key, Expected("a list", *json)));
+  return {};
+}
+
+std::vector<std::string> Fields::Names(std::string_view key, Attribute::Presence presence) {
+  std::vector<std::string> names;
+  if (const Json* json = Find(key, presence)) status_.Update(Within(key, Parse(*json, &names)));
+  return names;
+}
+
+absl::Status Fields::Finish() const {
+  if (!object_.is_object()) return status_;
+  for (const auto& [key, value] : object_.get_ref<const Json::object_t&>()) {
+    if (!IsRemark(key) && std::ranges::find(asked_, key) == asked_.end())
+      return UnknownName("key", key, asked_);
+  }
+  return status_;
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,211 @@
+#include <unordered_map>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "plait/graph/core_operators.h"
+#include "plait/graph/file/fields.h"
+#include "plait/graph/file/graph_file.h"
+
+namespace plait::internal {
+namespace {
+
+constexpr Attribute::Presence kRequired = Attribute::kRequired;
+
+class Reader {
+ public:
+  Reader(const std::string& path, const Registry& registry) : path_(path), registry_(registry) {}
+
+  absl::StatusOr<Graph> Read(const Json& json) && {
+    Fields file(json);
+    int64_t version = 0;
+    file.Read({"plait", &version, kRequired});
+    if (!file.status().ok()) return Within("this is not a Plait graph file", file.status());
+    if (version != kFormatVersion) {
+      return BadInput("it has format version ", version, ", and this Plait reads ", kFormatVersion);
+    }
+    std::string weights;
+    file.Read("weights", weights);
+    const std::span<const Json> mesh = file.List("mesh");
+    const Json* dims = file.Find("dims");
+    const std::span<const Json> inputs = file.List("inputs");
+    const std::span<const Json> params = file.List("params");
+    const std::span<const Json> nodes = file.List("nodes");
+    const std::span<const Json> outputs = file.List("outputs", kRequired);
+    if (json.contains("updates")) return BadInput("this version of Plait cannot apply \"updates\"");
+    ABSL_RETURN_IF_ERROR(file.Finish());
+    if (Count(nodes) > Program::kMaxNodes) {
+      return PastLimit(nodes.size(), " nodes are past the limit of ", Program::kMaxNodes);
+    }
+
+    if (!weights.empty()) graph_.SetWeights(Beside(path_, weights));
+    if (dims != nullptr) ABSL_RETURN_IF_ERROR(Within("dims", ReadDims(*dims)));
+    ABSL_RETURN_IF_ERROR(ReadEach("mesh", mesh, &Reader::ReadMeshAxis));
+    ABSL_RETURN_IF_ERROR(ReadEach("inputs", inputs, &Reader::ReadInput));
+    ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
+    ABSL_RETURN_IF_ERROR(ReadEach("nodes", nodes, &Reader::ReadNode));
+    ABSL_RETURN_IF_ERROR(ReadEach("outputs", outputs, &Reader::ReadOutput));
+    return std::move(graph_);
+  }
+
+ private:
+  // An error names an entry by its index, until the entry has been found to have a name.
+  absl::Status ReadEach(std::string_view list, std::span<const Json> entries,
+                        absl::Status (Reader::*read)(const Json&)) {
+    for (const Json& entry : entries) {
+      name_.clear();
+      const absl::Status status = (this->*read)(entry);
+      if (status.ok()) continue;
+      return Within(name_.empty() ? absl::StrCat(list, "[", &entry - entries.data(), "]")
+                                  : absl::StrCat(name_, " (", kind_, ")"),
+                    status);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadDims(const Json& dims) {
+    if (!dims.is_object()) return Fields(dims).status();
+    for (const auto& [name, bounds] : dims.get_ref<const Json::object_t&>()) {
+      if (IsRemark(name) && !bounds.contains("max")) continue;
+      Fields fields(bounds);
+      int64_t max = 0;
+      fields.Read({"max", &max});
+      ABSL_RETURN_IF_ERROR(Within(name, fields.Finish()));
+      if (bounds.contains("max")) graph_.SetMaxSize(name, max);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadMeshAxis(const Json& json) {
+    Fields fields(json);
+    MeshAxis& axis = graph_.program().mesh.emplace_back();
+    fields.Read("name", axis.name, kRequired);
+    fields.Read({"size", &axis.size, kRequired});
+    return fields.Finish();
+  }
+
+  // Reads what inputs and params have in common but the shape.
+  Declaration ReadDeclaration(Fields& fields, std::string_view kind) {
+    kind_ = kind;
+    Declaration declared{};
+    fields.Read("name", name_, kRequired);
+    fields.Read({"dtype", &declared.dtype, kRequired});
+    fields.Read({"placement", &declared.placement});
+    fields.Read({"device", &declared.placement.device});
+    return declared;
+  }
+
+  absl::Status ReadInput(const Json& json) {
+    Fields fields(json);
+    Declaration input = ReadDeclaration(fields, "input");
+    fields.Read({"shape", &input.shape, kRequired});
+    ABSL_RETURN_IF_ERROR(fields.Finish());
+    return Define(name_, graph_.Input(name_, input.dtype, std::move(input.shape),
+                                      std::move(input.placement)));
+  }
+
+  absl::Status ReadParam(const Json& json) {
+    Fields fields(json);
+    Declaration param = ReadDeclaration(fields, "param");
+    Shape shape;
+    Tensor value;
+    ParamOptions options{.placement = std::move(param.placement)};
+    fields.Read({"shape", &shape, kRequired});
+    fields.Read("key", options.key);
+    fields.Read({"value", &value});
+    ABSL_RETURN_IF_ERROR(fields.Finish());
+    if (json.contains("value")) options.value = std::move(value);
+    return Define(name_, graph_.Param(name_, param.dtype, shape, std::move(options)));
+  }
+
+  absl::Status ReadNode(const Json& json) {
+    Fields fields(json);
+    const std::vector<std::string> out = fields.Names("out", kRequired);
+    if (!out.empty()) name_ = out[0];
+    kind_ = "node";
+    fields.Read("op", kind_, kRequired);
+    if (!json.contains("op") || !json["op"].is_string()) return fields.status();
+    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Operator> op, registry_.Make(kind_));
+
+    std::vector<std::string> in;
+    if (dynamic_cast<Grad*>(op.get()) != nullptr) {
+      in = fields.Names("of", kRequired);
+      const std::vector<std::string> wrt = fields.Names("wrt", kRequired);
+      const std::vector<std::string> seeds = fields.Names("seed");
+      op = std::make_shared<Grad>(Count(in), Count(wrt));
+      in.insert(in.end(), wrt.begin(), wrt.end());
+      in.insert(in.end(), seeds.begin(), seeds.end());
+    } else {
+      in = fields.Names("in");
+    }
+    for (const Attribute& attribute : op->attributes()) fields.Read(attribute);
+    ABSL_RETURN_IF_ERROR(fields.Finish());
+    ABSL_RETURN_IF_ERROR(op->info().CheckInputCount(Count(in)));
+    if (const int count = op->OutputCount(Count(in)); count != Count(out)) {
+      return BadInput("it has ", count, count == 1 ? " output" : " outputs", " but \"out\" names ",
+                      out.size());
+    }
+
+    std::vector<Var> inputs;
+    for (const std::string& name : in) {
+      ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(), Find(name));
+    }
+    const std::vector<Var> outputs = AddNode(std::move(op), inputs, {}, &graph_.program());
+    for (size_t i = 0; i < out.size(); ++i)
+      ABSL_RETURN_IF_ERROR(Define(out[i], outputs[i].Named(out[i])));
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadOutput(const Json& json) {
+    std::string name = json.is_string() ? json.get<std::string>() : "";
+    std::string var = name;
+    if (!json.is_string()) {
+      Fields fields(json);
+      fields.Read("name", name, kRequired);
+      fields.Read("var", var, kRequired);
+      ABSL_RETURN_IF_ERROR(json.is_object() ? fields.Finish()
+                                            : BadInput("expected a name, not ", Quote(json)));
+    }
+    ABSL_ASSIGN_OR_RETURN(const Var found, Find(var));
+    graph_.Output(std::move(name), found);
+    return absl::OkStatus();
+  }
+
+  absl::Status Define(const std::string& name, Var var) {
+    if (vars_.emplace(name, var).second) return absl::OkStatus();
+    return BadInput("\"", name, "\" is defined twice");
+  }
+
+  absl::StatusOr<Var> Find(const std::string& name) const {
+    if (const auto found = vars_.find(name); found != vars_.end()) return found->second;
+    std::vector<std::string_view> known;
+    for (const VarNode& var : graph_.program().vars) {
+      if (!var.name.empty()) known.push_back(var.name);
+    }
+    return UnknownName("var", name, known);
+  }
+
+  const std::string& path_;
+  const Registry& registry_;
+  Graph graph_;
+  std::unordered_map<std::string, Var> vars_;
+  // Of the entry being read.
+  std::string name_;
+  std::string kind_;
+};
+
+}  // namespace
+
+absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& path,
+                                     const Registry& registry) {
+  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJson(text));
+  return Reader(path, registry).Read(json);
+}
+
+absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const Json json, ReadJson(*file));
+  return Reader(path, registry).Read(json);
+}
+
+}  // namespace plait::internal

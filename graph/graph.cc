@@ -1,0 +1,126 @@
+#include "plait/graph/graph.h"
+
+#include <algorithm>
+
+#include "plait/graph/core_operators.h"
+#include "plait/graph/dims.h"
+#include "plait/graph/program.h"
+
+namespace plait {
+
+using internal::BadInput;
+using internal::Program;
+
+namespace {
+
+Var Declare(Program& program, Program::Sources& sources, Declaration declaration) {
+  sources.vars.push_back(program.NewVar(declaration.name));
+  sources.declared.push_back(std::move(declaration));
+  return {&program, sources.vars.back()};
+}
+
+}  // namespace
+
+Var Var::Named(std::string name) const {
+  if (program_ != nullptr && !std::ranges::binary_search(program_->inputs.vars, id_) &&
+      !std::ranges::binary_search(program_->params.vars, id_)) {
+    program_->vars[id_].name = std::move(name);
+  }
+  return *this;
+}
+
+Graph::Graph(std::vector<MeshAxis> mesh) : program_(std::make_unique<Program>()) {
+  program_->mesh = std::move(mesh);
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+Var Graph::Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement) {
+  return Declare(*program_, program_->inputs,
+                 {std::move(name), dtype, std::move(shape), std::move(placement)});
+}
+
+Var Graph::Param(std::string name, DType dtype, const Shape& shape, ParamOptions options) {
+  std::string key = options.key.empty() ? name : std::move(options.key);
+  return Declare(*program_, program_->params,
+                 {std::move(name),
+                  dtype,
+                  {shape.begin(), shape.end()},
+                  std::move(options.placement),
+                  std::move(key),
+                  std::move(options.value)});
+}
+
+void Graph::Output(std::string name, Var var) {
+  if (var.program() != program_.get()) {
+    program_->status.Update(
+        BadInput("output \"", name, "\" ", var ? "belongs to another graph" : "is a null var"));
+    return;
+  }
+  if (program_->vars[var.id()].name.empty()) var.Named(name);
+  program_->outputs.push_back({std::move(name), var.id()});
+}
+
+void Graph::SetWeights(std::string path) { program_->weights = std::move(path); }
+
+void Graph::SetMeshAxis(const std::string& name, int64_t size) {
+  const auto axis = std::ranges::find(program_->mesh, name, &MeshAxis::name);
+  if (axis == program_->mesh.end()) {
+    program_->mesh.push_back({name, size});
+  } else {
+    axis->size = size;
+  }
+}
+
+void Graph::SetPlacement(std::string_view name, Placement placement) {
+  std::vector<std::string_view> known;
+  for (Program::Sources* sources : {&program_->inputs, &program_->params}) {
+    for (Declaration& declaration : sources->declared) {
+      if (known.emplace_back(declaration.name) != name) continue;
+      declaration.placement = std::move(placement);
+      return;
+    }
+  }
+  program_->status.Update(internal::UnknownName("input or param", name, known));
+}
+
+void Graph::SetMaxSize(const std::string& dim, int64_t max) { program_->max_sizes[dim] = max; }
+
+const std::vector<MeshAxis>& Graph::mesh() const { return program_->mesh; }
+const std::string& Graph::weights() const { return program_->weights; }
+const std::vector<Declaration>& Graph::inputs() const { return program_->inputs.declared; }
+const std::vector<Declaration>& Graph::params() const { return program_->params.declared; }
+
+std::vector<std::string> Graph::outputs() const {
+  std::vector<std::string> names;
+  names.reserve(program_->outputs.size());
+  for (const Program::Output& output : program_->outputs) names.push_back(output.name);
+  return names;
+}
+
+Var Graph::Find(std::string_view name) const {
+  const auto var = std::ranges::find(program_->vars, name, &internal::VarNode::name);
+  if (name.empty() || var == program_->vars.end()) return {};
+  return {program_.get(), static_cast<int>(var - program_->vars.begin())};
+}
+
+absl::StatusOr<DimSizes> Graph::InferDims(const std::map<std::string, Shape>& shapes,
+                                          DimSizes known) const {
+  ABSL_RETURN_IF_ERROR(internal::CheckDimNames(*program_, known));
+  return internal::InferDims(*program_, shapes, std::move(known));
+}
+
+std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
+                      const std::vector<Var>& seeds, std::source_location where) {
+  std::vector<Var> inputs = of;
+  inputs.insert(inputs.end(), wrt.begin(), wrt.end());
+  inputs.insert(inputs.end(), seeds.begin(), seeds.end());
+  return internal::AddNode(
+      std::make_shared<internal::Grad>(internal::Count(of), internal::Count(wrt)), inputs, where);
+}
+
+std::vector<Var> grad(Arg of, const std::vector<Var>& wrt) { return grad({of}, wrt, {}, of.where); }
+
+}  // namespace plait

@@ -1,0 +1,84 @@
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "plait/graph/core_operators.h"
+#include "plait/graph/passes/passes.h"
+
+namespace plait::internal {
+namespace {
+
+class Partitioner {
+ public:
+  Partitioner(Program& program, const Mesh& mesh) : program_(program), mesh_(mesh) {}
+
+  absl::Status PlaceSources(const Program::Sources& sources, std::string_view kind) {
+    for (int i = 0; i < Count(sources.vars); ++i) {
+      VarNode& var = program_.vars[sources.vars[i]];
+      ABSL_ASSIGN_OR_RETURN(
+          var.distribution,
+          Within(absl::StrCat(var.name, " (", kind, ")"),
+                 Distribution::Resolve(sources.declared[i].placement, mesh_, var.shape)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Place(Node node) {
+    absl::StatusOr<Placed> placed = node.op->Place(
+        {mesh_, *node.op, VarNodes(program_, node.inputs), VarNodes(program_, node.outputs)});
+    if (!placed.ok()) return Within(program_.Label(node), placed.status());
+    for (int i = 0; i < Count(node.inputs); ++i) {
+      if (node.op->UseOf(i) != Operator::Use::kLike)
+        node.inputs[i] = LyingAs(placed->inputs[i], node.inputs[i], node);
+    }
+    for (int i = 0; i < Count(node.outputs); ++i) {
+      program_.vars[node.outputs[i]].distribution = std::move(placed->outputs[i]);
+    }
+    program_.nodes.push_back(std::move(node));
+    return absl::OkStatus();
+  }
+
+ private:
+  // A var with the value of `var`. A new one is made from whichever copy is cheapest to move.
+  VarId LyingAs(const Distribution& wanted, VarId var, const Node& reader) {
+    const auto lies = [&](VarId id) -> const Distribution& {
+      return program_.vars[id].distribution;
+    };
+    if (lies(var) == wanted) return var;
+    std::vector<VarId>& copies = copies_.try_emplace(var, 1, var).first->second;
+    if (const auto found = std::ranges::find(copies, wanted, lies); found != copies.end())
+      return *found;
+    const VarId source = std::ranges::min(
+        copies, {}, [&](VarId id) { return MovedElements(mesh_, lies(id), wanted); });
+
+    const VarId copy = copies.emplace_back(program_.NewVar());
+    program_.vars[copy] = {
+        {program_.vars[var]}, program_.NameOf(var) + std::string(copies.size() - 1, '\''), wanted};
+    program_.nodes.push_back(
+        {.op = reshard_,
+         .inputs = {source},
+         .outputs = {copy},
+         .purpose = std::make_shared<const std::string>(
+             absl::StrCat("moving ", program_.NameOf(var), " for ", program_.Label(reader)))});
+    return copy;
+  }
+
+  Program& program_;
+  const Mesh& mesh_;
+  const std::shared_ptr<const Operator> reshard_ = std::make_shared<Reshard>();
+  std::map<VarId, std::vector<VarId>> copies_;
+};
+
+}  // namespace
+
+absl::StatusOr<Program> Partition(Program program, const Mesh& mesh) {
+  Partitioner partitioner(program, mesh);
+  ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.inputs, "input"));
+  ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.params, "param"));
+  for (Node& node : std::exchange(program.nodes, {})) {
+    ABSL_RETURN_IF_ERROR(partitioner.Place(std::move(node)));
+  }
+  return program;
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,15 @@
+#include "plait/graph/passes/passes.h"
+
+#include <utility>
+
+#include "plait/runtime/status.h"
+
+namespace plait::internal {
+
+absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh) {
+  ABSL_ASSIGN_OR_RETURN(program, Specialise(std::move(program), sizes));
+  ABSL_ASSIGN_OR_RETURN(program, ExpandGradients(std::move(program)));
+  return Partition(Simplify(std::move(program)), mesh);
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,53 @@
+// From a program to a plan, in the order in which the passes run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/graph/program.h"
+#include "plait/runtime/plan.h"
+
+namespace plait::internal {
+
+// The mistakes that show before any dim has a size.
+absl::Status CheckDeclarations(const Program& program);
+
+// Replaces named dims by their sizes and gives every var its type.
+absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
+
+// Replaces each `grad` node by the nodes that the gradient rules build. This comes before
+// partitioning, on whole tensors, so the number of devices cannot enter a gradient.
+absl::StatusOr<Program> ExpandGradients(Program program);
+
+// Drops the nodes that repeat another or that no output depends on.
+Program Simplify(Program program);
+
+// Gives every var its distribution, and adds a `reshard` wherever a node needs another.
+absl::StatusOr<Program> Partition(Program program, const Mesh& mesh);
+
+// An input, param or output, and the slots of the plan that its pieces are bound to.
+struct Port {
+  std::string name;
+  DType dtype;
+  Distribution distribution;
+  std::vector<int> slots;  // By mesh position; kNone where there is no piece.
+};
+
+struct Ports {
+  std::vector<Port> inputs;
+  std::vector<Port> params;
+  std::vector<Port> outputs;
+};
+
+struct Scheduled {
+  Plan plan;
+  Ports ports;
+};
+
+// Has each node whose value is needed emit its instructions, and finishes the plan.
+absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh, int threads);
+
+// All of the above but `Schedule`.
+absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh);
+
+}  // namespace plait::internal

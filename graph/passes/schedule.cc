@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "plait/graph/operator.h"
+#include "plait/graph/passes/passes.h"
+
+namespace plait::internal {
+namespace {
+
+class Scheduler {
+ public:
+  Scheduler(const Program& program, const Mesh& mesh, int threads)
+      : program_(program),
+        mesh_(mesh),
+        plan_(mesh.size(), static_cast<int>(CeilDiv(threads, mesh.size()))),
+        values_(program.vars.size()),
+        reads_left_(program.vars.size()) {}
+
+  absl::StatusOr<Scheduled> Run() && {
+    CountReads();
+    Ports ports{.inputs = Feed(program_.inputs), .params = Feed(program_.params)};
+    for (const Node& node : program_.nodes) {
+      Lower(node);
+      ABSL_RETURN_IF_ERROR(plan_.status());
+    }
+    for (const auto& [name, var] : program_.outputs) {
+      plan_.Label(name + " (output)");
+      ports.outputs.push_back(Expose(name, values_[var]));
+    }
+    ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish());
+    return Scheduled{std::move(plan), std::move(ports)};
+  }
+
+ private:
+  // A node may be alive only to lend its distribution to a gradient. Then it is not computed.
+  bool Needed(const Node& node) const {
+    return std::ranges::any_of(node.outputs, [&](VarId var) { return reads_left_[var] > 0; });
+  }
+
+  static auto ReadInputs(const Node& node) {
+    return std::views::iota(0, Count(node.inputs)) |
+           std::views::filter([&](int i) { return node.op->UseOf(i) != Operator::Use::kLike; });
+  }
+
+  void CountReads() {
+    for (const Program::Output& output : program_.outputs) ++reads_left_[output.var];
+    for (const Node& node : std::views::reverse(program_.nodes)) {
+      if (!Needed(node)) continue;
+      for (const int i : ReadInputs(node)) ++reads_left_[node.inputs[i]];
+    }
+  }
+
+  Pieces& Declare(VarId id) {
+    const VarNode& var = program_.vars[id];
+    return values_[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh_.size())};
+  }
+
+  std::vector<Port> Feed(const Program::Sources& sources) {
+    std::vector<Port> ports;
+    for (const VarId var : sources.vars) {
+      Pieces& value = Declare(var);
+      for (int position = 0; position < mesh_.size(); ++position) {
+        if (!value.distribution.Includes(position)) continue;
+        value.at[position] =
+            plan_.New(position, value.dtype, value.distribution.BoxAt(mesh_, position).shape);
+      }
+      ports.push_back(Expose(program_.vars[var].name, value));
+    }
+    return ports;
+  }
+
+  void Lower(const Node& node) {
+    Lowering lowering{plan_, mesh_};
+    for (const VarId input : node.inputs) lowering.inputs.push_back(&values_[input]);
+    for (const VarId output : node.outputs) {
+      lowering.outputs.push_back(&Declare(output));
+      lowering.needed.push_back(reads_left_[output] > 0);
+    }
+    if (!Needed(node)) return;
+    plan_.Label(program_.Label(node));
+    node.op->Lower(lowering);
+    for (const int i : ReadInputs(node)) {
+      if (--reads_left_[node.inputs[i]] == 0) values_[node.inputs[i]].at = std::vector<Operand>();
+    }
+  }
+
+  Port Expose(const std::string& name, const Pieces& value) {
+    Port port{name, value.dtype, value.distribution, std::vector<int>(mesh_.size(), kNone)};
+    for (int position = 0; position < mesh_.size(); ++position) {
+      if (value.distribution.Includes(position))
+        port.slots[position] = plan_.Expose(value.at[position]);
+    }
+    return port;
+  }
+
+  const Program& program_;
+  const Mesh& mesh_;
+  PlanBuilder plan_;
+  std::vector<Pieces> values_;   // By var.
+  std::vector<int> reads_left_;  // By var.
+};
+
+}  // namespace
+
+absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh, int threads) {
+  return Scheduler(program, mesh, threads).Run();
+}
+
+}  // namespace plait::internal

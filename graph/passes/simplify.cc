@@ -1,0 +1,57 @@
+#include <algorithm>
+#include <numeric>
+#include <unordered_map>
+#include <utility>
+
+#include <absl/strings/str_join.h>
+
+#include "plait/graph/operator.h"
+#include "plait/graph/passes/passes.h"
+
+namespace plait::internal {
+namespace {
+
+void DropDead(Program& program) {
+  std::vector<bool> live(program.vars.size());
+  for (const Program::Output& output : program.outputs) live[output.var] = true;
+  const auto dead = [&](const Node& node) {
+    return std::ranges::none_of(node.outputs, [&](VarId var) { return live[var]; });
+  };
+  for (auto node = program.nodes.rbegin(); node != program.nodes.rend(); ++node) {
+    if (dead(*node)) continue;
+    for (const VarId input : node->inputs) live[input] = true;
+  }
+  std::erase_if(program.nodes, dead);
+}
+
+void MergeRepeated(Program& program) {
+  std::vector<VarId> replacement(program.vars.size());
+  std::iota(replacement.begin(), replacement.end(), 0);
+  std::unordered_map<std::string, int> seen;
+  for (Node& node : std::exchange(program.nodes, {})) {
+    for (VarId& input : node.inputs) input = replacement[input];
+    // The type tells apart empty literals, whose text does not give their shape.
+    std::string key =
+        absl::StrCat(node.op->info().name, " ", absl::StrJoin(node.inputs, " "),
+                     FormatAttributes(*node.op), ToString(program.vars[node.outputs[0]].shape));
+    const auto [first, added] = seen.emplace(std::move(key), Count(program.nodes));
+    if (added) {
+      program.nodes.push_back(std::move(node));
+      continue;
+    }
+    for (int i = 0; i < Count(node.outputs); ++i) {
+      replacement[node.outputs[i]] = program.nodes[first->second].outputs[i];
+    }
+  }
+  for (Program::Output& output : program.outputs) output.var = replacement[output.var];
+}
+
+}  // namespace
+
+Program Simplify(Program program) {
+  DropDead(program);
+  MergeRepeated(program);
+  return program;
+}
+
+}  // namespace plait::internal

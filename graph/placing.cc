@@ -1,0 +1,185 @@
+#include "plait/graph/placing.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "plait/comm/redistribute.h"
+#include "plait/graph/operator.h"
+
+namespace plait::internal {
+namespace {
+
+bool Reads(const Placing& node, int input) { return node.op.UseOf(input) != Operator::Use::kLike; }
+
+// Chooses how to cut each label of a rule.
+class Solver {
+ public:
+  Solver(const Placing& node, const AxisRule& rule) : node_(node), rule_(rule) {
+    kept_partial_ = rule.linear ? ~MeshAxes{0} : 0;
+    for (int i = 0; i < node.in.size(); ++i) {
+      Measure(rule.inputs[i], node.in[i].shape);
+      if (!Reads(node, i)) continue;
+      kept_partial_ &= node.in[i].distribution.partial;
+      sharded_ |= node.in[i].distribution.sharded();
+    }
+    for (int i = 0; i < node.out.size(); ++i) Measure(rule.outputs[i], node.out[i].shape);
+  }
+
+  Placed Solve() {
+    // Each input in turn gets its way, and the others theirs as far as that allows.
+    for (int leader = 0; leader < std::max(node_.in.size(), 1) && best_cost_ > 0; ++leader) {
+      if (leader > 0 && node_.in[leader].distribution.sharded() == 0) continue;
+      Cuts cuts;
+      for (const int64_t extent : extents_) cuts.push_back(Split::Whole(extent));
+      MeshAxes used = kept_partial_;
+      for (int i = 0; i < node_.in.size(); ++i) Adopt((leader + i) % node_.in.size(), cuts, used);
+      Consider(cuts);
+      // Moving a shard to another axis is cheaper than giving everyone the whole.
+      const MeshAxes stranded = sharded_ & ~used;
+      for (int label = 0; stranded != 0 && label < Count(cuts); ++label) {
+        Cuts moved = cuts;
+        moved[label] = Split::Even(node_.mesh, cuts[label].over | stranded, extents_[label]);
+        if (extents_[label] > 0) Consider(moved);
+      }
+    }
+    return std::move(best_);
+  }
+
+ private:
+  using Cuts = std::vector<Split>;  // By label, counted in units of its extent.
+
+  void Measure(const Labels& labels, const Shape& shape) {
+    for (int axis = 0; axis < Count(labels); ++axis) {
+      const int label = labels[axis];
+      if (label == kWhole) continue;
+      extents_.resize(std::max(Count(extents_), label + 1));
+      extents_[label] = std::gcd(extents_[label], shape[axis]);
+    }
+  }
+
+  int64_t UnitOf(int label, int64_t length) const {
+    return length == 0 ? 1 : length / extents_[label];
+  }
+
+  void Adopt(int input, Cuts& cuts, MeshAxes& used) const {
+    const std::vector<Split>& splits = node_.in[input].distribution.splits;
+    for (int axis = 0; axis < Count(splits); ++axis) {
+      const int label = rule_.inputs[input][axis];
+      Split split = splits[axis];
+      if (label == kWhole || split.over == 0 || split.over & used || cuts[label].over != 0)
+        continue;
+      const int64_t unit = UnitOf(label, split.length());
+      if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; }))
+        continue;
+      for (int64_t& bound : split.bounds) bound /= unit;
+      used |= split.over;
+      cuts[label] = std::move(split);
+    }
+  }
+
+  Distribution Lay(const Cuts& cuts, const Labels& labels, const Shape& shape) const {
+    Distribution result = Distribution::Replicated(shape);
+    result.partial = kept_partial_;
+    for (int axis = 0; axis < Count(labels); ++axis) {
+      if (labels[axis] == kWhole) continue;
+      result.splits[axis] = cuts[labels[axis]];
+      for (int64_t& bound : result.splits[axis].bounds) bound *= UnitOf(labels[axis], shape[axis]);
+    }
+    return result;
+  }
+
+  double BytesToMove(const VarNode& var, const Distribution& from, const Distribution& to) const {
+    return MovedElements(node_.mesh, from, to) *
+           static_cast<double>(SizeOf(from.StorageOf(var.dtype)));
+  }
+
+  void Consider(const Cuts& cuts) {
+    MeshAxes used = 0;
+    for (const Split& cut : cuts) used |= cut.over;
+    Placed placed;
+    double now = 0;
+    for (int i = 0; i < node_.in.size(); ++i) {
+      const VarNode& input = node_.in[i];
+      placed.inputs.push_back(Lay(cuts, rule_.inputs[i], input.shape));
+      if (Reads(node_, i)) now += BytesToMove(input, input.distribution, placed.inputs.back());
+    }
+    double later = 0;  // To add up the partial outputs.
+    for (int i = 0; i < node_.out.size(); ++i) {
+      const Distribution summed = Lay(cuts, rule_.outputs[i], node_.out[i].shape);
+      Distribution& output = placed.outputs.emplace_back(summed);
+      output.partial |= used & ~output.sharded();
+      if (now > 0) later += BytesToMove(node_.out[i], output, summed);
+    }
+    if (now + later < best_cost_) {
+      best_cost_ = now + later;
+      best_ = std::move(placed);
+    }
+  }
+
+  const Placing& node_;
+  const AxisRule& rule_;
+  std::vector<int64_t> extents_;  // By label: the greatest common divisor of its axes' sizes.
+  MeshAxes kept_partial_;
+  MeshAxes sharded_ = 0;
+  Placed best_;
+  double best_cost_ = std::numeric_limits<double>::infinity();
+};
+
+absl::StatusOr<Placed> RunWhere(const Placing& node, int pinned_input, int device) {
+  for (int i = 0; i < node.in.size(); ++i) {
+    const Distribution& lies = node.in[i].distribution;
+    if (!Reads(node, i) || lies.replicated() || lies.device == device) continue;
+    return BadInput(node.in.NameOf(pinned_input), " is on device ", device, " but ",
+                    node.in.NameOf(i), " lies as {", ToString(lies.Describe(node.mesh)),
+                    "}; bring them together with copy or redistribute");
+  }
+  std::vector<Distribution> outputs;
+  outputs.reserve(node.out.size());
+  for (int i = 0; i < node.out.size(); ++i)
+    outputs.push_back(Distribution::Pinned(node.out[i].shape, device));
+  return node.AsTheyLie(std::move(outputs));
+}
+
+}  // namespace
+
+Labels Consecutive(int rank, int first) {
+  Labels labels(rank);
+  std::iota(labels.begin(), labels.end(), first);
+  return labels;
+}
+
+Labels BroadcastLabels(const Shape& shape, const Shape& target, const Labels& labels) {
+  const int added = Count(target) - Count(shape);
+  Labels result(shape.size());
+  for (int axis = 0; axis < Count(shape); ++axis) {
+    result[axis] = shape[axis] == target[added + axis] ? labels[added + axis] : kWhole;
+  }
+  return result;
+}
+
+absl::StatusOr<Placed> Placing::Follow(const AxisRule& rule) const {
+  for (int i = 0; i < in.size(); ++i) {
+    const std::optional<int> device = in[i].distribution.device;
+    if (device && Reads(*this, i)) return RunWhere(*this, i, *device);
+  }
+  return Solver(*this, rule).Solve();
+}
+
+absl::StatusOr<Placed> Placing::Elementwise(bool linear) const {
+  AxisRule rule{.outputs = {Consecutive(out[0].rank())}, .linear = linear};
+  for (int i = 0; i < in.size(); ++i) {
+    rule.inputs.push_back(BroadcastLabels(in[i].shape, out[0].shape, rule.outputs[0]));
+  }
+  return Follow(rule);
+}
+
+Placed Placing::AsTheyLie(std::vector<Distribution> outputs) const {
+  Placed placed{.outputs = std::move(outputs)};
+  for (int i = 0; i < in.size(); ++i) placed.inputs.push_back(in[i].distribution);
+  return placed;
+}
+
+}  // namespace plait::internal

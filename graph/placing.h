@@ -1,0 +1,53 @@
+// What placement rules are written with.
+#pragma once
+
+#include <vector>
+
+#include "plait/graph/program.h"
+
+namespace plait::internal {
+
+// Names each axis of a tensor, as the letters of an einsum do.
+using Labels = std::vector<int>;
+
+// In place of a label: every position needs all of this axis.
+inline constexpr int kWhole = -1;
+
+// first, first + 1, ...
+Labels Consecutive(int rank, int first = 0);
+// The labels of a tensor that broadcasts to `target`, whose axes have `labels`.
+Labels BroadcastLabels(const Shape& shape, const Shape& target, const Labels& labels);
+
+// Axes with one label are cut alike; if their sizes differ, in proportion. An output that lacks a
+// label is summed over it, and so is partial wherever that label is cut.
+struct AxisRule {
+  std::vector<Labels> inputs;
+  std::vector<Labels> outputs;
+  // Whether it may be applied to each partial piece of its inputs instead of to their sums.
+  bool linear = false;
+};
+
+struct Placed {
+  std::vector<Distribution> inputs;
+  std::vector<Distribution> outputs;
+};
+
+// A node whose inputs have their distributions, and whose outputs are to get theirs.
+struct Placing {
+  const Mesh& mesh;
+  const Operator& op;
+  VarNodes in;
+  VarNodes out;
+
+  // The way to obey `rule` on all mesh axes that moves the fewest bytes. If an input is pinned,
+  // the node runs there.
+  absl::StatusOr<Placed> Follow(const AxisRule& rule) const;
+
+  // The rule of an operator whose inputs all broadcast to its output.
+  absl::StatusOr<Placed> Elementwise(bool linear = false) const;
+
+  // Leaves the inputs as they lie.
+  Placed AsTheyLie(std::vector<Distribution> outputs) const;
+};
+
+}  // namespace plait::internal

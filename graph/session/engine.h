@@ -1,0 +1,73 @@
+// What all runs of a session share.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "plait/graph/passes/passes.h"
+#include "plait/graph/session/session.h"
+#include "plait/graph/session/transfer.h"
+#include "plait/runtime/run_context.h"
+#include "plait/runtime/thread_pool.h"
+
+namespace plait::internal {
+
+// A program made ready for one set of sizes.
+struct Compiled {
+  Ports ports;
+  std::unique_ptr<const Executable> executable;
+};
+
+// The mesh and the thread count that a program gets under some options, once both are checked.
+struct Target {
+  static absl::StatusOr<Target> For(const Program& program, const SessionOptions& options);
+
+  Mesh mesh;
+  int threads;
+};
+
+class Engine {
+ public:
+  static constexpr size_t kMaxCachedPlans = 64;
+
+  static absl::StatusOr<std::shared_ptr<Engine>> Create(const Program& program,
+                                                        const SessionOptions& options);
+
+  Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
+
+  const Program& program() const { return program_; }
+  const Mesh& mesh() const { return target_.mesh; }
+  const DimSizes& fixed_dims() const { return fixed_dims_; }
+  const std::vector<HostPieces>& params() const { return params_; }
+
+  // From the cache if it is there. Other threads go on running meanwhile.
+  absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const DimSizes& sizes);
+
+  std::unique_ptr<RunContext> TakeContext();
+  void ReturnContext(std::unique_ptr<RunContext> context) noexcept;
+
+ private:
+  absl::Status CheckMemory(std::string_view what, int64_t bytes) const;
+
+  const Program program_;
+  const DimSizes fixed_dims_;
+  const Target target_;
+  const CompNodes comp_nodes_;
+  const int64_t max_memory_;
+  std::vector<HostPieces> params_;
+  ThreadPool pool_;
+
+  std::mutex mutex_;
+  std::list<std::pair<DimSizes, std::shared_ptr<const Compiled>>> plans_;  // Most recent first.
+  std::vector<std::unique_ptr<RunContext>> idle_;
+  size_t contexts_ = 0;
+};
+
+// What a run needs in all: workspace, inputs, params, constants and outputs. CPU comp nodes share
+// one copy of an input or a param.
+int64_t MemoryBytes(const Scheduled& scheduled, const Mesh& mesh);
+
+}  // namespace plait::internal

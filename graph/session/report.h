@@ -1,0 +1,47 @@
+// What a run would do, worked out without devices or weights.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/graph/session/session.h"
+
+namespace plait {
+
+struct PlanReport {
+  struct Output {
+    std::string name;
+    DType dtype;
+    Shape shape;
+    Placement placement;
+    std::vector<Shape> pieces;  // By mesh position; none if it is pinned.
+  };
+
+  std::vector<Output> outputs;
+  // Copied from one comp node to another; feeding inputs and assembling outputs aside.
+  int64_t moved_bytes = 0;
+  // The arenas of all comp nodes: inputs, params and outputs aside.
+  int64_t workspace_bytes = 0;
+  // Everything that a run holds.
+  int64_t memory_bytes = 0;
+  int64_t kernels = 0;
+  int64_t copies = 0;
+  int64_t waits = 0;
+  // The mesh axes, larger than 1, along which every var is replicated.
+  std::vector<std::string> idle_axes;
+
+  // For people, and only if asked for: the nodes after the passes, and the instructions.
+  std::string nodes;
+  std::string instructions;
+
+  // As `plait plan --json` prints it.
+  std::string ToJson() const;
+};
+
+enum class Listings : uint8_t { kNone, kNodes, kAll };
+
+// `options.dims` must size every named dim.
+absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options = {},
+                                   Listings listings = Listings::kNone);
+
+}  // namespace plait

@@ -1,0 +1,90 @@
+#include "plait/graph/session/transfer.h"
+
+#include <map>
+
+#include "plait/runtime/cpu/map.h"
+#include "plait/runtime/status.h"
+
+namespace plait::internal {
+namespace {
+
+Tensor Part(const Tensor& whole, const Box& box) { return whole.View(whole.layout().Slice(box)); }
+
+// Whether this is the first of the positions that hold some part of the whole.
+bool Supplies(const Distribution& lies, const Mesh& mesh, int position) {
+  return lies.device ? *lies.device == position : mesh.RankIn(~lies.sharded(), position) == 0;
+}
+
+bool WritesInPlace(const Port& port, const Mesh& mesh, int position) {
+  const Distribution& lies = port.distribution;
+  return lies.partial == 0 && Supplies(lies, mesh, position) &&
+         Layout::Dense(port.dtype, lies.shape()).Slice(lies.BoxAt(mesh, position)).IsDense();
+}
+
+}  // namespace
+
+absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
+                                   const Distribution& distribution, const Mesh& mesh) {
+  if (IsFloat(whole.dtype()) && !IsFloat(dtype)) {
+    return BadInput("it is declared as ", dtype, " but given as ", whole.dtype());
+  }
+  HostPieces pieces(mesh.size());
+  std::map<Box, int> first_holder;
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!distribution.Includes(position)) continue;
+    const auto [entry, is_first] =
+        first_holder.emplace(distribution.BoxAt(mesh, position), position);
+    if (is_first) {
+      ABSL_ASSIGN_OR_RETURN(pieces[position], Part(whole, entry->first).To(dtype));
+    } else {
+      pieces[position] = pieces[entry->second];
+    }
+  }
+  return pieces;
+}
+
+int64_t OutputBuffers::Bytes(const Port& port, const Mesh& mesh) {
+  const Distribution& lies = port.distribution;
+  int64_t bytes = ElementCount(lies.shape()) * SizeOf(port.dtype);
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!lies.Includes(position) || WritesInPlace(port, mesh, position)) continue;
+    bytes += ElementCount(lies.BoxAt(mesh, position).shape) * SizeOf(lies.StorageOf(port.dtype));
+  }
+  return bytes;
+}
+
+absl::StatusOr<OutputBuffers> OutputBuffers::Allocate(const Port& port, const Mesh& mesh) {
+  const Distribution& lies = port.distribution;
+  OutputBuffers buffers;
+  ABSL_ASSIGN_OR_RETURN(buffers.whole_, Tensor::Allocate(port.dtype, lies.shape()));
+  buffers.pieces_.resize(mesh.size());
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!lies.Includes(position)) continue;
+    const Box box = lies.BoxAt(mesh, position);
+    if (WritesInPlace(port, mesh, position)) {
+      buffers.pieces_[position] = Part(buffers.whole_, box);
+    } else {
+      ABSL_ASSIGN_OR_RETURN(buffers.pieces_[position],
+                            Tensor::Allocate(lies.StorageOf(port.dtype), box.shape));
+    }
+  }
+  return buffers;
+}
+
+absl::StatusOr<Tensor> OutputBuffers::Assemble(const Port& port, const Mesh& mesh) const {
+  const Distribution& lies = port.distribution;
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!Supplies(lies, mesh, position) || WritesInPlace(port, mesh, position)) continue;
+    Tensor piece = pieces_[position];
+    if (lies.partial != 0) {
+      ABSL_ASSIGN_OR_RETURN(piece, Cast(piece, piece.dtype()));  // The pieces stay as they are.
+      for (int rank = 1; rank < mesh.SizeOf(lies.partial); ++rank) {
+        cpu::AddTo(piece, pieces_[mesh.Peer(lies.partial, position, rank)]);
+      }
+    }
+    CopyElements(piece, Part(whole_, lies.BoxAt(mesh, position)));
+  }
+  return whole_;
+}
+
+}  // namespace plait::internal

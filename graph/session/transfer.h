@@ -1,0 +1,34 @@
+// Between whole tensors on the host and the pieces that a plan works on.
+#pragma once
+
+#include <vector>
+
+#include "plait/graph/passes/passes.h"
+
+namespace plait::internal {
+
+// Dense tensors, by mesh position.
+using HostPieces = std::vector<Tensor>;
+
+// The pieces of a fed or stored tensor, as `dtype`. Equal pieces share their memory, and one that
+// is dense within `whole` is a view of it.
+absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
+                                   const Distribution& distribution, const Mesh& mesh);
+
+// The memory of one output. Where it can, a position writes straight into the whole tensor.
+class OutputBuffers {
+ public:
+  static absl::StatusOr<OutputBuffers> Allocate(const Port& port, const Mesh& mesh);
+  static int64_t Bytes(const Port& port, const Mesh& mesh);
+
+  const HostPieces& pieces() const { return pieces_; }
+
+  // Completes the whole tensor after a run. Partial pieces are added in the order of the mesh.
+  absl::StatusOr<Tensor> Assemble(const Port& port, const Mesh& mesh) const;
+
+ private:
+  Tensor whole_;
+  HostPieces pieces_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,15 @@
+// Loading params.
+#pragma once
+
+#include <vector>
+
+#include "plait/graph/session/session.h"
+#include "plait/graph/session/transfer.h"
+
+namespace plait::internal {
+
+// The pieces of each param: from its value, else the weights file, else `options.missing_param`.
+absl::StatusOr<std::vector<HostPieces>> LoadParams(const Program& program, const Mesh& mesh,
+                                                   const SessionOptions& options);
+
+}  // namespace plait::internal

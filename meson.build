@@ -1,0 +1,75 @@
+project(
+  'plait',
+  'cpp',
+  version: '0.1.0',
+  meson_version: '>=1.3',
+  default_options: [
+    'cpp_std=c++20',
+    'optimization=2',
+    'debug=false',
+    'b_ndebug=true',
+    'warning_level=2',
+    'default_library=static',
+  ],
+)
+
+add_project_arguments(
+  # Designated initialisers leave fields at their defaults on purpose.
+  '-Wno-missing-field-initializers',
+  # Abseil's status macros set it off after an `if` with no braces.
+  '-Wno-dangling-else',
+  # Kernels are compiled for AVX-512, AVX2 and the baseline, and chosen at run time.
+  '-DHWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR)',
+  language: 'cpp',
+)
+
+abseil = []
+foreach component : ['cleanup', 'function_ref', 'status_macros', 'statusor', 'strings']
+  abseil += dependency('absl_' + component, include_type: 'system')
+endforeach
+highway = dependency('libhwy', include_type: 'system')
+json = dependency('nlohmann_json', include_type: 'system')
+onednn = dependency('dnnl', method: 'cmake', modules: 'DNNL::dnnl', include_type: 'system')
+threads = dependency('threads')
+
+# Sources include "plait/LAYER/...", as users of an installed Plait do. Links in the build folder
+# give the source tree that shape.
+include_root = meson.current_build_dir() / 'include'
+run_command('mkdir', '-p', include_root / 'plait', check: true)
+foreach path : ['runtime', 'comm', 'graph', 'ops', 'tools', 'tests', 'tools/api/plait.h']
+  link = include_root / 'plait' / import('fs').name(path)
+  run_command('ln', '-sfn', meson.current_source_dir() / path, link, check: true)
+endforeach
+headers = declare_dependency(compile_args: '-I' + include_root, dependencies: abseil)
+
+# Parsing the dependencies' headers takes longer than compiling most files, so each layer is one
+# translation unit. Highway includes a SIMD source once for each instruction set, so those stay
+# apart.
+unity = ['unity=on', 'unity_size=1000']
+implementation = [headers, highway, json, onednn, threads]
+
+layers = []
+simd_sources = []
+foreach layer : ['runtime', 'comm', 'graph', 'ops']
+  subdir(layer)
+  layers += static_library(layer, layer_sources, dependencies: implementation, override_options: unity)
+endforeach
+
+libplait = library(
+  'plait',
+  'tools/api/plait.cc',
+  simd_sources,
+  cpp_args: '-DPLAIT_VERSION="@0@"'.format(meson.project_version()),
+  link_whole: layers,
+  dependencies: implementation,
+  override_options: ['unity=off'],
+)
+plait = declare_dependency(link_with: libplait, dependencies: [headers, threads])
+meson.override_dependency('plait', plait)
+
+subdir('tools')
+executable('plait', link_whole: cli, dependencies: plait)
+
+if not meson.is_subproject()
+  subdir('examples')
+endif

@@ -1,0 +1,18 @@
+#include "plait/ops/builtin.h"
+
+namespace plait::internal {
+
+const Registry& BuiltinOperators() {
+  static const Registry kRegistry = [] {
+    Registry registry;
+    for (const auto add : {RegisterClipLoss, RegisterElementwise, RegisterGather, RegisterMatMul,
+                           RegisterNorms, RegisterReductions, RegisterShapeOperators,
+                           RegisterSoftmax, RegisterSources, RegisterTransfers}) {
+      add(registry);
+    }
+    return registry;
+  }();
+  return kRegistry;
+}
+
+}  // namespace plait::internal

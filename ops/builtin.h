@@ -1,0 +1,23 @@
+// The built-in operators.
+#pragma once
+
+#include "plait/graph/registry.h"
+
+namespace plait::internal {
+
+const Registry& BuiltinOperators();
+
+// One for each folder. They are called from a list, since a static library would drop
+// operators that registered themselves.
+void RegisterClipLoss(Registry& registry);
+void RegisterElementwise(Registry& registry);
+void RegisterGather(Registry& registry);
+void RegisterMatMul(Registry& registry);
+void RegisterNorms(Registry& registry);
+void RegisterReductions(Registry& registry);
+void RegisterShapeOperators(Registry& registry);
+void RegisterSoftmax(Registry& registry);
+void RegisterSources(Registry& registry);
+void RegisterTransfers(Registry& registry);
+
+}  // namespace plait::internal

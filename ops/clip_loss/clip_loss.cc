@@ -1,0 +1,251 @@
+#include "plait/ops/clip_loss/clip_loss.h"
+
+#include <array>
+#include <limits>
+#include <map>
+
+#include <absl/functional/function_ref.h>
+
+#include "plait/comm/collectives.h"
+#include "plait/graph/operator.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/clip_loss/kernels.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/reduce/emit.h"
+#include "plait/ops/reduce/reduce.h"
+#include "plait/ops/source/source.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+enum Input : uint8_t { kImage, kText, kScale, kRowLse, kColumnLse, kWeights };
+
+constexpr int kPair = 0;  // The label of the batch axis.
+
+// The positions among which the batch is split, in order. Each keeps its image rows, while the
+// chunks of text travel round.
+using Ring = std::vector<Piece>;
+// One operand for each position of a ring.
+using Round = std::vector<Operand>;
+
+std::map<int, Ring> RingsOf(Lowering& node) {
+  const MeshAxes batch = node.inputs[kImage]->distribution.splits[0].over;
+  std::map<int, Ring> rings;
+  for (const Piece& piece : node.pieces())
+    rings[node.mesh.Peer(batch, piece.position(), 0)].push_back(piece);
+  return rings;
+}
+
+int64_t PairsAt(const Piece& piece) { return piece.input(kImage).shape()[0]; }
+
+Round Each(Ring& ring, absl::FunctionRef<Operand(Piece&)> make) {
+  Round operands;
+  for (Piece& piece : ring) operands.push_back(make(piece));
+  return operands;
+}
+
+// What a position sees of one chunk.
+struct Visit {
+  int rank;
+  bool own;
+  std::vector<Operand> chunk;
+  Operand result;
+};
+
+// Takes every chunk to every position, and to its owner last. `chunks` lists the read-only parts
+// of each, which set off for the next position before this one uses them. A result, which `start`
+// makes for a chunk of so many rows, travels with the chunk and is returned at the owner.
+Round Circulate(Ring& ring, const std::vector<Round>& chunks,
+                absl::FunctionRef<Operand(Piece&, int64_t)> start,
+                absl::FunctionRef<void(const Visit&)> visit) {
+  PlanBuilder& plan = ring[0].plan();
+  const int size = Count(ring);
+  const auto advance = [&](std::vector<Round> parts, int step) {
+    if (step >= size - 1) return chunks;
+    for (Round& part : parts) part = RingShift(plan, part);
+    return parts;
+  };
+  std::vector<Round> arriving = advance(chunks, 0);
+  Round results;
+  for (int rank = 0; rank < size; ++rank)
+    results.push_back(start(ring[rank], PairsAt(ring[(rank + 1) % size])));
+
+  for (int step = 0; step < size && plan.status().ok(); ++step) {
+    const std::vector<Round> here = std::exchange(arriving, advance(arriving, step + 1));
+    if (step > 0) results = RingShift(plan, results);
+    for (int rank = 0; rank < size; ++rank) {
+      Visit stop{rank, step == size - 1, {}, results[rank]};
+      for (const Round& part : here) stop.chunk.push_back(part[rank]);
+      visit(stop);
+    }
+  }
+  return results;
+}
+
+Operand Filled(const Piece& piece, Shape shape, double value) {
+  Operand operand = piece.Temporary(DType::kF32, std::move(shape));
+  piece.plan().Fill(operand, value);
+  return operand;
+}
+
+Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(kScale)); }
+
+class ClipLossGrad final : public Cloneable<ClipLossGrad> {
+ public:
+  OperatorInfo info() const override {
+    return {"clip_loss_grad", "image, text, scale, row_lse, column_lse, weights"};
+  }
+  int OutputCount(int /*inputs*/) const override { return 3; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    return Types{in[kImage], in[kText], in[kScale]};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Labels features = {kPair, kWhole};
+    return node.Follow(
+        {{features, features, {}, {kPair}, {kPair}, {kPair}}, {features, features, {}}});
+  }
+
+  void Lower(Lowering& node) const override {
+    for (auto& [first, ring] : RingsOf(node)) LowerRing(node.plan, ring);
+  }
+
+ private:
+  static void LowerRing(PlanBuilder& plan, Ring& ring) {
+    const auto dense = [&](Input input) {
+      return Each(ring, [&](Piece& p) { return plan.Dense(p.input(input)); });
+    };
+    const auto zeros = [](Input of, Piece& p, int64_t rows) {
+      const int64_t width = of == kScale ? 1 : p.input(kImage).shape()[1];
+      return Filled(p, {p.needed(of) ? rows : 0, width}, 0);
+    };
+    const Round scale = Each(ring, ScaleAt);
+    const Round row_lse = dense(kRowLse);
+    const Round weights = dense(kWeights);
+    const Round text = Each(ring, [](Piece& p) { return p.input(kText); });
+    const Round dimage = Each(ring, [&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
+    const Round dscale = Each(ring, [&](Piece& p) { return zeros(kScale, p, PairsAt(p)); });
+
+    const Round dtext = Circulate(
+        ring, {text, dense(kColumnLse), weights},
+        [&](Piece& p, int64_t rows) { return zeros(kText, p, rows); },
+        [&](const Visit& at) {
+          const int r = at.rank;
+          plan.Launch(ClipGradKernel{at.own},
+                      {ring[r].input(kImage), at.chunk[0], scale[r], row_lse[r], weights[r],
+                       at.chunk[1], at.chunk[2], dimage[r], at.result, dscale[r]},
+                      {dimage[r], at.result, dscale[r]});
+        });
+
+    for (int r = 0; r < Count(ring); ++r) {
+      ring[r].ConvertToOutput(dimage[r], kImage);
+      ring[r].ConvertToOutput(dtext[r], kText);
+      EmitReduction(plan, {Fold::kSum}, dscale[r], AxisSet().set(),
+                    ring[r].NewOutputIfNeeded(kScale));
+    }
+  }
+};
+
+// Saves the log-sum-exp of each row and of each column for its gradient.
+class ClipLoss final : public Cloneable<ClipLoss> {
+ public:
+  explicit ClipLoss(ClipLossOptions options = {}) : options_(options) {}
+
+  OperatorInfo info() const override {
+    return {"clip_loss", "image, text, scale",
+            "The symmetric cross-entropy of scale * image text^T against its diagonal.", 2};
+  }
+  Attributes attributes() override {
+    static constexpr std::array<std::string_view, 2> kReductions = {"mean", "none"};
+    return {{"reduction", Choice(&options_.reduction, kReductions)}};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    const TensorType& image = in[kImage];
+    const TensorType& scale = in[kScale];
+    ABSL_RETURN_IF_ERROR(RequireFloat("image", image));
+    ABSL_RETURN_IF_ERROR(RequireSameType(in, kImage, kText));
+    if (image.rank() != 2 || image.shape != in[kText].shape) {
+      return BadInput("image and text must have one shape [N, D], not ", ToString(image.shape),
+                      " and ", ToString(in[kText].shape));
+    }
+    if (scale.rank() != 0) return BadInput("scale must have shape [], not ", ToString(scale.shape));
+    if (scale.dtype != image.dtype && scale.dtype != DType::kF32) {
+      return BadInput("scale is ", scale.dtype, " but must be f32 or, like image, ", image.dtype);
+    }
+    const TensorType per_pair{DType::kF32, {image.shape[0]}};
+    return Types{averages() ? TensorType() : per_pair, per_pair, per_pair};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Labels features = {kPair, kWhole};
+    return node.Follow(
+        {{features, features, {}}, {averages() ? Labels{} : Labels{kPair}, {kPair}, {kPair}}});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    const Var row_lse = node.outputs[1];
+    Var weights = node.grads[0];
+    if (averages()) {
+      weights = Spread(weights / ScalarLike(weights, static_cast<double>(TypeOf(row_lse).shape[0])),
+                       row_lse);
+    }
+    return ApplyAll(ClipLossGrad(), {node.inputs[kImage], node.inputs[kText], node.inputs[kScale],
+                                     row_lse, node.outputs[2], weights});
+  }
+
+  void Lower(Lowering& node) const override {
+    for (auto& [first, ring] : RingsOf(node)) LowerRing(node.plan, ring);
+  }
+
+ private:
+  bool averages() const { return options_.reduction == LossReduction::kMean; }
+
+  static Operand EmptyFold(Piece& piece, int64_t count) {
+    Operand fold = piece.Temporary(DType::kF32, {2, count});
+    piece.plan().Fill(fold.Slice(0, 0, 1), std::numeric_limits<float>::lowest());
+    piece.plan().Fill(fold.Slice(0, 1, 1), 0);
+    return fold;
+  }
+
+  void LowerRing(PlanBuilder& plan, Ring& ring) const {
+    const Round scale = Each(ring, ScaleAt);
+    const Round text = Each(ring, [](Piece& p) { return p.input(kText); });
+    const Round rows = Each(ring, [](Piece& p) { return EmptyFold(p, PairsAt(p)); });
+    const Round diagonal =
+        Each(ring, [](Piece& p) { return p.Temporary(DType::kF32, {PairsAt(p)}); });
+
+    const Round columns = Circulate(ring, {text}, EmptyFold, [&](const Visit& at) {
+      const int r = at.rank;
+      plan.Launch(ClipFoldKernel{},
+                  {ring[r].input(kImage), at.chunk[0], scale[r], rows[r], at.result},
+                  {rows[r], at.result, at.own ? diagonal[r] : ring[r].Temporary(DType::kF32, {0})});
+    });
+
+    for (int r = 0; r < Count(ring); ++r) {
+      Piece& piece = ring[r];
+      const Operand losses =
+          averages() ? piece.Temporary(DType::kF32, {PairsAt(piece)}) : piece.NewOutput(0);
+      plan.Launch(ClipFinishKernel{}, {rows[r], columns[r], diagonal[r]},
+                  {losses, piece.NewOutput(1), piece.NewOutput(2)});
+      if (!averages()) continue;
+      const auto pairs = static_cast<double>(piece.whole_input(kImage)[0]);
+      EmitReduction(plan, {Fold::kSum, pairs}, losses, AxisSet().set(), piece.NewOutput(0));
+    }
+  }
+
+  ClipLossOptions options_;
+};
+
+}  // namespace
+
+void RegisterClipLoss(Registry& registry) { registry.Add(ClipLoss()); }
+
+}  // namespace internal
+
+Var clip_loss(Arg image, Arg text, Arg scale, ClipLossOptions options) {
+  return Apply(internal::ClipLoss(options), {image, text, scale});
+}
+
+}  // namespace plait

@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <cmath>
+
+#include "plait/ops/clip_loss/kernels.h"
+#include "plait/ops/clip_loss/tiles.h"
+#include "plait/runtime/status.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/ops/clip_loss/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+// Each pointer is at the tile's first row or column.
+void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum, float* column_max,
+              float* column_sum) {
+  float* new_max = tile.spare;
+  float* new_sum = tile.spare + tile.stride;
+  std::copy_n(column_max, tile.columns, new_max);
+  std::fill_n(new_sum, tile.columns, 0.0F);
+
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    float* logits = tile.dots + i * tile.stride;
+    Vec largest = Splat(row_max[i]);
+    ForEachVector(0, tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
+      const Vec logit = hn::Mul(Read(logits + j, lanes), Splat(scale));
+      Write(logit, logits + j, lanes);
+      Write(hn::Max(Read(new_max + j, lanes), logit), new_max + j, lanes);
+      largest = hn::Max(largest, Keep(logit, largest, lanes));
+    });
+    const float before = std::exchange(row_max[i], hn::ReduceMax(kFloats, largest));
+    row_sum[i] *= hn::GetLane(BoundedExp(Splat(before - row_max[i])));
+  }
+
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    const float* logits = tile.dots + i * tile.stride;
+    const Vec largest = Splat(row_max[i]);
+    row_sum[i] += static_cast<float>(SumOf(tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
+      const Vec logit = Read(logits + j, lanes);
+      const Vec in_column = BoundedExp(hn::Sub(logit, Read(new_max + j, lanes)));
+      Write(hn::Add(Read(new_sum + j, lanes), in_column), new_sum + j, lanes);
+      return Keep(BoundedExp(hn::Sub(logit, largest)), hn::Zero(kFloats), lanes);
+    }));
+  }
+
+  ForEachVector(0, tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
+    const Vec largest = Read(new_max + j, lanes);
+    const Vec shrink = BoundedExp(hn::Sub(Read(column_max + j, lanes), largest));
+    Write(hn::MulAdd(Read(column_sum + j, lanes), shrink, Read(new_sum + j, lanes)), column_sum + j,
+          lanes);
+    Write(largest, column_max + j, lanes);
+  });
+}
+
+// Those under 1e-20 are dropped: they would turn subnormal and slow the products a hundredfold.
+HWY_INLINE Vec Probability(Vec logit, Vec lse) {
+  const Vec exponent = hn::Sub(logit, lse);
+  return hn::IfThenZeroElse(hn::Lt(exponent, Splat(-46)), BoundedExp(exponent));
+}
+
+// The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
+// diagonal. Replaces a row of dot products by their gradients, and returns the row's dscale.
+double GradientRow(float* dots, int64_t count, int64_t diagonal, float scale, float row_lse,
+                   float row_weight, const float* column_lse, const float* column_weights) {
+  return SumOf(count, [=](int64_t j, auto lanes) PLAIT_SIMD {
+    const Vec dot = Read(dots + j, lanes);
+    const Vec logit = hn::Mul(dot, Splat(scale));
+    const Vec by_row = hn::Mul(Splat(row_weight), Probability(logit, Splat(row_lse)));
+    const Vec both = hn::MulAdd(Read(column_weights + j, lanes),
+                                Probability(logit, Read(column_lse + j, lanes)), by_row);
+    const Mask is_pair = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(diagonal - j)));
+    const Vec gradient =
+        hn::MulSub(both, Splat(0.5F), hn::IfThenElseZero(is_pair, Splat(row_weight)));
+    Write(hn::Mul(gradient, Splat(scale)), dots + j, lanes);
+    return Keep(hn::Mul(gradient, dot), hn::Zero(kFloats), lanes);
+  });
+}
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+namespace cpu {
+namespace {
+
+HWY_EXPORT(FoldTile);
+HWY_EXPORT(GradientRow);
+
+void Fold(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns,
+          bool on_diagonal) {
+  float* by_row = call.output<float>(0) + tile.first_row;
+  float* by_column = call.output<float>(1) + tile.first_column;
+  HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *call.input<float>(2), by_row, by_row + rows, by_column,
+                                 by_column + columns);
+  // The pairs' own logits are the very ones that were folded, so no loss comes out negative.
+  for (int64_t i = 0; on_diagonal && i < tile.rows; ++i) {
+    const int64_t j = tile.first_row + i - tile.first_column;
+    if (j >= 0 && j < tile.columns)
+      call.output<float>(2)[tile.first_row + i] = tile.dots[i * tile.stride + j];
+  }
+}
+
+void Differentiate(const Call& call, const LogitTile& tile, bool on_diagonal, bool wants_dscale) {
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    const int64_t row = tile.first_row + i;
+    const double dscale = HWY_DYNAMIC_DISPATCH(GradientRow)(
+        tile.dots + i * tile.stride, tile.columns, on_diagonal ? row - tile.first_column : -1,
+        *call.input<float>(2), call.input<float>(3)[row], call.input<float>(4)[row],
+        call.input<float>(5) + tile.first_column, call.input<float>(6) + tile.first_column);
+    if (wants_dscale) call.output<float>(2)[row] += static_cast<float>(dscale);
+  }
+}
+
+}  // namespace
+}  // namespace cpu
+
+using cpu::LogitTile;
+using cpu::LogitTiles;
+
+int64_t ClipFoldKernel::ScratchBytes(const Signature& signature) {
+  return LogitTiles::ScratchBytes(signature, LogitTiles::kForward);
+}
+
+absl::StatusOr<Routine> ClipFoldKernel::ForCpu(const Signature& signature) {
+  ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
+                        LogitTiles::Create(signature, LogitTiles::kForward));
+  return [tiles, rows = signature.inputs[0].shape[0], columns = signature.inputs[1].shape[0],
+          on_diagonal = signature.outputs[2].size() > 0](const Call& call) {
+    tiles.ForEach(
+        call, [&](const LogitTile& tile) { cpu::Fold(call, tile, rows, columns, on_diagonal); });
+  };
+}
+
+Routine ClipFinishKernel::ForCpu(const Signature& signature) {
+  return [count = signature.outputs[0].size()](const Call& call) {
+    for (int64_t i = 0; i < count; ++i) {
+      double loss = 0;
+      for (const int side : {0, 1}) {
+        const double largest = call.input<float>(side)[i];
+        const double log_sum = std::log(double{call.input<float>(side)[count + i]});
+        call.output<float>(1 + side)[i] = static_cast<float>(largest + log_sum);
+        loss += largest - call.input<float>(2)[i] + log_sum;
+      }
+      call.output<float>(0)[i] = static_cast<float>(loss / 2);
+    }
+  };
+}
+
+int64_t ClipGradKernel::ScratchBytes(const Signature& signature) {
+  return LogitTiles::ScratchBytes(signature, LogitTiles::kBackward);
+}
+
+absl::StatusOr<Routine> ClipGradKernel::ForCpu(const Signature& signature) const {
+  ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
+                        LogitTiles::Create(signature, LogitTiles::kBackward));
+  return [*this, tiles, wants_dscale = signature.outputs[2].size() > 0](const Call& call) {
+    tiles.ForEach(call, [&](const LogitTile& tile) {
+      cpu::Differentiate(call, tile, on_diagonal, wants_dscale);
+    });
+  };
+}
+
+}  // namespace plait::internal
+#endif

@@ -1,0 +1,39 @@
+// The kernels work on one block of logits: M local image rows against a chunk of N text rows.
+// Image and text may have any float type and strides. Everything else is dense f32.
+#pragma once
+
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal {
+
+// Folds the block into running log-sum-exps, each held as [2, count]: the largest logit so far,
+// then the sum of exp(logit - largest).
+//
+// image, text, scale, rows, columns -> rows, columns, diagonal. `diagonal` is [M] for the block
+// that holds the pairs' own logits, and otherwise empty.
+struct ClipFoldKernel {
+  static std::string_view name() { return "clip_fold"; }
+  static int64_t ScratchBytes(const Signature& signature);
+  static absl::StatusOr<Routine> ForCpu(const Signature& signature);
+};
+
+// rows, columns, diagonal -> each pair's loss, row log-sum-exps, column log-sum-exps
+struct ClipFinishKernel {
+  static std::string_view name() { return "clip_finish"; }
+  static Routine ForCpu(const Signature& signature);
+};
+
+// Recomputes the block and adds its part to each gradient that is not empty. A pair's weight is
+// the gradient of its loss, and dscale is kept by row.
+//
+// image, text, scale, row lse, row weights, column lse, column weights, and the three outputs
+// -> dimage [M, D], dtext [N, D], dscale [M]
+struct ClipGradKernel {
+  bool on_diagonal;
+
+  static std::string_view name() { return "clip_grad"; }
+  static int64_t ScratchBytes(const Signature& signature);
+  absl::StatusOr<Routine> ForCpu(const Signature& signature) const;
+};
+
+}  // namespace plait::internal

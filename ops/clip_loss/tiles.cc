@@ -1,0 +1,118 @@
+#include "plait/ops/clip_loss/tiles.h"
+
+#include <algorithm>
+
+#include "plait/runtime/cpu/machine.h"
+#include "plait/runtime/status.h"
+
+namespace plait::internal::cpu {
+namespace {
+
+// Even tiles of at most `longest`, in a number that the team divides.
+int64_t TileSize(int64_t count, int64_t longest, int team) {
+  constexpr int64_t kShortest = 64;
+  const int64_t tiles = RoundUp(std::max<int64_t>(CeilDiv(count, longest), 1), team);
+  return std::max<int64_t>(std::min(count, RoundUp(CeilDiv(count, tiles), kShortest)), 1);
+}
+
+const std::byte* RowAt(const std::byte* first, const Layout& matrix, int64_t row) {
+  return first + row * matrix.strides[0] * SizeOf(matrix.dtype);
+}
+
+}  // namespace
+
+LogitTiles::LogitTiles(const Signature& signature, Pass pass)
+    : image_(signature.inputs[0]),
+      text_(signature.inputs[1]),
+      image_gradient_(pass == kBackward && signature.outputs[0].size() > 0),
+      text_gradient_(pass == kBackward && signature.outputs[1].size() > 0),
+      tile_rows_(TileSize(image_.shape[0], 256, signature.team)),
+      tile_columns_(TileSize(text_.shape[0], 256, signature.team)),
+      // The extra vector keeps a column's elements out of each other's cache sets.
+      stride_(RoundUp(tile_columns_, kMostLanes) + kMostLanes) {}
+
+int64_t LogitTiles::tile_bytes() const { return (tile_rows_ + 2) * stride_ * SizeOf(DType::kF32); }
+
+LogitTiles::Problems LogitTiles::ProblemsFor(int kind) const {
+  const int64_t rows = kind & 1 ? image_.shape[0] % tile_rows_ : tile_rows_;
+  const int64_t columns = kind & 2 ? text_.shape[0] % tile_columns_ : tile_columns_;
+  if (rows == 0 || columns == 0) return {};
+  const Layout image = image_.Slice(0, 0, rows);
+  const Layout text = text_.Slice(0, 0, columns);
+  const Layout tile{DType::kF32, {rows, columns}, {stride_, 1}};
+  Problems problems;
+  problems[kDots] = {image, text.Transposed(), tile};
+  if (image_gradient_)
+    problems[kImageGradient] = {tile, text, Layout::Dense(DType::kF32, image.shape),
+                                /*accumulate=*/true};
+  if (text_gradient_)
+    problems[kTextGradient] = {tile.Transposed(), image, Layout::Dense(DType::kF32, text.shape),
+                               /*accumulate=*/true};
+  return problems;
+}
+
+int64_t LogitTiles::ScratchBytes(const Signature& signature, Pass pass) {
+  const LogitTiles tiles(signature, pass);
+  int64_t most = 0;
+  for (int kind = 0; kind < Count(tiles.gemms_); ++kind) {
+    for (const std::optional<Gemm::Problem>& problem : tiles.ProblemsFor(kind)) {
+      if (problem) most = std::max(most, Gemm::ScratchBytes(*problem));
+    }
+  }
+  return tiles.tile_bytes() + most;
+}
+
+absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass pass) {
+  LogitTiles tiles(signature, pass);
+  for (int kind = 0; kind < Count(tiles.gemms_); ++kind) {
+    for (int product = 0; const std::optional<Gemm::Problem>& problem : tiles.ProblemsFor(kind)) {
+      if (problem) {
+        ABSL_ASSIGN_OR_RETURN(tiles.gemms_[kind][product], Gemm::Create(*problem));
+      }
+      ++product;
+    }
+  }
+  return tiles;
+}
+
+void LogitTiles::ForEach(const Call& call, absl::FunctionRef<void(const LogitTile&)> visit) const {
+  const int64_t rows = image_.shape[0];
+  const int64_t columns = text_.shape[0];
+  const int64_t parts =
+      std::min({int64_t{call.team}, CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
+  // Tiles are dealt to `parts` groups by row, and by column. A phase pairs the groups off.
+  for (int64_t phase = 0; phase < parts; ++phase) {
+    call.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {
+      for (int64_t row = part * tile_rows_; row < rows; row += parts * tile_rows_) {
+        for (int64_t column = (part + phase) % parts * tile_columns_;
+             column < columns && !call.stopped(); column += parts * tile_columns_) {
+          Visit(call, lane, row, column, visit);
+        }
+      }
+    });
+  }
+}
+
+void LogitTiles::Visit(const Call& call, int lane, int64_t first_row, int64_t first_column,
+                       absl::FunctionRef<void(const LogitTile&)> visit) const {
+  const int64_t rows = std::min(tile_rows_, image_.shape[0] - first_row);
+  const int64_t columns = std::min(tile_columns_, text_.shape[0] - first_column);
+  const auto& gemms = gemms_[(rows < tile_rows_ ? 1 : 0) | (columns < tile_columns_ ? 2 : 0)];
+  const std::byte* image = RowAt(call.input(0), image_, first_row);
+  const std::byte* text = RowAt(call.input(1), text_, first_column);
+  std::byte* tile = call.scratch(lane);
+  std::byte* scratch = tile + tile_bytes();
+
+  gemms[kDots].Run(call, {image, text, tile, scratch});
+  float* dots = call.scratch<float>(lane);
+  visit({first_row, rows, first_column, columns, dots, stride_, dots + tile_rows_ * stride_});
+
+  const int64_t row_bytes = image_.shape[1] * SizeOf(DType::kF32);
+  if (image_gradient_)
+    gemms[kImageGradient].Run(call, {tile, text, call.output(0) + first_row * row_bytes, scratch});
+  if (text_gradient_)
+    gemms[kTextGradient].Run(call,
+                             {tile, image, call.output(1) + first_column * row_bytes, scratch});
+}
+
+}  // namespace plait::internal::cpu

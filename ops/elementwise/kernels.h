@@ -1,0 +1,16 @@
+#pragma once
+
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal {
+
+// Inputs of the output's shape and of any strides. The last input's type decides whether the
+// arithmetic is f32 or i64.
+struct ElementwiseKernel {
+  std::string_view function;
+
+  std::string_view name() const { return function; }
+  absl::StatusOr<Routine> ForCpu(const Signature& signature) const;
+};
+
+}  // namespace plait::internal

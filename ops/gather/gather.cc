@@ -1,0 +1,118 @@
+#include "plait/ops/gather/gather.h"
+
+#include "plait/graph/operator.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/gather/kernels.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// `items` of the table, with those of the ids in place of the one at `axis`.
+template <class T>
+std::vector<T> Splice(std::vector<T> items, int axis, const std::vector<T>& of_ids) {
+  items.insert(items.erase(items.begin() + axis), of_ids.begin(), of_ids.end());
+  return items;
+}
+
+class Lookup : public Operator {
+ public:
+  Attributes attributes() override { return {{"axis", &options.axis}}; }
+
+  GatherOptions options;
+
+ protected:
+  int AxisOf(const Shape& table) const { return *ResolveAxis(options.axis, Count(table)); }
+
+  struct Roles {
+    Labels table, ids, rows;
+  };
+
+  Roles LabelsFor(const TensorType& table, const TensorType& ids) const {
+    Roles labels{Consecutive(table.rank()), Consecutive(ids.rank(), table.rank())};
+    labels.rows = Splice(labels.table, AxisOf(table.shape), labels.ids);
+    return labels;
+  }
+
+  // Runs a kernel between a piece of the table, which has `box`, and the rows that `ids` select.
+  template <class Direction>
+  void Launch(const Piece& piece, const Box& box, const Shape& table, const Operand& from,
+              const Operand& to) const {
+    PlanBuilder& plan = piece.plan();
+    const int axis = AxisOf(table);
+    const int64_t outer = ElementCount(std::span(box.shape).first(axis));
+    const int64_t inner = ElementCount(std::span(box.shape).subspan(axis + 1));
+    if (to.layout.size() == 0) return;
+    const auto flat = [&](const Operand& x) {
+      return plan.Reshape(plan.Dense(x), {outer, x.layout.size() / outer / inner, inner});
+    };
+    const Operand ids = plan.Dense(plan.As(DType::kI64, piece.input(1)));
+    plan.Launch(Direction{{box.begin[axis], table[axis]}},
+                {flat(from), plan.Reshape(ids, {ids.layout.size()})}, {flat(to)});
+  }
+};
+
+class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
+ public:
+  OperatorInfo info() const override { return {"gather_grad", "dy, ids, table"}; }
+  Use UseOf(int input) const override { return input == 2 ? Use::kLike : Use::kValue; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[2]}; }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Roles labels = LabelsFor(node.in[2], node.in[1]);
+    return node.Follow({{labels.rows, labels.ids, labels.table}, {labels.table}});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{gather(node.grads[0], node.inputs[1], options)};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    const Operand sums = piece.Temporary(DType::kF32, piece.output_box(0).shape);
+    Launch<GatherGradKernel>(piece, piece.output_box(0), piece.whole_output(0),
+                             piece.plan().As(DType::kF32, piece.input(0)), sums);
+    piece.ConvertToOutput(sums);
+  }
+};
+
+class Gather final : public Cloneable<Gather, Lookup> {
+ public:
+  OperatorInfo info() const override {
+    return {"gather", "table, ids", "NumPy's take: the table's entries at the ids, along an axis."};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const int axis, ResolveAxis(options.axis, in[0].rank()));
+    if (IsFloat(in[1].dtype) || in[1].dtype == DType::kBool) {
+      return BadInput("the ids are ", in[1].dtype, " but must be i64, i32 or u8");
+    }
+    return Types{{in[0].dtype, Splice(in[0].shape, axis, in[1].shape)}};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Roles labels = LabelsFor(node.in[0], node.in[1]);
+    return node.Follow({{labels.table, labels.ids}, {labels.rows}});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{
+        Apply(With<GatherGrad>(options), {node.grads[0], node.inputs[1], node.inputs[0]})};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    Launch<GatherKernel>(piece, piece.input_box(0), piece.whole_input(0), piece.input(0),
+                         piece.NewOutput());
+  }
+};
+
+}  // namespace
+
+void RegisterGather(Registry& registry) { registry.Add(Gather()); }
+
+}  // namespace internal
+
+Var gather(Arg table, Arg ids, GatherOptions options) {
+  return Apply(internal::With<internal::Gather>(options), {table, ids});
+}
+
+}  // namespace plait

@@ -1,0 +1,21 @@
+// Contractions of two tensors, of which a matrix product and both of its gradients are cases.
+#pragma once
+
+#include "plait/graph/placing.h"
+#include "plait/runtime/plan_builder.h"
+
+namespace plait::internal {
+
+// As in an einsum. Each label is on at least two of the three tensors; an axis of one element
+// that only broadcasts has kWhole.
+struct Contraction {
+  Labels a;
+  Labels b;
+  Labels result;
+};
+
+// Emits one batched matrix product, over views wherever strides allow. `result` is dense.
+void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
+                     const Operand& b, const Operand& result);
+
+}  // namespace plait::internal

@@ -1,0 +1,140 @@
+#include "plait/ops/matmul/matmul.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plait/graph/operator.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/matmul/contraction.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// The rules of any operator that is a contraction.
+class Product : public Operator {
+ public:
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Contraction labels = LabelsFor(node.in[0].shape, node.in[1].shape);
+    return node.Follow({{labels.a, labels.b}, {labels.result}});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
+
+  void LowerPiece(Piece& piece) const override {
+    EmitContraction(piece.plan(), LabelsFor(piece.whole_input(0), piece.whole_input(1)),
+                    piece.input(0), piece.input(1), piece.NewOutput());
+  }
+
+ protected:
+  virtual Contraction LabelsFor(const Shape& a, const Shape& b) const = 0;
+
+  Types ResultOf(const VarNodes& in) const {
+    const Contraction labels = LabelsFor(in[0].shape, in[1].shape);
+    Shape shape;
+    for (const int label : labels.result) {
+      const bool in_a = std::ranges::count(labels.a, label) > 0;
+      const Labels& source = in_a ? labels.a : labels.b;
+      shape.push_back(
+          label == kWhole
+              ? 1
+              : in[in_a ? 0 : 1].shape[std::ranges::find(source, label) - source.begin()]);
+    }
+    return {{in[0].dtype, shape}};
+  }
+};
+
+class Contract final : public Cloneable<Contract, Product> {
+ public:
+  Contract(const Labels& a, const Labels& b, const Labels& result)
+      : a_(a.begin(), a.end()), b_(b.begin(), b.end()), result_(result.begin(), result.end()) {}
+
+  OperatorInfo info() const override { return {"contract", "a, b"}; }
+  Attributes attributes() override { return {{"a", &a_}, {"b", &b_}, {"result", &result_}}; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return ResultOf(in); }
+
+ private:
+  Contraction LabelsFor(const Shape& /*a*/, const Shape& /*b*/) const override {
+    return {{a_.begin(), a_.end()}, {b_.begin(), b_.end()}, {result_.begin(), result_.end()}};
+  }
+
+  std::vector<int64_t> a_, b_, result_;
+};
+
+// An operand's gradient contracts the other two tensors. That sums over whatever was broadcast,
+// so the gradient of a weight never exists for each item of a batch.
+absl::StatusOr<Gradients> Product::Gradient(const Backward& node) const {
+  const Var a = node.inputs[0];
+  const Var b = node.inputs[1];
+  const Contraction labels = LabelsFor(TypeOf(a).shape, TypeOf(b).shape);
+  return Gradients{Apply(Contract(labels.result, labels.b, labels.a), {node.grads[0], b}),
+                   Apply(Contract(labels.a, labels.result, labels.b), {a, node.grads[0]})};
+}
+
+class MatMul final : public Cloneable<MatMul, Product> {
+ public:
+  explicit MatMul(MatMulOptions options = {}) : options_(options) {}
+
+  OperatorInfo info() const override {
+    return {"matmul", "a, b", "The matrix product, by NumPy's rules."};
+  }
+  Attributes attributes() override {
+    return {{"transpose_a", &options_.transpose_a}, {"transpose_b", &options_.transpose_b}};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    const Shape& a = in[0].shape;
+    const Shape& b = in[1].shape;
+    ABSL_RETURN_IF_ERROR(RequireSameType(in, 0, 1));
+    const auto refuse = [&](const auto&... why) {
+      return BadInput("cannot multiply ", ToString(a), options_.transpose_a ? " transposed" : "",
+                      " by ", ToString(b), options_.transpose_b ? " transposed" : "", ": ", why...);
+    };
+    if (a.empty() || b.empty()) return refuse("one is a scalar; use mul");
+    if ((options_.transpose_a && a.size() == 1) || (options_.transpose_b && b.size() == 1)) {
+      return refuse("a vector has no transpose");
+    }
+    const int64_t columns = a.end()[options_.transpose_a ? -2 : -1];
+    const int64_t rows = b.end()[options_.transpose_b || b.size() == 1 ? -1 : -2];
+    if (columns != rows) return refuse("the inner sizes ", columns, " and ", rows, " differ");
+    if (!BroadcastShapes(BatchOf(a), BatchOf(b)).ok())
+      return refuse("the leading axes do not broadcast");
+    return ResultOf(in);
+  }
+
+ private:
+  static Shape BatchOf(const Shape& shape) {
+    return {shape.begin(), shape.end() - std::min(Count(shape), 2)};
+  }
+
+  Contraction LabelsFor(const Shape& a, const Shape& b) const override {
+    enum : uint8_t { kRow, kColumn, kDepth, kFirstBatch };
+    const Shape batch = *BroadcastShapes(BatchOf(a), BatchOf(b));
+    Contraction labels{.result = Consecutive(Count(batch), kFirstBatch)};
+    labels.a = BroadcastLabels(BatchOf(a), batch, labels.result);
+    labels.b = BroadcastLabels(BatchOf(b), batch, labels.result);
+    labels.a.push_back(kDepth);
+    labels.b.push_back(kDepth);
+    if (a.size() > 1) {
+      labels.a.insert(labels.a.end() - (options_.transpose_a ? 0 : 1), kRow);
+      labels.result.push_back(kRow);
+    }
+    if (b.size() > 1) {
+      labels.b.insert(labels.b.end() - (options_.transpose_b ? 1 : 0), kColumn);
+      labels.result.push_back(kColumn);
+    }
+    return labels;
+  }
+
+  MatMulOptions options_;
+};
+
+}  // namespace
+
+void RegisterMatMul(Registry& registry) { registry.Add(MatMul()); }
+
+}  // namespace internal
+
+Var matmul(Arg a, Arg b, MatMulOptions options) { return Apply(internal::MatMul(options), {a, b}); }
+
+}  // namespace plait

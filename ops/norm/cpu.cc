@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <cmath>
+
+#include "plait/ops/norm/kernels.h"
+#include "plait/runtime/cpu/rows.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/ops/norm/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class Term>
+HWY_INLINE double MeanOf(int64_t count, const Term& term) {
+  return SumOf(count, term) / static_cast<double>(count);
+}
+
+template <class T>
+struct Forward {
+  void operator()(const Call& call) const {
+    rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+      Row(call, row, At(call.input<T>(0), at[0]));
+    });
+  }
+
+  void Row(const Call& call, int64_t row, const T* x) const {
+    const int64_t width = rows.length();
+    const float* gamma = call.input<float>(1);
+    const float* beta = kernel.centered ? call.input<float>(2) : nullptr;
+    Vec mean = hn::Zero(kFloats);
+    if (kernel.centered) {
+      const double exact =
+          MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD { return Read(x + i, lanes); });
+      mean = Splat(call.output<float>(2)[row] = static_cast<float>(exact));
+    }
+    const double variance = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
+      const Vec deviation = Keep(hn::Sub(Read(x + i, lanes), mean), hn::Zero(kFloats), lanes);
+      return hn::Mul(deviation, deviation);
+    });
+    const Vec rstd = Splat(call.output<float>(1)[row] =
+                               1 / std::sqrt(static_cast<float>(variance + kernel.eps)));
+
+    const Vec offset = Splat(kernel.gamma_offset);
+    const int64_t ahead = rows.look_ahead(0);
+    Generate(call.output<T>(0) + row * width, width, rows.stream(),
+             [=](int64_t i, auto lanes) PLAIT_SIMD {
+               PrefetchAt(x + i, ahead);
+               const Vec normal = hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd);
+               const Vec scaled = hn::Mul(normal, hn::Add(Read(gamma + i, lanes), offset));
+               return beta == nullptr ? scaled : hn::Add(scaled, Read(beta + i, lanes));
+             });
+  }
+
+  NormKernel kernel;
+  Rows rows;
+};
+
+// With n the normalised row and g = dy gamma: dx = rstd (g - mean(g) - n mean(g n)), where
+// rms_norm lacks the mean(g). dgamma sums dy n over the rows, and dbeta sums dy.
+template <class T>
+struct Backward {
+  void operator()(const Call& call) const {
+    rows.ForEach(call, kernel.chunk_rows, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+      Row(call, row, At(call.input<T>(0), at[0]), At(call.input<T>(1), at[1]));
+    });
+  }
+
+  // The running sums of this row's chunk, or null if they are not wanted.
+  float* ChunkSums(const Call& call, int output, int64_t row) const {
+    if (!wanted[output]) return nullptr;
+    float* sums = call.output<float>(output) + row / kernel.chunk_rows * rows.length();
+    if (row % kernel.chunk_rows == 0) std::fill_n(sums, rows.length(), 0.0F);
+    return sums;
+  }
+
+  void Row(const Call& call, int64_t row, const T* x, const T* dy) const {
+    const int64_t width = rows.length();
+    const Vec rstd = Splat(call.input<float>(3)[row]);
+    const Vec mean = Splat(kernel.centered ? call.input<float>(4)[row] : 0);
+    const auto normal = [=](int64_t i, auto lanes) PLAIT_SIMD {
+      return Keep(hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd), hn::Zero(kFloats), lanes);
+    };
+    const auto scaled = [dy, gamma = call.input<float>(2), offset = Splat(kernel.gamma_offset)](
+                            int64_t i, auto lanes) PLAIT_SIMD {
+      return hn::Mul(Read(dy + i, lanes), hn::Add(Read(gamma + i, lanes), offset));
+    };
+
+    float* dgamma = ChunkSums(call, 1, row);
+    float* dbeta = ChunkSums(call, 2, row);
+    const int64_t x_ahead = rows.look_ahead(0);
+    const int64_t dy_ahead = rows.look_ahead(1);
+    const double along = MeanOf(width, [&](int64_t i, auto lanes) PLAIT_SIMD {
+      PrefetchAt(x + i, x_ahead);
+      const Vec n = normal(i, lanes);
+      const Vec upstream = Read(dy + i, lanes);
+      if (dgamma != nullptr)
+        Write(hn::MulAdd(upstream, n, Read(dgamma + i, lanes)), dgamma + i, lanes);
+      if (dbeta != nullptr) Write(hn::Add(upstream, Read(dbeta + i, lanes)), dbeta + i, lanes);
+      return hn::Mul(scaled(i, lanes), n);
+    });
+    if (!wanted[0]) return;
+
+    const Vec projection = Splat(static_cast<float>(along));
+    const Vec shift = Splat(kernel.centered ? static_cast<float>(MeanOf(width, scaled)) : 0);
+    Generate(call.output<T>(0) + row * width, width, rows.stream(),
+             [&](int64_t i, auto lanes) PLAIT_SIMD {
+               PrefetchAt(dy + i, dy_ahead);
+               return hn::Mul(rstd, hn::NegMulAdd(normal(i, lanes), projection,
+                                                  hn::Sub(scaled(i, lanes), shift)));
+             });
+  }
+
+  NormGradKernel kernel;
+  Rows rows;
+  std::array<bool, 3> wanted;
+};
+
+Routine PrepareForward(const NormKernel& kernel, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+    return Forward<T>{kernel, Rows(std::span(signature.inputs).first(1))};
+  });
+}
+
+Routine PrepareBackward(const NormGradKernel& kernel, const Signature& signature) {
+  const auto wanted = [&](int output) { return signature.outputs[output].size() > 0; };
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+    return Backward<T>{
+        kernel, Rows(std::span(signature.inputs).first(2)), {wanted(0), wanted(1), wanted(2)}};
+  });
+}
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+
+PLAIT_DISPATCH_ROUTINE(NormKernel, PrepareForward)
+PLAIT_DISPATCH_ROUTINE(NormGradKernel, PrepareBackward)
+
+}  // namespace plait::internal
+#endif

@@ -1,0 +1,219 @@
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "plait/ops/reduce/kernels.h"
+#include "plait/runtime/cpu/convert.h"
+#include "plait/runtime/cpu/machine.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/ops/reduce/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+#ifndef PLAIT_OPS_REDUCE_FOLDER
+#define PLAIT_OPS_REDUCE_FOLDER
+namespace plait::internal::cpu {
+namespace {
+
+// Rows are read several at a time: that keeps as many streams of memory in flight.
+constexpr int kRowsAtOnce = 4;
+
+// The inner loops of one fold, over short dense blocks of Value. Results build up in Total.
+template <class Value, class Total>
+struct Folder {
+  Value identity;
+  Total (*combine)(Total, Total);
+  Total (*fold_block)(const Value* values, int64_t count);
+  void (*fold_rows)(const std::array<const Value*, kRowsAtOnce>& rows, Value* into, int64_t count);
+};
+
+}  // namespace
+}  // namespace plait::internal::cpu
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kLookAhead = 2048;
+
+Vec Plus(Vec a, Vec b) { return hn::Add(a, b); }
+
+double SumBlock(const float* values, int64_t count) {
+  return SumOf(count, [=](int64_t i, auto lanes) PLAIT_SIMD {
+    PrefetchAt(values + i, kLookAhead);
+    return Read(values + i, lanes);
+  });
+}
+
+double MaxBlock(const float* values, int64_t count) {
+  Vec largest = Splat(-kInfinity);
+  ForEachVector(0, count, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    largest = MaxOrNaN(largest, Keep(Read(values + i, lanes), largest, lanes));
+  });
+  if (!hn::AllFalse(kFloats, hn::IsNaN(largest))) return std::numeric_limits<double>::quiet_NaN();
+  return hn::ReduceMax(kFloats, largest);
+}
+
+template <Vec (*kCombine)(Vec, Vec)>
+void FoldRows(const std::array<const float*, kRowsAtOnce>& rows, float* into, int64_t count) {
+  ForEachVector(0, count, [rows, into](int64_t i, auto lanes) PLAIT_SIMD {
+    const Vec first = kCombine(Read(rows[0] + i, lanes), Read(rows[1] + i, lanes));
+    const Vec second = kCombine(Read(rows[2] + i, lanes), Read(rows[3] + i, lanes));
+    // `into` has room for whole vectors, and a masked store would stall the next load.
+    Write(kCombine(Read(into + i, AllLanes{}), kCombine(first, second)), into + i, AllLanes{});
+  });
+}
+
+double AddTotals(double a, double b) { return a + b; }
+double LargerTotal(double a, double b) { return a > b || a != a ? a : b; }
+
+Folder<float, double> FloatFolder(Fold fold) {
+  if (fold == Fold::kSum) return {0, AddTotals, SumBlock, FoldRows<Plus>};
+  return {-kInfinity, LargerTotal, MaxBlock, FoldRows<MaxOrNaN>};
+}
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+namespace cpu {
+namespace {
+
+HWY_EXPORT(FloatFolder);
+
+int64_t WrappingAdd(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) + b);
+}
+int64_t Larger(int64_t a, int64_t b) { return std::max(a, b); }
+
+template <int64_t kIdentity, int64_t (*kCombine)(int64_t, int64_t)>
+constexpr Folder<int64_t, int64_t> kIntegerFolder = {
+    kIdentity, kCombine,
+    [](const int64_t* values, int64_t count) {
+      int64_t total = kIdentity;
+      for (int64_t i = 0; i < count; ++i) total = kCombine(total, values[i]);
+      return total;
+    },
+    [](const std::array<const int64_t*, kRowsAtOnce>& rows, int64_t* into, int64_t count) {
+      for (const int64_t* row : rows) {
+        for (int64_t i = 0; i < count; ++i) into[i] = kCombine(into[i], row[i]);
+      }
+    }};
+
+template <class Value, class Total>
+class Reducer {
+ public:
+  Reducer(const Signature& signature, Folder<Value, Total> folder, double divisor)
+      : folder_(folder),
+        divisor_(divisor),
+        outer_(signature.inputs[0].shape[0]),
+        length_(signature.inputs[0].shape[1]),
+        inner_(signature.inputs[0].shape[2]),
+        chunks_(signature.outputs[0].shape[1]),
+        in_width_(SizeOf(signature.inputs[0].dtype)),
+        out_width_(SizeOf(signature.outputs[0].dtype)),
+        read_(signature.inputs[0].dtype, in_width_),
+        store_(Storing(DTypeOf<Value>(), signature.outputs[0].dtype)) {}
+
+  // A task is one chunk of one outer index, and up to a block of inner ones.
+  void operator()(const Call& call) const {
+    const int64_t blocks = CeilDiv(inner_, kBlock);
+    const int64_t per_chunk = CeilDiv(length_, chunks_);
+    const int64_t grain = GrainFor(per_chunk * std::min(inner_, kBlock));
+    call.ParallelFor(
+        outer_ * chunks_ * blocks, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
+          for (int64_t task = begin; task < end; ++task) {
+            const int64_t result = task / blocks;
+            const int64_t column = task % blocks * kBlock;
+            const int64_t first = std::min(result % chunks_ * per_chunk, length_);
+            const int64_t count = std::min(per_chunk, length_ - first);
+            const std::byte* in =
+                call.input(0) +
+                ((result / chunks_ * length_ + first) * inner_ + column) * in_width_;
+            std::byte* out = call.output(0) + (result * inner_ + column) * out_width_;
+            inner_ == 1 ? FoldRun(in, count, out)
+                        : FoldColumns(in, count, std::min(kBlock, inner_ - column), out);
+          }
+        });
+  }
+
+ private:
+  static constexpr int64_t kBlock = 1024;
+  using Block = std::array<Value, kBlock>;
+
+  void FoldRun(const std::byte* in, int64_t count, std::byte* out) const {
+    alignas(64) Block buffer;
+    Total total = folder_.identity;
+    for (int64_t i = 0; i < count; i += kBlock) {
+      const int64_t length = std::min(kBlock, count - i);
+      total = folder_.combine(
+          total, folder_.fold_block(read_(in + i * in_width_, length, buffer.data()), length));
+    }
+    Store(&total, 1, buffer.data(), out);
+  }
+
+  void FoldColumns(const std::byte* in, int64_t rows, int64_t width, std::byte* out) const {
+    constexpr int64_t kRowsPerTotal = 256;
+    alignas(64) std::array<Block, kRowsAtOnce> buffers;
+    alignas(64) Block running;
+    std::array<Total, kBlock> totals;
+    std::fill_n(totals.begin(), width, folder_.identity);
+    for (int64_t row = 0; row < rows;) {
+      std::fill_n(running.begin(), RoundUp(width, kMostLanes), folder_.identity);
+      for (const int64_t stop = std::min(row + kRowsPerTotal, rows); row < stop;
+           row += kRowsAtOnce) {
+        std::array<const Value*, kRowsAtOnce> group;
+        for (int k = 0; k < kRowsAtOnce; ++k) {
+          Value* buffer = buffers[k].data();
+          if (row + k >= rows) std::fill_n(buffer, width, folder_.identity);
+          group[k] =
+              row + k < rows ? read_(in + (row + k) * inner_ * in_width_, width, buffer) : buffer;
+        }
+        folder_.fold_rows(group, running.data(), width);
+      }
+      for (int64_t i = 0; i < width; ++i) totals[i] = folder_.combine(totals[i], running[i]);
+    }
+    Store(totals.data(), width, running.data(), out);
+  }
+
+  void Store(const Total* totals, int64_t count, Value* buffer, std::byte* out) const {
+    for (int64_t i = 0; i < count; ++i) {
+      buffer[i] = divisor_ == 1 ? static_cast<Value>(totals[i])
+                                : static_cast<Value>(static_cast<double>(totals[i]) / divisor_);
+    }
+    store_(reinterpret_cast<const std::byte*>(buffer), sizeof(Value), out, out_width_, count);
+  }
+
+  Folder<Value, Total> folder_;
+  double divisor_;
+  int64_t outer_, length_, inner_, chunks_;
+  int64_t in_width_, out_width_;
+  BlockReader<Value> read_;
+  Converter store_;
+};
+
+Routine Prepare(const ReduceKernel& kernel, const Signature& signature) {
+  if (IsFloat(signature.outputs[0].dtype)) {
+    return Reducer(signature, HWY_DYNAMIC_DISPATCH(FloatFolder)(kernel.fold), kernel.divisor);
+  }
+  constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
+  return Reducer(
+      signature,
+      kernel.fold == Fold::kSum ? kIntegerFolder<0, WrappingAdd> : kIntegerFolder<kLowest, Larger>,
+      1);
+}
+
+}  // namespace
+}  // namespace cpu
+
+Routine ReduceKernel::ForCpu(const Signature& signature) const {
+  return cpu::Prepare(*this, signature);
+}
+
+}  // namespace plait::internal
+#endif

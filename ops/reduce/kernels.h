@@ -1,0 +1,19 @@
+#pragma once
+
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal {
+
+enum class Fold : uint8_t { kSum, kMax };
+
+// [outer, length, inner] -> [outer, chunks, inner], both dense. Each chunk folds its share of
+// `length`, in f32 or i64 as the output's type asks.
+struct ReduceKernel {
+  Fold fold;
+  double divisor = 1;
+
+  std::string_view name() const { return fold == Fold::kSum ? "sum" : "max"; }
+  Routine ForCpu(const Signature& signature) const;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <utility>
+
+#include "plait/graph/registry.h"
+#include "plait/ops/shape/operators.h"
+#include "plait/ops/shape/shape.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+class Reshape final : public Cloneable<Reshape> {
+ public:
+  explicit Reshape(std::vector<Dim> shape = {}) : shape_(std::move(shape)) {}
+
+  OperatorInfo info() const override {
+    return {"reshape", "x", "The same elements in another shape: numbers, dim names, and one -1."};
+  }
+  Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    Shape shape;
+    for (const Dim& dim : shape_) shape.push_back(dim.size);
+    const auto free = std::ranges::find(shape, -1);
+    if (std::count(free, shape.end(), -1) > 1)
+      return BadInput("shape ", Format(shape_), " has more than one -1");
+    if (free != shape.end()) *free = 1;
+    ABSL_RETURN_IF_ERROR(CheckShape(shape));
+    const int64_t count = ElementCount(in[0].shape);
+    if (free != shape.end()) {
+      if (ElementCount(shape) == 0)
+        return BadInput("in shape ", Format(shape_), " the -1 could be any size");
+      *free = count / ElementCount(shape);
+    }
+    if (ElementCount(shape) == count) return Types{{in[0].dtype, shape}};
+    return BadInput("shape ", Format(shape_), " cannot hold the ", count, " elements of ",
+                    ToString(in[0].shape));
+  }
+
+  // Both shapes fall into runs of axes with equal products. Only a cut along the first axis of a
+  // run keeps each piece's elements together, so those axes share a label.
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const VarNode& x = node.in[0];
+    const Shape& to = node.out[0].shape;
+    AxisRule rule{{Labels(x.shape.size(), kWhole)}, {Labels(to.size(), kWhole)}, /*linear=*/true};
+    int label = 0;
+    for (int i = 0, j = 0; i < x.rank() && j < Count(to);) {
+      if (x.shape[i] == 1 && x.distribution.splits[i].over == 0) {
+        ++i;
+      } else if (to[j] == 1 && x.shape[i] != 1) {
+        ++j;
+      } else if (ElementCount(to) == 0 && x.shape[i] != to[j]) {
+        break;
+      } else {
+        rule.inputs[0][i] = rule.outputs[0][j] = label++;
+        for (int64_t have = x.shape[i++], want = to[j++]; have != want;) {
+          have < want ? have *= x.shape[i++] : want *= to[j++];
+        }
+      }
+    }
+    return node.Follow(rule);
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    const Shape shape = TypeOf(node.inputs[0]).shape;
+    return Gradients{reshape(node.grads[0], {shape.begin(), shape.end()})};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    piece.SetOutput(piece.plan().Reshape(piece.input(0), piece.output_box(0).shape));
+  }
+
+ private:
+  std::vector<Dim> shape_;
+};
+
+}  // namespace
+
+void RegisterReshape(Registry& registry) { registry.Add(Reshape()); }
+
+}  // namespace internal
+
+Var reshape(Arg x, std::vector<Dim> shape) {
+  return internal::Apply(internal::Reshape(std::move(shape)), {x});
+}
+
+}  // namespace plait

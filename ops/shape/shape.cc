@@ -1,0 +1,158 @@
+#include "plait/ops/shape/shape.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plait/ops/builtin.h"
+#include "plait/ops/shape/operators.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+class Transpose final : public Cloneable<Transpose> {
+ public:
+  explicit Transpose(std::vector<int64_t> perm = {}) : perm_(std::move(perm)) {}
+
+  OperatorInfo info() const override {
+    return {"transpose", "x", "Axis i of the result is axis perm[i] of x."};
+  }
+  Attributes attributes() override { return {{"perm", &perm_, Attribute::kRequired}}; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    const int rank = in[0].rank();
+    for (const int64_t axis : perm_) ABSL_RETURN_IF_ERROR(ResolveAxis(axis, rank).status());
+    if (!std::ranges::is_permutation(axes(rank), Consecutive(rank))) {
+      return BadInput("perm ", ToString(perm_), " must name each axis of ", ToString(in[0].shape),
+                      " once");
+    }
+    return Types{{in[0].dtype, Layout::Dense(in[0].dtype, in[0].shape).Permute(axes(rank)).shape}};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    return node.Follow({{Consecutive(Count(perm_))}, {axes(Count(perm_))}, /*linear=*/true});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    std::vector<int64_t> inverse(perm_.size());
+    for (int64_t i = 0; const int axis : axes(Count(perm_))) inverse[axis] = i++;
+    return Gradients{transpose(node.grads[0], inverse)};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    const Operand& x = piece.input(0);
+    piece.SetOutput(x.With(x.layout.Permute(axes(Count(perm_)))));
+  }
+
+ private:
+  std::vector<int> axes(int rank) const {
+    std::vector<int> resolved;
+    resolved.reserve(perm_.size());
+    for (const int64_t axis : perm_) resolved.push_back(*ResolveAxis(axis, rank));
+    return resolved;
+  }
+
+  std::vector<int64_t> perm_;
+};
+
+class Concat final : public Cloneable<Concat> {
+ public:
+  explicit Concat(int64_t axis = 0) : axis_(axis) {}
+
+  OperatorInfo info() const override {
+    return {"concat", "x...", "The inputs, joined along an axis."};
+  }
+  Attributes attributes() override { return {{"axis", &axis_, Attribute::kRequired}}; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const TensorType joined, Concatenation(in, axis_));
+    return Types{joined};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    Labels labels = Consecutive(node.out[0].rank());
+    labels[*ResolveAxis(axis_, Count(labels))] = kWhole;
+    return node.Follow({std::vector(node.in.size(), labels), {labels}, /*linear=*/true});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    Gradients parts;
+    int64_t end = 0;
+    for (const Var& input : node.inputs) {
+      const Shape shape = TypeOf(input).shape;
+      const int64_t begin = std::exchange(end, end + shape[*ResolveAxis(axis_, Count(shape))]);
+      parts.push_back(slice(node.grads[0], {axis_, begin, end}));
+    }
+    return parts;
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    const Operand joined = piece.NewOutput();
+    const int axis = *ResolveAxis(axis_, joined.layout.rank());
+    int64_t begin = 0;
+    for (int i = 0; i < piece.input_count(); ++i) {
+      const int64_t length = piece.input(i).shape()[axis];
+      piece.plan().Copy(piece.input(i), joined.Slice(axis, begin, length));
+      begin += length;
+    }
+  }
+
+ private:
+  int64_t axis_;
+};
+
+class StopGrad final : public Cloneable<StopGrad> {
+ public:
+  OperatorInfo info() const override {
+    return {"stop_grad", "x", "x, through which no gradient flows."};
+  }
+  Use UseOf(int /*input*/) const override { return Use::kConstant; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    return node.AsTheyLie({node.in[0].distribution});
+  }
+  void LowerPiece(Piece& piece) const override { piece.SetOutput(piece.input(0)); }
+};
+
+}  // namespace
+
+absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis) {
+  const TensorType& first = in[0];
+  TensorType joined = first;
+  ABSL_ASSIGN_OR_RETURN(const int along, ResolveAxis(axis, first.rank()));
+  for (int i = 1; i < in.size(); ++i) {
+    ABSL_RETURN_IF_ERROR(RequireSameType(in, 0, i));
+    Shape others = in[i].shape;
+    if (in[i].rank() == first.rank()) others[along] = first.shape[along];
+    if (others != first.shape) {
+      return BadInput(in.NameOf(0), " has shape ", ToString(first.shape), " and ", in.NameOf(i),
+                      " has ", ToString(in[i].shape), ", but they may differ only along axis ",
+                      axis);
+    }
+    joined.shape[along] += in[i].shape[along];
+    ABSL_RETURN_IF_ERROR(CheckShape(joined.shape));
+  }
+  return joined;
+}
+
+void RegisterShapeOperators(Registry& registry) {
+  registry.Add(Transpose());
+  registry.Add(Concat());
+  registry.Add(StopGrad());
+  RegisterReshape(registry);
+  RegisterSlice(registry);
+}
+
+}  // namespace internal
+
+Var transpose(Arg x, std::vector<int64_t> perm) {
+  return internal::Apply(internal::Transpose(std::move(perm)), {x});
+}
+
+Var concat(const std::vector<Var>& parts, int64_t axis, std::source_location where) {
+  return internal::AddNode(std::make_shared<internal::Concat>(axis), parts, where)[0];
+}
+
+Var stop_grad(Arg x) { return internal::Apply(internal::StopGrad(), {x}); }
+
+}  // namespace plait

@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <utility>
+
+#include "plait/graph/registry.h"
+#include "plait/ops/shape/operators.h"
+#include "plait/ops/shape/shape.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// The part of a tensor that a slice keeps.
+struct Window {
+  Window(const SliceOptions& options, const Shape& shape)
+      : axis(*ResolveAxis(options.axis, Count(shape))) {
+    const int64_t length = shape[axis];
+    const auto index = [&](int64_t i) {
+      return std::clamp<int64_t>(i < 0 ? i + length : i, 0, length);
+    };
+    begin = index(options.start.size);
+    end = std::max(begin, options.stop ? index(options.stop->size) : length);
+  }
+
+  // Each position keeps what it has of the window, so nothing moves.
+  Distribution Of(Distribution whole) const {
+    for (int64_t& bound : whole.splits[axis].bounds) bound = std::clamp(bound, begin, end) - begin;
+    return whole;
+  }
+
+  // Where the window starts within a piece of the whole.
+  int64_t StartIn(const Box& piece) const {
+    return std::clamp<int64_t>(begin - piece.begin[axis], 0, piece.shape[axis]);
+  }
+
+  int axis;
+  int64_t begin;
+  int64_t end;
+};
+
+class Windowed : public Operator {
+ public:
+  Attributes attributes() override {
+    return {{"axis", &options.axis, Attribute::kRequired},
+            {"start", &options.start},
+            {"stop", &options.stop}};
+  }
+
+  SliceOptions options;
+};
+
+// Zeros like `x`, with `dy` in the window.
+class SliceGrad final : public Cloneable<SliceGrad, Windowed> {
+ public:
+  OperatorInfo info() const override { return {"slice_grad", "dy, x"}; }
+  Use UseOf(int input) const override { return input == 1 ? Use::kLike : Use::kValue; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[1]}; }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    Distribution dx = node.in[1].distribution;
+    dx.partial = dx.device ? 0 : node.in[0].distribution.partial & ~dx.sharded();
+    return Placed{{Window(options, node.in[1].shape).Of(dx), dx}, {dx}};
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{slice(node.grads[0], options)};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    const Window window(options, piece.whole_output(0));
+    const Operand dx = piece.NewOutput();
+    const int64_t begin = window.StartIn(piece.output_box(0));
+    const int64_t end = begin + piece.input(0).shape()[window.axis];
+    piece.plan().Fill(dx.Slice(window.axis, 0, begin), 0);
+    piece.plan().Copy(piece.input(0), dx.Slice(window.axis, begin, end - begin));
+    piece.plan().Fill(dx.Slice(window.axis, end, dx.shape()[window.axis] - end), 0);
+  }
+};
+
+class Slice final : public Cloneable<Slice, Windowed> {
+ public:
+  OperatorInfo info() const override {
+    return {"slice", "x", "Python's x[start:stop] along an axis."};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    ABSL_RETURN_IF_ERROR(ResolveAxis(options.axis, in[0].rank()).status());
+    const Window window(options, in[0].shape);
+    Types types{in[0]};
+    types[0].shape[window.axis] = window.end - window.begin;
+    return types;
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    return node.AsTheyLie({Window(options, node.in[0].shape).Of(node.in[0].distribution)});
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{Apply(With<SliceGrad>(options), {node.grads[0], node.inputs[0]})};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    const Window window(options, piece.whole_input(0));
+    piece.SetOutput(piece.input(0).Slice(window.axis, window.StartIn(piece.input_box(0)),
+                                         piece.output_box(0).shape[window.axis]));
+  }
+};
+
+}  // namespace
+
+void RegisterSlice(Registry& registry) { registry.Add(Slice()); }
+
+}  // namespace internal
+
+Var slice(Arg x, SliceOptions options) {
+  return internal::Apply(internal::With<internal::Slice>(std::move(options)), {x});
+}
+
+}  // namespace plait

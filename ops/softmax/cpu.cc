@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <cmath>
+
+#include "plait/ops/softmax/kernels.h"
+#include "plait/runtime/cpu/rows.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/ops/softmax/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+struct Problem {
+  Problem(const SoftmaxParameters& given, const Signature& signature)
+      : parameters(given),
+        rows(signature.inputs),
+        queries(given.diagonal ? signature.outputs[0].shape.end()[-2] : 1) {}
+
+  // How many keys causality leaves to a row. They are the first ones.
+  int64_t Visible(int64_t row) const {
+    if (!parameters.diagonal) return rows.length();
+    return std::clamp<int64_t>(row % queries + *parameters.diagonal + 1, 0, rows.length());
+  }
+
+  SoftmaxParameters parameters;
+  Rows rows;
+  int64_t queries;
+};
+
+template <class Lanes>
+HWY_INLINE Mask Hidden(const uint8_t* mask, Lanes lanes) {
+  constexpr hn::RebindToUnsigned<Floats> kWords;
+  return hn::RebindMask(kFloats,
+                        hn::Ne(hn::PromoteTo(kWords, LoadBits(mask, lanes)), hn::Zero(kWords)));
+}
+
+// `work` holds the row in whole vectors: first its logits, then their exponentials.
+template <class T>
+void ForwardRow(const Problem& problem, int64_t visible, const T* x, const uint8_t* mask,
+                float* work, T* y) {
+  const Vec scale = Splat(problem.parameters.scale);
+  const Vec absent = Splat(-kInfinity);
+  // Starting above -inf makes a row with nothing visible sum to 0, not to NaN.
+  Vec largest = Splat(std::numeric_limits<float>::lowest());
+  ForEachVector(0, visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    Vec logit = Keep(hn::Mul(Read(x + i, lanes), scale), absent, lanes);
+    if (mask != nullptr) logit = hn::IfThenElse(Hidden(mask + i, lanes), absent, logit);
+    hn::Store(logit, kFloats, work + i);
+    largest = hn::Max(largest, logit);
+  });
+  largest = hn::MaxOfLanes(kFloats, largest);
+
+  const int64_t padded = RoundUp(visible, kLanes);
+  const int64_t ahead = problem.rows.look_ahead(0);
+  auto total = static_cast<float>(SumOf(padded, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+    PrefetchAt(x + i, ahead);
+    const Vec weight = BoundedExp(hn::Sub(hn::Load(kFloats, work + i), largest));
+    hn::Store(weight, kFloats, work + i);
+    return weight;
+  }));
+  hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
+  if (std::isnan(total)) [[unlikely]] {
+    for (int64_t i = 0; i < padded; ++i)
+      work[i] = i < visible && (mask == nullptr || mask[i] == 0) ? total : 0;
+  }
+
+  const Vec factor = Splat(total > 0 ? 1 / total : 1);
+  Generate(y, problem.rows.length(), problem.rows.stream(),
+           [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+             return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
+           });
+}
+
+// dx = scale y (dy - sum(y dy)). Where y is 0 the entry was hidden, and its dy does not count.
+template <class T>
+void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* dy, T* dx) {
+  const auto weigh = [y](int64_t i, auto lanes, Vec value) PLAIT_SIMD {
+    const Vec weight = Read(y + i, lanes);
+    return hn::IfThenZeroElse(hn::Eq(weight, hn::Zero(kFloats)), hn::Mul(weight, value));
+  };
+  const Vec mean = Splat(static_cast<float>(SumOf(visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    return weigh(i, lanes, Read(dy + i, lanes));
+  })));
+  const Vec scale = Splat(problem.parameters.scale);
+  const int64_t y_ahead = problem.rows.look_ahead(0);
+  const int64_t dy_ahead = problem.rows.look_ahead(1);
+  Generate(dx, problem.rows.length(), problem.rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {
+    if (i >= visible) return hn::Zero(kFloats);
+    PrefetchAt(y + i, y_ahead);
+    PrefetchAt(dy + i, dy_ahead);
+    return weigh(i, lanes, hn::Mul(scale, hn::Sub(Read(dy + i, lanes), mean)));
+  });
+}
+
+Routine PrepareForward(const SoftmaxParameters& parameters, const Signature& signature) {
+  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) -> Routine {
+    return [problem = Problem(parameters, signature),
+            masked = signature.inputs.size() == 2](const Call& call) {
+      problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int lane) {
+        ForwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
+                   masked ? call.input<uint8_t>(1) + at[1] : nullptr, call.scratch<float>(lane),
+                   call.output<T>(0) + row * problem.rows.length());
+      });
+    };
+  });
+}
+
+Routine PrepareBackward(const SoftmaxParameters& parameters, const Signature& signature) {
+  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) -> Routine {
+    return [problem = Problem(parameters, signature)](const Call& call) {
+      problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+        BackwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
+                    At(call.input<T>(1), at[1]), call.output<T>(0) + row * problem.rows.length());
+      });
+    };
+  });
+}
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+
+int64_t SoftmaxKernel::ScratchBytes(const Signature& signature) {
+  return (signature.outputs[0].shape.back() + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
+}
+
+PLAIT_DISPATCH_ROUTINE(SoftmaxKernel, PrepareForward)
+PLAIT_DISPATCH_ROUTINE(SoftmaxGradKernel, PrepareBackward)
+
+}  // namespace plait::internal
+#endif

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal {
+
+// Inputs have the output's shape and dense rows. The output is dense.
+struct SoftmaxParameters {
+  float scale;
+  // If causal: the last key that this piece's first query sees. It may be negative.
+  std::optional<int64_t> diagonal;
+};
+
+// x, mask? -> y
+struct SoftmaxKernel : SoftmaxParameters {
+  static std::string_view name() { return "softmax"; }
+  static int64_t ScratchBytes(const Signature& signature);
+  Routine ForCpu(const Signature& signature) const;
+};
+
+// y, dy -> dx
+struct SoftmaxGradKernel : SoftmaxParameters {
+  static std::string_view name() { return "softmax_grad"; }
+  Routine ForCpu(const Signature& signature) const;
+};
+
+}  // namespace plait::internal

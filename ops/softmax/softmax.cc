@@ -1,0 +1,113 @@
+#include "plait/ops/softmax/softmax.h"
+
+#include <array>
+
+#include "plait/graph/operator.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/softmax/kernels.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// What the two directions share: every axis but the last may be split.
+class RowWise : public Operator {
+ public:
+  Attributes attributes() override {
+    static constexpr std::array<std::string_view, 4> kCorners = {"false", "true", "top_left",
+                                                                 "bottom_right"};
+    return {{"scale", &options.scale}, {"causal", Choice(&options.causal, kCorners)}};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    AxisRule rule{.outputs = {Consecutive(node.out[0].rank())}};
+    rule.outputs[0].back() = kWhole;
+    for (int i = 0; i < node.in.size(); ++i) {
+      rule.inputs.push_back(BroadcastLabels(node.in[i].shape, node.out[0].shape, rule.outputs[0]));
+    }
+    return node.Follow(rule);
+  }
+
+  SoftmaxOptions options;
+
+ protected:
+  template <class Direction>
+  void Launch(Piece& piece) const {
+    const Operand result = piece.NewOutput();
+    const int keys = result.layout.rank() - 1;
+    SoftmaxParameters parameters{static_cast<float>(options.scale)};
+    if (options.causal != Causal::kNone) {
+      const Shape whole = piece.whole_output(0);
+      const int64_t shift =
+          options.causal == Causal::kBottomRight ? whole[keys] - whole[keys - 1] : 0;
+      parameters.diagonal = piece.output_box(0).begin[keys - 1] + shift;
+    }
+    std::vector<Operand> inputs;
+    inputs.reserve(piece.input_count());
+    for (int i = 0; i < piece.input_count(); ++i) {
+      inputs.push_back(piece.plan().Dense(piece.input(i).Broadcast(result.shape()), keys));
+    }
+    piece.plan().Launch(Direction{parameters}, std::move(inputs), {result});
+  }
+};
+
+class SoftmaxGrad final : public Cloneable<SoftmaxGrad, RowWise> {
+ public:
+  OperatorInfo info() const override { return {"softmax_grad", "y, dy"}; }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  void LowerPiece(Piece& piece) const override { Launch<SoftmaxGradKernel>(piece); }
+};
+
+class Softmax final : public Cloneable<Softmax, RowWise> {
+ public:
+  OperatorInfo info() const override {
+    return {"softmax", "x, mask?",
+            "The softmax of scale * x over the last axis. A nonzero mask hides."};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    const TensorType& x = in[0];
+    ABSL_RETURN_IF_ERROR(RequireFloat("x", x));
+    if (x.rank() == 0) return BadInput("x is a scalar, but it needs a last axis");
+    if (options.causal != Causal::kNone && x.rank() == 1) {
+      return BadInput("causal needs axes of queries and keys, but x has shape ", ToString(x.shape));
+    }
+    if (options.causal == Causal::kSquare && x.shape[x.rank() - 2] != x.shape.back()) {
+      return BadInput("causal: true needs as many queries as keys, not ", x.shape[x.rank() - 2],
+                      " and ", x.shape.back(), "; choose top_left or bottom_right");
+    }
+    if (in.size() == 2) {
+      if (in[1].dtype != DType::kBool && in[1].dtype != DType::kU8) {
+        return BadInput("the mask is ", in[1].dtype, " but must be bool or u8");
+      }
+      if (const absl::StatusOr<Shape> both = BroadcastShapes(x.shape, in[1].shape);
+          !both.ok() || *both != x.shape) {
+        return BadInput("the mask's shape ", ToString(in[1].shape), " does not broadcast to x's ",
+                        ToString(x.shape));
+      }
+    }
+    return Types{x};
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{Apply(With<SoftmaxGrad>(options), {node.outputs[0], node.grads[0]})};
+  }
+
+  void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece); }
+};
+
+}  // namespace
+
+void RegisterSoftmax(Registry& registry) { registry.Add(Softmax()); }
+
+}  // namespace internal
+
+Var softmax(Arg x, SoftmaxOptions options) {
+  return Apply(internal::With<internal::Softmax>(options), {x});
+}
+
+Var softmax(Arg x, Arg mask, SoftmaxOptions options) {
+  return Apply(internal::With<internal::Softmax>(options), {x, mask});
+}
+
+}  // namespace plait

@@ -1,0 +1,27 @@
+// Scaled, masked and causal softmax.
+#pragma once
+
+#include "plait/graph/graph.h"
+
+namespace plait {
+
+// With q queries and k keys as the last two axes: which keys j are hidden from query i.
+enum class Causal : uint8_t {
+  kNone,
+  kSquare,       // j > i, and q must equal k. `true` in a graph file.
+  kTopLeft,      // j > i
+  kBottomRight,  // j > i + k - q
+};
+
+struct SoftmaxOptions {
+  double scale = 1;
+  Causal causal = Causal::kNone;
+};
+
+// The softmax of scale * x over the last axis. A hidden entry gives exactly 0, whatever it or its
+// row holds. A row that is all hidden or all -inf gives zeros, and a zero gradient.
+Var softmax(Arg x, SoftmaxOptions options = {});
+// `mask` is bool or u8 and broadcasts to x. Nonzero hides.
+Var softmax(Arg x, Arg mask, SoftmaxOptions options = {});
+
+}  // namespace plait

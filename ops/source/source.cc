@@ -1,0 +1,102 @@
+#include "plait/ops/source/source.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plait/graph/operator.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/source/kernels.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+class Source : public Operator {
+ public:
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    return node.AsTheyLie({Distribution::Replicated(node.out[0].shape)});
+  }
+};
+
+class Constant final : public Cloneable<Constant, Source> {
+ public:
+  explicit Constant(Tensor value = {}, DType dtype = DType::kF32)
+      : value_(std::move(value)), dtype_(dtype) {}
+
+  OperatorInfo info() const override {
+    return {"constant", "", "A number, or nested lists of numbers."};
+  }
+  Attributes attributes() override {
+    return {{"value", &value_, Attribute::kRequired}, {"dtype", &dtype_}};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+    ABSL_RETURN_IF_ERROR(LiteralAs(dtype_, value_).status());
+    return Types{{dtype_, value_.shape()}};
+  }
+
+  void Lower(Lowering& node) const override {
+    const Tensor value = LiteralAs(dtype_, value_).value();
+    for (Piece& piece : node.pieces()) piece.SetOutput(node.plan.Constant(piece.position(), value));
+  }
+
+ private:
+  Tensor value_;
+  DType dtype_;
+};
+
+class Arange final : public Cloneable<Arange, Source> {
+ public:
+  explicit Arange(Dim stop = {}, DType dtype = DType::kI64)
+      : stop_(std::move(stop)), dtype_(dtype) {}
+
+  OperatorInfo info() const override { return {"arange", "", "0, 1, ..., stop - 1."}; }
+  Attributes attributes() override {
+    return {{"stop", &stop_, Attribute::kRequired}, {"dtype", &dtype_}};
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+    if (dtype_ == DType::kBool) return BadInput("it cannot count in bool");
+    return Types{{dtype_, {std::max<int64_t>(stop_.size, 0)}}};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    piece.plan().Launch(ArangeKernel{}, {}, {piece.NewOutput()});
+  }
+
+ private:
+  Dim stop_;
+  DType dtype_;
+};
+
+Tensor Scalar(double value) { return *Tensor::Of<double>({}, {value}); }
+
+}  // namespace
+
+Var ScalarLike(Var like, double value) {
+  return AddNode(std::make_shared<Constant>(Scalar(value), TypeOf(like).dtype), {}, {},
+                 like.program())[0];
+}
+
+void RegisterSources(Registry& registry) {
+  registry.Add(Constant());
+  registry.Add(Arange());
+}
+
+}  // namespace internal
+
+Var constant(Graph& graph, const Tensor& value, DType dtype, std::source_location where) {
+  return internal::AddNode(std::make_shared<internal::Constant>(value, dtype), {}, where,
+                           &graph.program())[0];
+}
+
+Var constant(Graph& graph, double value, DType dtype, std::source_location where) {
+  return constant(graph, internal::Scalar(value), dtype, where);
+}
+
+Var arange(Graph& graph, Dim stop, DType dtype, std::source_location where) {
+  return internal::AddNode(std::make_shared<internal::Arange>(std::move(stop), dtype), {}, where,
+                           &graph.program())[0];
+}
+
+}  // namespace plait

@@ -1,0 +1,26 @@
+// Operators with no inputs. Their results are replicated.
+#pragma once
+
+#include <source_location>
+
+#include "plait/graph/graph.h"
+
+namespace plait {
+
+// Unlike a param, a constant is part of the graph and never of the weights.
+Var constant(Graph& graph, const Tensor& value, DType dtype = DType::kF32,
+             std::source_location where = std::source_location::current());
+Var constant(Graph& graph, double value, DType dtype = DType::kF32,
+             std::source_location where = std::source_location::current());
+
+// 0, 1, ..., stop - 1.
+Var arange(Graph& graph, Dim stop, DType dtype = DType::kI64,
+           std::source_location where = std::source_location::current());
+
+namespace internal {
+
+// For gradient rules: a scalar with the dtype of `like`.
+Var ScalarLike(Var like, double value);
+
+}  // namespace internal
+}  // namespace plait

@@ -1,0 +1,182 @@
+#include "plait/ops/transfer/transfer.h"
+
+#include <array>
+#include <utility>
+
+#include "plait/comm/collectives.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/shape/operators.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// The operand of a pinned var.
+const Operand& Held(const Pieces& pinned) {
+  return pinned.at[pinned.distribution.device.value_or(0)];
+}
+
+// Sums the gradients of an all-gather's outputs and splits the sum like its inputs.
+class AllGatherGrad final : public Cloneable<AllGatherGrad> {
+ public:
+  AllGatherGrad(int64_t axis, int pieces) : axis_(axis), pieces_(pieces) {}
+
+  OperatorInfo info() const override { return {"all_gather_grad", "pieces, dy..."}; }
+  Attributes attributes() override { return {{"axis", &axis_}, {"pieces", &pieces_}}; }
+  int OutputCount(int /*inputs*/) const override { return static_cast<int>(pieces_); }
+  Use UseOf(int input) const override { return input < pieces_ ? Use::kLike : Use::kValue; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    Types types;
+    for (int i = 0; i < pieces_; ++i) types.push_back(in[i]);
+    return types;
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    Placed placed = node.AsTheyLie({});
+    placed.outputs.assign(placed.inputs.begin(), placed.inputs.begin() + pieces_);
+    return placed;
+  }
+
+  void Lower(Lowering& node) const override {
+    std::vector<Operand> terms;
+    for (const Pieces* dy : std::span(node.inputs).subspan(pieces_)) terms.push_back(Held(*dy));
+    std::vector<Operand> parts;
+    for (int i = 0; i < pieces_; ++i) {
+      Piece owner(node, node.outputs[i]->distribution.device.value_or(0));
+      const Operand unwanted{kNone, Layout::Dense(terms[0].dtype(), owner.whole_output(i))};
+      parts.push_back(node.needed[i] ? owner.NewOutput(i) : unwanted);
+    }
+    ReduceScatter(node.plan, terms, *ResolveAxis(axis_, terms[0].layout.rank()), parts);
+  }
+
+ private:
+  int64_t axis_;
+  int64_t pieces_;
+};
+
+class AllGatherOp final : public Cloneable<AllGatherOp> {
+ public:
+  explicit AllGatherOp(AllGatherOptions options = {}) : options_(options) {}
+
+  OperatorInfo info() const override {
+    return {"all_gather", "pieces...",
+            "For each pinned input, the concatenation of all on its comp node."};
+  }
+  Attributes attributes() override {
+    static constexpr std::array<std::string_view, 4> kSchedules = {"auto", "doubling", "ring",
+                                                                   "direct"};
+    return {{"axis", &options_.axis}, {"schedule", Choice(&options_.schedule, kSchedules)}};
+  }
+  int OutputCount(int inputs) const override { return inputs; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const TensorType joined, Concatenation(in, options_.axis));
+    return Types(in.size(), joined);
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    std::vector<Distribution> outputs;
+    for (int i = 0; i < node.in.size(); ++i) {
+      const std::optional<int> device = node.in[i].distribution.device;
+      if (!device) {
+        return BadInput(node.in.NameOf(i),
+                        " is not pinned to a device; pin it with copy, or gather a sharded var "
+                        "with redistribute");
+      }
+      outputs.push_back(Distribution::Pinned(node.out[i].shape, *device));
+    }
+    return node.AsTheyLie(std::move(outputs));
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    std::vector<Var> inputs = node.inputs;
+    for (const Var& dy : node.grads) {
+      if (dy) inputs.push_back(dy);
+    }
+    return AddNode(std::make_shared<AllGatherGrad>(options_.axis, Count(node.inputs)), inputs, {});
+  }
+
+  void Lower(Lowering& node) const override {
+    std::vector<Operand> pieces;
+    pieces.reserve(node.inputs.size());
+    for (const Pieces* input : node.inputs) pieces.push_back(Held(*input));
+    const int axis = *ResolveAxis(options_.axis, pieces[0].layout.rank());
+    for (int i = 0; Operand& whole : AllGather(node.plan, pieces, axis, options_.schedule)) {
+      Piece(node, node.plan.CompNodeOf(whole)).SetOutput(whole, i++);
+    }
+  }
+
+ private:
+  AllGatherOptions options_;
+};
+
+// Asks for its input to lie in some way. The partitioner does the moving, in both directions.
+class Move : public Operator {
+ public:
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    ABSL_ASSIGN_OR_RETURN(const Distribution target,
+                          Distribution::Resolve(placement(), node.mesh, node.in[0].shape));
+    return Placed{{target}, {target}};
+  }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override { return node.grads; }
+  void LowerPiece(Piece& piece) const override { piece.SetOutput(piece.input(0)); }
+
+ private:
+  virtual Placement placement() const = 0;
+};
+
+class CopyOp final : public Cloneable<CopyOp, Move> {
+ public:
+  explicit CopyOp(int64_t device = 0) : device_(device) {}
+  OperatorInfo info() const override {
+    return {"copy", "x", "x, whole, pinned to a mesh position."};
+  }
+  Attributes attributes() override { return {{"device", &device_, Attribute::kRequired}}; }
+
+ private:
+  Placement placement() const override { return Placement::Pinned(device_); }
+
+  int64_t device_;
+};
+
+class RedistributeOp final : public Cloneable<RedistributeOp, Move> {
+ public:
+  explicit RedistributeOp(Placement placement = {}) : placement_(std::move(placement)) {}
+  OperatorInfo info() const override {
+    return {"redistribute", "x", "The same value, lying another way."};
+  }
+  Attributes attributes() override { return {{"placement", &placement_, Attribute::kRequired}}; }
+
+ private:
+  Placement placement() const override { return placement_; }
+
+  Placement placement_;
+};
+
+}  // namespace
+
+void RegisterTransfers(Registry& registry) {
+  registry.Add(AllGatherOp());
+  registry.Add(CopyOp());
+  registry.Add(RedistributeOp());
+}
+
+}  // namespace internal
+
+std::vector<Var> all_gather(const std::vector<Var>& pieces, AllGatherOptions options,
+                            std::source_location where) {
+  return internal::AddNode(std::make_shared<internal::AllGatherOp>(options), pieces, where);
+}
+
+Var copy(Arg x, int64_t device) { return internal::Apply(internal::CopyOp(device), {x}); }
+
+Var redistribute(Arg x, Placement placement) {
+  if (placement.device && placement.axes.empty()) return copy(x, *placement.device);
+  return internal::Apply(internal::RedistributeOp(std::move(placement)), {x});
+}
+
+}  // namespace plait

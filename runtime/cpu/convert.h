@@ -1,0 +1,49 @@
+// Converting runs of elements from one dtype to another.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "plait/runtime/dtype.h"
+
+namespace plait::internal::cpu {
+
+// Steps are in bytes.
+using Converter = void (*)(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
+                           int64_t count);
+
+// The rule of `cast`: to a float, the nearest even; to an integer, truncated and saturated, with
+// NaN as 0; to bool, nonzero. `to` must be a graph type, f64, or `from` itself.
+Converter Casting(DType from, DType to);
+
+// For a result that was computed in f32 or i64: the same, except that integers wrap.
+Converter Storing(DType computed, DType to);
+
+// The type that arithmetic on `dtype` is done in.
+constexpr DType ComputeType(DType dtype) { return IsFloat(dtype) ? DType::kF32 : DType::kI64; }
+
+// `count` elements as a dense array of T: in place if they are one, or else converted in `buffer`.
+template <class T>
+class BlockReader {
+ public:
+  BlockReader(DType dtype, int64_t step)
+      : convert_(Casting(dtype, DTypeOf<T>())),
+        step_(step),
+        in_place_(dtype == DTypeOf<T>() && step == sizeof(T)) {}
+
+  const T* operator()(const std::byte* from, int64_t count, T* buffer) const {
+    if (in_place_) return reinterpret_cast<const T*>(from);
+    convert_(from, step_, reinterpret_cast<std::byte*>(buffer), sizeof(T), count);
+    return buffer;
+  }
+
+ private:
+  Converter convert_;
+  int64_t step_;
+  bool in_place_;
+};
+
+// `memcpy` that bypasses the cache.
+void StreamBytes(const std::byte* from, std::byte* to, int64_t bytes);
+
+}  // namespace plait::internal::cpu

@@ -1,0 +1,34 @@
+// One oneDNN matrix product, run on the calling thread.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "plait/runtime/layout.h"
+
+namespace plait::internal::cpu {
+
+class DnnlMatmul {
+ public:
+  // Whether oneDNN takes this matrix as it is: f32, and dense by rows or by columns.
+  static bool Accepts(const Layout& matrix);
+
+  // The scratch that a plan sets aside for an [m, k] by [k, n] product, without asking oneDNN.
+  // Should oneDNN want more, it allocates its own.
+  static int64_t ScratchBound(int64_t m, int64_t n, int64_t k);
+
+  // c = a b, or c += a b.
+  static absl::StatusOr<DnnlMatmul> Create(const Layout& a, const Layout& b, const Layout& c,
+                                           bool accumulate);
+
+  absl::Status operator()(const std::byte* a, const std::byte* b, std::byte* c,
+                          std::byte* scratch) const;
+
+ private:
+  struct Primitive;
+  std::shared_ptr<const Primitive> primitive_;
+};
+
+}  // namespace plait::internal::cpu

@@ -1,0 +1,50 @@
+// Matrix products, through oneDNN.
+#pragma once
+
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "plait/runtime/call.h"
+#include "plait/runtime/layout.h"
+
+namespace plait::internal::cpu {
+
+class TiledProduct;
+
+// c = a b, for a [M, K] and b [K, N] of any float types and strides, and c [M, N] with dense rows.
+//
+// Plait cuts c into tiles and oneDNN computes each on one thread. So the split, and with it the
+// order of sums, is the plan's; half types are widened a tile at a time; and a long product
+// notices a stopped run.
+class Gemm {
+ public:
+  struct Problem {
+    Layout a;
+    Layout b;
+    Layout c;
+    bool accumulate = false;  // c += a b, for an f32 c.
+    int64_t min_tiles = 1;    // How many threads to find work for.
+  };
+
+  struct Matrices {
+    const std::byte* a;
+    const std::byte* b;
+    std::byte* c;
+    std::byte* scratch;
+  };
+
+  // For one thread.
+  static int64_t ScratchBytes(const Problem& problem);
+  static absl::StatusOr<Gemm> Create(const Problem& problem);
+
+  int64_t tiles() const;
+  void RunTile(const Call& call, int64_t tile, const Matrices& matrices) const;
+  // All tiles, on the calling thread.
+  void Run(const Call& call, const Matrices& matrices) const;
+
+ private:
+  std::shared_ptr<const TiledProduct> tiled_;
+};
+
+}  // namespace plait::internal::cpu

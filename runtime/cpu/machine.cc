@@ -1,0 +1,74 @@
+#include "plait/runtime/cpu/machine.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <hwy/targets.h>
+
+namespace plait::internal::cpu {
+namespace {
+
+// The folders whose limits bind this process: its cgroups, of either version, and their parents.
+std::vector<std::string> CgroupFolders() {
+  std::vector<std::string> folders;
+  std::ifstream lines("/proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(lines, id, ':') &&
+                                          std::getline(lines, controllers, ':') &&
+                                          std::getline(lines, path);) {
+    const std::string root = "/sys/fs/cgroup/" + controllers;
+    for (path += '/'; !path.empty(); path.resize(path.find_last_of('/', path.size() - 2) + 1)) {
+      folders.push_back(root + path);
+      if (path.size() == 1) break;
+    }
+  }
+  return folders;
+}
+
+// The number at `index` in a file. Zero stands for a missing file and for "max".
+int64_t NumberIn(const std::string& path, int index = 0) {
+  std::ifstream file(path);
+  int64_t number = 0;
+  for (int i = 0; i <= index; ++i) file >> number;
+  return file ? number : 0;
+}
+
+}  // namespace
+
+int UsableThreads() {
+  cpu_set_t mask;
+  int64_t threads = sched_getaffinity(0, sizeof(mask), &mask) == 0
+                        ? CPU_COUNT(&mask)
+                        : int64_t{std::thread::hardware_concurrency()};
+  const auto apply = [&](int64_t quota, int64_t period) {
+    if (quota > 0 && period > 0) threads = std::min(threads, quota / period);
+  };
+  for (const std::string& folder : CgroupFolders()) {
+    apply(NumberIn(folder + "cpu.max"), NumberIn(folder + "cpu.max", 1));
+    apply(NumberIn(folder + "cpu.cfs_quota_us"), NumberIn(folder + "cpu.cfs_period_us"));
+  }
+  return static_cast<int>(std::max<int64_t>(threads, 1));
+}
+
+int64_t UsableMemory() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
+  for (const std::string& folder : CgroupFolders()) {
+    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+      if (const int64_t limit = NumberIn(folder + file); limit > 0) bytes = std::min(bytes, limit);
+    }
+  }
+  return bytes;
+}
+
+std::string_view InstructionSet() {
+  const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
+  const int64_t best = usable & -usable;  // Highway gives better targets lower bits.
+  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+}
+
+}  // namespace plait::internal::cpu

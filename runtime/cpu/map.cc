@@ -1,0 +1,124 @@
+#include "plait/runtime/cpu/map.h"
+
+#include <array>
+#include <vector>
+
+#include "plait/runtime/cpu/convert.h"
+#include "plait/runtime/cpu/walk.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/runtime/cpu/map.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+void AddFloats(const float* const* in, float* out, int64_t count) {
+  ForEachVector(0, count, [a = in[0], b = in[1], out](int64_t i, auto lanes) PLAIT_SIMD {
+    Write(hn::Add(Read(a + i, lanes), Read(b + i, lanes)), out + i, lanes);
+  });
+}
+
+BlockFunction<float> FloatAdder() { return AddFloats; }
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+namespace cpu {
+namespace {
+
+HWY_EXPORT(FloatAdder);
+BlockFunction<float> BestFloatAdder() { return HWY_DYNAMIC_DISPATCH(FloatAdder)(); }
+
+void AddIntegers(const int64_t* const* in, int64_t* out, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) __builtin_add_overflow(in[0][i], in[1][i], &out[i]);
+}
+
+constexpr int64_t kBlock = 1024;
+constexpr int kMaxInputs = 3;
+using Inputs = std::array<const std::byte*, kMaxInputs>;
+
+template <class T>
+class MapRoutine {
+ public:
+  MapRoutine(std::span<const Layout> output_and_inputs, BlockFunction<T> function)
+      : walk_(output_and_inputs),
+        function_(function),
+        store_(Storing(DTypeOf<T>(), output_and_inputs[0].dtype)),
+        write_in_place_(output_and_inputs[0].dtype == DTypeOf<T>() &&
+                        walk_.step()[0] == sizeof(T)) {
+    for (size_t k = 1; k < output_and_inputs.size(); ++k) {
+      readers_.emplace_back(output_and_inputs[k].dtype, walk_.step()[k]);
+    }
+  }
+
+  void operator()(const Call& call) const {
+    Inputs inputs{};
+    for (int k = 0; k < Count(readers_); ++k) inputs[k] = call.input(k);
+    call.ParallelFor(walk_.size(), GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
+      MapRange(inputs, call.output(0), begin, end);
+    });
+  }
+
+  void MapRange(const Inputs& inputs, std::byte* output, int64_t begin, int64_t end) const {
+    walk_.ForEachRun(begin, end, kBlock, [&](const Walk::Offsets& at, int64_t count) {
+      MapBlock(inputs, output + at[0], at, count);
+    });
+  }
+
+ private:
+  void MapBlock(const Inputs& inputs, std::byte* out, const Walk::Offsets& at,
+                int64_t count) const {
+    alignas(64) std::array<std::array<T, kBlock>, kMaxInputs> buffers;
+    std::array<const T*, kMaxInputs> in{};
+    for (int k = 0; k < Count(readers_); ++k) {
+      in[k] = readers_[k](inputs[k] + at[k + 1], count, buffers[k].data());
+    }
+    if (write_in_place_) return function_(in.data(), reinterpret_cast<T*>(out), count);
+    function_(in.data(), buffers[0].data(), count);
+    store_(reinterpret_cast<std::byte*>(buffers[0].data()), sizeof(T), out, walk_.step()[0], count);
+  }
+
+  Walk walk_;
+  BlockFunction<T> function_;
+  std::vector<BlockReader<T>> readers_;
+  Converter store_;
+  bool write_in_place_;
+};
+
+}  // namespace
+
+template <class T>
+Routine Map(const Signature& signature, BlockFunction<T> function) {
+  std::vector<Layout> operands = signature.outputs;
+  operands.insert(operands.end(), signature.inputs.begin(), signature.inputs.end());
+  return MapRoutine<T>(operands, function);
+}
+
+template Routine Map(const Signature&, BlockFunction<float>);
+template Routine Map(const Signature&, BlockFunction<int64_t>);
+
+void AddTo(const Tensor& total, const Tensor& term) {
+  const std::array operands = {total.layout(), total.layout(), term.layout()};
+  const auto add = [&](const auto& map) {
+    map.MapRange({total.data(), term.data()}, total.data(), 0, total.size());
+  };
+  if (IsFloat(total.dtype())) return add(MapRoutine<float>(operands, BestFloatAdder()));
+  add(MapRoutine<int64_t>(operands, AddIntegers));
+}
+
+}  // namespace cpu
+
+Routine AddKernel::ForCpu(const Signature& signature) {
+  if (IsFloat(signature.outputs[0].dtype)) return cpu::Map(signature, cpu::BestFloatAdder());
+  return cpu::Map(signature, cpu::AddIntegers);
+}
+
+}  // namespace plait::internal
+#endif

@@ -1,0 +1,21 @@
+// The one kernel behind all elementwise work.
+#pragma once
+
+#include "plait/runtime/kernel.h"
+#include "plait/runtime/tensor.h"
+
+namespace plait::internal::cpu {
+
+// Computes `count` results from as many elements of each input. `out` may be one of `in`.
+template <class T>
+using BlockFunction = void (*)(const T* const* in, T* out, int64_t count);
+
+// Applies `function` to up to three inputs of the output's shape. It deals with strides, types
+// and threads, and hands `function` dense blocks of T, which is float or int64_t.
+template <class T>
+Routine Map(const Signature& signature, BlockFunction<T> function);
+
+// total += term, on the calling thread and outside any plan.
+void AddTo(const Tensor& total, const Tensor& term);
+
+}  // namespace plait::internal::cpu

@@ -1,0 +1,47 @@
+// What kernels that work a row at a time have in common.
+#pragma once
+
+#include <hwy/cache_control.h>
+
+#include "plait/runtime/cpu/machine.h"
+#include "plait/runtime/cpu/walk.h"
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal::cpu {
+
+// The rows, along the last axis, of inputs that have one shape and dense rows.
+class Rows {
+ public:
+  explicit Rows(std::span<const Layout> inputs);
+
+  int64_t count() const { return walk_.size(); }
+  int64_t length() const { return length_; }
+  // Whether an output of this shape should bypass the cache.
+  bool stream() const { return stream_; }
+  // How far past an address in a row of an input lies the one that is worth prefetching.
+  int64_t look_ahead(int input) const { return look_ahead_[input]; }
+
+  // Calls `visit(row, offsets, lane)` for each row. Runs of `grain` rows go to one thread.
+  template <class Visit>
+  void ForEach(const Call& call, int64_t grain, const Visit& visit) const {
+    call.ParallelFor(count(), grain, [&](int64_t begin, int64_t end, int lane) {
+      walk_.ForEach(begin, end,
+                    [&](int64_t row, const Walk::Offsets& at) { visit(row, at, lane); });
+      if (stream_) hwy::FlushStream();
+    });
+  }
+
+  template <class Visit>
+  void ForEach(const Call& call, const Visit& visit) const {
+    ForEach(call, grain_, visit);
+  }
+
+ private:
+  Walk walk_;
+  int64_t length_;
+  int64_t grain_;
+  bool stream_;
+  Walk::Offsets look_ahead_{};
+};
+
+}  // namespace plait::internal::cpu

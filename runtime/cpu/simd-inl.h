@@ -1,0 +1,204 @@
+// The vocabulary of the CPU kernels: vectors of f32, loaded from and stored to any float type.
+// Highway compiles a kernel file once for each instruction set, and this header with it.
+#if defined(PLAIT_RUNTIME_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef PLAIT_RUNTIME_CPU_SIMD_INL_H_
+#undef PLAIT_RUNTIME_CPU_SIMD_INL_H_
+#else
+#define PLAIT_RUNTIME_CPU_SIMD_INL_H_
+#endif
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include "plait/runtime/dtype.h"
+
+// Marks a lambda that handles vectors: it gets the instruction set, and is always inlined.
+#define PLAIT_SIMD HWY_ATTR __attribute__((always_inline))
+
+// Defines `Kernel::ForCpu` as the best instruction set's `Prepare(kernel, signature)`.
+#define PLAIT_DISPATCH_ROUTINE(Kernel, Prepare)                               \
+  namespace cpu {                                                             \
+  HWY_EXPORT(Prepare);                                                        \
+  static Routine Dispatch(const Kernel& kernel, const Signature& signature) { \
+    return HWY_DYNAMIC_DISPATCH(Prepare)(kernel, signature);                  \
+  }                                                                           \
+  }                                                                           \
+  Routine Kernel::ForCpu(const Signature& signature) const {                  \
+    return cpu::Dispatch(*this, signature);                                   \
+  }
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vec = hn::Vec<Floats>;
+using Mask = hn::Mask<Floats>;
+
+inline constexpr Floats kFloats;
+inline constexpr auto kLanes = static_cast<int64_t>(hn::MaxLanes(kFloats));
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+static_assert(!HWY_HAVE_SCALABLE, "the kernels assume a fixed vector length");
+
+HWY_INLINE Vec Splat(float value) { return hn::Set(kFloats, value); }
+
+// Calls `body` with a value of the C++ type that stores `dtype`, which must be a float type.
+template <class Body>
+auto WithStorageType(DType dtype, const Body& body) {
+  if (dtype == DType::kF16) return body(hwy::float16_t{});
+  if (dtype == DType::kBF16) return body(hwy::bfloat16_t{});
+  return body(float{});
+}
+
+// A loop body is told which lanes of its vector exist: all of them, or the first few.
+struct AllLanes {};
+struct FirstLanes {
+  size_t count;
+};
+
+// `value` in the lanes that exist, and `otherwise` in the rest.
+HWY_INLINE Vec Keep(Vec value, Vec /*otherwise*/, AllLanes /*lanes*/) { return value; }
+HWY_INLINE Vec Keep(Vec value, Vec otherwise, FirstLanes lanes) {
+  return hn::IfThenElse(hn::FirstN(kFloats, lanes.count), value, otherwise);
+}
+
+// Half types move as 16-bit integers, for which every instruction set has every operation.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+template <class T>
+inline constexpr hn::Rebind<Bits<T>, Floats> kBits;
+
+template <class T>
+HWY_INLINE auto LoadBits(const T* from, AllLanes /*lanes*/) {
+  return hn::LoadU(kBits<T>, reinterpret_cast<const Bits<T>*>(from));
+}
+template <class T>
+HWY_INLINE auto LoadBits(const T* from, FirstLanes lanes) {
+  return hn::LoadN(kBits<T>, reinterpret_cast<const Bits<T>*>(from), lanes.count);
+}
+
+// Lanes that do not exist are zero.
+template <class T, class Lanes>
+HWY_INLINE Vec Read(const T* from, Lanes lanes) {
+  if constexpr (std::is_same_v<T, float>) {
+    return LoadBits(from, lanes);
+  } else {
+    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<T, Floats>(), LoadBits(from, lanes)));
+  }
+}
+
+template <class T>
+HWY_INLINE auto Narrow(Vec value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return hn::BitCast(kBits<T>, hn::DemoteTo(hn::Rebind<T, Floats>(), value));
+  }
+}
+
+template <class T>
+HWY_INLINE void Write(Vec value, T* to, AllLanes /*lanes*/) {
+  hn::StoreU(Narrow<T>(value), kBits<T>, reinterpret_cast<Bits<T>*>(to));
+}
+template <class T>
+HWY_INLINE void Write(Vec value, T* to, FirstLanes lanes) {
+  hn::StoreN(Narrow<T>(value), kBits<T>, reinterpret_cast<Bits<T>*>(to), lanes.count);
+}
+
+// Calls `body(i, lanes)` for the vectors that cover the indices from `begin` up to `end`.
+template <class Body>
+HWY_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
+  int64_t i = begin;
+  for (; i + kLanes <= end; i += kLanes) body(i, AllLanes{});
+  if (i < end) body(i, FirstLanes{static_cast<size_t>(end - i)});
+}
+
+// Fills `to[0..count)` with the vectors `compute(i, lanes)`. With `stream` they bypass the cache,
+// and the thread must call `hwy::FlushStream` before another may read them.
+template <class T, class Compute>
+HWY_INLINE void Generate(T* to, int64_t count, bool stream, const Compute& compute) {
+  const auto store = [&](int64_t i, auto lanes)
+                         PLAIT_SIMD { Write(compute(i, lanes), to + i, lanes); };
+  int64_t i = 0;
+  if constexpr (kLanes * sizeof(T) >= 16) {
+    if (stream && count >= 8 * kLanes) {
+      const size_t head = -(reinterpret_cast<uintptr_t>(to) / sizeof(T)) % kLanes;
+      if (head > 0) store(0, FirstLanes{head});
+      for (i = static_cast<int64_t>(head); i + kLanes <= count; i += kLanes) {
+        hn::Stream(Narrow<T>(compute(i, AllLanes{})), kBits<T>, reinterpret_cast<Bits<T>*>(to + i));
+      }
+    }
+  }
+  ForEachVector(i, count, store);
+}
+
+// The sum of the vectors `term(i, lanes)`, which must be zero in lanes that do not exist. Short
+// blocks are added in f32 and their sums in f64, so the error does not grow with `count`.
+template <class Term>
+HWY_INLINE double SumOf(int64_t count, const Term& term) {
+  constexpr int64_t kBlock = 64 * kLanes;
+  double total = 0;
+  for (int64_t i = 0; i < count;) {
+    const int64_t end = std::min(i + kBlock, count);
+    Vec even = hn::Zero(kFloats);
+    Vec odd = even;
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even = hn::Add(even, term(i, AllLanes{}));
+      odd = hn::Add(odd, term(i + kLanes, AllLanes{}));
+    }
+    ForEachVector(i, end,
+                  [&](int64_t j, auto lanes) PLAIT_SIMD { even = hn::Add(even, term(j, lanes)); });
+    total += hn::ReduceSum(kFloats, hn::Add(even, odd));
+    i = end;
+  }
+  return total;
+}
+
+// Asks for the memory a little past `address`. The processor's own prefetcher stops at each page,
+// and has nothing to go on while a kernel makes its later passes over a row.
+HWY_INLINE void PrefetchAt(const void* address, int64_t bytes_ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the sum may lie outside every object.
+  const auto* ahead = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(address) + bytes_ahead);
+  __builtin_prefetch(ahead, /*rw=*/0, /*locality=*/2);
+}
+
+// c[0] + c[1] x + c[2] x^2 + ...
+template <class... Rest>
+HWY_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return Splat(first);
+  } else {
+    return hn::MulAdd(Polynomial(x, rest...), x, Splat(first));
+  }
+}
+
+// e^x for x up to 88, within 2 ulp. What would be subnormal is zero, and NaN stays NaN.
+HWY_INLINE Vec BoundedExp(Vec x) {
+  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves 127 + n in the low bits.
+  const Vec shifter = Splat(0x1.8p23F + 127);
+  const Vec shifted = hn::MulAdd(x, Splat(1.44269504F), shifter);
+  const Vec n = hn::Sub(shifted, shifter);
+  const Vec r = hn::NegMulAdd(n, Splat(-2.12194440e-4F), hn::NegMulAdd(n, Splat(0.693359375F), x));
+  const Vec two_to_n =
+      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
+  // A minimax fit of e^r for |r| <= ln(2) / 2.
+  const Vec e_to_r =
+      Polynomial(r, 1.0F, 0.999999706F, 0.499991481F, 0.166676377F, 0.0418981309F, 0.00829029547F);
+  return hn::IfThenZeroElse(hn::Lt(x, Splat(-86.9F)), hn::Mul(e_to_r, two_to_n));
+}
+
+// The larger of the two, or NaN if either is.
+HWY_INLINE Vec MaxOrNaN(Vec a, Vec b) {
+  return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+}
+
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

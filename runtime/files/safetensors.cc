@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "plait/runtime/files/formats.h"
+#include "plait/runtime/files/json.h"
+#include "plait/runtime/status.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// In the order of DType.
+constexpr std::array<std::string_view, 13> kTypeNames = {
+    "F32", "F16", "BF16", "I64", "I32", "U8", "BOOL", "F64", "I8", "I16", "U16", "U32", "U64"};
+constexpr std::string_view kMetadataKey = "__metadata__";
+constexpr int64_t kLengthBytes = 8;
+
+absl::StatusOr<Shape> SizesAt(const Json& entry, const char* key) {
+  const auto is_size = [](const Json& n) {
+    return n.is_number_unsigned() && n.get<uint64_t>() >> 62 == 0;
+  };
+  if (!entry.contains(key) || !entry[key].is_array() || !std::ranges::all_of(entry[key], is_size)) {
+    return BadInput("\"", key, "\" must be a list of sizes");
+  }
+  return entry[key].get<Shape>();
+}
+
+absl::StatusOr<Layout> LayoutOf(const Json& entry, int64_t bytes) {
+  const Json dtype = entry.value("dtype", Json());
+  const auto* name =
+      std::ranges::find(kTypeNames, dtype.is_string() ? dtype.get<std::string>() : "");
+  if (name == kTypeNames.end()) return BadInput("Plait cannot read the dtype ", Quote(dtype));
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, SizesAt(entry, "shape"));
+  ABSL_RETURN_IF_ERROR(CheckShape(shape));
+  Layout layout = Layout::Dense(static_cast<DType>(name - kTypeNames.begin()), shape);
+  if (layout.bytes() != bytes) {
+    return BadInput(layout.dtype, ToString(shape), " takes ", layout.bytes(), " bytes, not ",
+                    bytes);
+  }
+  return layout;
+}
+
+absl::Status Save(const std::string& path, const TensorMap& tensors) {
+  // The widest types go first, so that every tensor is aligned.
+  std::vector<const TensorMap::value_type*> order;
+  for (const auto& entry : tensors) order.push_back(&entry);
+  std::ranges::stable_sort(order, std::greater(),
+                           [](auto* e) { return SizeOf(e->second.dtype()); });
+
+  std::string header = "{";
+  int64_t end = 0;
+  for (const auto* entry : order) {
+    const auto& [name, tensor] = *entry;
+    if (name == kMetadataKey) return BadInput("safetensors reserves the name ", kMetadataKey);
+    const int64_t begin = std::exchange(end, end + tensor.layout().bytes());
+    absl::StrAppend(&header, entry == order.front() ? "" : ",", JsonString(name), R"(:{"dtype":")",
+                    kTypeNames[static_cast<size_t>(tensor.dtype())], R"(","shape":)",
+                    ToString(tensor.shape()), R"(,"data_offsets":[)", begin, ",", end, "]}");
+  }
+  header += "}";
+  header.resize(RoundUp(std::ssize(header), kLengthBytes), ' ');
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{header.size()});
+  header.insert(0, length.data(), length.size());
+
+  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file, OutputFile::Create(path));
+  ABSL_RETURN_IF_ERROR(file->Append(header));
+  for (const auto* entry : order) {
+    ABSL_RETURN_IF_ERROR(AppendElements(*file, entry->second, entry->second.dtype()));
+  }
+  return file->Commit();
+}
+
+absl::StatusOr<StoredTensors> ListShard(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  return ListSafetensors(file);
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file) {
+  constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
+  int64_t length = 0;
+  ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes));
+  ABSL_RETURN_IF_ERROR(file->Read(0, kLengthBytes, &length));
+  if (length < 0 || length > kLongestHeader) return BadInput("this is not a safetensors file");
+  ABSL_ASSIGN_OR_RETURN(const std::string text, file->ReadText(kLengthBytes, length));
+  ABSL_ASSIGN_OR_RETURN(const Json header, Within("header", ParseJson(text)));
+  if (!header.is_object()) return BadInput("this is not a safetensors file");
+
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == kMetadataKey) continue;
+    ABSL_ASSIGN_OR_RETURN(const Shape range, Within(name, SizesAt(entry, "data_offsets")));
+    if (range.size() != 2 || range[0] > range[1]) {
+      return BadInput(name, ": \"data_offsets\" ", ToString(range), " is not a range");
+    }
+    ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes + length + range[1]));
+    tensors[name] = {file, kLengthBytes + length + range[0], LayoutOf(entry, range[1] - range[0])};
+  }
+  return tensors;
+}
+
+absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
+  ABSL_ASSIGN_OR_RETURN(const Json json, ReadJson(index));
+  if (!json.contains("weight_map") || !json["weight_map"].is_object()) {
+    return BadInput("this is not a safetensors index: it has no \"weight_map\"");
+  }
+  std::map<std::string, StoredTensors> shards;
+  StoredTensors tensors;
+  for (const auto& [name, shard_name] : json["weight_map"].items()) {
+    if (!shard_name.is_string())
+      return BadInput(name, ": ", Quote(shard_name), " is not a file name");
+    const std::string path = Beside(index.path(), shard_name.get<std::string>());
+    if (!shards.contains(path)) {
+      ABSL_ASSIGN_OR_RETURN(shards[path], Within(path, ListShard(path)));
+    }
+    if (!shards[path].contains(name)) return BadInput(path, " lacks the tensor \"", name, "\"");
+    tensors[name] = shards[path][name];
+  }
+  return tensors;
+}
+
+}  // namespace internal
+
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors) {
+  return internal::Within(path, internal::Guarded([&] { return internal::Save(path, tensors); }));
+}
+
+}  // namespace plait

@@ -1,0 +1,92 @@
+#include "plait/runtime/files/tensor_file.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "plait/runtime/files/formats.h"
+#include "plait/runtime/status.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+absl::StatusOr<StoredTensors> List(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const std::string start,
+                        file->ReadText(0, std::min<int64_t>(file->size(), 32)));
+  if (start.empty()) return BadInput("the file is empty");
+  if (start.starts_with(kNpyMagic)) return ListNpy(file);
+  // A header's length comes first, and is far too small to fill its eight bytes.
+  if (start.size() > 8 && start[7] == '\0' && start[8] == '{') return ListSafetensors(file);
+  if (path.ends_with(".json")) return ListShards(*file);
+  if (start.starts_with("version https://git-lfs")) {
+    return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  }
+  if (start.starts_with("PK\x03\x04")) {
+    return BadInput("this is a zip archive (.npz, or a PyTorch pickle); save it as safetensors");
+  }
+  if (start.starts_with("\x80")) return BadInput("this is a pickle; save it as safetensors");
+  return BadInput("this is neither a safetensors file nor a .npy file");
+}
+
+absl::StatusOr<Tensor> Load(const StoredTensor& stored, const Layout& layout) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Allocate(layout.dtype, layout.shape));
+  ABSL_RETURN_IF_ERROR(stored.file->Read(stored.offset, layout.bytes(), tensor.data()));
+  const int64_t width = SizeOf(layout.dtype);
+  for (int64_t at = 0; stored.big_endian && at < layout.bytes(); at += width) {
+    std::reverse(tensor.data() + at, tensor.data() + at + width);
+  }
+  return tensor.View(layout);
+}
+
+}  // namespace
+
+absl::Status AppendElements(const OutputFile& file, const Tensor& tensor, DType dtype) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor dense, tensor.To(dtype));
+  return file.Append({dense.data<char>(), static_cast<size_t>(dense.layout().bytes())});
+}
+
+}  // namespace internal
+
+using internal::StoredTensor;
+using internal::Within;
+
+absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
+  TensorFile file;
+  file.path_ = path;
+  ABSL_ASSIGN_OR_RETURN(file.tensors_,
+                        Within(path, internal::Guarded([&] { return internal::List(path); })));
+  return file;
+}
+
+std::vector<std::string> TensorFile::names() const {
+  std::vector<std::string> all;
+  all.reserve(tensors_.size());
+  for (const auto& [name, stored] : tensors_) all.push_back(name);
+  return all;
+}
+
+absl::StatusOr<const StoredTensor*> TensorFile::Find(std::string_view name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) {
+    const std::vector<std::string> all = names();
+    const std::vector<std::string_view> known(all.begin(), all.end());
+    return Within(path_, internal::UnknownName("tensor", name, known));
+  }
+  ABSL_RETURN_IF_ERROR(Within(path_, Within(name, found->second.layout.status())));
+  return &found->second;
+}
+
+absl::StatusOr<Shape> TensorFile::ShapeOf(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
+  return stored->layout->shape;
+}
+
+absl::StatusOr<Tensor> TensorFile::Read(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
+  return Within(stored->file->path(), internal::Load(*stored, *stored->layout));
+}
+
+}  // namespace plait

@@ -1,0 +1,56 @@
+// Tensors in files: safetensors, sharded safetensors and NumPy's .npy.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <absl/status/statusor.h>
+
+#include "plait/runtime/tensor.h"
+
+namespace plait {
+namespace internal {
+
+class InputFile;
+
+// Where a tensor lies. `layout` is an error if Plait cannot read its type, which matters only
+// to someone who asks for it.
+struct StoredTensor {
+  std::shared_ptr<const InputFile> file;
+  int64_t offset = 0;
+  absl::StatusOr<Layout> layout;
+  bool big_endian = false;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
+
+}  // namespace internal
+
+// An open file, whose tensors are read when asked for. Errors name the file.
+class TensorFile {
+ public:
+  // Tells the format from the contents. The one tensor of a .npy file is named "".
+  static absl::StatusOr<TensorFile> Open(const std::string& path);
+
+  std::vector<std::string> names() const;
+  bool Has(std::string_view name) const { return tensors_.contains(name); }
+  absl::StatusOr<Shape> ShapeOf(std::string_view name) const;
+  absl::StatusOr<Tensor> Read(std::string_view name) const;
+
+ private:
+  absl::StatusOr<const internal::StoredTensor*> Find(std::string_view name) const;
+
+  std::string path_;
+  internal::StoredTensors tensors_;
+};
+
+// The file appears complete or not at all.
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors);
+
+// Writes NAME.npy for each tensor, and replaces no file until all are written. NumPy has no bf16,
+// so that is saved as f32. A "/", a "%" or a control character in a name is percent-encoded.
+absl::Status SaveNpyFolder(const std::string& folder, const TensorMap& tensors);
+
+}  // namespace plait

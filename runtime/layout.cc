@@ -1,0 +1,126 @@
+#include "plait/runtime/layout.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace plait::internal {
+namespace {
+
+struct Interval {
+  int64_t first;
+  int64_t last;
+};
+
+// An interval that holds the position, modulo `period`, of each of the layout's elements.
+Interval Residues(const Layout& layout, int64_t period) {
+  Interval span{layout.offset % period, layout.offset % period};
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    span.last += (layout.shape[axis] - 1) * (layout.strides[axis] % period);
+  }
+  return span.last < period ? span : Interval{0, period - 1};
+}
+
+}  // namespace
+
+Layout Layout::Dense(DType dtype, Shape shape) {
+  Shape strides(shape.size());
+  int64_t stride = 1;
+  for (int axis = Count(shape) - 1; axis >= 0; --axis) {
+    strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return {dtype, std::move(shape), std::move(strides)};
+}
+
+bool Layout::IsDense(int first_axis) const {
+  if (size() == 0) return true;
+  int64_t expected = 1;
+  for (int axis = rank() - 1; axis >= first_axis; --axis) {
+    if (shape[axis] != 1 && strides[axis] != expected) return false;
+    expected *= shape[axis];
+  }
+  return true;
+}
+
+Layout Layout::Slice(int axis, int64_t begin, int64_t length) const {
+  Layout part = *this;
+  part.shape[axis] = length;
+  if (part.size() > 0) part.offset += begin * strides[axis];
+  return part;
+}
+
+Layout Layout::Slice(const Box& box) const {
+  Layout part{dtype, box.shape, strides, offset};
+  if (part.size() == 0) return part;
+  for (int axis = 0; axis < rank(); ++axis) part.offset += box.begin[axis] * strides[axis];
+  return part;
+}
+
+Layout Layout::Permute(std::span<const int> axes) const {
+  Layout result{dtype, {}, {}, offset};
+  for (const int axis : axes) {
+    result.shape.push_back(shape[axis]);
+    result.strides.push_back(strides[axis]);
+  }
+  return result;
+}
+
+Layout Layout::Transposed() const {
+  Layout result = *this;
+  std::swap(result.shape.end()[-2], result.shape.back());
+  std::swap(result.strides.end()[-2], result.strides.back());
+  return result;
+}
+
+Layout Layout::Leading(int count) const {
+  Layout result = *this;
+  result.shape.resize(count);
+  result.strides.resize(count);
+  return result;
+}
+
+Layout Layout::Broadcast(const Shape& target) const {
+  Layout result{dtype, target, Shape(target.size(), 0), offset};
+  const int added = Count(target) - rank();
+  for (int axis = 0; axis < rank(); ++axis) {
+    if (shape[axis] == target[added + axis]) result.strides[added + axis] = strides[axis];
+  }
+  return result;
+}
+
+std::optional<Layout> Layout::Reshape(const Shape& target) const {
+  Layout result = Dense(dtype, target);
+  result.offset = offset;
+  if (IsDense()) return result;
+  // From the back, deal runs of evenly spaced elements out to the target's axes.
+  int source = rank() - 1;
+  int64_t run = 1;
+  int64_t stride = 1;
+  for (int axis = Count(target) - 1; axis >= 0; --axis) {
+    for (; run % target[axis] != 0; --source) {
+      if (shape[source] == 1) continue;
+      if (run == 1) stride = strides[source];
+      if (strides[source] != run * stride) return std::nullopt;
+      run *= shape[source];
+    }
+    result.strides[axis] = stride;
+    stride *= target[axis];
+    run /= target[axis];
+  }
+  return result;
+}
+
+bool MayOverlap(const Layout& a, const Layout& b) {
+  if (a.size() == 0 || b.size() == 0) return false;
+  const auto separates = [&](int64_t period) {
+    if (period <= 1) return false;
+    const Interval in_a = Residues(a, period);
+    const Interval in_b = Residues(b, period);
+    return in_a.last < in_b.first || in_b.last < in_a.first;
+  };
+  return !separates(std::numeric_limits<int64_t>::max()) &&
+         std::ranges::none_of(a.strides, separates);
+}
+
+}  // namespace plait::internal

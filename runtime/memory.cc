@@ -1,0 +1,38 @@
+#include "plait/runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "plait/runtime/device.h"
+#include "plait/runtime/shape.h"
+#include "plait/runtime/status.h"
+
+namespace plait::internal {
+
+absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const bool huge = bytes >= 2 * kHugePage;
+  const int64_t alignment = huge ? kHugePage : kAlignment;
+  void* block = std::aligned_alloc(alignment, RoundUp(std::max<int64_t>(bytes, 1), alignment));
+  if (block == nullptr) return PastLimit("cannot allocate ", FormatBytes(bytes));
+  if (huge) madvise(block, bytes, MADV_HUGEPAGE);
+  return Memory(static_cast<std::byte*>(block), std::free);
+}
+
+}  // namespace plait::internal
+
+namespace plait {
+
+std::string FormatBytes(int64_t bytes) {
+  auto value = static_cast<double>(bytes);
+  for (const char* unit : {" B", " KiB", " MiB", " GiB", " TiB"}) {
+    if (value < 1024) return absl::StrCat(std::round(value * 10) / 10, unit);
+    value /= 1024;
+  }
+  return absl::StrCat(std::round(value), " PiB");
+}
+
+}  // namespace plait

@@ -1,0 +1,35 @@
+// Watching and bounding a run from outside.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace plait {
+
+// One kernel or copy of a plan.
+struct Step {
+  int index;  // Below `count`, and the same in every run of the plan.
+  int count;
+  int comp_node;
+  std::string_view kernel;  // "softmax", "copy".
+  std::string_view node;    // "probs (softmax)".
+};
+
+// Hears of each step on the thread that runs it. The steps of one comp node come in order; those
+// of different comp nodes may come at the same time. An exception thrown here fails the run.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void Before(const Step& /*step*/) {}
+  virtual void After(const Step& /*step*/) {}
+};
+
+struct RunOptions {
+  // A run that takes longer stops, between kernels or inside a long one, with kDeadlineExceeded.
+  std::optional<std::chrono::duration<double>> timeout;
+  std::vector<Observer*> observers;
+};
+
+}  // namespace plait

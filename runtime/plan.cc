@@ -1,0 +1,58 @@
+#include "plait/runtime/plan.h"
+
+#include <array>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+
+namespace plait::internal {
+
+std::string_view Instruction::name() const {
+  constexpr std::array<std::string_view, 4> kKinds = {"launch", "copy", "record", "wait"};
+  return kind == Kind::kLaunch ? kernel.name() : kKinds[static_cast<size_t>(kind)];
+}
+
+Signature Plan::SignatureOf(const Instruction& instruction) const {
+  Signature signature{.team = team};
+  for (const Operand& input : instruction.inputs) signature.inputs.push_back(input.layout);
+  for (const Operand& output : instruction.outputs) signature.outputs.push_back(output.layout);
+  if (instruction.scratch_bytes > 0) signature.outputs.pop_back();
+  return signature;
+}
+
+int64_t Plan::MovedBytes(const Instruction& instruction) const {
+  int64_t bytes = 0;
+  for (const Operand& input : instruction.inputs) {
+    if (buffers[input.buffer].comp_node != instruction.comp_node) bytes += input.layout.bytes();
+  }
+  return bytes;
+}
+
+std::string Listing(const Plan& plan) {
+  const auto list = [&](std::span<const Operand> operands) {
+    return absl::StrJoin(operands, ", ", [&](std::string* out, const Operand& operand) {
+      absl::StrAppend(out, "b", operand.buffer, "@", plan.buffers[operand.buffer].comp_node, " ",
+                      operand.dtype(), ToString(operand.shape()));
+    });
+  };
+  std::string text;
+  for (const Instruction& instruction : plan.instructions) {
+    absl::StrAppend(&text, "@", instruction.comp_node, " ", instruction.name(), " ");
+    if (instruction.does_work()) {
+      const auto results =
+          std::span(instruction.outputs).first(plan.SignatureOf(instruction).outputs.size());
+      absl::StrAppend(&text, list(instruction.inputs), " -> ", list(results), "  # ",
+                      plan.labels[instruction.label]);
+      if (instruction.exchange != kNone)
+        absl::StrAppend(&text, ", exchange ", instruction.exchange);
+    } else if (instruction.kind == Instruction::Kind::kWait) {
+      absl::StrAppend(&text, "for ", instruction.count, " of @", instruction.peer);
+    } else {
+      absl::StrAppend(&text, instruction.count);
+    }
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,72 @@
+// Writing a plan, one instruction after another.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plait/runtime/plan.h"
+
+namespace plait::internal {
+
+// Takes instructions as if one thread were to run them all in order. `Finish` then places the
+// buffers and derives the events, so no caller synchronises by itself. Work whose outputs are
+// all empty is dropped.
+class PlanBuilder {
+ public:
+  static constexpr int kMaxInstructions = 10'000'000;
+
+  PlanBuilder(int comp_nodes, int team);
+
+  int team() const { return plan_.team; }
+  int CompNodeOf(const Operand& operand) const { return plan_.buffers[operand.buffer].comp_node; }
+
+  // Names the instructions that follow, in messages and traces.
+  void Label(std::string label);
+
+  // A new dense buffer in the comp node's arena.
+  Operand New(int comp_node, DType dtype, Shape shape);
+
+  // Moves a new buffer out of the arena, into a slot that the caller of a run fills or reads. If
+  // `operand` is not all of such a buffer, it is copied to one.
+  int Expose(const Operand& operand);
+
+  // `value` must be dense.
+  Operand Constant(int comp_node, const Tensor& value);
+  // One value repeated, which takes no memory.
+  Operand Filled(int comp_node, DType dtype, const Shape& shape, double value);
+  void Fill(const Operand& operand, double value);
+
+  // All operands must be on one comp node.
+  void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
+
+  // Between any comp nodes and types, converting as the `cast` operator does.
+  void Copy(const Operand& from, const Operand& to);
+  // Starts a group of copies, none of which reads what another writes. A launch ends it.
+  void BeginExchange();
+
+  // Each of these returns `operand` itself where that will do, and otherwise a copy.
+  Operand On(int comp_node, const Operand& operand);
+  Operand As(DType dtype, const Operand& operand);
+  Operand Dense(const Operand& operand, int first_axis = 0);
+  Operand Reshape(const Operand& operand, const Shape& shape);
+
+  // Adds `terms`, from any comp nodes, in order and in f32 or better. No terms give zeros.
+  void Sum(std::span<const Operand> terms, const Operand& total);
+
+  // An error once the plan has too many instructions; further ones are dropped.
+  absl::Status status() const;
+
+  absl::StatusOr<Plan> Finish() &&;
+
+ private:
+  Operand Duplicate(const Operand& operand, int comp_node, DType dtype);
+  void Emit(Instruction instruction);
+
+  Plan plan_;
+  int exchanges_ = 0;
+  int exchange_ = kNone;
+  absl::Status status_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,51 @@
+// The executor, and what one run at a time needs: arenas, events and the slots' addresses.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "plait/runtime/executable.h"
+#include "plait/runtime/outcome.h"
+
+namespace plait::internal {
+
+// A comp node is a cursor over its queue, not a thread: the pool advances whichever cursors are
+// ready, and an unmet wait parks its cursor on the event. After a failure the cursors skip all
+// work but still record and wait, so every run drains.
+class RunContext {
+ public:
+  RunContext(CompNodes comp_nodes, ThreadPool& pool);
+  ~RunContext();
+
+  // Makes room for `executable`, which must outlive its runs, and binds its constants.
+  absl::Status Load(const Executable& executable);
+
+  void Bind(int slot, std::byte* address) { slots_[slot] = address; }
+
+  // Allocates nothing unless it fails.
+  absl::Status Run(const RunOptions& options);
+
+ private:
+  class Cursor;
+
+  struct Arena {
+    Memory memory;
+    int64_t bytes = 0;
+  };
+
+  void Perform(const Executable::Action& action) noexcept;
+
+  CompNodes comp_nodes_;
+  ThreadPool& pool_;
+  std::vector<Arena> arenas_;
+  std::vector<std::unique_ptr<Cursor>> cursors_;
+  std::vector<std::byte*> slots_;
+  const Executable* executable_ = nullptr;
+
+  const RunOptions* options_ = nullptr;
+  Outcome outcome_;
+  std::atomic<int> running_ = 0;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,67 @@
+// The threads that all CPU work of a session shares.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace plait::internal {
+
+// Runs jobs on `threads - 1` workers and on whichever callers wait for theirs. It allocates
+// nothing once built. An idle thread spins briefly, then sleeps.
+class ThreadPool {
+ public:
+  class Job {
+   public:
+    virtual void Work() noexcept = 0;
+
+   protected:
+    ~Job() = default;
+
+   private:
+    friend class ThreadPool;
+    const void* group_ = nullptr;
+    int tickets_ = 0;
+    Job* next_ = nullptr;
+  };
+
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  // Has `job.Work()` called `tickets` times. The job must not be posted already.
+  void Post(Job& job, const void* group, int tickets = 1);
+
+  // Takes back the job's tickets that no thread has claimed, and returns their number.
+  int Withdraw(Job& job);
+
+  // Returns when `remaining` is zero, working meanwhile on the jobs of `group`.
+  void WorkUntilZero(const std::atomic<int>& remaining, const void* group);
+
+  // Lowers a counter that some thread is waiting on.
+  void CountDown(std::atomic<int>& remaining);
+
+ private:
+  // A null `group` matches every job.
+  Job* Claim(const void* group);
+  void Unlink(Job** link);
+  void AwaitChange(uint64_t seen);
+  void Announce();
+  void Join();
+
+  std::mutex mutex_;
+  Job* first_ = nullptr;
+  Job** end_ = &first_;
+
+  // Rises whenever a waiting thread may have something to do.
+  std::atomic<uint64_t> changes_ = 0;
+  std::atomic<int> sleepers_ = 0;
+  std::condition_variable wake_;
+
+  std::atomic<int> open_ = 1;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,49 @@
+// Plait's C++ API. Names in `plait::internal`, and members marked internal, are not part of it.
+//
+//   plait::Graph graph({{"dp", 2}});
+//   auto x = graph.Input("x", plait::DType::kF32, {"batch", 64}, {{"dp", plait::Shard{0}}});
+//   graph.Output("y", softmax(x));
+//   absl::StatusOr<plait::Session> session = plait::Compile(graph);
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+// IWYU pragma: begin_exports
+#include "plait/graph/graph.h"
+#include "plait/graph/registry.h"
+#include "plait/graph/session/report.h"
+#include "plait/graph/session/session.h"
+#include "plait/ops/clip_loss/clip_loss.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/gather/gather.h"
+#include "plait/ops/matmul/matmul.h"
+#include "plait/ops/norm/norm.h"
+#include "plait/ops/reduce/reduce.h"
+#include "plait/ops/shape/shape.h"
+#include "plait/ops/softmax/softmax.h"
+#include "plait/ops/source/source.h"
+#include "plait/ops/transfer/transfer.h"
+#include "plait/runtime/device.h"
+#include "plait/runtime/files/tensor_file.h"
+#include "plait/runtime/trace.h"
+// IWYU pragma: end_exports
+
+namespace plait {
+
+std::string_view Version();
+
+// Errors name the file.
+absl::StatusOr<Graph> LoadGraph(const std::string& path);
+// The file appears complete or not at all, and names the weights relative to itself.
+absl::Status SaveGraph(const Graph& graph, const std::string& path);
+
+// The same, for the text of a graph file. Its weights are relative to the working folder.
+absl::StatusOr<Graph> ParseGraph(std::string_view text);
+absl::StatusOr<std::string> FormatGraph(const Graph& graph);
+
+// The operators of graph files, by name.
+std::vector<OperatorDescription> ListOperators();
+
+}  // namespace plait

@@ -1,0 +1,12 @@
+# The programs that Plait is compared with. `tools/dev bench` and `tools/dev peers` create it.
+name: plait-peers
+channels:
+  - conda-forge
+dependencies:
+  - huggingface_hub=1.32
+  - onnx=1.20
+  - onnxruntime=1.24
+  - python=3.13
+  - pytorch-cpu=2.10
+  - safetensors=0.7
+  - transformers=5.9

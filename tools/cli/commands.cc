@@ -1,0 +1,153 @@
+#include "plait/tools/cli/commands.h"
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+
+#include <absl/status/status_macros.h>
+#include <absl/strings/str_join.h>
+
+#include "plait/tools/cli/format.h"
+#include "plait/tools/cli/job.h"
+#include "plait/tools/cli/terminal.h"
+
+namespace plait::cli {
+namespace {
+
+RunOptions RunOptionsOf(const Options& options) {
+  RunOptions run;
+  if (options.timeout) run.timeout = std::chrono::duration<double>(*options.timeout);
+  return run;
+}
+
+absl::StatusOr<BoundRun> Start(const Job& job) {
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, job.Bind());
+  const SessionOptions& settings = job.settings();
+  const int threads = settings.threads > 0 ? settings.threads : DefaultThreads();
+  Inform(absl::StrCat("running as ", job.DescribeMesh(), " on ",
+                      settings.devices.empty() ? "cpu" : absl::StrJoin(settings.devices, ","),
+                      " with ", threads, threads == 1 ? " thread" : " threads"));
+  return run;
+}
+
+// Finds a mistyped path before the work, not after it.
+absl::Status CheckFolderOf(const std::string& path) {
+  std::filesystem::path file(path);
+  const std::filesystem::path folder =
+      (file.has_filename() ? file : file.parent_path()).parent_path();
+  if (std::error_code error; folder.empty() || std::filesystem::is_directory(folder, error))
+    return absl::OkStatus();
+  return BadUsage(path, ": cannot write: there is no folder ", folder.string());
+}
+
+absl::StatusOr<std::string> Run(const Options& options) {
+  if (options.output.ends_with(".npy") || options.output.ends_with(".npz")) {
+    return BadUsage("-o ", options.output,
+                    ": give a .safetensors file, or a folder for .npy files");
+  }
+  ABSL_RETURN_IF_ERROR(CheckFolderOf(options.output));
+  ABSL_RETURN_IF_ERROR(CheckFolderOf(options.trace));
+  ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
+  Trace trace;
+  {
+    ProgressBar progress("running");
+    RunOptions watched = RunOptionsOf(options);
+    if (progress.visible()) watched.observers.push_back(&progress);
+    if (!options.trace.empty()) watched.observers.push_back(&trace);
+    ABSL_RETURN_IF_ERROR(run.Run(watched));
+  }
+  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, run.Outputs());
+
+  Table table;
+  for (const std::string& name : job.graph().outputs()) {
+    const Tensor& output = outputs.at(name);
+    ABSL_ASSIGN_OR_RETURN(const std::string summary, Summary(output));
+    table.push_back({name, TypeName(output.dtype(), output.shape()), summary});
+  }
+  // The outputs come last, so that no failure follows their replacement.
+  if (!options.trace.empty()) ABSL_RETURN_IF_ERROR(trace.Save(options.trace));
+  if (!options.output.empty()) {
+    const auto save = options.output.ends_with(".safetensors") ? SaveSafetensors : SaveNpyFolder;
+    ABSL_RETURN_IF_ERROR(save(options.output, outputs));
+  }
+  return Aligned(table);
+}
+
+absl::StatusOr<std::string> Bench(const Options& options) {
+  using Clock = std::chrono::steady_clock;
+  ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
+  const RunOptions run_options = RunOptionsOf(options);
+  ProgressBar progress("timing");
+  ABSL_RETURN_IF_ERROR(run.Run(run_options));  // Warms the memory and the caches.
+
+  std::vector<double> times;
+  for (int i = 0; i < options.runs; ++i) {
+    const Clock::time_point start = Clock::now();
+    ABSL_RETURN_IF_ERROR(run.Run(run_options));
+    times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
+    progress.Advance(options.runs);
+  }
+  std::ranges::sort(times);
+  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+  if (options.json) {
+    return absl::StrCat(R"({"runs": )", times.size(), R"(, "median_ms": )", median,
+                        R"(, "min_ms": )", times.front(), R"(, "max_ms": )", times.back(), "}\n");
+  }
+  return absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ", times.back(), ", ",
+                      times.size(), " runs)\n");
+}
+
+absl::StatusOr<std::string> Plan(const Options& options) {
+  ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+  const Listings listings = options.json           ? Listings::kNone
+                            : options.instructions ? Listings::kAll
+                                                   : Listings::kNodes;
+  ABSL_ASSIGN_OR_RETURN(const PlanReport report, Explain(job.graph(), job.settings(), listings));
+  if (options.json) return report.ToJson();
+
+  Table outputs;
+  for (const PlanReport::Output& output : report.outputs) {
+    outputs.push_back(
+        {output.name, TypeName(output.dtype, output.shape), ToString(output.placement)});
+  }
+  const Table totals = {
+      {"mesh", job.DescribeMesh()},
+      {"instructions", absl::StrCat(report.kernels, " kernels, ", report.copies, " copies, ",
+                                    report.waits, " waits")},
+      {"moved", FormatBytes(report.moved_bytes)},
+      {"workspace", FormatBytes(report.workspace_bytes)},
+      {"memory in all", FormatBytes(report.memory_bytes)},
+  };
+  return absl::StrCat(Printable(report.nodes), "\n", Printable(report.instructions),
+                      options.instructions ? "\n" : "", Aligned(outputs), "\n", Aligned(totals));
+}
+
+std::string Ops() {
+  std::string text;
+  for (const OperatorDescription& op : ListOperators()) {
+    absl::StrAppend(&text, op.name, "(", op.inputs, ")", op.attributes.empty() ? "" : "  ",
+                    op.attributes, "\n    ", op.summary, "\n");
+  }
+  return text;
+}
+
+std::string Devices() {
+  Table table;
+  for (const DeviceInfo& device : AvailableDevices()) {
+    table.push_back({device.name, device.description, FormatBytes(device.memory_bytes)});
+  }
+  return Aligned(table);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Execute(const Options& options) {
+  if (options.command == "run") return Run(options);
+  if (options.command == "bench") return Bench(options);
+  if (options.command == "plan") return Plan(options);
+  return options.command == "ops" ? Ops() : Devices();
+}
+
+}  // namespace plait::cli

@@ -1,0 +1,22 @@
+// Results, as people read them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/plait.h"
+
+namespace plait::cli {
+
+using Table = std::vector<std::vector<std::string>>;
+
+// Rows with their columns lined up.
+std::string Aligned(const Table& rows);
+
+// "f32[2, 3]".
+std::string TypeName(DType dtype, const Shape& shape);
+
+// A few values, or else their range and mean. NaNs and infinities are counted.
+absl::StatusOr<std::string> Summary(const Tensor& tensor);
+
+}  // namespace plait::cli

@@ -1,0 +1,139 @@
+#include "plait/tools/cli/job.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <absl/status/status_macros.h>
+#include <absl/strings/str_join.h>
+
+#include "plait/tools/cli/overrides.h"
+#include "plait/tools/cli/random.h"
+#include "plait/tools/cli/terminal.h"
+
+namespace plait::cli {
+namespace {
+
+bool HasInput(const Graph& graph, const std::string& name) {
+  return std::ranges::count(graph.inputs(), name, &Declaration::name) > 0;
+}
+
+std::string InputNames(const Graph& graph) {
+  if (graph.inputs().empty()) return "it has none";
+  const auto append = [](std::string* out, const Declaration& input) { *out += input.name; };
+  return "it has " + absl::StrJoin(graph.inputs(), ", ", append);
+}
+
+}  // namespace
+
+absl::StatusOr<Job> Job::Load(const Options& options) {
+  Job job;
+  ABSL_ASSIGN_OR_RETURN(job.graph_, LoadGraph(options.graph));
+  ABSL_RETURN_IF_ERROR(ApplyOverrides(options, job.graph_));
+  for (const std::string& option : options.inputs) ABSL_RETURN_IF_ERROR(job.AddFeeds(option));
+
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, feed] : job.feeds_) {
+    ABSL_ASSIGN_OR_RETURN(shapes[name], feed.file.ShapeOf(feed.tensor));
+  }
+  ABSL_ASSIGN_OR_RETURN(DimSizes dims, ParseDims(options.dims));
+  ABSL_ASSIGN_OR_RETURN(dims, job.graph_.InferDims(shapes, std::move(dims)));
+  job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
+
+  job.random_seed_ = options.random_seed;
+  if (const std::optional<uint64_t> seed = options.random_seed) {
+    job.settings_.missing_param = [seed = *seed](const Declaration& param) {
+      return RandomTensor(seed, param, {});
+    };
+    // Weights that the graph names need not have been fetched; ones that were asked for must be.
+    std::error_code error;
+    if (options.weights.empty() && !job.graph_.weights().empty() &&
+        !std::filesystem::exists(job.graph_.weights(), error)) {
+      Warn(job.graph_.weights() + " does not exist, so the params are random");
+      job.graph_.SetWeights("");
+    }
+  }
+  if (!options.mesh.empty()) job.WarnOfIdleAxes();
+  return job;
+}
+
+absl::Status Job::AddFeeds(const std::string& option) {
+  // Both a name and a path may hold an "=".
+  for (size_t at = option.find('='); at != std::string::npos; at = option.find('=', at + 1)) {
+    const std::string name = option.substr(0, at);
+    if (!HasInput(graph_, name)) continue;
+    const std::string path = option.substr(at + 1);
+    ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
+    return AddFeed(name, {file, file.names().size() == 1 ? file.names()[0] : name, path});
+  }
+  if (std::error_code error;
+      option.find('=') != std::string::npos && !std::filesystem::exists(option, error)) {
+    return BadUsage("-i ", option, ": the graph has no input \"",
+                    option.substr(0, option.find('=')), "\"; ", InputNames(graph_));
+  }
+
+  ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(option));
+  if (file.Has("")) {
+    const std::string name = graph_.inputs().size() == 1
+                                 ? graph_.inputs()[0].name
+                                 : std::filesystem::path(option).stem().string();
+    if (HasInput(graph_, name)) return AddFeed(name, {file, "", option});
+    return BadUsage("say which input ", option, " feeds, as -i NAME=FILE; ", InputNames(graph_));
+  }
+  for (const Declaration& input : graph_.inputs()) {
+    if (file.Has(input.name)) ABSL_RETURN_IF_ERROR(AddFeed(input.name, {file, input.name, option}));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::AddFeed(const std::string& input, Feed feed) {
+  if (const auto earlier = feeds_.find(input); earlier != feeds_.end()) {
+    return BadUsage(input, " (input): it is fed twice, by ", earlier->second.path, " and by ",
+                    feed.path);
+  }
+  feeds_.emplace(input, std::move(feed));
+  return absl::OkStatus();
+}
+
+void Job::WarnOfIdleAxes() const {
+  // Only an axis that no declaration uses is worth the time to plan.
+  const auto declared = [&](const MeshAxis& axis) {
+    const auto uses = [&](const Declaration& d) {
+      return d.placement.device || d.placement.axes.contains(axis.name);
+    };
+    return axis.size == 1 || std::ranges::any_of(graph_.inputs(), uses) ||
+           std::ranges::any_of(graph_.params(), uses);
+  };
+  if (std::ranges::all_of(graph_.mesh(), declared)) return;
+  const absl::StatusOr<PlanReport> report = Explain(graph_, settings_);
+  if (!report.ok()) return;  // The command itself will say why.
+  for (const std::string& axis : report->idle_axes) {
+    Warn("mesh axis \"" + axis +
+         "\" splits nothing, so its positions all do the same work; see --shard");
+  }
+}
+
+std::string Job::DescribeMesh() const {
+  if (graph_.mesh().empty()) return "1 device";
+  const auto append = [](std::string* out, const MeshAxis& axis) {
+    absl::StrAppend(out, axis.name, "=", axis.size);
+  };
+  return absl::StrJoin(graph_.mesh(), ",", append);
+}
+
+absl::StatusOr<BoundRun> Job::Bind() const {
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph_, settings_));
+  TensorMap inputs;
+  for (const Declaration& input : graph_.inputs()) {
+    if (const auto feed = feeds_.find(input.name); feed != feeds_.end()) {
+      ABSL_ASSIGN_OR_RETURN(inputs[input.name], feed->second.file.Read(feed->second.tensor));
+    } else if (random_seed_) {
+      ABSL_ASSIGN_OR_RETURN(inputs[input.name], RandomTensor(*random_seed_, input, settings_.dims));
+    } else {
+      return BadUsage(input.name, " (input): it is not fed; use -i FILE, -i ", input.name,
+                      "=FILE or --random SEED");
+    }
+  }
+  return session.Bind(inputs);
+}
+
+}  // namespace plait::cli

@@ -1,0 +1,51 @@
+// Turning options into a graph, its settings and its inputs.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include <absl/strings/str_cat.h>
+
+#include "plait/plait.h"
+#include "plait/tools/cli/options.h"
+
+namespace plait::cli {
+
+template <class... Parts>
+absl::Status BadUsage(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// Loading reads only the headers of the input files. So a plan needs no data, and a run that is
+// too large is refused before any is read.
+class Job {
+ public:
+  static absl::StatusOr<Job> Load(const Options& options);
+
+  const Graph& graph() const { return graph_; }
+  const SessionOptions& settings() const { return settings_; }
+
+  // "dp=2,tp=3", or "1 device".
+  std::string DescribeMesh() const;
+
+  // Compiles the graph and puts its inputs in place.
+  absl::StatusOr<BoundRun> Bind() const;
+
+ private:
+  struct Feed {
+    TensorFile file;
+    std::string tensor;
+    std::string path;
+  };
+
+  absl::Status AddFeeds(const std::string& option);
+  absl::Status AddFeed(const std::string& input, Feed feed);
+  void WarnOfIdleAxes() const;
+
+  Graph graph_;
+  SessionOptions settings_;
+  std::map<std::string, Feed> feeds_;
+  std::optional<uint64_t> random_seed_;
+};
+
+}  // namespace plait::cli

@@ -1,0 +1,119 @@
+#include "plait/tools/cli/options.h"
+
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+
+namespace plait::cli {
+namespace {
+
+constexpr const char* kFooter = R"(Examples:
+  plait run graph.json -i inputs.safetensors -o outputs.safetensors
+  plait run graph.json -i ids=ids.npy --mesh dp=2,tp=2
+  plait bench graph.json --random 0 --dim batch=8
+  plait plan graph.json --dim batch=8 --mesh dp=64
+
+Exit status: 0; 1 when valid work fails; 2 for bad usage or input.)";
+
+CLI::Validator Positive() {
+  return {[](const std::string& text) {
+            return std::strtod(text.c_str(), nullptr) > 0
+                       ? ""
+                       : "expected a positive number, not " + text;
+          },
+          ""};
+}
+
+// Each use of the option takes one value, so that GRAPH may follow it.
+CLI::Option* AddRepeatable(CLI::App& app, const std::string& name, std::vector<std::string>& values,
+                           const std::string& form, const std::string& help) {
+  return app.add_option(name, values, help)->allow_extra_args(false)->option_text(form);
+}
+
+CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::string& help,
+                          Options& options) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("GRAPH", options.graph, "A graph file")->required()->option_text(" ");
+  AddRepeatable(
+      command, "-i,--input", options.inputs, "[NAME=]FILE",
+      "Feed inputs by name from a .safetensors file, or one from a .npy file; repeatable");
+  command.add_option("--weights", options.weights, "Use these weights instead of the graph's")
+      ->option_text("FILE");
+  command
+      .add_option("--random", options.random_seed,
+                  "Fill the inputs and params that were not given with random values")
+      ->option_text("SEED");
+  AddRepeatable(command, "--dim", options.dims, "NAME=N", "Give a named dim its size; repeatable")
+      ->delimiter(',');
+  AddRepeatable(command, "--mesh", options.mesh, "AXIS=N,...",
+                "Set the sizes of mesh axes, adding those that the graph lacks")
+      ->delimiter(',');
+  AddRepeatable(
+      command, "--shard", options.shards, "GLOB=AXIS:DIM[/UNIT]",
+      "Split the matching inputs and params along tensor axis DIM over a mesh axis; repeatable");
+  AddRepeatable(command, "--devices", options.devices, "DEVICE,...",
+                "The device of each mesh position; a short list repeats")
+      ->delimiter(',');
+  command
+      .add_option("--threads", options.threads,
+                  "CPU threads in all (default: as many as this process may use)")
+      ->check(Positive())
+      ->option_text("N");
+  command.add_option("--timeout", options.timeout, "Stop a run that takes longer")
+      ->check(Positive())
+      ->option_text("SECONDS");
+  command
+      .add_option("--max-memory", options.max_memory,
+                  "Refuse a run that needs more on a device, such as 512MiB (default: all it has)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
+      ->check(Positive())
+      ->option_text("BYTES");
+  return command;
+}
+
+}  // namespace
+
+std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version) {
+  Options options;
+  CLI::App app("Plait runs a dataflow graph, forward and backward, on a mesh of devices.", "plait");
+  app.set_version_flag("--version", "plait " + version);
+  app.require_subcommand(0, 1);
+
+  CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
+  run.add_option("-o,--output", options.output,
+                 "Save the outputs to a .safetensors file, or as .npy files in a folder")
+      ->option_text("OUT");
+  run.add_option("--trace", options.trace, "Save a timeline that Perfetto opens")
+      ->option_text("FILE");
+
+  CLI::App& bench = AddGraphCommand(
+      app, "bench", "Time warm runs, with inputs and outputs left on their devices", options);
+  bench.add_option("--runs", options.runs, "How many runs to time (default: 20)")
+      ->check(Positive())
+      ->option_text("N");
+  bench.add_flag("--json", options.json, "Print JSON");
+
+  CLI::App& plan =
+      AddGraphCommand(app, "plan", "Show what a run would do, without devices or weights", options);
+  plan.add_flag("--json", options.json, "Print JSON");
+  plan.add_flag("--instructions", options.instructions, "List every instruction too");
+
+  app.add_subcommand("ops", "List the operators");
+  app.add_subcommand("devices", "List the devices");
+  app.footer(kFooter);
+  app.get_formatter()->enable_footer_formatting(false);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kExitBadInput;
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return kExitBadInput;
+  }
+  options.command = app.get_subcommands()[0]->get_name();
+  return options;
+}
+
+}  // namespace plait::cli

@@ -1,0 +1,40 @@
+// The command line, parsed.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace plait::cli {
+
+struct Options {
+  std::string command;
+  std::string graph;
+
+  std::vector<std::string> inputs;
+  std::string weights;
+  std::optional<uint64_t> random_seed;
+  std::vector<std::string> dims;
+  std::vector<std::string> mesh;
+  std::vector<std::string> shards;
+  std::vector<std::string> devices;
+  int threads = 0;
+  std::optional<double> timeout;
+  int64_t max_memory = 0;
+
+  std::string output;
+  std::string trace;
+  int runs = 20;
+  bool json = false;
+  bool instructions = false;
+};
+
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitBadInput = 2;
+
+// The options, or else the exit status once help, the version or an error has been printed.
+std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version);
+
+}  // namespace plait::cli

@@ -1,0 +1,75 @@
+#include "plait/tools/cli/overrides.h"
+
+#include <fnmatch.h>
+
+#include <set>
+
+#include <absl/status/status_macros.h>
+#include <absl/strings/numbers.h>
+
+#include "plait/tools/cli/job.h"
+
+namespace plait::cli {
+namespace {
+
+using Sizes = std::vector<std::pair<std::string, int64_t>>;
+
+// The text before and after the last `separator`. Without one, it is all before.
+std::pair<std::string, std::string> SplitAtLast(const std::string& text, char separator) {
+  const size_t at = text.rfind(separator);
+  return {text.substr(0, at), at == std::string::npos ? "" : text.substr(at + 1)};
+}
+
+absl::StatusOr<Sizes> ParseSizes(std::string_view option,
+                                 const std::vector<std::string>& assignments) {
+  Sizes sizes;
+  std::set<std::string> names;
+  for (const std::string& assignment : assignments) {
+    const auto [name, number] = SplitAtLast(assignment, '=');
+    if (name.empty() || !absl::SimpleAtoi(number, &sizes.emplace_back(name, 0).second)) {
+      return BadUsage(option, ": expected NAME=N, not \"", assignment, "\"");
+    }
+    if (!names.insert(name).second) return BadUsage(option, ": \"", name, "\" is given twice");
+  }
+  return sizes;
+}
+
+absl::Status ApplyShard(const std::string& rule, Graph& graph) {
+  const auto [glob, how] = SplitAtLast(rule, '=');
+  const auto [mesh_axis, cut] = SplitAtLast(how, ':');
+  const auto [axis, unit] = SplitAtLast(cut, '/');
+  Shard shard;
+  if (mesh_axis.empty() || !absl::SimpleAtoi(axis, &shard.axis) ||
+      (axis != cut && !absl::SimpleAtoi(unit, &shard.unit))) {
+    return BadUsage("--shard: expected GLOB=AXIS:DIM[/UNIT], not \"", rule, "\"");
+  }
+  bool matched = false;
+  for (const auto* declarations : {&graph.inputs(), &graph.params()}) {
+    for (const Declaration& declared : *declarations) {
+      if (glob != declared.name && fnmatch(glob.c_str(), declared.name.c_str(), 0) != 0) continue;
+      Placement placement = declared.placement;
+      placement.device.reset();
+      placement.axes[mesh_axis] = shard;
+      graph.SetPlacement(declared.name, std::move(placement));
+      matched = true;
+    }
+  }
+  return matched ? absl::OkStatus() : BadUsage("--shard: no input or param matches \"", glob, "\"");
+}
+
+}  // namespace
+
+absl::Status ApplyOverrides(const Options& options, Graph& graph) {
+  ABSL_ASSIGN_OR_RETURN(const Sizes mesh, ParseSizes("--mesh", options.mesh));
+  for (const auto& [axis, size] : mesh) graph.SetMeshAxis(axis, size);
+  for (const std::string& rule : options.shards) ABSL_RETURN_IF_ERROR(ApplyShard(rule, graph));
+  if (!options.weights.empty()) graph.SetWeights(options.weights);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<DimSizes> ParseDims(const std::vector<std::string>& assignments) {
+  ABSL_ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes("--dim", assignments));
+  return DimSizes(sizes.begin(), sizes.end());
+}
+
+}  // namespace plait::cli
