@@ -22,3 +22,12 @@ cli = static_library(
   dependencies: [headers, spdlog],
   override_options: unity,
 )
+
+executable(
+  'plait-bench',
+  'bench/limits.cc',
+  'bench/main.cc',
+  dependencies: [plait, onednn],
+  override_options: unity,
+  build_by_default: not meson.is_subproject(),
+)

@@ -1,0 +1,119 @@
+"""Compares MiniLM, with its published weights, against PyTorch.
+
+usage: tools/dev build && tools/dev peers python tests/tools/minilm_peer.py
+"""
+
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.numpy import load_file, save_file
+from transformers import AutoModel
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "examples/minilm"))
+import prepare  # noqa: E402
+
+GRAPH = json.loads((ROOT / "examples/minilm/graph.json").read_text())
+MESHES = ["dp=1,tp=1", "dp=2,tp=1", "dp=1,tp=2", "dp=2,tp=5"]
+SCALE = 20.0
+QUESTIONS = [
+    "How do bees find their way home?",
+    "Why is the sky blue during the day and red at sunset, but black at night?",
+    "Define entropy.",
+    "What should I plant in a shady garden?",
+    "Où est la gare, s'il vous plaît ?",
+]
+ANSWERS = [
+    "They steer by the sun and remember landmarks along the route.",
+    "Air scatters short wavelengths most.",
+    "It measures how many microscopic states are consistent with what we can observe of a system.",
+    "Ferns and hostas do well without much light.",
+    "Take the second street on the left.",
+]
+
+
+def embed(model, inputs):
+    tensors = {name: torch.from_numpy(value) for name, value in inputs.items()}
+    mask = tensors["attention_mask"].unsqueeze(-1)
+    tokens = model(**tensors).last_hidden_state
+    return torch.nn.functional.normalize((tokens * mask).sum(1) / mask.sum(1))
+
+
+def run(graph, inputs, mesh):
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "graph.json").write_text(json.dumps(graph))
+        save_file(inputs, f"{scratch}/in.safetensors")
+        options = f"run graph.json -i in.safetensors -o out.safetensors --mesh {mesh}".split()
+        command = [ROOT / "build/plait", *options, "--weights", prepare.fetch_weights()]
+        subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+        return load_file(f"{scratch}/out.safetensors")
+
+
+def two_towers():
+    """The graph applied to two batches, with clip_loss and every weight's gradient."""
+    weights = [param["name"] for param in GRAPH["params"]]
+    graph = {**copy.deepcopy(GRAPH), "inputs": [], "nodes": [], "dims": {}}
+    for side in "ab":
+
+        def rename(names, side=side):
+            return [name if name in weights else f"{side}.{name}" for name in names]
+
+        own = json.loads(json.dumps(GRAPH).replace('"seq"', f'"{side}.seq"'))
+        graph["inputs"] += [{**i, "name": f"{side}.{i['name']}"} for i in own["inputs"]]
+        for node in own["nodes"]:
+            names = {"in": rename(node.get("in", [])), "out": rename(node["out"])}
+            graph["nodes"].append({**node, **names})
+    gradients = [f"d.{name}" for name in weights]
+    graph["nodes"] += [
+        {"op": "constant", "value": SCALE, "out": ["scale"]},
+        {"op": "clip_loss", "in": ["a.embedding", "b.embedding", "scale"], "out": ["loss"]},
+        {"op": "grad", "of": ["loss"], "wrt": weights, "out": gradients},
+    ]
+    return {**graph, "outputs": ["loss", *gradients]}
+
+
+class MiniLm(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.model = AutoModel.from_pretrained(prepare.MODEL, add_pooling_layer=False).eval()
+
+    def test_embeddings_of_padded_sentences_match(self):
+        inputs = prepare.tokenise(QUESTIONS + ANSWERS[:2])
+        self.assertEqual(inputs["attention_mask"].min(), 0)
+        want = embed(self.model, inputs).detach().numpy()
+        for mesh in MESHES:
+            error = np.abs(run(GRAPH, inputs, mesh)["embedding"] - want).max()
+            print(f"embeddings on {mesh}: off by {error:.2g}")
+            self.assertLessEqual(error, 1e-5)
+
+    def test_gradients_of_the_contrastive_loss_match(self):
+        sides = {"a": prepare.tokenise(QUESTIONS), "b": prepare.tokenise(ANSWERS)}
+        logits = SCALE * embed(self.model, sides["a"]) @ embed(self.model, sides["b"]).T
+        pairs = torch.arange(len(QUESTIONS))
+        loss = sum(torch.nn.functional.cross_entropy(x, pairs) for x in (logits, logits.T)) / 2
+        loss.backward()
+        want = {name: weight.grad.numpy() for name, weight in self.model.named_parameters()}
+        largest = max(np.abs(gradient).max() for gradient in want.values())
+
+        inputs = {f"{side}.{name}": x for side, own in sides.items() for name, x in own.items()}
+        for mesh in MESHES:
+            got = run(two_towers(), inputs, mesh)
+            self.assertAlmostEqual(float(got["loss"]), loss.item(), delta=1e-5)
+            worst = max(
+                np.abs(got[f"d.{name}"] - gradient).max()
+                / max(1e-3 * np.abs(gradient).max(), 1e-6 * largest)
+                for name, gradient in want.items()
+            )
+            print(f"{len(want)} gradients on {mesh}: the worst uses {worst:.1%} of its tolerance")
+            self.assertLessEqual(worst, 1)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,91 @@
+#include "plait/tools/bench/limits.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <limits>
+#include <thread>
+
+#include <absl/status/status_macros.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
+#include <oneapi/dnnl/dnnl_threadpool.h>
+
+#include "plait/plait.h"
+
+namespace plait::bench {
+namespace {
+
+double SecondsOnAllThreads(const std::function<void(int64_t)>& work) {
+  return SecondsOf([&] {
+    std::array<std::jthread, kThreads - 1> others;
+    for (int i = 1; i < kThreads; ++i) others[i - 1] = std::jthread(work, i);
+    work(0);
+  });
+}
+
+// The limits get the same kind of memory as Plait does, with every page touched.
+absl::StatusOr<Tensor> Ones(int64_t count) {
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(DType::kF32, {count}));
+  std::fill_n(tensor.data<float>(), count, 1.0F);
+  return tensor;
+}
+
+}  // namespace
+
+double SecondsOf(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+absl::StatusOr<Timer> MemcpyLimit(int64_t traffic) {
+  const int64_t share = traffic / 2 / kThreads;
+  ABSL_ASSIGN_OR_RETURN(const Tensor from, Ones(share * kThreads / SizeOf(DType::kF32)));
+  ABSL_ASSIGN_OR_RETURN(const Tensor to, Ones(from.size()));
+  return [=] {
+    return SecondsOnAllThreads([&](int64_t i) { std::memcpy(to.data() + i * share, from.data() + i * share, share); });
+  };
+}
+
+absl::StatusOr<Timer> MatMulLimit(double flops) {
+  static constexpr int64_t kSize = 2048;
+  static constexpr int64_t kRows = kSize / kThreads;
+  ABSL_ASSIGN_OR_RETURN(const Tensor a, Ones(kSize * kSize));
+  ABSL_ASSIGN_OR_RETURN(const Tensor b, Ones(kSize * kSize));
+  ABSL_ASSIGN_OR_RETURN(const Tensor c, Ones(kSize * kSize));
+  return [=, best = std::numeric_limits<double>::infinity()]() mutable -> absl::StatusOr<double> {
+    std::atomic<bool> failed = false;
+    for (const char* transposes : {"NN", "NT", "TN"}) {
+      const double seconds = SecondsOnAllThreads([&](int64_t i) {
+        const float* rows = a.data<float>() + i * kRows * (transposes[0] == 'N' ? kSize : 1);
+        if (dnnl_threadpool_interop_sgemm(transposes[0], transposes[1], kRows, kSize, kSize, 1, rows, kSize, b.data<float>(),
+                                          kSize, 0, c.data<float>() + i * kRows * kSize, kSize, nullptr) != dnnl_success) {
+          failed = true;
+        }
+      });
+      best = std::min(best, seconds);
+    }
+    if (failed) return absl::InternalError("oneDNN's sgemm failed");
+    return best * flops / (2.0 * kSize * kSize * kSize);
+  };
+}
+
+Timer PeerLimit(const std::string& script) {
+  const std::string command = absl::StrCat("python '", absl::StrReplaceAll(script, {{"'", R"('\'')"}}), "'");
+  return [=]() -> absl::StatusOr<double> {
+    FILE* output = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
+    if (output == nullptr) return absl::InternalError("cannot start " + command);
+    std::array<char, 64> line{};
+    const bool printed = std::fgets(line.data(), line.size(), output) != nullptr;
+    double seconds = 0;
+    if (pclose(output) == 0 && printed && absl::SimpleAtod(line.data(), &seconds)) return seconds;
+    return absl::InternalError(command + " did not print a time");
+  };
+}
+
+}  // namespace plait::bench
