@@ -72,4 +72,5 @@ executable('plait', link_whole: cli, dependencies: plait)
 
 if not meson.is_subproject()
   subdir('examples')
+  subdir('tests')
 endif

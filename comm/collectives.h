@@ -14,8 +14,8 @@ namespace plait::internal {
 std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> pieces, int axis,
                                GatherSchedule schedule);
 
-// Adds `terms` on each comp node first, then across them, and deals the sum out along `axis` to
-// fill `parts`. A part with no buffer is passed over.
+// Adds `terms`, those that share a comp node before any moves, and deals the sum out along `axis`
+// to fill `parts`. A part with no buffer is passed over.
 void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
                    std::span<const Operand> parts);
 

@@ -128,8 +128,8 @@ class Graph {
   std::unique_ptr<internal::Program> program_;
 };
 
-// For each of `wrt`, the gradient of the sum over i of sum(of[i] * seeds[i]). It has that var's
-// shape, dtype and placement.
+// Vector-Jacobian products: `seeds[i]` flows back from `of[i]`. Each result is typed and placed
+// like its var in `wrt`.
 std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
                       const std::vector<Var>& seeds,
                       std::source_location where = std::source_location::current());

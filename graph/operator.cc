@@ -25,7 +25,8 @@ Attributes AttributesOf(const Operator& op) { return const_cast<Operator&>(op).a
 std::string FormatAttributes(const Operator& op) {
   std::string text;
   for (const Attribute& attribute : AttributesOf(op)) {
-    absl::StrAppend(&text, ", \"", attribute.name, "\": ", Format(attribute));
+    const std::string value = Format(attribute);
+    if (value != "null") absl::StrAppend(&text, " ", attribute.name, "=", value);
   }
   return text;
 }

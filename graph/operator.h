@@ -78,6 +78,10 @@ class Cloneable : public Base {
   std::unique_ptr<Operator> Clone() const final {
     return std::make_unique<Derived>(static_cast<const Derived&>(*this));
   }
+
+ private:
+  friend Derived;
+  Cloneable() = default;
 };
 
 // `op`, with its public member `options` set.
@@ -89,7 +93,7 @@ Op With(decltype(Op::options) options, Op op = Op()) {
 
 // For reading only.
 Attributes AttributesOf(const Operator& op);
-// `, "name": value` for each attribute.
+// " name=value" for each attribute that is set.
 std::string FormatAttributes(const Operator& op);
 
 // Adds a node and returns its first output: the body of most builder functions.

@@ -30,8 +30,10 @@ class Solver {
 
   Placed Solve() {
     // Each input in turn gets its way, and the others theirs as far as that allows.
-    for (int leader = 0; leader < std::max(node_.in.size(), 1) && best_cost_ > 0; ++leader) {
+    int turns_left = 8;  // A concat may have thousands of inputs.
+    for (int leader = 0; leader < node_.in.size() && best_cost_ > 0 && turns_left > 0; ++leader) {
       if (leader > 0 && node_.in[leader].distribution.sharded() == 0) continue;
+      --turns_left;
       Cuts cuts;
       for (const int64_t extent : extents_) cuts.push_back(Split::Whole(extent));
       MeshAxes used = kept_partial_;

@@ -93,7 +93,8 @@ std::string Listing(const Program& program) {
   std::string text;
   for (const Node& node : program.nodes) {
     absl::StrAppend(&text, absl::StrJoin(node.outputs, ", ", describe), " = ", node.op->info().name,
-                    "(", absl::StrJoin(node.inputs, ", ", name), FormatAttributes(*node.op), ")\n");
+                    "(", absl::StrJoin(node.inputs, ", ", name), ")", FormatAttributes(*node.op),
+                    "\n");
   }
   return text;
 }

@@ -27,6 +27,7 @@ layer_sources = files(
   'tensor.cc',
   'thread_pool.cc',
   'trace.cc',
+  'verify.cc',
 )
 
 simd_sources += files(

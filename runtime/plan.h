@@ -17,9 +17,11 @@ inline constexpr int kNone = -1;
 // at their offsets. Every later slot is one buffer, whose memory the caller of a run supplies.
 struct Buffer {
   int comp_node;
+  Shape shape;
   int64_t bytes;
   int slot;
   int64_t offset = 0;
+  bool given = false;  // It holds an input, a param or a constant, and is only read.
 
   bool in_arena() const { return slot == comp_node; }
 };

@@ -7,6 +7,7 @@
 #include "plait/runtime/memory.h"
 #include "plait/runtime/status.h"
 #include "plait/runtime/synchronise.h"
+#include "plait/runtime/verify.h"
 
 namespace plait::internal {
 
@@ -20,22 +21,28 @@ void PlanBuilder::Label(std::string label) {
 
 Operand PlanBuilder::New(int comp_node, DType dtype, Shape shape) {
   Operand operand{Count(plan_.buffers), Layout::Dense(dtype, std::move(shape))};
-  plan_.buffers.push_back({comp_node, operand.layout.bytes(), /*slot=*/comp_node});
+  plan_.buffers.push_back({comp_node, operand.shape(), operand.layout.bytes(), /*slot=*/comp_node});
   return operand;
 }
 
-int PlanBuilder::Expose(const Operand& operand) {
+Operand PlanBuilder::Given(int comp_node, DType dtype, Shape shape) {
+  Operand operand = Expose(New(comp_node, dtype, std::move(shape)));
+  plan_.buffers[operand.buffer].given = true;
+  return operand;
+}
+
+Operand PlanBuilder::Expose(const Operand& operand) {
   const Buffer& held = plan_.buffers[operand.buffer];
   const bool whole =
       held.in_arena() && operand.layout.IsDense() && operand.layout.bytes() == held.bytes;
-  const int buffer =
-      whole ? operand.buffer : Duplicate(operand, held.comp_node, operand.dtype()).buffer;
-  return plan_.buffers[buffer].slot = plan_.slots++;
+  Operand exposed = whole ? operand : Duplicate(operand, held.comp_node, operand.dtype());
+  plan_.buffers[exposed.buffer].slot = plan_.slots++;
+  return exposed;
 }
 
 Operand PlanBuilder::Constant(int comp_node, const Tensor& value) {
-  Operand operand = New(comp_node, value.dtype(), value.shape());
-  plan_.constants.push_back({Expose(operand), value});
+  Operand operand = Given(comp_node, value.dtype(), value.shape());
+  plan_.constants.push_back({SlotOf(operand), value});
   return operand;
 }
 
@@ -140,6 +147,7 @@ absl::StatusOr<Plan> PlanBuilder::Finish() && {
   ABSL_RETURN_IF_ERROR(status());
   plan_ = Synchronise(Allocate(std::move(plan_)));
   ABSL_RETURN_IF_ERROR(status());
+  ABSL_RETURN_IF_ERROR(Verify(plan_));
   return std::move(plan_);
 }
 

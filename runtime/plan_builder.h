@@ -10,8 +10,8 @@
 namespace plait::internal {
 
 // Takes instructions as if one thread were to run them all in order. `Finish` then places the
-// buffers and derives the events, so no caller synchronises by itself. Work whose outputs are
-// all empty is dropped.
+// buffers, derives the events and verifies the result, so no caller synchronises by itself. Work
+// whose outputs are all empty is dropped.
 class PlanBuilder {
  public:
   static constexpr int kMaxInstructions = 10'000'000;
@@ -27,9 +27,12 @@ class PlanBuilder {
   // A new dense buffer in the comp node's arena.
   Operand New(int comp_node, DType dtype, Shape shape);
 
-  // Moves a new buffer out of the arena, into a slot that the caller of a run fills or reads. If
-  // `operand` is not all of such a buffer, it is copied to one.
-  int Expose(const Operand& operand);
+  // A dense buffer in a slot of its own, which the caller of a run fills.
+  Operand Given(int comp_node, DType dtype, Shape shape);
+  // The same elements in a slot of their own, for the caller of a run to read. All of a buffer
+  // just leaves the arena; anything else is copied.
+  Operand Expose(const Operand& operand);
+  int SlotOf(const Operand& operand) const { return plan_.buffers[operand.buffer].slot; }
 
   // `value` must be dense.
   Operand Constant(int comp_node, const Tensor& value);

@@ -10,9 +10,8 @@
 
 namespace plait::internal {
 
-// A comp node is a cursor over its queue, not a thread: the pool advances whichever cursors are
-// ready, and an unmet wait parks its cursor on the event. After a failure the cursors skip all
-// work but still record and wait, so every run drains.
+// Each comp node's queue has a cursor, which any thread of the pool may move until it must wait.
+// After a failure the cursors skip all work but still record and wait, so every run drains.
 class RunContext {
  public:
   RunContext(CompNodes comp_nodes, ThreadPool& pool);

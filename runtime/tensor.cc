@@ -10,8 +10,7 @@ namespace plait {
 namespace internal {
 namespace {
 
-// Two numbers are equal if they are so both as f64, which keeps fractions, and as i64, which
-// keeps every bit of a large integer.
+// As i64 a large integer keeps every bit; as f64 a fraction does, and a u64 keeps its size.
 template <class T>
 absl::Status CheckEqualAs(const Tensor& original, const Tensor& converted) {
   ABSL_ASSIGN_OR_RETURN(const Tensor before, Cast(original, DTypeOf<T>()));
@@ -89,8 +88,9 @@ absl::StatusOr<Tensor> Tensor::To(DType dtype) const {
   if (dtype == this->dtype() && dense()) return *this;
   ABSL_ASSIGN_OR_RETURN(Tensor result, internal::Cast(*this, dtype));
   if (dtype != this->dtype() && !(IsFloat(dtype) && IsFloat(this->dtype()))) {
+    if (!IsFloat(this->dtype()))
+      ABSL_RETURN_IF_ERROR(internal::CheckEqualAs<int64_t>(*this, result));
     ABSL_RETURN_IF_ERROR(internal::CheckEqualAs<double>(*this, result));
-    ABSL_RETURN_IF_ERROR(internal::CheckEqualAs<int64_t>(*this, result));
   }
   return result;
 }

@@ -16,8 +16,8 @@ absl::Status Expected(std::string_view what, const Json& json) {
 }
 
 bool IsInteger(const Json& json) {
-  return json.is_number_integer() &&
-         !(json.is_number_unsigned() && json.get<uint64_t>() > std::numeric_limits<int64_t>::max());
+  if (!json.is_number_unsigned()) return json.is_number_integer();
+  return json.get<uint64_t>() <= std::numeric_limits<int64_t>::max();
 }
 
 absl::Status Parse(const Json& json, bool* value) {

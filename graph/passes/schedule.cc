@@ -8,12 +8,18 @@
 namespace plait::internal {
 namespace {
 
+// Twice a comp node's fair share of the threads, so that those whose comp nodes are idle or ahead
+// can help it. No more, since each member of a team needs scratch memory.
+int TeamSize(int threads, int comp_nodes) {
+  return std::min(threads, 2 * static_cast<int>(CeilDiv(threads, comp_nodes)));
+}
+
 class Scheduler {
  public:
   Scheduler(const Program& program, const Mesh& mesh, int threads)
       : program_(program),
         mesh_(mesh),
-        plan_(mesh.size(), static_cast<int>(CeilDiv(threads, mesh.size()))),
+        plan_(mesh.size(), TeamSize(threads, mesh.size())),
         values_(program.vars.size()),
         reads_left_(program.vars.size()) {}
 
@@ -26,7 +32,9 @@ class Scheduler {
     }
     for (const auto& [name, var] : program_.outputs) {
       plan_.Label(name + " (output)");
-      ports.outputs.push_back(Expose(name, values_[var]));
+      Pieces value = values_[var];
+      for (Operand& piece : value.at) piece = piece.buffer == kNone ? piece : plan_.Expose(piece);
+      ports.outputs.push_back(PortOf(name, value));
     }
     ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish());
     return Scheduled{std::move(plan), std::move(ports)};
@@ -63,9 +71,9 @@ class Scheduler {
       for (int position = 0; position < mesh_.size(); ++position) {
         if (!value.distribution.Includes(position)) continue;
         value.at[position] =
-            plan_.New(position, value.dtype, value.distribution.BoxAt(mesh_, position).shape);
+            plan_.Given(position, value.dtype, value.distribution.BoxAt(mesh_, position).shape);
       }
-      ports.push_back(Expose(program_.vars[var].name, value));
+      ports.push_back(PortOf(program_.vars[var].name, value));
     }
     return ports;
   }
@@ -85,12 +93,10 @@ class Scheduler {
     }
   }
 
-  Port Expose(const std::string& name, const Pieces& value) {
-    Port port{name, value.dtype, value.distribution, std::vector<int>(mesh_.size(), kNone)};
-    for (int position = 0; position < mesh_.size(); ++position) {
-      if (value.distribution.Includes(position))
-        port.slots[position] = plan_.Expose(value.at[position]);
-    }
+  Port PortOf(const std::string& name, const Pieces& value) const {
+    Port port{name, value.dtype, value.distribution};
+    for (const Operand& piece : value.at)
+      port.slots.push_back(piece.buffer == kNone ? kNone : plan_.SlotOf(piece));
     return port;
   }
 

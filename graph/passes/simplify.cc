@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -17,9 +18,9 @@ void DropDead(Program& program) {
   const auto dead = [&](const Node& node) {
     return std::ranges::none_of(node.outputs, [&](VarId var) { return live[var]; });
   };
-  for (auto node = program.nodes.rbegin(); node != program.nodes.rend(); ++node) {
-    if (dead(*node)) continue;
-    for (const VarId input : node->inputs) live[input] = true;
+  for (const Node& node : std::views::reverse(program.nodes)) {
+    if (dead(node)) continue;
+    for (const VarId input : node.inputs) live[input] = true;
   }
   std::erase_if(program.nodes, dead);
 }

@@ -18,9 +18,9 @@ struct PlanReport {
   };
 
   std::vector<Output> outputs;
-  // Copied from one comp node to another; feeding inputs and assembling outputs aside.
+  // Copied between comp nodes. Feeds and fetches do not count.
   int64_t moved_bytes = 0;
-  // The arenas of all comp nodes: inputs, params and outputs aside.
+  // The sum of the arenas, which hold no inputs, params or outputs.
   int64_t workspace_bytes = 0;
   // Everything that a run holds.
   int64_t memory_bytes = 0;

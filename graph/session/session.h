@@ -18,7 +18,7 @@ class Binding;
 }  // namespace internal
 
 struct SessionOptions {
-  // The device of each mesh position. A short list repeats; an empty one means the CPU.
+  // Dealt to the mesh positions in turn, as often as it takes. Empty means the CPU.
   std::vector<std::string> devices;
   // CPU threads in all, the caller included. 0 is what the affinity mask and the cgroup allow.
   int threads = 0;
@@ -55,8 +55,8 @@ class BoundRun {
 // input shapes. Copies share all of that, and any number of threads may run them at once.
 class Session {
  public:
-  // Inputs are taken by name; tensors that no input names are ignored. One of another float type
-  // is rounded, and integers and bools are converted if every value fits.
+  // Takes the tensors that are named after inputs, converted as by `Tensor::To`. A float tensor
+  // cannot feed an integer input.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs, const RunOptions& options = {}) const;
 
   // Plans for these inputs and puts them in place. An input that needs no conversion may be read

@@ -11,13 +11,13 @@ struct ClipLossOptions {
   LossReduction reduction = LossReduction::kMean;
 };
 
-// With logits = scale * image text^T, for image and text [N, D], pair i costs half the sum of row
-// i's and column i's cross-entropy against entry (i, i). The features are not normalised. The
-// result is f32: [N], or the mean over all N pairs however they are split.
+// For image and text [N, D], which it does not normalise, the logits are scale * image text^T.
+// A pair's loss averages two cross-entropies against its own logit: along its row, and along its
+// column. Gives those N losses, or their mean, in f32.
 //
-// The loss is the global mean, and its gradients are final. Ring losses written for PyTorch
-// return each rank's own mean instead, with gradients W times as large for DDP to average. For
-// such a weighting, use kNone.
+// The mean is over the whole batch, so its gradients need no further scaling. Code ported from a
+// PyTorch ring loss may expect a mean for each rank, and gradients W times larger for DDP to
+// average; kNone allows any such weighting.
 Var clip_loss(Arg image, Arg text, Arg scale, ClipLossOptions options = {});
 
 }  // namespace plait

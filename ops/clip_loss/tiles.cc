@@ -78,8 +78,8 @@ absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass p
 void LogitTiles::ForEach(const Call& call, absl::FunctionRef<void(const LogitTile&)> visit) const {
   const int64_t rows = image_.shape[0];
   const int64_t columns = text_.shape[0];
-  const int64_t parts =
-      std::min({int64_t{call.team}, CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
+  const int64_t parts = std::min({call.team == 1 ? 1 : int64_t{4} * call.team,
+                                  CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
   // Tiles are dealt to `parts` groups by row, and by column. A phase pairs the groups off.
   for (int64_t phase = 0; phase < parts; ++phase) {
     call.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {

@@ -29,7 +29,8 @@ HWY_NOINLINE Vec Patch(Vec x, Vec y, float low, float high, float (*exact)(float
   hn::Store(x, kFloats, arguments.data());
   hn::Store(y, kFloats, results.data());
   for (int64_t i = 0; i < kLanes; ++i) {
-    if (!(arguments[i] >= low && arguments[i] <= high)) results[i] = exact(arguments[i]);
+    const bool valid = arguments[i] >= low && arguments[i] <= high;
+    if (!valid) results[i] = exact(arguments[i]);
   }
   return hn::Load(kFloats, results.data());
 }
@@ -113,7 +114,10 @@ Vec GeluGrad(Vec x, Vec dy) {
 
 template <auto kFunction>
 HWY_FLATTEN void Block(const float* const* in, float* out, int64_t count) {
-  ForEachVector(0, count, [a = in[0], b = in[1], c = in[2], out](int64_t i, auto lanes) PLAIT_SIMD {
+  const float* a = in[0];
+  const float* b = in[1];
+  const float* c = in[2];
+  ForEachVector(0, count, [=](int64_t i, auto lanes) PLAIT_SIMD {
     // Ones pad a short vector, since every function takes those on its fast path.
     const Vec first = Keep(Read(a + i, lanes), Splat(1), lanes);
     if constexpr (requires { kFunction(first); }) {

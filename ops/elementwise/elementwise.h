@@ -43,7 +43,7 @@ struct GeluOptions {
 };
 Var gelu(Arg x, GeluOptions options = {});
 
-// To a float, rounds to nearest even. To an integer, truncates and saturates, and NaN is 0.
+// Floats round half to even. Integers drop the fraction and clamp to their range; NaN gives 0.
 Var cast(Arg x, DType dtype);
 
 }  // namespace plait

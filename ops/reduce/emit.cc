@@ -6,13 +6,12 @@
 namespace plait::internal {
 namespace {
 
-// Into how many chunks to cut `length`, so that a few long folds still keep a team busy.
+// Into how many chunks to cut `length`, so that a few long folds keep a team busy and can stop.
 int64_t ChunksFor(int64_t outer, int64_t length, int64_t inner, int team) {
   constexpr int64_t kShortestChunk = 256;
   const int64_t worthwhile = length / std::max(kShortestChunk, GrainFor(inner));
-  return team == 1
-             ? 1
-             : std::clamp<int64_t>(int64_t{8} * team / outer, 1, std::max<int64_t>(worthwhile, 1));
+  const int64_t wanted = int64_t{16} * team / std::max<int64_t>(outer, 1);
+  return std::max<int64_t>(std::min(wanted, worthwhile), 1);
 }
 
 }  // namespace
@@ -37,8 +36,7 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
     const int64_t outer = ElementCount(std::span(shape).first(axis + 1));
     values = plan.Reshape(values, {outer, length, inner});
 
-    if (const int64_t chunks = outer == 0 ? 1 : ChunksFor(outer, length, inner, plan.team());
-        chunks > 1) {
+    if (const int64_t chunks = ChunksFor(outer, length, inner, plan.team()); chunks > 1) {
       const Operand partial = plan.New(comp_node, running, {outer, chunks, inner});
       plan.Launch(ReduceKernel{kernel.fold}, {values}, {partial});
       values = partial;

@@ -62,7 +62,7 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
  public:
   OperatorInfo info() const override {
     return {"softmax", "x, mask?",
-            "The softmax of scale * x over the last axis. A nonzero mask hides."};
+            "Normalises exp(scale * x) along the last axis. A nonzero mask hides."};
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {

@@ -18,8 +18,8 @@ struct SoftmaxOptions {
   Causal causal = Causal::kNone;
 };
 
-// The softmax of scale * x over the last axis. A hidden entry gives exactly 0, whatever it or its
-// row holds. A row that is all hidden or all -inf gives zeros, and a zero gradient.
+// Normalises exp(scale * x) along the last axis. Hidden entries, and rows with nothing but hidden
+// entries and -inf, are exactly 0 in both directions, even beside a NaN.
 Var softmax(Arg x, SoftmaxOptions options = {});
 // `mask` is bool or u8 and broadcasts to x. Nonzero hides.
 Var softmax(Arg x, Arg mask, SoftmaxOptions options = {});

@@ -24,7 +24,7 @@ class Constant final : public Cloneable<Constant, Source> {
       : value_(std::move(value)), dtype_(dtype) {}
 
   OperatorInfo info() const override {
-    return {"constant", "", "A number, or nested lists of numbers."};
+    return {"constant", "", "A value written out in the graph."};
   }
   Attributes attributes() override {
     return {{"value", &value_, Attribute::kRequired}, {"dtype", &dtype_}};

@@ -146,9 +146,7 @@ class CopyOp final : public Cloneable<CopyOp, Move> {
 class RedistributeOp final : public Cloneable<RedistributeOp, Move> {
  public:
   explicit RedistributeOp(Placement placement = {}) : placement_(std::move(placement)) {}
-  OperatorInfo info() const override {
-    return {"redistribute", "x", "The same value, lying another way."};
-  }
+  OperatorInfo info() const override { return {"redistribute", "x", "x, with a new placement."}; }
   Attributes attributes() override { return {{"placement", &placement_, Attribute::kRequired}}; }
 
  private:

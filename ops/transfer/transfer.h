@@ -9,8 +9,8 @@
 
 namespace plait {
 
-// For each pinned piece, the concatenation of all of them on that piece's comp node. Sizes along
-// the axis may differ or be 0, and pieces may share a comp node.
+// Joins pinned pieces along an axis, and gives each piece's comp node the result. The pieces may
+// be uneven or empty, and need not be on different comp nodes.
 struct AllGatherOptions {
   int64_t axis = 0;
   GatherSchedule schedule = GatherSchedule::kAuto;
@@ -21,7 +21,7 @@ std::vector<Var> all_gather(const std::vector<Var>& pieces, AllGatherOptions opt
 // x, whole, pinned to a mesh position.
 Var copy(Arg x, int64_t device);
 
-// The same value, lying another way.
+// x, with a new placement.
 Var redistribute(Arg x, Placement placement);
 
 }  // namespace plait

@@ -89,7 +89,14 @@ HWY_INLINE Vec Read(const T* from, Lanes lanes) {
   if constexpr (std::is_same_v<T, float>) {
     return LoadBits(from, lanes);
   } else {
-    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<T, Floats>(), LoadBits(from, lanes)));
+    const auto bits = LoadBits(from, lanes);
+    const Vec value = hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<T, Floats>(), bits));
+    if constexpr (HWY_TARGET == HWY_SSE2 && std::is_same_v<T, hwy::float16_t>) {
+      // Highway's emulation reads the exponent of infinity and NaN as 2^16.
+      const Vec special = hn::Or(value, Splat(kInfinity));
+      return hn::IfThenElse(hn::Ge(hn::Abs(value), Splat(0x1p16F)), special, value);
+    }
+    return value;
   }
 }
 

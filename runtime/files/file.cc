@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "plait/runtime/status.h"
 
@@ -69,6 +70,7 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string
   if (error) file->path_ = path;
   struct stat old{};
   const bool replaces = stat(file->path_.c_str(), &old) == 0;
+  if (!replaces && errno != ENOENT) return SystemError("write");
   if (replaces && !S_ISREG(old.st_mode)) return BadInput("cannot write: it is not a regular file");
 
   file->temporary_ = Beside(file->path_, absl::StrCat(".plait-", getpid(), "-", serial++));
@@ -100,12 +102,21 @@ absl::Status OutputFile::Append(std::string_view bytes) const {
   return absl::OkStatus();
 }
 
-absl::Status OutputFile::Commit() {
+absl::Status OutputFile::Close() {
+  if (descriptor_ < 0) return absl::OkStatus();
   if (fdatasync(descriptor_) != 0) return SystemError("write");
   const std::string handle = absl::StrCat("/proc/self/fd/", descriptor_);
-  named_ = named_ ||
-           linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0;
-  if (!named_ || rename(temporary_.c_str(), path_.c_str()) != 0) return SystemError("write");
+  if (!named_ &&
+      linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+    return SystemError("write");
+  }
+  named_ = true;
+  return close(std::exchange(descriptor_, -1)) == 0 ? absl::OkStatus() : SystemError("write");
+}
+
+absl::Status OutputFile::Commit() {
+  ABSL_RETURN_IF_ERROR(Close());
+  if (rename(temporary_.c_str(), path_.c_str()) != 0) return SystemError("write");
   named_ = false;
   return absl::OkStatus();
 }

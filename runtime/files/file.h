@@ -35,7 +35,7 @@ class InputFile {
   int64_t size_;
 };
 
-// Takes the place of `path` only at `Commit`. Until then it has no name where the file system
+// Takes the place of `path` only at `Commit`. While it is open it has no name where the file system
 // allows that, so not even a killed process leaves debris.
 class OutputFile {
  public:
@@ -47,6 +47,8 @@ class OutputFile {
   ~OutputFile();
 
   absl::Status Append(std::string_view bytes) const;
+  // Ends the writing and frees the descriptor, for a caller that commits many files at once.
+  absl::Status Close();
   absl::Status Commit();
 
  private:

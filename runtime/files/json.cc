@@ -39,7 +39,8 @@ class Checker final : public nlohmann::json_sax<Json> {
     constexpr size_t kLongest = 240;
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);  // The library's error number.
-    status_ = BadInput(message.substr(0, kLongest));
+    // It quotes the text, which need not be UTF-8.
+    status_ = BadInput(Json::parse(JsonString(message.substr(0, kLongest))).get<std::string>());
     return false;
   }
 

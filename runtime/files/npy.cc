@@ -107,11 +107,13 @@ absl::Status SaveFolder(const std::filesystem::path& folder, const TensorMap& te
   const absl::Cleanup remove_if_empty = [&] {
     if (created && !tensors.empty()) std::filesystem::remove(folder, error);
   };
+  constexpr size_t kMostOpen = 64;
   std::vector<std::unique_ptr<OutputFile>> files;
   for (const auto& [name, tensor] : tensors) {
     const std::string file_name = FileNameOf(name);
     ABSL_ASSIGN_OR_RETURN(files.emplace_back(),
                           Within(file_name, WriteNpy(folder / file_name, tensor)));
+    if (files.size() > kMostOpen) ABSL_RETURN_IF_ERROR(Within(file_name, files.back()->Close()));
   }
   for (const std::unique_ptr<OutputFile>& file : files) ABSL_RETURN_IF_ERROR(file->Commit());
   return absl::OkStatus();

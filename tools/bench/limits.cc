@@ -48,7 +48,8 @@ absl::StatusOr<Timer> MemcpyLimit(int64_t traffic) {
   ABSL_ASSIGN_OR_RETURN(const Tensor from, Ones(share * kThreads / SizeOf(DType::kF32)));
   ABSL_ASSIGN_OR_RETURN(const Tensor to, Ones(from.size()));
   return [=] {
-    return SecondsOnAllThreads([&](int64_t i) { std::memcpy(to.data() + i * share, from.data() + i * share, share); });
+    return SecondsOnAllThreads(
+        [&](int64_t i) { std::memcpy(to.data() + i * share, from.data() + i * share, share); });
   };
 }
 
@@ -58,13 +59,15 @@ absl::StatusOr<Timer> MatMulLimit(double flops) {
   ABSL_ASSIGN_OR_RETURN(const Tensor a, Ones(kSize * kSize));
   ABSL_ASSIGN_OR_RETURN(const Tensor b, Ones(kSize * kSize));
   ABSL_ASSIGN_OR_RETURN(const Tensor c, Ones(kSize * kSize));
-  return [=, best = std::numeric_limits<double>::infinity()]() mutable -> absl::StatusOr<double> {
+  return [=]() -> absl::StatusOr<double> {
+    double best = std::numeric_limits<double>::infinity();
     std::atomic<bool> failed = false;
     for (const char* transposes : {"NN", "NT", "TN"}) {
       const double seconds = SecondsOnAllThreads([&](int64_t i) {
         const float* rows = a.data<float>() + i * kRows * (transposes[0] == 'N' ? kSize : 1);
-        if (dnnl_threadpool_interop_sgemm(transposes[0], transposes[1], kRows, kSize, kSize, 1, rows, kSize, b.data<float>(),
-                                          kSize, 0, c.data<float>() + i * kRows * kSize, kSize, nullptr) != dnnl_success) {
+        if (dnnl_threadpool_interop_sgemm(
+                transposes[0], transposes[1], kRows, kSize, kSize, 1, rows, kSize, b.data<float>(),
+                kSize, 0, c.data<float>() + i * kRows * kSize, kSize, nullptr) != dnnl_success) {
           failed = true;
         }
       });
@@ -76,7 +79,8 @@ absl::StatusOr<Timer> MatMulLimit(double flops) {
 }
 
 Timer PeerLimit(const std::string& script) {
-  const std::string command = absl::StrCat("python '", absl::StrReplaceAll(script, {{"'", R"('\'')"}}), "'");
+  const std::string command =
+      absl::StrCat("python '", absl::StrReplaceAll(script, {{"'", R"('\'')"}}), "'");
   return [=]() -> absl::StatusOr<double> {
     FILE* output = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
     if (output == nullptr) return absl::InternalError("cannot start " + command);

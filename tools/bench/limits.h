@@ -18,7 +18,7 @@ double SecondsOf(const std::function<void()>& work);
 // A memcpy on all threads that reads and writes `traffic` bytes in all.
 absl::StatusOr<Timer> MemcpyLimit(int64_t traffic);
 
-// `flops` at oneDNN's best rate so far for a 2048^3 product on all threads.
+// `flops` at the best rate of three 2048^3 products by oneDNN on all threads: NN, NT and TN.
 absl::StatusOr<Timer> MatMulLimit(double flops);
 
 // The time that a Python script prints.

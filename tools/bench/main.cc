@@ -53,7 +53,9 @@ void CausalSoftmax(Graph& graph) {
   OutputAll(graph, {y, grad({y}, {x}, {Rows(graph, "dy", {8, 16, 512, 512})})[0]});
 }
 
-void Sum(Graph& graph, int64_t axis) { OutputAll(graph, {sum(Rows(graph, "x", {8192, 4096}), {.axes = {axis}})}); }
+void Sum(Graph& graph, int64_t axis) {
+  OutputAll(graph, {sum(Rows(graph, "x", {8192, 4096}), {.axes = {axis}})});
+}
 
 void AllGather(Graph& graph) {
   OutputAll(graph, all_gather({graph.Input("a", DType::kF32, {8 << 20}, Placement::Pinned(0)),
@@ -77,7 +79,9 @@ void Chain(Graph& graph) {
 
 std::vector<Case> Cases(const std::string& onnxruntime_script) {
   // Each streaming case works on tensors of 128 MiB.
-  const auto passes = [](int64_t count) { return [=] { return MemcpyLimit(count * (128 << 20)); }; };
+  const auto passes = [](int64_t count) {
+    return [=] { return MemcpyLimit(count * (128 << 20)); };
+  };
   return {
       {"rms_norm [8192, 4096]", 1, [](Graph& g) { RmsNorm(g, false); }, passes(2), 1.5},
       {"rms_norm with backward", 2, [](Graph& g) { RmsNorm(g, true); }, passes(5), 1.5},
@@ -86,8 +90,10 @@ std::vector<Case> Cases(const std::string& onnxruntime_script) {
       {"sum [8192, 4096] over axis 0", 1, [](Graph& g) { Sum(g, 0); }, passes(1), 1.5},
       {"sum [8192, 4096] over axis 1", 1, [](Graph& g) { Sum(g, 1); }, passes(1), 1.5},
       {"all_gather of 2 x 32 MiB", 2, AllGather, passes(2), 1.5},
-      {"clip_loss [8192, 512] with backward", 2, ClipLoss, [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); }, 1.6, 7},
-      {"chain of 1,000 softmaxes of 16", 1, Chain, [=] { return PeerLimit(onnxruntime_script); }, 1.0, 5, 500},
+      {"clip_loss [8192, 512] with backward", 2, ClipLoss,
+       [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); }, 1.6, 7},
+      {"chain of 1,000 softmaxes of 16", 1, Chain, [=] { return PeerLimit(onnxruntime_script); },
+       1.0, 5, 500},
   };
 }
 
@@ -138,9 +144,10 @@ absl::Status Measure(const Case& work) {
   }
   ABSL_RETURN_IF_ERROR(status);
   const double ratio = Quantile(ratios, 0.5);
-  std::printf("%-36s %5d %9.3f %9.3f %6.2f  %4.2f-%4.2f %6.1f %10s%s\n", work.name.c_str(), work.comp_nodes,
-              1e3 * Quantile(ours, 0.5), 1e3 * Quantile(limits, 0.5), ratio, Quantile(ratios, 0.25), Quantile(ratios, 0.75),
-              work.target, FormatBytes(plan.workspace_bytes).c_str(), ratio > work.target ? "  SHORT" : "");
+  std::printf("%-36s %5d %9.3f %9.3f %6.2f  %4.2f-%4.2f %6.1f %10s%s\n", work.name.c_str(),
+              work.comp_nodes, 1e3 * Quantile(ours, 0.5), 1e3 * Quantile(limits, 0.5), ratio,
+              Quantile(ratios, 0.25), Quantile(ratios, 0.75), work.target,
+              FormatBytes(plan.workspace_bytes).c_str(), ratio > work.target ? "  SHORT" : "");
   std::fflush(stdout);
   return absl::OkStatus();
 }
@@ -153,8 +160,10 @@ int main(int argc, char** argv) {
     std::fputs("usage: plait-bench ONNXRUNTIME_SCRIPT [FILTER]\n", stderr);
     return 2;
   }
-  std::printf("f32 on %d threads; this machine has %s\n\n", plait::bench::kThreads, plait::AvailableDevices()[0].description.c_str());
-  std::printf("%-36s %5s %9s %9s %6s  %9s %6s %10s\n", "work", "nodes", "Plait ms", "limit ms", "ratio", "quartiles", "target", "workspace");
+  std::printf("f32 on %d threads; this machine has %s\n\n", plait::bench::kThreads,
+              plait::AvailableDevices()[0].description.c_str());
+  std::printf("%-36s %5s %9s %9s %6s  %9s %6s %10s\n", "work", "nodes", "Plait ms", "limit ms",
+              "ratio", "quartiles", "target", "workspace");
   for (const plait::bench::Case& work : plait::bench::Cases(argv[1])) {
     if (argc == 3 && work.name.find(argv[2]) == std::string::npos) continue;
     if (const absl::Status status = Measure(work); !status.ok()) {

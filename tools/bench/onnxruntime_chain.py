@@ -11,7 +11,7 @@ LENGTH = 1000
 SHAPE = [1, 16]
 
 
-def main() -> None:
+def seconds_on(threads: int) -> float:
     nodes = [helper.make_node("Softmax", [f"v{i}"], [f"v{i + 1}"]) for i in range(LENGTH)]
     first, last = (
         helper.make_tensor_value_info(f"v{i}", TensorProto.FLOAT, SHAPE) for i in (0, LENGTH)
@@ -19,7 +19,7 @@ def main() -> None:
     graph = helper.make_graph(nodes, "chain", [first], [last])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 2
+    options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
@@ -32,8 +32,8 @@ def main() -> None:
         start = time.perf_counter()
         session.run_with_iobinding(binding)
         times.append(time.perf_counter() - start)
-    print(statistics.median(times))
+    return statistics.median(times)
 
 
 if __name__ == "__main__":
-    main()
+    print(min(seconds_on(1), seconds_on(2)))

@@ -13,7 +13,7 @@ constexpr const char* kFooter = R"(Examples:
   plait bench graph.json --random 0 --dim batch=8
   plait plan graph.json --dim batch=8 --mesh dp=64
 
-Exit status: 0; 1 when valid work fails; 2 for bad usage or input.)";
+It exits with 2 if the usage or the input is wrong, and with 1 on any other failure.)";
 
 CLI::Validator Positive() {
   return {[](const std::string& text) {
@@ -52,7 +52,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       command, "--shard", options.shards, "GLOB=AXIS:DIM[/UNIT]",
       "Split the matching inputs and params along tensor axis DIM over a mesh axis; repeatable");
   AddRepeatable(command, "--devices", options.devices, "DEVICE,...",
-                "The device of each mesh position; a short list repeats")
+                "Devices, dealt to the mesh positions in turn")
       ->delimiter(',');
   command
       .add_option("--threads", options.threads,

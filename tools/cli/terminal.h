@@ -6,7 +6,7 @@
 #include <string_view>
 #include <thread>
 
-#include "plait/runtime/observer.h"
+#include "plait/plait.h"
 
 namespace plait::cli {
 

@@ -1,0 +1,16 @@
+// The pass that checks a finished plan.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include "plait/runtime/plan.h"
+
+namespace plait::internal {
+
+// Shows that every wait follows its record, that no two unordered instructions touch the same
+// bytes with one of them writing, that every byte read or returned was written, and that nothing
+// writes an input or leaves its buffer. It shares no reasoning with the passes that it checks.
+// A failure is a fault in Plait or in an operator, and names the instructions.
+absl::Status Verify(const Plan& plan);
+
+}  // namespace plait::internal
