@@ -1,0 +1,169 @@
+#include <atomic>
+#include <thread>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "plait/graph/session/engine.h"
+#include "plait/tests/ops/reference.h"
+#include "plait/tests/support/checks.h"
+
+namespace plait::test {
+namespace {
+
+Graph Projection() {
+  Graph graph({{"dp", 2}, {"tp", 2}});
+  const Var x = graph.Input("x", DType::kF32, {"rows", 8}, {{"dp", Shard{0}}});
+  const Var w =
+      graph.Param("w", DType::kF32, {8, 4}, {{{"tp", Shard{0}}}, "", Random({8, 4}, 1).ToTensor()});
+  graph.Output("y", softmax(matmul(x, w)));
+  return graph;
+}
+
+TEST_CASE("a cached plan is not reused for another layout") {
+  Graph graph;
+  graph.Output("y", softmax(graph.Input("x", DType::kF32, {2, 2, 1, 2}),
+                            graph.Input("mask", DType::kBool, {"masks", 1, 1, 2})));
+  const Session session = Ok(Compile(graph));
+  const auto run = [&](const Array& mask) {
+    return Ok(session.Run({{"x", Random({2, 2, 1, 2}, 0, 0, 0).ToTensor()},
+                           {"mask", mask.ToTensor(DType::kBool)}}))
+        .at("y");
+  };
+  for (int round = 0; round < 2; ++round) {
+    CheckClose(run({{2, 1, 1, 2}, {1, 0, 0, 1}}), {{2, 2, 1, 2}, {0, 1, 0, 1, 1, 0, 1, 0}});
+    CheckClose(run({{1, 1, 1, 2}, {1, 0}}), {{2, 2, 1, 2}, {0, 1, 0, 1, 0, 1, 0, 1}});
+  }
+}
+
+TEST_CASE("the most recent plans are kept, and no more") {
+  const std::shared_ptr<internal::Engine> engine =
+      Ok(internal::Engine::Create(Projection().program(), {}));
+  const auto plan = [&](int64_t rows) { return Ok(engine->CompileFor({{"rows", rows}})); };
+  const std::weak_ptr<const internal::Compiled> stale = plan(1);
+  const std::weak_ptr<const internal::Compiled> fresh = plan(2);
+  for (size_t i = 0; i < internal::Engine::kMaxCachedPlans; ++i) {
+    plan(static_cast<int64_t>(3 + i));
+    CHECK(plan(2) == fresh.lock());
+  }
+  CHECK(stale.expired());
+}
+
+TEST_CASE("concurrent runs of different shapes each equal their serial result") {
+  const Session session = Ok(Compile(Projection(), {.threads = 3}));
+  std::vector<TensorMap> inputs;
+  std::vector<Tensor> serial;
+  for (unsigned i = 0; i < 16; ++i) {
+    inputs.push_back({{"x", Random({1 + i % 7, 8}, i).ToTensor()}});
+    serial.push_back(RunOnce(Projection(), inputs.back(), 3).at("y"));
+  }
+  std::atomic<int> right = 0;
+  {
+    std::vector<std::jthread> clients;
+    clients.reserve(8);
+    for (int client = 0; client < 8; ++client) {
+      clients.emplace_back([&, client] {
+        for (int i = client; i < client + 200; ++i) {
+          const absl::StatusOr<TensorMap> got = session.Run(inputs[i % 16]);
+          right += got.ok() && SameBits(got->at("y"), serial[i % 16]) ? 1 : 0;
+        }
+      });
+    }
+  }
+  CHECK(right == 8 * 200);
+}
+
+TEST_CASE("a bound run outlives its session and its graph") {
+  const Array x = Random({3, 8}, 2);
+  BoundRun run =
+      Ok(Ok(Compile(Projection())).Bind({{"x", x.ToTensor(DType::kF64)}, {"ignored", Tensor()}}));
+  Ok(run.Run());
+  CheckClose(Ok(run.Outputs()).at("y"),
+             reference::Softmax({reference::MatMul(x, Random({8, 4}, 1))}));
+}
+
+TEST_CASE("an input or one var may be several outputs") {
+  Graph graph({{"w", 2}});
+  const Var x = graph.Input("x", DType::kF32, {2, 2}, {{"w", Shard{1}}});
+  graph.Output("x", x);
+  graph.Output("again", x);
+  graph.Output("a", -x);
+  graph.Output("b", -x);
+  const TensorMap got = RunOnce(Ok(ParseGraph(Ok(FormatGraph(graph)))),
+                                {{"x", Array{{2, 2}, {1, 2, 3, 4}}.ToTensor()}});
+  for (const char* name : {"x", "again"}) CheckClose(got.at(name), {{2, 2}, {1, 2, 3, 4}});
+  for (const char* name : {"a", "b"}) CheckClose(got.at(name), {{2, 2}, {-1, -2, -3, -4}});
+}
+
+TEST_CASE("a stored tensor is converted, and may have its axes split but not changed") {
+  const ScratchFolder folder;
+  const Array stored = Random({4, 6}, 1);
+  Ok(SaveSafetensors(folder / "w.safetensors", {{"layer.w", stored.ToTensor(DType::kF64)}}));
+  const auto load = [&](const Shape& shape, const std::string& key) {
+    Graph graph;
+    graph.SetWeights(folder / "w.safetensors");
+    graph.Output("w", graph.Param("w", DType::kF32, shape, {.key = key}));
+    return Compile(graph);
+  };
+  CheckClose(Ok(Ok(load({4, 3, 2}, "layer.w")).Run({})).at("w"), {{4, 3, 2}, stored.values});
+  for (const Shape& other : {Shape{6, 4}, {24}, {2, 12}, {4, 7}})
+    CheckError(load(other, "layer.w").status(), {"w (param)", "[4, 6]"});
+  CheckError(load({4, 6}, "layer.v").status(), {"w.safetensors", "layer.v", "layer.w"});
+}
+
+TEST_CASE("a run that needs too much memory is refused before it allocates") {
+  Graph graph;
+  const Var count = arange(graph, "n", DType::kF32);
+  graph.Output("y", sum(reshape(count, {-1, 1}) * count));
+  CheckError(Compile(graph, {.dims = {{"n", 1 << 23}}}).status(), {"TiB", "memory limit"},
+             absl::StatusCode::kResourceExhausted);
+  CheckError(Compile(graph, {.max_memory = 1 << 20, .dims = {{"n", 1000}}}).status(), {"1 MiB"},
+             absl::StatusCode::kResourceExhausted);
+  CheckClose(Ok(Ok(Compile(graph, {.max_memory = 1 << 20, .dims = {{"n", 4}}})).Run({})).at("y"),
+             {{}, {36}});
+}
+
+TEST_CASE("bad feeds are refused by name") {
+  Graph graph;
+  graph.SetMaxSize("n", 3);
+  graph.Output(
+      "y", gather(graph.Input("table", DType::kF32, {2}), graph.Input("ids", DType::kI32, {"n"}))
+               .Named("rows"));
+  const Session session = Ok(Compile(graph));
+  const auto feed = [&](const Array& ids, DType dtype = DType::kI64) {
+    return session.Run({{"table", Random({2}, 1).ToTensor()}, {"ids", ids.ToTensor(dtype)}})
+        .status();
+  };
+  CheckError(session.Run({{"table", Tensor()}}).status(), {"ids", "not fed"});
+  CheckError(feed({{1, 1}, {0}}), {"ids", "[1, 1]", R"(["n"])"});
+  CheckError(feed({{4}, {0, 0, 0, 0}}), {"\"n\" is 4", "3"});
+  CheckError(feed({{1}, {0}}, DType::kF32), {"ids", "i32", "f32"});
+  CheckError(feed({{1}, {3e9}}), {"ids", "3000000000"});
+  CheckError(feed({{1}, {-3}}), {"rows (gather", "-3", "2"});
+  CHECK(feed({{1}, {-2}}).ok());
+}
+
+TEST_CASE("a mistake in building comes out of Compile, with its line") {
+  Graph graph;
+  const Var x = graph.Input("x", DType::kF32, {2});
+  SECTION("a shape") {
+    const std::string line = "session_test.cc:" + std::to_string(__LINE__ + 1);
+    graph.Output("y", exp(x + graph.Input("z", DType::kF32, {3})));
+    CheckError(Compile(graph).status(), {"add", line, "[2]", "[3]"});
+  }
+  SECTION("a var of another graph") {
+    Graph other;
+    graph.Output("y", x * other.Input("z", DType::kF32, {2}));
+    CheckError(Compile(graph).status(), {"mul", "another graph"});
+  }
+  SECTION("a null var") {
+    graph.Output("y", exp(concat({}, 0)));
+    CheckError(Compile(graph).status(), {"\"y\"", "null"});
+  }
+  SECTION("a device") {
+    graph.Output("y", x);
+    CheckError(Compile(graph, {.devices = {"cuda:0"}}).status(), {"cuda:0"});
+  }
+}
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,45 @@
+catch2 = dependency('catch2-with-main', include_type: 'system', required: false, disabler: true)
+
+suites = []
+foreach suite, sources : {
+  'runtime': [
+    'runtime/executor_test.cc',
+    'runtime/layout_test.cc',
+    'runtime/tensor_file_test.cc',
+    'runtime/tensor_test.cc',
+    'runtime/verify_test.cc',
+  ],
+  'comm': ['comm/collectives_test.cc', 'comm/distribution_test.cc', 'comm/redistribute_test.cc'],
+  'graph': [
+    'graph/graph_file_test.cc',
+    'graph/passes_test.cc',
+    'graph/random_graph_test.cc',
+    'graph/session_test.cc',
+  ],
+  'ops': ['ops/known_values_test.cc', 'ops/large_test.cc', 'ops/table.cc', 'ops/table_test.cc'],
+}
+  suites += static_library(
+    suite + '-tests',
+    sources,
+    dependencies: [headers, catch2, highway],
+    override_options: unity + ['optimization=0'],
+  )
+endforeach
+
+# The references do the tests' heavy arithmetic, so these are optimised.
+support = static_library(
+  'test-support',
+  'ops/reference.cc',
+  'support/array.cc',
+  'support/checks.cc',
+  dependencies: [headers, catch2],
+  override_options: unity,
+)
+
+tests = executable(
+  'plait-tests',
+  'support/allocations.cc',
+  link_whole: suites + support,
+  dependencies: [plait, catch2, highway],
+)
+test('plait', tests, timeout: 0)

@@ -1,0 +1,178 @@
+// Small cases whose answers are known, most of them from faults that other systems shipped.
+#include <cmath>
+#include <limits>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "plait/tests/support/checks.h"
+#include "plait/tests/support/instruction_sets.h"
+
+namespace plait::test {
+namespace {
+
+constexpr double kInf = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+Var Given(Graph& graph, const Array& values, const Placement& placement = {},
+          DType dtype = DType::kF32) {
+  const std::string name = "p" + std::to_string(graph.params().size());
+  return graph.Param(name, dtype, values.shape,
+                     {.placement = placement, .value = values.ToTensor(dtype)});
+}
+
+Tensor Evaluate(Graph& graph, Var var) {
+  const std::string name = "y" + std::to_string(graph.outputs().size());
+  graph.Output(name, var);
+  return RunOnce(graph).at(name);
+}
+
+Placement ByRows() { return {{"w", Shard{0}}}; }
+
+TEST_CASE("the contrastive loss and its gradients do not depend on the split") {
+  for (const Shape& sizes : {Shape{3}, {2, 1}, {1, 1, 1}, {2, 1, 0}}) {
+    Graph graph({{"w", std::ssize(sizes)}});
+    const Placement split = {{"w", Shard{.sizes = sizes}}};
+    const Var image = Given(graph, {{3, 2}, {1, 0, 0, 1, .6, .8}}, split);
+    const Var text = Given(graph, {{3, 2}, {.8, .6, 0, 1, 1, 0}}, split);
+    const Var scale = Given(graph, {{}, {2}});
+    const Var loss = clip_loss(image, text, scale);
+    const std::vector<Var> gradients = grad(loss, {image, scale});
+    CheckClose(Evaluate(graph, loss), {{}, {0.988534}});
+    CheckClose(Evaluate(graph, clip_loss(image, text, scale, {LossReduction::kNone})),
+               {{3}, {1.052614, 0.525648, 1.387339}});
+    CheckClose(Evaluate(graph, slice(gradients[0], {.stop = 1})), {{1, 2}, {0.048122, -0.210157}});
+    CheckClose(Evaluate(graph, gradients[1]), {{}, {0.026764}});
+  }
+}
+
+TEST_CASE("the contrastive loss needs memory linear in the batch") {
+  Graph graph({{"w", 2}});
+  const std::vector<Var> in = {graph.Input("image", DType::kF32, {8192, 512}, ByRows()),
+                               graph.Input("text", DType::kF32, {8192, 512}, ByRows()),
+                               graph.Input("scale", DType::kF32, {})};
+  for (const Var& gradient : grad(clip_loss(in[0], in[1], in[2]), in))
+    graph.Output("d" + std::to_string(graph.outputs().size()), gradient);
+  CHECK(Ok(Explain(graph, {.threads = 2})).workspace_bytes <= 64 << 20);
+}
+
+TEST_CASE("a mean is over the whole count, not of local means") {
+  Graph graph({{"w", 2}});
+  const Var x = Given(graph, {{3, 4}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}}, ByRows());
+  CheckClose(Evaluate(graph, mean(x)), {{}, {5.5}});
+  CheckClose(Evaluate(graph, grad(mean(x), {x})[0]), {{3, 4}, std::vector(12, 1.0 / 12)});
+}
+
+TEST_CASE("a number is added to a partial sum once") {
+  Graph graph({{"w", 2}});
+  const Var x = Given(graph, {{10}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}}, ByRows());
+  CheckClose(Evaluate(graph, sum(x) + constant(graph, 10)), {{}, {55}});
+}
+
+TEST_CASE("every device gets the whole gradient of a norm's weight") {
+  Graph graph({{"w", 2}});
+  const Var gamma = Given(graph, {{2}, {1, 1}});
+  const Var dgamma = grad(
+      sum(rms_norm(Given(graph, {{2, 2}, {3, 4, 1, 7}}, ByRows()), gamma, {.eps = 0})), {gamma})[0];
+  for (const int device : {0, 1})
+    CheckClose(Evaluate(graph, copy(dgamma, device)), {{2}, {1.048528, 2.531371}});
+}
+
+TEST_CASE("long sums keep their accuracy along either axis") {
+  Graph graph;
+  const Var tenths =
+      graph.Param("tenths", DType::kF32, {1 << 22, 2}, {.value = Array{{}, {0.1}}.ToTensor()});
+  CheckClose(Evaluate(graph, sum(tenths)), {{}, {0.2 * (1 << 22)}});
+  CheckClose(Evaluate(graph, mean(tenths, {{0}})), {{2}, {0.1, 0.1}}, 1e-7);
+}
+
+TEST_CASE("half partials are held in f32, so they may overflow and cancel") {
+  Graph graph({{"w", 2}});
+  const Var total = sum(Given(graph, {{4}, {60000, 60000, -60000, -59008}}, ByRows(), DType::kF16));
+  CheckClose(Evaluate(graph, total), {{}, {992}}, 0);
+  CheckClose(Evaluate(graph, relu(total)), {{}, {992}}, 0);
+}
+
+TEST_CASE("ties share a gradient") {
+  Graph graph({{"w", 2}});
+  const Var x = Given(graph, {{4}, {3, 1, 3, 0}}, ByRows());
+  CheckClose(Evaluate(graph, grad(max(x), {x})[0]), {{4}, {0.5, 0, 0.5, 0}});
+  CheckClose(Evaluate(graph, grad(sum(maximum(x, constant(graph, 1))), {x})[0]),
+             {{4}, {1, 0.5, 1, 0}});
+  CheckClose(Evaluate(graph, grad(sum(relu(x)), {x})[0]), {{4}, {1, 1, 1, 0}});
+}
+
+TEST_CASE("integers wrap in arithmetic and saturate in casts") {
+  Graph graph({{"w", 2}});
+  const Var bytes = Given(graph, {{2}, {200, 100}}, ByRows(), DType::kU8);
+  CheckClose(Evaluate(graph, bytes + bytes), {{2}, {144, 200}}, 0);
+  CheckClose(Evaluate(graph, sum(bytes)), {{}, {300}}, 0);
+  CheckClose(Evaluate(graph, sum(sum(bytes, {.dtype = DType::kU8}))), {{}, {44}}, 0);
+  CheckClose(Evaluate(graph, cast(Given(graph, {{5}, {kNaN, kInf, -3e9, -1.9, 1.9}}), DType::kI32)),
+             {{5}, {0, 2147483647, -2147483648.0, -1, 1}}, 0);
+}
+
+TEST_CASE("hidden entries give exactly zero, whatever they or their row hold") {
+  ForEachInstructionSet([] {
+    Graph graph;
+    const Var x = Given(
+        graph, {{5, 3}, {kNaN, 0, 0, 1, kNaN, 2, 1, 2, 3, -kInf, -kInf, -kInf, kInf, 3e38, -3e38}});
+    const Var y = softmax(
+        x, Given(graph, {{5, 3}, {1, 0, 0, 1, 0, 0, 1, 1, 1, 0, 0, 0, 1, 0, 0}}, {}, DType::kBool));
+    const Var dy = Given(graph, {{5, 3}, {kInf, 1, 0, 1, 1, 1, kNaN, 1, 1, 1, 1, 1, 1, 1, 1}});
+    CheckClose(Evaluate(graph, y), {{5, 3}, {0, .5, .5, 0, kNaN, kNaN, 0, 0, 0, 0, 0, 0, 0, 1, 0}},
+               0);
+    CheckClose(Evaluate(graph, grad({y}, {x}, {dy})[0]),
+               {{5, 3}, {0, .25, -.25, 0, kNaN, kNaN, 0, 0, 0, 0, 0, 0, 0, 0, 0}}, 0);
+  });
+}
+
+TEST_CASE("elementwise functions are accurate over the whole range, special values included") {
+  using Function = std::pair<Var (*)(Arg), double (*)(double)>;
+  const std::vector<Function> functions = {
+      {exp, [](double x) { return std::exp(x); }},
+      {log, [](double x) { return std::log(x); }},
+      {sin, [](double x) { return std::sin(x); }},
+      {cos, [](double x) { return std::cos(x); }},
+      {tanh, [](double x) { return std::tanh(x); }},
+      {rsqrt, [](double x) { return 1 / std::sqrt(x); }},
+      {sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }},
+      {relu, [](double x) { return x < 0 ? 0 : x; }},
+      {[](Arg x) { return gelu(x); },
+       [](double x) { return x / 2 * std::erfc(-x / std::sqrt(2)); }}};
+  std::vector<double> points = {kNaN, kInf, -kInf, 0, 88.5, 89, 3e38, 1e-42};
+  for (int step = -200; step < 200; ++step)
+    points.insert(points.end(), {std::pow(1.13, step), -std::pow(1.13, step)});
+  const Array x = Array::Of(Array{{std::ssize(points)}, points}.ToTensor());
+
+  ForEachInstructionSet([&] {
+    for (const auto& [build, exact] : functions) {
+      Graph graph;
+      const Array got = Array::Of(Evaluate(graph, build(Given(graph, x))));
+      for (size_t i = 0; i < points.size(); ++i) {
+        const auto want = static_cast<float>(exact(x.values[i]));
+        INFO("f(1) = " << exact(1) << ", and f of " << x.values[i] << " is " << got.values[i]
+                       << ", not " << want);
+        CHECK((got.values[i] == want ||
+               std::abs(got.values[i] - want) <= 5e-6 * std::abs(want) + 1e-15 ||
+               (std::isnan(want) && std::isnan(got.values[i]))));
+      }
+    }
+  });
+}
+
+TEST_CASE("a NaN spreads as in NumPy, and no further") {
+  ForEachInstructionSet([] {
+    Graph graph({{"w", 2}});
+    const Var x = Given(graph, {{2, 2}, {1, kNaN, 3, 4}}, ByRows());
+    const Var two = constant(graph, 2);
+    CheckClose(Evaluate(graph, max(x, {{0}})), {{2}, {3, kNaN}});
+    CheckClose(Evaluate(graph, max(x, {{1}})), {{2}, {kNaN, 4}});
+    CheckClose(Evaluate(graph, maximum(x, two) + minimum(two, x)), {{2, 2}, {3, kNaN, 5, 6}});
+    CheckClose(Evaluate(graph, where(less(x, two), x, two)), {{2, 2}, {1, 2, 2, 2}});
+    CheckClose(Evaluate(graph, rms_norm(x, Given(graph, {{2}, {0, 0}}))),
+               {{2, 2}, {kNaN, kNaN, 0, 0}});
+  });
+}
+
+}  // namespace
+}  // namespace plait::test

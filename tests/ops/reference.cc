@@ -1,0 +1,169 @@
+#include "plait/tests/ops/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace plait::test::reference {
+namespace {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+Shape Broadcast(Shape a, Shape b) {
+  a.insert(a.begin(), b.size() - std::min(a.size(), b.size()), 1);
+  b.insert(b.begin(), a.size() - b.size(), 1);
+  for (size_t axis = 0; axis < a.size(); ++axis) a[axis] = a[axis] == 1 ? b[axis] : a[axis];
+  return a;
+}
+
+Array SwapLastTwo(const Array& x) {
+  std::vector<int> perm(x.rank());
+  for (int axis = 0; axis < x.rank(); ++axis) perm[axis] = axis;
+  std::swap(perm[x.rank() - 2], perm.back());
+  return Transpose(x, perm);
+}
+
+Array OverRows(Fold fold, const Array& x) {
+  return Reduce(fold, x, {x.rank() - 1}, /*keepdims=*/true);
+}
+
+Array LogSumExpOfRows(const Array& x) {
+  const Array largest = OverRows(Fold::kMax, x);
+  const Array total =
+      OverRows(Fold::kSum, Map({x, largest}, [](auto& v) { return std::exp(v[0] - v[1]); }));
+  return Map({largest, total}, [](auto& v) { return v[0] + std::log(v[1]); });
+}
+
+}  // namespace
+
+Array Map(const Arrays& in, const std::function<double(const std::vector<double>&)>& function) {
+  Shape shape;
+  for (const Array& array : in) shape = Broadcast(shape, array.shape);
+  std::vector<double> elements(in.size());
+  return Array::Tabulate(shape, [&](const Index& index) {
+    for (size_t i = 0; i < in.size(); ++i) elements[i] = in[i][index];
+    return function(elements);
+  });
+}
+
+Array Reduce(Fold fold, const Array& x, const std::vector<int>& axes, bool keepdims) {
+  Shape kept = x.shape;
+  Shape folded(x.rank(), 1);
+  for (const int axis : axes) std::swap(kept[axis], folded[axis]);
+  Array result = Array::Tabulate(kept, [&](Index index) {
+    double total = fold == Fold::kMax ? kMinusInfinity : 0;
+    ForEachIndex(folded, [&](const Index& inner) {
+      for (const int axis : axes) index[axis] = inner[axis];
+      total = fold == Fold::kMax ? std::max(total, x[index]) : total + x[index];
+    });
+    return fold == Fold::kMean ? total / static_cast<double>(ElementCount(folded)) : total;
+  });
+  for (int axis = x.rank() - 1; axis >= 0 && !keepdims; --axis) {
+    if (std::ranges::count(axes, axis) > 0) result.shape.erase(result.shape.begin() + axis);
+  }
+  return result;
+}
+
+Array MatMul(Array a, Array b, MatMulOptions options) {
+  if (options.transpose_a) a = SwapLastTwo(a);
+  if (options.transpose_b) b = SwapLastTwo(b);
+  const bool a_is_vector = a.rank() == 1;
+  const bool b_is_vector = b.rank() == 1;
+  if (a_is_vector) a.shape.insert(a.shape.begin(), 1);
+  if (b_is_vector) b.shape.push_back(1);
+  Shape shape =
+      Broadcast({a.shape.begin(), a.shape.end() - 2}, {b.shape.begin(), b.shape.end() - 2});
+  shape.insert(shape.end(), {a.shape[a.rank() - 2], b.shape.back()});
+  Array product = Array::Tabulate(shape, [&](const Index& index) {
+    Index in_a = index;
+    Index in_b = index;
+    double total = 0;
+    for (int64_t k = 0; k < a.shape.back(); ++k) {
+      in_a.back() = in_b[index.size() - 2] = k;
+      total += a[in_a] * b[in_b];
+    }
+    return total;
+  });
+  if (a_is_vector) product.shape.erase(product.shape.end() - 2);
+  if (b_is_vector) product.shape.pop_back();
+  return product;
+}
+
+Array Softmax(const Arrays& in, SoftmaxOptions options) {
+  const Array& x = in[0];
+  const Array logits = Array::Tabulate(x.shape, [&](const Index& index) {
+    bool hidden = in.size() == 2 && in[1][index] != 0;
+    if (options.causal != Causal::kNone) {
+      const int64_t shift =
+          options.causal == Causal::kBottomRight ? x.shape.back() - x.shape[x.rank() - 2] : 0;
+      hidden = hidden || index.back() > index[x.rank() - 2] + shift;
+    }
+    return hidden ? kMinusInfinity : options.scale * x[index];
+  });
+  return Map({logits, LogSumExpOfRows(logits)},
+             [](auto& v) { return v[0] == kMinusInfinity ? 0 : std::exp(v[0] - v[1]); });
+}
+
+Array RmsNorm(const Array& x, const Array& gamma, RmsNormOptions options) {
+  const Array square = OverRows(Fold::kMean, Map({x}, [](auto& v) { return v[0] * v[0]; }));
+  return Map({x, square, gamma}, [&](auto& v) {
+    return v[0] / std::sqrt(v[1] + options.eps) * (options.zero_centered ? 1 + v[2] : v[2]);
+  });
+}
+
+Array LayerNorm(const Array& x, const Array& gamma, const Array& beta, double eps) {
+  const Array centered = Map({x, OverRows(Fold::kMean, x)}, [](auto& v) { return v[0] - v[1]; });
+  return Map({RmsNorm(centered, gamma, {eps}), beta}, [](auto& v) { return v[0] + v[1]; });
+}
+
+Array ClipLoss(const Array& image, const Array& text, const Array& scale) {
+  const Array logits =
+      Map({MatMul(image, text, {.transpose_b = true}), scale}, [](auto& v) { return v[0] * v[1]; });
+  const Array rows = LogSumExpOfRows(logits);
+  const Array columns = LogSumExpOfRows(SwapLastTwo(logits));
+  return Array::Tabulate({image.shape[0]}, [&](const Index& i) {
+    return (rows.values[i[0]] + columns.values[i[0]]) / 2 - logits[{i[0], i[0]}];
+  });
+}
+
+Array Transpose(const Array& x, const std::vector<int>& perm) {
+  Shape shape;
+  for (const int axis : perm) shape.push_back(x.shape[axis]);
+  Index from(perm.size());
+  return Array::Tabulate(shape, [&](const Index& index) {
+    for (size_t i = 0; i < perm.size(); ++i) from[perm[i]] = index[i];
+    return x[from];
+  });
+}
+
+Array Slice(const Array& x, int axis, int64_t begin, int64_t end) {
+  Shape shape = x.shape;
+  shape[axis] = end - begin;
+  return Array::Tabulate(shape, [&](Index index) {
+    index[axis] += begin;
+    return x[index];
+  });
+}
+
+Array Concat(const Arrays& parts, int axis) {
+  Shape shape = parts[0].shape;
+  for (size_t i = 1; i < parts.size(); ++i) shape[axis] += parts[i].shape[axis];
+  return Array::Tabulate(shape, [&](Index index) {
+    size_t part = 0;
+    while (index[axis] >= parts[part].shape[axis]) index[axis] -= parts[part++].shape[axis];
+    return parts[part][index];
+  });
+}
+
+Array Gather(const Array& table, const Array& ids, int axis) {
+  Shape shape = table.shape;
+  shape.insert(shape.erase(shape.begin() + axis), ids.shape.begin(), ids.shape.end());
+  return Array::Tabulate(shape, [&](Index index) {
+    const auto first = index.begin() + axis;
+    const auto id = static_cast<int64_t>(ids[{first, first + ids.rank()}]);
+    index.insert(index.erase(first, first + ids.rank()), id < 0 ? id + table.shape[axis] : id);
+    return table[index];
+  });
+}
+
+}  // namespace plait::test::reference

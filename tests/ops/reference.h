@@ -1,0 +1,35 @@
+// The operators, written the slow and obvious way in f64.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "plait/tests/support/array.h"
+
+namespace plait::test::reference {
+
+using Arrays = std::vector<Array>;
+
+// `function` of the arrays' elements, broadcast together.
+Array Map(const Arrays& in, const std::function<double(const std::vector<double>&)>& function);
+
+enum class Fold : uint8_t { kSum, kMean, kMax };
+Array Reduce(Fold fold, const Array& x, const std::vector<int>& axes, bool keepdims = false);
+
+Array MatMul(Array a, Array b, MatMulOptions options = {});
+
+// `in` is x and maybe a mask.
+Array Softmax(const Arrays& in, SoftmaxOptions options = {});
+
+Array RmsNorm(const Array& x, const Array& gamma, RmsNormOptions options = {});
+Array LayerNorm(const Array& x, const Array& gamma, const Array& beta, double eps = 1e-5);
+
+// The loss of each pair.
+Array ClipLoss(const Array& image, const Array& text, const Array& scale);
+
+Array Transpose(const Array& x, const std::vector<int>& perm);
+Array Slice(const Array& x, int axis, int64_t begin, int64_t end);
+Array Concat(const Arrays& parts, int axis);
+Array Gather(const Array& table, const Array& ids, int axis);
+
+}  // namespace plait::test::reference

@@ -1,0 +1,331 @@
+#include "plait/tests/ops/table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace plait::test {
+namespace {
+
+namespace ref = reference;
+using ref::Fold;
+using Table = std::vector<Row>;
+
+// A row's two halves: `x` holds the inputs, as vars of the graph `g` or as arrays.
+#define BUILD(...) \
+  [=]([[maybe_unused]] Graph& g, [[maybe_unused]] const Vars& x) { return __VA_ARGS__; }
+#define EXPECT(...) [=]([[maybe_unused]] const ref::Arrays& x) { return __VA_ARGS__; }
+// The same for each element, with `v` holding one of each input.
+#define EACH(...) \
+  EXPECT(ref::Map(x, [](const std::vector<double>& v) -> double { return __VA_ARGS__; }))
+
+Input Ints(Shape shape, double low = -9, double high = 9, DType dtype = DType::kI64) {
+  return {std::move(shape), low, high, dtype};
+}
+Input Bools(Shape shape) { return Ints(std::move(shape), 0, 1.6, DType::kBool); }
+Input Singles(Shape shape) { return {.shape = std::move(shape), .dtype = DType::kF32}; }
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double GeluTanh(double x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+Table ElementwiseRows() {
+  const Input wide{{5, 37}, -6, 6};
+  const Input positive{{5, 37}, 0.1, 9};
+  const std::vector<Input> pair = {{{5, 1, 19}}, {{4, 19}}};
+  const std::vector<Input> integers = {Ints({5, 1, 3}, -4, 4, DType::kI32),
+                                       Ints({4, 3}, -4, 4, DType::kI32)};
+  return {
+      {"add", pair, BUILD(x[0] + x[1]), EACH(v[0] + v[1])},
+      {"add a scalar", {{{3, 2500}}, {{}}}, BUILD(x[0] + x[1]), EACH(v[0] + v[1])},
+      {"add shared among threads",
+       {{{70, 1001}}, {{70, 1}}},
+       BUILD(x[0] + x[1]),
+       EACH(v[0] + v[1])},
+      {"add nothing", {{{0, 3}}, {{3}}}, BUILD(x[0] + x[1]), EACH(v[0] + v[1])},
+      {"add integers", integers, BUILD(x[0] + x[1]), EACH(v[0] + v[1])},
+      {"sub", pair, BUILD(x[0] - x[1]), EACH(v[0] - v[1])},
+      {"sub integers", integers, BUILD(x[0] - x[1]), EACH(v[0] - v[1])},
+      {"mul", pair, BUILD(x[0] * x[1]), EACH(v[0] * v[1])},
+      {"mul by itself", {wide}, BUILD(x[0] * x[0]), EACH(v[0] * v[0])},
+      {"mul integers", integers, BUILD(x[0] * x[1]), EACH(v[0] * v[1])},
+      {"div", {{{5, 1, 19}}, {{4, 19}, 0.5, 3}}, BUILD(x[0] / x[1]), EACH(v[0] / v[1])},
+      {"maximum", pair, BUILD(maximum(x[0], x[1])), EACH(std::max(v[0], v[1]))},
+      {"maximum of integers", integers, BUILD(maximum(x[0], x[1])), EACH(std::max(v[0], v[1]))},
+      {"minimum", pair, BUILD(minimum(x[0], x[1])), EACH(std::min(v[0], v[1]))},
+      {"minimum of integers", integers, BUILD(minimum(x[0], x[1])), EACH(std::min(v[0], v[1]))},
+      {"equal", integers, BUILD(equal(x[0], x[1])), EACH(v[0] == v[1])},
+      {"equal floats", {wide}, BUILD(equal(x[0], relu(x[0]))), EACH(v[0] >= 0)},
+      {"less", pair, BUILD(less(x[0], x[1])), EACH(v[0] < v[1])},
+      {"less on integers", integers, BUILD(less(x[0], x[1])), EACH(v[0] < v[1])},
+      {"not", {Bools({5, 7})}, BUILD(logical_not(x[0])), EACH(v[0] == 0)},
+      {"not on floats", {wide}, BUILD(logical_not(relu(x[0]))), EACH(v[0] <= 0)},
+      {"where",
+       {Bools({5, 4, 1}), pair[0], pair[1]},
+       BUILD(where(x[0], x[1], x[2])),
+       EACH(v[0] != 0 ? v[1] : v[2])},
+      {"where on integers",
+       {Bools({4, 1}), integers[0], integers[1]},
+       BUILD(where(x[0], x[1], x[2])),
+       EACH(v[0] != 0 ? v[1] : v[2])},
+      {"neg", {wide}, BUILD(-x[0]), EACH(-v[0])},
+      {"neg integers", {integers[0]}, BUILD(-x[0]), EACH(-v[0])},
+      {"exp", {wide}, BUILD(exp(x[0])), EACH(std::exp(v[0]))},
+      {"log", {positive}, BUILD(log(x[0])), EACH(std::log(v[0]))},
+      {"sqrt", {positive}, BUILD(sqrt(x[0])), EACH(std::sqrt(v[0]))},
+      {"rsqrt", {positive}, BUILD(rsqrt(x[0])), EACH(1 / std::sqrt(v[0]))},
+      {"sin", {wide}, BUILD(sin(x[0])), EACH(std::sin(v[0]))},
+      {"cos", {wide}, BUILD(cos(x[0])), EACH(std::cos(v[0]))},
+      {"tanh", {wide}, BUILD(tanh(x[0])), EACH(std::tanh(v[0]))},
+      {"sigmoid", {wide}, BUILD(sigmoid(x[0])), EACH(Sigmoid(v[0]))},
+      {"relu", {wide}, BUILD(relu(x[0])), EACH(std::max(v[0], 0.0))},
+      {"relu on integers", {integers[0]}, BUILD(relu(x[0])), EACH(std::max(v[0], 0.0))},
+      {"silu", {wide}, BUILD(silu(x[0])), EACH(v[0] * Sigmoid(v[0]))},
+      {"gelu", {wide}, BUILD(gelu(x[0])), EACH(v[0] * std::erfc(-v[0] / std::numbers::sqrt2) / 2)},
+      {"gelu approximated", {wide}, BUILD(gelu(x[0], {.approximate = true})), EACH(GeluTanh(v[0]))},
+      {"cast to f32", {wide}, BUILD(cast(x[0], DType::kF32)), EACH(v[0])},
+      {"cast to u8",
+       {{{5, 37}, -99, 400}},
+       BUILD(cast(x[0], DType::kU8)),
+       EACH(std::clamp(std::trunc(v[0]), 0.0, 255.0))},
+      {"cast to bool", {integers[0]}, BUILD(cast(x[0], DType::kBool)), EACH(v[0] != 0)},
+  };
+}
+
+Table ReductionRows() {
+  const Input cube{{5, 3, 7}};
+  const ReduceOptions none{.axes = std::vector<int64_t>()};
+  return {
+      {"sum of all", {cube}, BUILD(sum(x[0])), EXPECT(ref::Reduce(Fold::kSum, x[0], {0, 1, 2}))},
+      {"sum of the outer axes",
+       {cube},
+       BUILD(sum(x[0], {{-1, 0}, true})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0, 2}, true))},
+      {"sum of no axes", {cube}, BUILD(sum(x[0], none)), EXPECT(x[0])},
+      {"sum of nothing",
+       {{{3, 0, 2}}},
+       BUILD(sum(x[0], {{1}})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {1}))},
+      {"sum of long columns",
+       {{{1030, 70}}},
+       BUILD(sum(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0}))},
+      {"sum of wide rows",
+       {{{6, 1100}}},
+       BUILD(sum(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0}))},
+      {"sum of a long run into f32",
+       {{{70001}, 0, 1}},
+       BUILD(sum(x[0], {.dtype = DType::kF32})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0}))},
+      {"sum of a partial sum",
+       {cube},
+       BUILD(sum(sum(x[0], {{0}}), {{1}})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0, 2}))},
+      {"sum of bools",
+       {Bools({9, 5})},
+       BUILD(sum(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kSum, x[0], {0}))},
+      {"mean of the middle axis",
+       {cube},
+       BUILD(mean(x[0], {{1}})),
+       EXPECT(ref::Reduce(Fold::kMean, x[0], {1}))},
+      {"mean with axes of one",
+       {{{1, 6, 1, 4}}},
+       BUILD(mean(x[0], {{0, 3}})),
+       EXPECT(ref::Reduce(Fold::kMean, x[0], {0, 3}))},
+      {"max of rows",
+       {{{5, 37}, -9, -1}},
+       BUILD(max(x[0], {{1}, true})),
+       EXPECT(ref::Reduce(Fold::kMax, x[0], {1}, true))},
+      {"max of the outer axes",
+       {{{2, 3, 7}}},
+       BUILD(max(x[0], {{0, 2}})),
+       EXPECT(ref::Reduce(Fold::kMax, x[0], {0, 2}))},
+      {"max of integers",
+       {Ints({2, 5}, -9, -1, DType::kI32)},
+       BUILD(max(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kMax, x[0], {0}))},
+      {"max of bools",
+       {Bools({2, 9})},
+       BUILD(max(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kMax, x[0], {0}))},
+  };
+}
+
+Row MatMulRow(const std::string& name, Input a, Input b, MatMulOptions options = {}) {
+  return {"matmul " + name,
+          {std::move(a), std::move(b)},
+          BUILD(matmul(x[0], x[1], options)),
+          EXPECT(ref::MatMul(x[0], x[1], options))};
+}
+
+Table MatMulRows() {
+  return {
+      MatMulRow("of matrices", {{5, 7}}, {{7, 4}}),
+      MatMulRow("of a transposed", {{7, 5}}, {{7, 4}}, {.transpose_a = true}),
+      MatMulRow("of b transposed", {{3, 5, 7}}, {{4, 7}}, {.transpose_b = true}),
+      MatMulRow("of both transposed", {{2, 7, 5}}, {{2, 4, 7}}, {true, true}),
+      MatMulRow("with broadcast batches", {{3, 1, 2, 5}}, {{4, 5, 3}}),
+      MatMulRow("of a matrix and a batch", {{2, 5}}, {{4, 5, 3}}),
+      MatMulRow("of a vector and a batch", {{5}}, {{4, 5, 3}}),
+      MatMulRow("of a batch and a vector", {{4, 3, 5}}, {{5}}),
+      MatMulRow("of vectors", {{33}}, {{33}}),
+      MatMulRow("of a column and a row", {{6, 1}}, {{1, 4}}),
+      MatMulRow("over nothing", {{3, 0}}, {{0, 4}}),
+      MatMulRow("in tiles of rows", {{1100, 9}}, {{9, 5}}),
+      MatMulRow("in tiles of columns", {{5, 9}}, {{1100, 9}}, {.transpose_b = true}),
+      MatMulRow("in tiles of depth", {{5, 1100}}, {{1100, 9}}),
+      MatMulRow("of integers", Ints({2, 5, 7}, -9, 9, DType::kI32),
+                Ints({4, 7}, -9, 9, DType::kI32), {.transpose_b = true}),
+  };
+}
+
+Row SoftmaxRow(const std::string& name, std::vector<Input> inputs, SoftmaxOptions options = {}) {
+  return {"softmax " + name, std::move(inputs),
+          BUILD(x.size() == 1 ? softmax(x[0], options) : softmax(x[0], x[1], options)),
+          EXPECT(ref::Softmax(x, options))};
+}
+
+Row RmsNormRow(const std::string& name, Input input, Input gamma, RmsNormOptions options = {}) {
+  return {"rms_norm " + name,
+          {std::move(input), std::move(gamma)},
+          BUILD(rms_norm(x[0], x[1], options)),
+          EXPECT(ref::RmsNorm(x[0], x[1], options))};
+}
+
+Row ClipLossRow(const std::string& name, const Shape& shape, Input scale) {
+  return {"clip_loss " + name,
+          {{shape, -1, 1}, {shape, -1, 1}, std::move(scale)},
+          BUILD(clip_loss(x[0], x[1], x[2], {LossReduction::kNone})),
+          EXPECT(ref::ClipLoss(x[0], x[1], x[2]))};
+}
+
+Table FusedRows() {
+  return {
+      SoftmaxRow("of a vector", {{{5}}}),
+      SoftmaxRow("of one key", {{{4, 1}}}),
+      SoftmaxRow("of long rows", {{{3, 1101}, -9, 9}}, {.scale = -0.7}),
+      SoftmaxRow("shared among threads", {{{700, 50}}}),
+      SoftmaxRow("masked", {{{3, 2, 4, 19}}, Bools({3, 1, 1, 19})}, {.scale = 0.5}),
+      SoftmaxRow("with whole rows masked", {{{7, 19}}, Ints({7, 1}, 0, 2, DType::kU8)}),
+      SoftmaxRow("causal", {{{2, 35, 35}}}, {.causal = Causal::kSquare}),
+      SoftmaxRow("causal from the top left", {{{2, 7, 4}}}, {.causal = Causal::kTopLeft}),
+      SoftmaxRow("causal from the bottom right", {{{2, 7, 4}}}, {.causal = Causal::kBottomRight}),
+      SoftmaxRow("causal and masked", {{{2, 5, 21}}, Bools({21})}, {2, Causal::kBottomRight}),
+      RmsNormRow("of rows", {{3, 5, 37}}, {{37}}, {.eps = 0.1}),
+      RmsNormRow("of a vector", {{1101}}, Singles({1101})),
+      RmsNormRow("zero-centered", {{5, 16}}, {{16}}, {.zero_centered = true}),
+      RmsNormRow("of many rows", {{600, 5}}, Singles({5})),
+      RmsNormRow("of no rows", {{0, 5}}, {{5}}),
+      {"layer_norm",
+       {{{3, 5, 37}, 1, 4}, {{37}}, Singles({37})},
+       BUILD(layer_norm(x[0], x[1], x[2], {0.01})),
+       EXPECT(ref::LayerNorm(x[0], x[1], x[2], 0.01))},
+      ClipLossRow("of each pair", {7, 5}, {{}, 1, 3}),
+      ClipLossRow("of one pair", {1, 5}, {{}, 1, 3}),
+      ClipLossRow("with no features", {4, 0}, {{}, 1, 3}),
+      ClipLossRow("in uneven tiles", {270, 3}, {{}, 2, 4, DType::kF32}),
+      {"clip_loss averaged",
+       {{{9, 6}}, {{9, 6}}, Singles({})},
+       BUILD(clip_loss(x[0], x[1], x[2])),
+       EXPECT(ref::Reduce(Fold::kMean, ref::ClipLoss(x[0], x[1], x[2]), {0}))},
+  };
+}
+
+Row ReshapeRow(const Shape& from, const Shape& to) {
+  return {"reshape " + ToString(from) + " to " + ToString(to),
+          {{from}},
+          BUILD(reshape(x[0], {to.begin(), to.end()})),
+          EXPECT(Array{to, x[0].values})};
+}
+
+Table ArrangementRows() {
+  const Input cube{{5, 3, 7}};
+  const std::vector<Input> parts = {{{2, 3}}, {{2, 0}}, {{2, 4}}};
+  return {
+      ReshapeRow({6, 4}, {4, 6}),
+      ReshapeRow({5, 12}, {5, 1, 3, 4}),
+      ReshapeRow({1, 3, 1, 4}, {12}),
+      ReshapeRow({1}, {}),
+      ReshapeRow({4, 0, 2}, {4, 3, 0}),
+      {"reshape with -1",
+       {cube},
+       BUILD(reshape(x[0], {-1, 7})),
+       EXPECT(Array{{15, 7}, x[0].values})},
+      {"transpose",
+       {cube},
+       BUILD(transpose(x[0], {-1, 0, 1})),
+       EXPECT(ref::Transpose(x[0], {2, 0, 1}))},
+      {"slice", {cube}, BUILD(slice(x[0], {-1, 2, -1})), EXPECT(ref::Slice(x[0], 2, 2, 6))},
+      {"slice past the end",
+       {cube},
+       BUILD(slice(x[0], {0, -2, 99})),
+       EXPECT(ref::Slice(x[0], 0, 3, 5))},
+      {"slice of nothing",
+       {cube},
+       BUILD(slice(x[0], {0, 4, 2})),
+       EXPECT(ref::Slice(x[0], 0, 4, 4))},
+      {"concat", parts, BUILD(concat(x, -1)), EXPECT(ref::Concat(x, 1))},
+      {"gather rows",
+       {{{5, 7}}, Ints({3, 4}, -5, 5)},
+       BUILD(gather(x[0], x[1])),
+       EXPECT(ref::Gather(x[0], x[1], 0))},
+      {"gather from the middle",
+       {cube, Ints({4}, 0, 3, DType::kU8)},
+       BUILD(gather(x[0], x[1], {1})),
+       EXPECT(ref::Gather(x[0], x[1], 1))},
+      {"gather one integer",
+       {Ints({2, 5}), Ints({}, 1, 5, DType::kI32)},
+       BUILD(gather(x[0], x[1], {-1})),
+       EXPECT(ref::Gather(x[0], x[1], 1))},
+      {"gather nothing",
+       {{{5, 7}}, Ints({0})},
+       BUILD(gather(x[0], x[1])),
+       EXPECT(ref::Gather(x[0], x[1], 0))},
+      {"stop_grad", {cube}, BUILD(stop_grad(x[0])), EXPECT(x[0]), EACH(0 * v[0])},
+      {"constant",
+       {},
+       BUILD(constant(g, *Tensor::Of<int64_t>({2}, {3, -4}), DType::kF16)),
+       EXPECT(Array{{2}, {3, -4}})},
+      {"arange", {}, BUILD(arange(g, 4, DType::kBF16)), EXPECT(Array{{4}, {0, 1, 2, 3}})},
+      {"copy", {cube}, BUILD(copy(x[0], g.mesh()[0].size - 1)), EXPECT(x[0])},
+      {"redistribute",
+       {cube},
+       BUILD(redistribute(x[0], {{"a", Shard{2}}, {"b", Shard{2}}})),
+       EXPECT(x[0])},
+      {"redistribute to partial",
+       {cube},
+       BUILD(redistribute(x[0], {{"a", Partial{}}, {"b", Shard{1}}})),
+       EXPECT(x[0])},
+      {"all_gather", parts,
+       BUILD(all_gather({copy(x[0], 0), copy(x[1], 0), copy(x[2], g.mesh()[0].size - 1)}, {1})[2]),
+       EXPECT(ref::Concat(x, 1))},
+      {"grad of a gradient",
+       {{{5, 7}}},
+       BUILD(grad(sum(x[0] * sin(x[0])), x)[0]),
+       EACH(std::sin(v[0]) + v[0] * std::cos(v[0]))},
+      {"grad of a product's gradient",
+       {{{5, 7}}, {{7, 3}}, {{5, 3}}},
+       BUILD(grad({matmul(x[0], x[1])}, {x[1]}, {x[2]})[0]),
+       EXPECT(ref::MatMul(x[0], x[2], {.transpose_a = true}))},
+  };
+}
+
+#undef BUILD
+#undef EXPECT
+#undef EACH
+
+}  // namespace
+
+std::vector<Row> OperatorTable() {
+  Table all;
+  for (const Table& rows :
+       {ElementwiseRows(), ReductionRows(), MatMulRows(), FusedRows(), ArrangementRows()}) {
+    all.insert(all.end(), rows.begin(), rows.end());
+  }
+  return all;
+}
+
+}  // namespace plait::test

@@ -1,0 +1,122 @@
+#include <string>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "plait/tests/support/checks.h"
+
+namespace plait::test {
+namespace {
+
+using namespace std::string_literals;
+
+std::string LittleEndian(size_t value, int bytes) {
+  std::string text;
+  for (int i = 0; i < bytes; ++i) text += static_cast<char>(value >> 8 * i);
+  return text;
+}
+
+std::string Npy(char version, const std::string& header, const std::string& data) {
+  return "\x93NUMPY"s + version + '\0' + LittleEndian(header.size(), version == 1 ? 2 : 4) +
+         header + data;
+}
+
+std::string Safetensors(const std::string& header, const std::string& data) {
+  return LittleEndian(header.size(), 8) + header + data;
+}
+
+absl::StatusOr<Tensor> ReadBack(const std::string& contents, const std::string& name = "") {
+  const ScratchFolder folder;
+  const absl::StatusOr<TensorFile> file = TensorFile::Open(folder.Write("stored", contents));
+  return file.ok() ? file->Read(name) : file.status();
+}
+
+TEST_CASE(".npy files are read by their flags") {
+  for (const char version : {'\1', '\2', '\3'}) {
+    const std::string header = "{'descr': '>i2', 'fortran_order': True, 'shape': (2, 3), }\n";
+    CheckClose(Ok(ReadBack(Npy(version, header, "\0\1\0\2\0\3\0\4\0\5\1\0"s))),
+               {{2, 3}, {1, 3, 5, 2, 4, 256}}, 0);
+  }
+  CheckClose(Ok(ReadBack(Npy(1, "{'descr':'|u1','fortran_order':False,'shape':()}", "\7"))),
+             {{}, {7}}, 0);
+  CheckClose(Ok(ReadBack(Npy(1, "{'descr':'|b1','fortran_order':False,'shape':(1L,)}", "\1"))),
+             {{1}, {1}}, 0);
+  CheckClose(Ok(ReadBack(Npy(1, "{'descr':'<f8','fortran_order':False,'shape':(0, 3)}", ""))),
+             {{0, 3}, {}}, 0);
+}
+
+TEST_CASE("safetensors need be neither aligned nor full") {
+  const std::string contents = Safetensors(
+      R"({"__metadata__":{},"a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},)"
+      R"("b":{"dtype":"F32","shape":[1],"data_offsets":[1,5]},"c":{"dtype":"F32","shape":[0],"data_offsets":[5,5]},)"
+      R"("d":{"dtype":"I64","shape":[2,0],"data_offsets":[5,5]},"e":{"dtype":"F8_E4M3","shape":[],"data_offsets":[0,1]}})",
+      "\7\0\0\xC0\x3F"s);
+  CheckClose(Ok(ReadBack(contents, "b")), {{1}, {1.5}}, 0);
+  CheckClose(Ok(ReadBack(contents, "d")), {{2, 0}, {}}, 0);
+  CheckError(ReadBack(contents, "e").status(), {"stored", "F8_E4M3"});
+}
+
+TEST_CASE("a sharded checkpoint follows its index") {
+  const ScratchFolder folder;
+  Ok(SaveSafetensors(folder / "a.safetensors", {{"w", Array{{}, {1}}.ToTensor()}}));
+  Ok(SaveSafetensors(folder / "b.safetensors",
+                     {{"w", Array{{}, {2}}.ToTensor()}, {"v", Array{{}, {3}}.ToTensor()}}));
+  const TensorFile index = Ok(TensorFile::Open(folder.Write(
+      "m.index.json", R"({"weight_map": {"w": "a.safetensors", "v": "b.safetensors"}})")));
+  CheckClose(Ok(index.Read("w")), {{}, {1}});
+  CheckClose(Ok(index.Read("v")), {{}, {3}});
+  CheckError(
+      TensorFile::Open(folder.Write("n.index.json", R"({"weight_map": {"w": "gone.safetensors"}})"))
+          .status(),
+      {"gone.safetensors"});
+}
+
+TEST_CASE("a file that holds no tensors is called what it is") {
+  const std::string one_float = R"({"x":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}})";
+  CheckError(ReadBack("").status(), {"stored", "empty"});
+  CheckError(ReadBack("version https://git-lfs.github.com/spec/v1\n").status(), {"Git LFS"});
+  CheckError(ReadBack("\x80\x02pickled").status(), {"pickle"});
+  CheckError(ReadBack("<html>Not found</html>").status(), {"neither"});
+  CheckError(ReadBack(Safetensors(one_float, "ab"), "x").status(), {"truncated"});
+  CheckError(
+      ReadBack(Safetensors(R"({"x":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}})", "abcd"),
+               "x")
+          .status(),
+      {"8 bytes, not 4"});
+  CheckError(
+      ReadBack(Npy(1, "{'descr':'<f4','fortran_order':False,'shape':(9,)}", "abcd")).status(),
+      {"truncated"});
+  CheckError(ReadBack(Npy(1, "{'descr':'|O','fortran_order':False,'shape':()}", "")).status(),
+             {"pickled"});
+}
+
+TEST_CASE("saved tensors read back bit for bit, whatever their names") {
+  const ScratchFolder folder;
+  TensorMap tensors;
+  for (const DType dtype :
+       {DType::kF32, DType::kF16, DType::kI64, DType::kI32, DType::kU8, DType::kBool}) {
+    tensors["../\"名\" " + std::string(Name(dtype))] =
+        Ok(Random({3, 5}, 1, 0, 2).ToTensor(dtype).Slice(1, 1, 4));
+  }
+  Ok(SaveSafetensors(folder / "all.safetensors", tensors));
+  Ok(SaveNpyFolder(folder / "each", tensors));
+  for (const auto& [name, tensor] : tensors) {
+    CHECK(SameBits(Ok(Ok(TensorFile::Open(folder / "all.safetensors")).Read(name)), tensor));
+    CHECK(SameBits(
+        Ok(Ok(TensorFile::Open(folder / ("each/..%2f" + name.substr(3) + ".npy"))).Read("")),
+        tensor));
+  }
+  CHECK(folder.entries() == 2);
+}
+
+TEST_CASE("a failed save leaves the old file and nothing else") {
+  const ScratchFolder folder;
+  CheckError(SaveSafetensors(folder.Write("out.safetensors", "old"), {{"__metadata__", Tensor()}}),
+             {"out.safetensors"});
+  CheckError(SaveNpyFolder(folder / "new", {{"a", Tensor()}, {std::string(300, 'b'), Tensor()}}),
+             {"too long"});
+  CHECK(folder.Read("out.safetensors") == "old");
+  CHECK(folder.entries() == 1);
+}
+
+}  // namespace
+}  // namespace plait::test

@@ -1,0 +1,88 @@
+#include "plait/runtime/verify.h"
+
+#include <algorithm>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "plait/graph/passes/passes.h"
+#include "plait/tests/support/checks.h"
+
+namespace plait::test {
+namespace {
+
+using internal::Instruction;
+using internal::Plan;
+
+// A ring, an all-to-all and an all-reduce on two comp nodes, where no wait can stand in for
+// another by way of a third.
+Plan SoundPlan() {
+  Graph graph({{"dp", 2}});
+  const Var image = tanh(graph.Input("image", DType::kF32, {9, 4}, {{"dp", Shard{0}}}));
+  const Var text = graph.Input("text", DType::kF32, {9, 4}, {{"dp", Shard{1}}});
+  const Var scale = graph.Input("scale", DType::kF32, {});
+  const std::vector<Var> gradients = grad(clip_loss(image, exp(text), scale), {text, scale});
+  graph.Output("dtext", gradients[0]);
+  graph.Output("dscale", gradients[1]);
+  const internal::Mesh mesh = Ok(internal::Mesh::Create(graph.mesh()));
+  return Ok(Schedule(Ok(Prepare(graph.program(), {}, mesh)), mesh, 2)).plan;
+}
+
+void CheckUnsound(const Plan& plan, const std::string& words) {
+  CheckError(Verify(plan), {words}, absl::StatusCode::kInternal);
+}
+
+TEST_CASE("the verifier misses no dropped wait") {
+  const Plan sound = SoundPlan();
+  int dropped = 0;
+  for (int i = 0; i + 1 < std::ssize(sound.instructions); ++i) {
+    // Of two waits in a row, the second implies the first.
+    if (sound.instructions[i].kind != Instruction::Kind::kWait ||
+        !sound.instructions[i + 1].does_work())
+      continue;
+    Plan plan = sound;
+    plan.instructions.erase(plan.instructions.begin() + i);
+    CheckUnsound(plan, "races with instruction");
+    ++dropped;
+  }
+  CHECK(dropped > 10);
+}
+
+TEST_CASE("the verifier misses no overlap of an instruction's input and output") {
+  const Plan sound = SoundPlan();
+  int overlapped = 0;
+  for (const Instruction& launch : sound.instructions) {
+    if (launch.kind != Instruction::Kind::kLaunch) continue;
+    Plan plan = sound;
+    const internal::Buffer& input = plan.buffers[launch.inputs[0].buffer];
+    internal::Buffer& output = plan.buffers[launch.outputs[0].buffer];
+    if (!input.in_arena() || !output.in_arena() || output.bytes == 0 || &input == &output) continue;
+    output.offset = input.offset;
+    CheckUnsound(plan, "unsound plan");
+    ++overlapped;
+  }
+  CHECK(overlapped > 5);
+}
+
+TEST_CASE("the verifier refuses deadlock, unwritten bytes and overruns") {
+  Plan plan = SoundPlan();
+  SECTION("a wait that is never met") {
+    std::ranges::find(plan.instructions, Instruction::Kind::kWait, &Instruction::kind)->count =
+        1000;
+    CheckUnsound(plan, "no earlier instruction records");
+  }
+  SECTION("a kernel that is left out") {
+    plan.instructions.erase(plan.instructions.begin());
+    CheckUnsound(plan, "nothing has written");
+  }
+  SECTION("a view that is shifted") {
+    ++plan.instructions[0].inputs[0].layout.offset;
+    CheckUnsound(plan, "leaves its buffer");
+  }
+  SECTION("an input that is overwritten") {
+    plan.instructions[0].outputs = plan.instructions[0].inputs;
+    CheckUnsound(plan, "writes an input");
+  }
+}
+
+}  // namespace
+}  // namespace plait::test

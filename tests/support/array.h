@@ -1,0 +1,34 @@
+// A plain array of doubles, for expected values. It shares no code with Plait's kernels.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "plait/plait.h"
+
+namespace plait::test {
+
+using Index = std::vector<int64_t>;
+
+struct Array {
+  static Array Tabulate(const Shape& shape, const std::function<double(const Index&)>& value);
+  static Array Of(const Tensor& tensor);
+
+  // Indices line up at the back and axes of one element repeat, so this broadcasts.
+  double operator[](const Index& index) const;
+  int rank() const { return static_cast<int>(shape.size()); }
+
+  // Rounded to a float type; truncated for the others.
+  Tensor ToTensor(DType dtype = DType::kF32) const;
+
+  Shape shape;
+  std::vector<double> values;
+};
+
+// Calls `visit` for each index, in row-major order.
+void ForEachIndex(const Shape& shape, const std::function<void(const Index&)>& visit);
+
+// Uniform in [low, high), and the same for the same seed.
+Array Random(const Shape& shape, unsigned seed, double low = -2, double high = 2);
+
+}  // namespace plait::test

@@ -1,0 +1,51 @@
+// What most tests use to run a graph and to judge the result.
+#pragma once
+
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "plait/tests/support/array.h"
+
+namespace plait::test {
+
+// Each fails the test on an error, from any thread that catches the exception.
+inline void Ok(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(status.ToString());
+}
+template <class T>
+T Ok(absl::StatusOr<T> result) {
+  Ok(result.status());
+  return *std::move(result);
+}
+
+// Checks that this is an error of the given kind, whose message has all the words.
+void CheckError(const absl::Status& status, const std::vector<std::string>& words,
+                absl::StatusCode code = absl::StatusCode::kInvalidArgument);
+
+// Checks each value to within `tolerance` of the larger of 1 and the largest expected magnitude.
+// NaNs and infinities must match.
+void CheckClose(const Tensor& got, const Array& want, double tolerance = 1e-6);
+
+bool SameBits(const Tensor& a, const Tensor& b);
+
+TensorMap RunOnce(const Graph& graph, const TensorMap& inputs = {}, int threads = 2);
+
+// A new folder, removed with the object.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ~ScratchFolder();
+
+  std::string operator/(const std::string& name) const { return path_ / name; }
+  // Returns the file's path.
+  std::string Write(const std::string& name, const std::string& contents) const;
+  std::string Read(const std::string& name) const;
+  int64_t entries() const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace plait::test

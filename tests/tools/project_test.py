@@ -1,0 +1,66 @@
+"""The examples, the docs and the layers stay true to the code."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "tools"))
+from check_layers import may_include  # noqa: E402
+
+
+def output_of(program, *args):
+    return subprocess.check_output(
+        [ROOT / "build" / program, *args], cwd=ROOT, text=True, stderr=subprocess.DEVNULL
+    )
+
+
+class Examples(unittest.TestCase):
+    def test_the_readme_shows_what_its_example_prints(self):
+        self.assertIn(
+            output_of("plait", "run", "examples/contrastive.json"), (ROOT / "README.md").read_text()
+        )
+
+    def test_the_cpp_example_prints_the_whole_gradient(self):
+        self.assertEqual(output_of("examples/example-sequence_parallel"), "1.04853 2.53137\n")
+
+    def test_the_minilm_graph_is_what_its_program_saves(self):
+        with tempfile.TemporaryDirectory() as scratch:
+            output_of("examples/example-minilm", f"{scratch}/graph.json")
+            saved = Path(scratch, "graph.json").read_text()
+        self.assertEqual(saved, (ROOT / "examples/minilm/graph.json").read_text())
+
+    def test_minilm_moves_only_two_all_reduces_a_layer(self):
+        options = ["--dim", "batch=4,seq=10", "--mesh", "dp=2,tp=2", "--json"]
+        plan = json.loads(output_of("plait", "plan", "examples/minilm/graph.json", *options))
+        all_reduce = 2 * (4 * 10 * 384 * 4)
+        self.assertEqual(plan["moved_bytes"], 6 * 2 * all_reduce)
+
+
+class Docs(unittest.TestCase):
+    def test_the_operator_list_is_current(self):
+        self.assertIn(output_of("plait", "ops"), (ROOT / "docs/operators.md").read_text())
+
+    def test_every_option_is_documented(self):
+        manual = (ROOT / "docs/cli.md").read_text()
+        for command in ["run", "bench", "plan"]:
+            for option in re.findall(r"--[a-z-]+", output_of("plait", command, "--help")):
+                self.assertIn(option, manual)
+
+    def test_links_lead_somewhere(self):
+        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
+            for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+                self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
+
+
+class Layers(unittest.TestCase):
+    def test_includes_may_point_down_but_not_up(self):
+        self.assertTrue(may_include("ops/norm/norm.cc", "plait/comm/mesh.h"))
+        self.assertFalse(may_include("graph/graph.cc", "plait/ops/builtin.h"))
+        self.assertFalse(may_include("graph/graph.cc", "../ops/builtin.h"))
+        self.assertTrue(may_include("tools/cli/job.cc", "plait/plait.h"))
+        self.assertFalse(may_include("tools/cli/job.cc", "plait/graph/program.h"))
