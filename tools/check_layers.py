@@ -1,0 +1,36 @@
+"""Checks that each folder includes only itself and the layers below it."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+LAYERS = ["runtime", "comm", "graph", "ops", "tools/api"]
+INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+
+
+def may_include(path: str, header: str) -> bool:
+    """Paths count from the root, and headers as sources spell them."""
+    if not header.startswith("plait/"):
+        return False
+    target = "tools/api/plait.h" if header == "plait/plait.h" else header.removeprefix("plait/")
+    if path.startswith("tests/"):
+        return True
+    for rank, layer in enumerate(LAYERS):
+        if path.startswith(f"{layer}/"):
+            return target.startswith(tuple(f"{below}/" for below in LAYERS[: rank + 1]))
+    # Programs have their own folder and the public header.
+    return target == "tools/api/plait.h" or Path(target).parent == Path(path).parent
+
+
+def violations(root: Path) -> Iterator[str]:
+    for folder in ["runtime", "comm", "graph", "ops", "tools", "tests", "examples"]:
+        for file in sorted(f for f in (root / folder).rglob("*") if f.suffix in {".h", ".cc"}):
+            path = file.relative_to(root).as_posix()
+            for header in INCLUDE.findall(file.read_text()):
+                if not may_include(path, header):
+                    yield f"{path} may not include {header}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(violations(Path(__file__).resolve().parents[1])) or 0)

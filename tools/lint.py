@@ -1,0 +1,81 @@
+"""Runs the format checks, the static analysers and the check of layers. See `tools/dev lint`."""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SCRIPTS = ["tools/dev", ".ci/run"]
+
+
+def files(*patterns: str) -> list[str]:
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns]
+    return [
+        path
+        for path in subprocess.check_output(command, text=True).splitlines()
+        if Path(path).exists()
+    ]
+
+
+def passes(command: list[str]) -> bool:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode != 0:
+        print(done.stdout, end="", flush=True)
+    return done.returncode == 0
+
+
+def tidy_flags() -> list[str]:
+    """One set of flags for any file.
+
+    The build compiles a layer as one unit. Here each file is parsed alone, which also shows that
+    it includes what it needs.
+    """
+    flags: dict[str, None] = {}
+    compiler = ""
+    for entry in json.loads(Path("build/compile_commands.json").read_text()):
+        words = shlex.split(entry["command"])
+        compiler = next(word for word in words if word.endswith("++"))
+        flags.update((w, None) for w in words if w.startswith(("-D", "-W", "-isystem", "-std")))
+    sysroot = subprocess.check_output([compiler, "-print-sysroot"], text=True).strip()
+    target = subprocess.check_output([compiler, "-dumpmachine"], text=True).strip()
+    toolchain = [f"--gcc-toolchain={Path(compiler).parents[1]}", f"--sysroot={sysroot}"]
+    return [*flags, *toolchain, f"--target={target}", "-Ibuild/include"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tools/dev lint", description=__doc__)
+    parser.add_argument("--fix", action="store_true", help="format the sources first")
+    parser.add_argument("paths", nargs="*", help="run clang-tidy only under these")
+    args = parser.parse_args()
+    os.chdir(Path(__file__).resolve().parents[1])
+    cpp, python = files("*.h", "*.cc"), files("*.py")
+    if args.fix:
+        passes(["clang-format", "-i", *cpp])
+        passes(["ruff", "format", *python])
+
+    flags = tidy_flags()
+    checks = [
+        ["clang-format", "--dry-run", "--Werror", *cpp],
+        ["ruff", "format", "--check", *python],
+        ["ruff", "check", *python],
+        ["mypy", *(path for path in python if not path.startswith("tests/"))],
+        ["shellcheck", *SCRIPTS],
+        [sys.executable, "tools/check_layers.py"],
+        *(
+            ["clang-tidy", "--quiet", path, "--", *flags]
+            for path in files(*args.paths)
+            if path.endswith(".cc")
+        ),
+    ]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failed = list(pool.map(passes, checks)).count(False)
+    print(f"lint: {len(checks) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
