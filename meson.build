@@ -16,6 +16,8 @@ project(
 add_project_arguments(
   # Designated initialisers leave fields at their defaults on purpose.
   '-Wno-missing-field-initializers',
+  # A kernel fuses a multiply and an add only where it says so, so recomputed values repeat exactly.
+  '-ffp-contract=off',
   # Abseil's status macros set it off after an `if` with no braces.
   '-Wno-dangling-else',
   # Kernels are compiled for AVX-512, AVX2 and the baseline, and chosen at run time.

@@ -68,6 +68,52 @@ class Gathering {
   std::vector<Operand> wholes_;
 };
 
+// How many places meet in the next round: a factor of `count`, and a small one if it has any.
+int RadixOf(int count) {
+  constexpr int kPreferred = 8;
+  for (int radix = kPreferred; radix > 1; --radix) {
+    if (count % radix == 0) return radix;
+  }
+  int radix = kPreferred + 1;
+  while (count % radix != 0) ++radix;
+  return radix;
+}
+
+// Fills every vector of `sums` with the sum of the vectors `terms`. The places meet in teams, whose
+// members each add one share of the team's terms. Members of different teams that have the same
+// share finish it between them, and then each team swaps shares. That moves as few bytes as one
+// large team would, in N log N copies instead of N^2.
+void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<const Operand> sums) {
+  const int radix = RadixOf(Count(terms));
+  const int teams = Count(terms) / radix;
+  const int64_t length = terms[0].shape()[0];
+  const auto share = [&](const Operand& vector, int member) {
+    const int64_t begin = length * member / radix;
+    return vector.Slice(0, begin, length * (member + 1) / radix - begin);
+  };
+  for (int member = 0; member < radix; ++member) {
+    if (share(terms[0], member).layout.size() == 0) continue;
+    std::vector<Operand> team_sums;
+    std::vector<Operand> finished;
+    for (int first = 0; first < Count(terms); first += radix) {
+      std::vector<Operand> shares;
+      for (const Operand& term : terms.subspan(first, radix)) shares.push_back(share(term, member));
+      const Operand& own = finished.emplace_back(share(sums[first + member], member));
+      team_sums.push_back(
+          teams == 1 ? own : plan.New(plan.CompNodeOf(own), terms[0].dtype(), own.shape()));
+      plan.Sum(shares, team_sums.back());
+    }
+    if (teams > 1) SumShares(plan, team_sums, finished);
+  }
+  plan.BeginExchange();
+  for (int place = 0; place < Count(sums); ++place) {
+    for (int member = 0; member < radix; ++member) {
+      const int peer = place - place % radix + member;
+      if (peer != place) plan.Copy(share(sums[peer], member), share(sums[place], member));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> pieces, int axis,
@@ -103,6 +149,19 @@ void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
     if (part.buffer != kNone) plan.Sum(slices, part);
     begin += part.shape()[axis];
   }
+}
+
+std::vector<Operand> AllReduce(PlanBuilder& plan, std::span<const Operand> terms, DType dtype) {
+  const Shape flat = {terms[0].layout.size()};
+  std::vector<Operand> vectors;
+  std::vector<Operand> sums;
+  for (const Operand& term : terms) {
+    vectors.push_back(plan.Reshape(term, flat));
+    sums.push_back(plan.New(plan.CompNodeOf(term), dtype, flat));
+  }
+  SumShares(plan, vectors, sums);
+  for (Operand& sum : sums) sum = plan.Reshape(sum, terms[0].shape());
+  return sums;
 }
 
 std::vector<Operand> RingShift(PlanBuilder& plan, std::span<const Operand> ring) {

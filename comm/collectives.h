@@ -19,6 +19,10 @@ std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> piece
 void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
                    std::span<const Operand> parts);
 
+// For each term, the sum of all as `dtype`, on that term's comp node. The results agree bit for
+// bit.
+std::vector<Operand> AllReduce(PlanBuilder& plan, std::span<const Operand> terms, DType dtype);
+
 // Moves each operand to the comp node of the one before it, and the first to that of the last.
 std::vector<Operand> RingShift(PlanBuilder& plan, std::span<const Operand> ring);
 

@@ -1,7 +1,6 @@
 #include "plait/comm/distribution.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "plait/runtime/status.h"
@@ -64,12 +63,12 @@ absl::StatusOr<Split> ResolveSplit(const Mesh& mesh, std::span<const Cut> cuts, 
 
 Shard DescribeSplit(const Mesh& mesh, const Split& split, int axis) {
   Shard shard{axis};
-  if (std::popcount(split.over) > 1 || split == Split::Even(mesh, split.over, split.length())) {
-    return shard;
-  }
+  if (split == Split::Even(mesh, split.over, split.length())) return shard;
   const int64_t unit =
       std::reduce(split.bounds.begin(), split.bounds.end(), int64_t{0}, std::gcd<int64_t, int64_t>);
-  if (Split::Whole(split.length()).Subdivide(split.pieces(), unit).bounds == split.bounds) {
+  Split even = Split::Even(mesh, split.over, split.length() / unit);
+  for (int64_t& bound : even.bounds) bound *= unit;
+  if (split == even) {
     shard.unit = unit;
   } else {
     for (int piece = 0; piece < split.pieces(); ++piece) shard.sizes.push_back(split.SizeOf(piece));

@@ -52,7 +52,7 @@ struct Distribution {
   // The type of the pieces of a var of `dtype`: partial ones are never of a half type.
   DType StorageOf(DType dtype) const { return partial != 0 && IsHalf(dtype) ? DType::kF32 : dtype; }
 
-  // Exact, except that it cannot give the sizes where two mesh axes split one tensor axis.
+  // Where two mesh axes cut one tensor axis irregularly, each lists the sizes of all the pieces.
   Placement Describe(const Mesh& mesh) const;
 
   bool operator==(const Distribution&) const = default;

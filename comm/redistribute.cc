@@ -3,29 +3,26 @@
 #include <algorithm>
 #include <utility>
 
+#include "plait/comm/collectives.h"
+
 namespace plait::internal {
 namespace {
 
-class Redistribution {
+// Has each position fetch what it needs of the source's pieces, and add the partial ones.
+class Fetching {
  public:
-  Redistribution(PlanBuilder& plan, const Mesh& mesh, const Pieces& from, const Distribution& to)
+  Fetching(PlanBuilder& plan, const Mesh& mesh, const Pieces& from, const Distribution& to)
       : plan_(plan),
         mesh_(mesh),
         from_(from),
         to_(to),
-        summed_(from.distribution.partial & ~to.partial),
-        sharers_(to.device ? 0 : summed_ & ~to.sharded()),
-        storage_(to.StorageOf(from.dtype)) {}
+        summed_(from.distribution.partial & ~to.partial) {}
 
   Pieces Emit() {
     Pieces result{from_.dtype, to_, std::vector<Operand>(mesh_.size())};
     plan_.BeginExchange();
     for (int position = 0; position < mesh_.size(); ++position) {
       if (to_.Includes(position)) result.at[position] = Assemble(position);
-    }
-    if (sharers_ != 0) {
-      plan_.BeginExchange();
-      for (int position = 0; position < mesh_.size(); ++position) GatherShares(position, result);
     }
     return result;
   }
@@ -38,50 +35,21 @@ class Redistribution {
   };
 
   Operand Assemble(int position) {
+    const DType storage = to_.StorageOf(from_.dtype);
     const Box box = to_.BoxAt(mesh_, position);
-    const Box share = ShareOf(box, position);
-    const std::vector<Block> blocks = BlocksIn(share, position);
+    const std::vector<Block> blocks = BlocksIn(box, position);
     if (blocks.size() == 1 && summed_ == 0 && blocks[0].holder == position &&
-        Counts(blocks[0], position)) {
-      return plan_.As(storage_, Source(position, box));
+        Contributes(position, blocks[0])) {
+      return plan_.As(storage, Source(position, box));
     }
-    Operand piece = plan_.New(position, storage_, box.shape);
+    Operand piece = plan_.New(position, storage, box.shape);
     for (const Block& block : blocks) {
-      std::vector<Operand> terms;
-      for (int rank = 0; Counts(block, position) && rank < mesh_.SizeOf(summed_); ++rank) {
-        terms.push_back(Source(mesh_.Peer(summed_, block.holder, rank), block.box));
-      }
+      std::vector<Operand> terms(Contributes(position, block) ? mesh_.SizeOf(summed_) : 0);
+      for (int rank = 0; rank < Count(terms); ++rank)
+        terms[rank] = Source(mesh_.Peer(summed_, block.holder, rank), block.box);
       plan_.Sum(terms, piece.Slice(block.box.Within(box)));
     }
     return piece;
-  }
-
-  // Positions that need the same sum each compute a share of it and then swap shares, which
-  // moves less than if each fetched every term.
-  Box ShareOf(Box box, int position) const {
-    if (sharers_ == 0) return box;
-    const int count = mesh_.SizeOf(sharers_);
-    const int rank = mesh_.RankIn(sharers_, position);
-    if (box.shape.empty()) return rank == 0 ? box : Box::Whole({0});  // A scalar, or nothing.
-    // An early axis keeps a share's memory together, if it is long enough to be fair.
-    auto length = std::ranges::find_if(
-        box.shape, [&](int64_t n) { return n % count == 0 || n >= 8 * int64_t{count}; });
-    if (length == box.shape.end()) length = std::ranges::max_element(box.shape);
-    const int64_t begin = *length * rank / count;
-    box.begin[length - box.shape.begin()] += begin;
-    *length = *length * (rank + 1) / count - begin;
-    return box;
-  }
-
-  void GatherShares(int position, const Pieces& result) {
-    const Box box = to_.BoxAt(mesh_, position);
-    for (int rank = 0; rank < mesh_.SizeOf(sharers_); ++rank) {
-      const int peer = mesh_.Peer(sharers_, position, rank);
-      const Box share = ShareOf(box, peer);
-      if (peer == position || ElementCount(share.shape) == 0) continue;
-      plan_.Copy(result.at[peer].Slice(share.Within(box)),
-                 result.at[position].Slice(share.Within(box)));
-    }
   }
 
   std::vector<Block> BlocksIn(const Box& wanted, int position) const {
@@ -107,9 +75,9 @@ class Redistribution {
     return blocks;
   }
 
-  // Along an axis that is to be partial, one position contributes a block and the others zeros:
-  // its holder, or the first of many.
-  bool Counts(const Block& block, int position) const {
+  // Along an axis that is to be partial, a block must count once. So one position keeps it and
+  // the others take zeros: its holder, or the first if all of them hold a copy.
+  bool Contributes(int position, const Block& block) const {
     const Distribution& from = from_.distribution;
     const MeshAxes copies = from.device ? 0 : to_.partial & ~from.partial & ~from.sharded();
     return mesh_.RankIn(to_.partial, block.holder) == mesh_.RankIn(to_.partial, position) &&
@@ -124,24 +92,63 @@ class Redistribution {
   const Mesh& mesh_;
   const Pieces& from_;
   const Distribution& to_;
-  const MeshAxes summed_;
-  const MeshAxes sharers_;
-  const DType storage_;
+  const MeshAxes summed_;  // Partial in the source only.
 };
+
+// The mesh axes that go from partial to replicated. Their positions all want the same sums, which
+// an all-reduce gives them for less than fetching every term would.
+MeshAxes AllReduced(const Distribution& from, const Distribution& to) {
+  return to.device ? 0 : from.partial & ~to.partial & ~to.sharded();
+}
+
+// The distribution between the all-reduce and the fetching. The all-reduce goes where the pieces
+// are smaller.
+Distribution Midway(const Mesh& mesh, const Distribution& from, const Distribution& to) {
+  const bool reduce_first = mesh.SizeOf(from.sharded()) > mesh.SizeOf(to.sharded());
+  Distribution midway = reduce_first ? from : to;
+  midway.partial ^= AllReduced(from, to);
+  return midway;
+}
+
+// Whether they differ only by an all-reduce.
+bool OnlyAllReduces(const Distribution& from, const Distribution& to) {
+  return from.splits == to.splits && (from.partial ^ to.partial) == AllReduced(from, to);
+}
+
+Pieces AllReduceGroups(PlanBuilder& plan, const Mesh& mesh, const Pieces& from,
+                       const Distribution& to) {
+  const MeshAxes group = AllReduced(from.distribution, to);
+  Pieces result{from.dtype, to, from.at};
+  for (int first = 0; first < mesh.size(); ++first) {
+    if (mesh.RankIn(group, first) != 0) continue;
+    std::vector<Operand> terms(mesh.SizeOf(group));
+    for (int rank = 0; rank < Count(terms); ++rank)
+      terms[rank] = from.at[mesh.Peer(group, first, rank)];
+    for (Operand& sum : AllReduce(plan, terms, to.StorageOf(from.dtype)))
+      result.at[plan.CompNodeOf(sum)] = sum;
+  }
+  return result;
+}
 
 }  // namespace
 
 Pieces Redistribute(PlanBuilder& plan, const Mesh& mesh, const Pieces& from,
                     const Distribution& to) {
   if (from.distribution == to) return from;
-  return Redistribution(plan, mesh, from, to).Emit();
+  if (AllReduced(from.distribution, to) == 0) return Fetching(plan, mesh, from, to).Emit();
+  if (OnlyAllReduces(from.distribution, to)) return AllReduceGroups(plan, mesh, from, to);
+  return Redistribute(plan, mesh,
+                      Redistribute(plan, mesh, from, Midway(mesh, from.distribution, to)), to);
 }
 
 double MovedElements(const Mesh& mesh, const Distribution& from, const Distribution& to) {
   if (from == to) return 0;
-  const MeshAxes summed = from.partial & ~to.partial;
-  const double terms = mesh.SizeOf(summed);
-  const double sharers = to.device ? 1 : mesh.SizeOf(summed & ~to.sharded());
+  const bool all_reduces = AllReduced(from, to) != 0;
+  if (all_reduces && !OnlyAllReduces(from, to)) {
+    const Distribution midway = Midway(mesh, from, to);
+    return MovedElements(mesh, from, midway) + MovedElements(mesh, midway, to);
+  }
+  const double terms = mesh.SizeOf(from.partial & ~to.partial);
   double moved = 0;
   for (int position = 0; position < mesh.size(); ++position) {
     if (!to.Includes(position)) continue;
@@ -150,7 +157,7 @@ double MovedElements(const Mesh& mesh, const Distribution& from, const Distribut
     const auto held = static_cast<double>(
         from.Includes(position) ? ElementCount(box.Intersect(from.BoxAt(mesh, position)).shape)
                                 : 0);
-    moved += (needed * terms - held + needed * (sharers - 1)) / sharers;
+    moved += all_reduces ? 2 * needed * (terms - 1) / terms : needed * terms - held;
   }
   return moved;
 }

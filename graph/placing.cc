@@ -14,7 +14,8 @@ namespace {
 
 bool Reads(const Placing& node, int input) { return node.op.UseOf(input) != Operator::Use::kLike; }
 
-// Chooses how to cut each label of a rule.
+// Chooses how to cut each label of a rule, by trying the inputs' own cuts. A label's extent is
+// the number of blocks that all its axes can be cut into: 2 for axes of 6 and 4.
 class Solver {
  public:
   Solver(const Placing& node, const AxisRule& rule) : node_(node), rule_(rule) {
@@ -39,7 +40,8 @@ class Solver {
       MeshAxes used = kept_partial_;
       for (int i = 0; i < node_.in.size(); ++i) Adopt((leader + i) % node_.in.size(), cuts, used);
       Consider(cuts);
-      // Moving a shard to another axis is cheaper than giving everyone the whole.
+      // Some input's cut may have found no place. Moving it to another axis costs less than giving
+      // everyone the whole.
       const MeshAxes stranded = sharded_ & ~used;
       for (int label = 0; stranded != 0 && label < Count(cuts); ++label) {
         Cuts moved = cuts;
@@ -108,7 +110,9 @@ class Solver {
       placed.inputs.push_back(Lay(cuts, rule_.inputs[i], input.shape));
       if (Reads(node_, i)) now += BytesToMove(input, input.distribution, placed.inputs.back());
     }
-    double later = 0;  // To add up the partial outputs.
+    // Partial outputs must be added up some time. That decides between ways that move data, but a
+    // way that moves none always wins.
+    double later = 0;
     for (int i = 0; i < node_.out.size(); ++i) {
       const Distribution summed = Lay(cuts, rule_.outputs[i], node_.out[i].shape);
       Distribution& output = placed.outputs.emplace_back(summed);

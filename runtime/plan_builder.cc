@@ -121,7 +121,7 @@ Operand PlanBuilder::Reshape(const Operand& operand, const Shape& shape) {
 void PlanBuilder::Sum(std::span<const Operand> terms, const Operand& total) {
   if (total.layout.size() == 0) return;
   const int comp_node = CompNodeOf(total);
-  if (terms.empty()) return Fill(total, 0);
+  if (terms.empty()) return Fill(total, -0.0);  // Adding +0 would lose the sign of a zero.
   if (terms.size() == 1) return Copy(terms[0], total);
   const bool widen = IsHalf(total.dtype()) && terms.size() > 2;
   const Operand running = widen ? New(comp_node, DType::kF32, total.shape()) : total;

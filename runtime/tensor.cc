@@ -16,7 +16,11 @@ absl::Status CheckEqualAs(const Tensor& original, const Tensor& converted) {
   ABSL_ASSIGN_OR_RETURN(const Tensor before, Cast(original, DTypeOf<T>()));
   ABSL_ASSIGN_OR_RETURN(const Tensor after, Cast(converted, DTypeOf<T>()));
   const std::span<const T> values(before.data<T>(), before.size());
-  const auto changed = std::mismatch(values.begin(), values.end(), after.data<T>()).first;
+  // The largest i64 is 2^63 as an f64 too, which would hide that 2^63 was saturated.
+  const auto same = [&](T a, T b) {
+    return a == b && (converted.dtype() != DType::kI64 || static_cast<double>(a) < 0x1p63);
+  };
+  const auto changed = std::mismatch(values.begin(), values.end(), after.data<T>(), same).first;
   if (changed == values.end()) return absl::OkStatus();
   return BadInput("the ", original.dtype(), " value ", *changed, " does not fit in ",
                   converted.dtype());

@@ -9,24 +9,32 @@
 namespace plait::internal {
 namespace {
 
-// A box, in the coordinates of a dense buffer of `shape`, that holds every element of the view.
-// Its first axis may pass the buffer's end.
+// The index of the element at `position` in a dense tensor. Its first axis has no end.
+Shape IndexAt(int64_t position, const Shape& shape) {
+  Shape index(shape.size());
+  for (int axis = Count(shape) - 1; axis >= 0; position /= shape[axis--]) {
+    index[axis] = axis == 0 ? position : position % shape[axis];
+  }
+  return index;
+}
+
+// A box of a dense buffer of `shape` that holds every element of the view.
 Box BoundingBox(const Layout& view, const Shape& shape) {
+  const Shape first = IndexAt(view.offset, shape);
+  Shape last = first;
+  for (int i = 0; i < view.rank(); ++i) {
+    const Shape step = IndexAt(view.strides[i], shape);
+    for (int axis = 0; axis < Count(shape); ++axis) last[axis] += (view.shape[i] - 1) * step[axis];
+  }
   Box box = Box::Whole(shape);
-  int64_t start = view.offset;
-  Shape steps = view.strides;
-  int64_t carry = 0;
   for (int axis = Count(shape) - 1; axis >= 0; --axis) {
-    const auto digit = [&](int64_t& number) {
-      return axis == 0 ? number : std::exchange(number, number / shape[axis]) % shape[axis];
-    };
-    const int64_t first = digit(start);
-    int64_t last = first + carry;
-    for (int i = 0; i < view.rank(); ++i) last += (view.shape[i] - 1) * digit(steps[i]);
-    carry = axis == 0 ? 0 : last / shape[axis];
-    if (carry > 0) continue;
-    box.begin[axis] = first;
-    box.shape[axis] = last - first + 1;
+    if (axis > 0 && last[axis] >= shape[axis]) {
+      last[axis - 1] +=
+          last[axis] / shape[axis];  // The view wraps round, so it may be anywhere on this axis.
+    } else {
+      box.begin[axis] = first[axis];
+      box.shape[axis] = last[axis] - first[axis] + 1;
+    }
   }
   return box;
 }
@@ -40,21 +48,18 @@ int64_t SharedElements(const Box& a, const Box& b) {
   return count;
 }
 
-// Walks the instructions in order, with a vector clock for each comp node.
+// Walks the instructions in order. It credits only a direct wait, never one by way of a third comp
+// node, which errs on the safe side and keeps it linear in the size of the mesh.
 class Verifier {
  public:
   explicit Verifier(const Plan& plan)
       : plan_(plan),
-        clocks_(plan.comp_nodes, Clock(plan.comp_nodes, kNone)),
+        finished_(plan.comp_nodes, std::vector<int>(plan.comp_nodes, kNone)),
         records_(plan.comp_nodes),
         histories_(plan.buffers.size()),
         tenants_(plan.comp_nodes) {}
 
   absl::Status Run() {
-    for (const Instruction& instruction : plan_.instructions) {
-      if (instruction.kind == Instruction::Kind::kWait)
-        ++events_[{instruction.peer, instruction.count}].waits;
-    }
     for (now_ = 0; now_ < Count(plan_.instructions); ++now_) {
       ABSL_RETURN_IF_ERROR(Check(plan_.instructions[now_]));
     }
@@ -69,14 +74,6 @@ class Verifier {
   }
 
  private:
-  // For each comp node, the latest of its instructions that is known to have finished.
-  using Clock = std::vector<int>;
-
-  struct Event {
-    int waits = 0;
-    Clock clock;  // Empty until it is recorded, and after its last wait.
-  };
-
   struct Access {
     int instruction;
     Box box;
@@ -92,20 +89,18 @@ class Verifier {
   };
 
   absl::Status Check(const Instruction& instruction) {
-    Clock& clock = clocks_[instruction.comp_node];
-    clock[instruction.comp_node] = now_;
     if (instruction.kind == Instruction::Kind::kRecord) {
-      if (instruction.count != ++records_[instruction.comp_node])
+      records_[instruction.comp_node].push_back(now_);
+      if (instruction.count != Count(records_[instruction.comp_node]))
         return Fault("does not raise its event by one");
-      const auto event = events_.find({instruction.comp_node, instruction.count});
-      if (event != events_.end()) event->second.clock = clock;
     } else if (instruction.kind == Instruction::Kind::kWait) {
-      Event& event = events_[{instruction.peer, instruction.count}];
-      if (event.clock.empty())
+      if (instruction.count < 1 || instruction.count > Count(records_[instruction.peer])) {
         return Fault("waits for an event that no earlier instruction records");
-      std::ranges::transform(clock, event.clock, clock.begin(), std::ranges::max);
-      if (--event.waits == 0) event.clock = Clock();
+      }
+      int& finished = finished_[instruction.comp_node][instruction.peer];
+      finished = std::max(finished, records_[instruction.peer][instruction.count - 1]);
     }
+    finished_[instruction.comp_node][instruction.comp_node] = now_;
     for (const Operand& input : instruction.inputs)
       ABSL_RETURN_IF_ERROR(Touch(input, /*writes=*/false));
     for (const Operand& output : instruction.outputs)
@@ -197,10 +192,10 @@ class Verifier {
   }
 
   absl::Status CheckAfter(const std::vector<Access>& earlier, const Box& box) const {
-    const Clock& clock = clocks_[plan_.instructions[now_].comp_node];
+    const std::vector<int>& finished = finished_[plan_.instructions[now_].comp_node];
     for (const Access& access : earlier) {
       if (SharedElements(access.box, box) == 0) continue;
-      if (clock[plan_.instructions[access.instruction].comp_node] < access.instruction)
+      if (finished[plan_.instructions[access.instruction].comp_node] < access.instruction)
         return Fault("races with", access.instruction);
     }
     return absl::OkStatus();
@@ -219,9 +214,9 @@ class Verifier {
 
   const Plan& plan_;
   int now_ = 0;
-  std::vector<Clock> clocks_;
-  std::vector<int> records_;
-  std::map<std::pair<int, int>, Event> events_;
+  // [a][b] is the last instruction of comp node b that a's waits so far show to have finished.
+  std::vector<std::vector<int>> finished_;
+  std::vector<std::vector<int>> records_;  // For each comp node, the instructions that record.
   std::vector<History> histories_;
   std::vector<std::map<int64_t, int>> tenants_;  // For each arena, its buffers by their ends.
 };

@@ -20,6 +20,12 @@ bool IsInteger(const Json& json) {
   return json.get<uint64_t>() <= std::numeric_limits<int64_t>::max();
 }
 
+// Programs that have only one number type write 64.0.
+bool IsWholeFloat(const Json& json) {
+  return json.is_number_float() && std::abs(json.get<double>()) <= 0x1p53 &&
+         json.get<double>() == std::trunc(json.get<double>());
+}
+
 absl::Status Parse(const Json& json, bool* value) {
   if (!json.is_boolean()) return Expected("true or false", json);
   *value = json.get<bool>();
@@ -27,10 +33,7 @@ absl::Status Parse(const Json& json, bool* value) {
 }
 
 absl::Status Parse(const Json& json, int64_t* value) {
-  // Programs that have only one number type write 64.0.
-  const bool whole = json.is_number_float() && std::abs(json.get<double>()) <= 0x1p53 &&
-                     json.get<double>() == std::trunc(json.get<double>());
-  if (!IsInteger(json) && !whole) return Expected("an integer", json);
+  if (!IsInteger(json) && !IsWholeFloat(json)) return Expected("an integer", json);
   *value = json.get<int64_t>();
   return absl::OkStatus();
 }
@@ -107,10 +110,16 @@ absl::Status Parse(const Json& json, Placement* placement) {
   return absl::OkStatus();
 }
 
-// Keeps a literal both ways until it knows whether every number is an integer.
+// Keeps a literal both ways until it knows which loses nothing.
 struct Numbers {
   std::vector<double> floats;
-  std::vector<int64_t> integers;
+  std::vector<int64_t> integers;  // Of the whole numbers.
+  bool written_as_floats = false;
+  bool too_long_for_floats = false;
+
+  bool AreIntegers() const {
+    return integers.size() == floats.size() && (!written_as_floats || too_long_for_floats);
+  }
 };
 
 absl::Status Collect(const Json& json, std::span<const int64_t> shape, Numbers& numbers) {
@@ -121,10 +130,13 @@ absl::Status Collect(const Json& json, std::span<const int64_t> shape, Numbers& 
     for (const Json& item : json) ABSL_RETURN_IF_ERROR(Collect(item, shape.subspan(1), numbers));
     return absl::OkStatus();
   }
-  if (!json.is_boolean() && !IsInteger(json)) return Parse(json, &numbers.floats.emplace_back());
-  numbers.integers.push_back(json.is_boolean() ? int64_t{json.get<bool>()} : json.get<int64_t>());
-  numbers.floats.push_back(static_cast<double>(numbers.integers.back()));
-  return absl::OkStatus();
+  const Json number = json.is_boolean() ? Json(json.get<bool>() ? 1 : 0) : json;
+  numbers.written_as_floats |= !IsInteger(number);
+  if (IsInteger(number) || IsWholeFloat(number)) {
+    numbers.integers.push_back(number.get<int64_t>());
+    numbers.too_long_for_floats |= IsInteger(number) && std::abs(number.get<double>()) >= 0x1p53;
+  }
+  return Parse(number, &numbers.floats.emplace_back());
 }
 
 absl::Status Parse(const Json& json, Tensor* literal) {
@@ -134,7 +146,7 @@ absl::Status Parse(const Json& json, Tensor* literal) {
   }
   Numbers numbers;
   ABSL_RETURN_IF_ERROR(Collect(json, shape, numbers));
-  ABSL_ASSIGN_OR_RETURN(*literal, numbers.integers.size() == numbers.floats.size()
+  ABSL_ASSIGN_OR_RETURN(*literal, numbers.AreIntegers()
                                       ? Tensor::Of(shape, std::move(numbers.integers))
                                       : Tensor::Of(shape, std::move(numbers.floats)));
   return absl::OkStatus();

@@ -12,14 +12,13 @@
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/reduce/emit.h"
-#include "plait/ops/reduce/reduce.h"
 #include "plait/ops/source/source.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-enum Input : uint8_t { kImage, kText, kScale, kRowLse, kColumnLse, kWeights };
+enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kWeights };
 
 constexpr int kPair = 0;  // The label of the batch axis.
 
@@ -62,7 +61,7 @@ Round Circulate(Ring& ring, const std::vector<Round>& chunks,
   PlanBuilder& plan = ring[0].plan();
   const int size = Count(ring);
   const auto advance = [&](std::vector<Round> parts, int step) {
-    if (step >= size - 1) return chunks;
+    if (step >= size - 1) return chunks;  // An owner still has its chunk.
     for (Round& part : parts) part = RingShift(plan, part);
     return parts;
   };
@@ -94,7 +93,7 @@ Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(
 class ClipLossGrad final : public Cloneable<ClipLossGrad> {
  public:
   OperatorInfo info() const override {
-    return {"clip_loss_grad", "image, text, scale, row_lse, column_lse, weights"};
+    return {"clip_loss_grad", "image, text, scale, row_folds, column_folds, weights"};
   }
   int OutputCount(int /*inputs*/) const override { return 3; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
@@ -103,8 +102,10 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
 
   absl::StatusOr<Placed> Place(const Placing& node) const override {
     const Labels features = {kPair, kWhole};
+    const Labels folds = {kWhole, kPair};
     return node.Follow(
-        {{features, features, {}, {kPair}, {kPair}, {kPair}}, {features, features, {}}});
+        {{features, features, {}, folds, folds, Labels(node.in[kWeights].rank(), kPair)},
+         {features, features, {}}});
   }
 
   void Lower(Lowering& node) const override {
@@ -121,19 +122,20 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
       return Filled(p, {p.needed(of) ? rows : 0, width}, 0);
     };
     const Round scale = Each(ring, ScaleAt);
-    const Round row_lse = dense(kRowLse);
-    const Round weights = dense(kWeights);
+    const Round row_folds = dense(kRowFolds);
+    const Round weights =
+        Each(ring, [&](Piece& p) { return plan.Dense(p.input(kWeights).Broadcast({PairsAt(p)})); });
     const Round text = Each(ring, [](Piece& p) { return p.input(kText); });
     const Round dimage = Each(ring, [&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
     const Round dscale = Each(ring, [&](Piece& p) { return zeros(kScale, p, PairsAt(p)); });
 
     const Round dtext = Circulate(
-        ring, {text, dense(kColumnLse), weights},
+        ring, {text, dense(kColumnFolds), weights},
         [&](Piece& p, int64_t rows) { return zeros(kText, p, rows); },
         [&](const Visit& at) {
           const int r = at.rank;
           plan.Launch(ClipGradKernel{at.own},
-                      {ring[r].input(kImage), at.chunk[0], scale[r], row_lse[r], weights[r],
+                      {ring[r].input(kImage), at.chunk[0], scale[r], row_folds[r], weights[r],
                        at.chunk[1], at.chunk[2], dimage[r], at.result, dscale[r]},
                       {dimage[r], at.result, dscale[r]});
         });
@@ -174,25 +176,23 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     if (scale.dtype != image.dtype && scale.dtype != DType::kF32) {
       return BadInput("scale is ", scale.dtype, " but must be f32 or, like image, ", image.dtype);
     }
-    const TensorType per_pair{DType::kF32, {image.shape[0]}};
-    return Types{averages() ? TensorType() : per_pair, per_pair, per_pair};
+    const TensorType folds{DType::kF32, {2, image.shape[0]}};
+    return Types{{DType::kF32, averages() ? Shape{} : Shape{image.shape[0]}}, folds, folds};
   }
 
   absl::StatusOr<Placed> Place(const Placing& node) const override {
     const Labels features = {kPair, kWhole};
+    const Labels folds = {kWhole, kPair};
     return node.Follow(
-        {{features, features, {}}, {averages() ? Labels{} : Labels{kPair}, {kPair}, {kPair}}});
+        {{features, features, {}}, {averages() ? Labels{} : Labels{kPair}, folds, folds}});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
-    const Var row_lse = node.outputs[1];
-    Var weights = node.grads[0];
-    if (averages()) {
-      weights = Spread(weights / ScalarLike(weights, static_cast<double>(TypeOf(row_lse).shape[0])),
-                       row_lse);
-    }
-    return ApplyAll(ClipLossGrad(), {node.inputs[kImage], node.inputs[kText], node.inputs[kScale],
-                                     row_lse, node.outputs[2], weights});
+    const Var dy = node.grads[0];
+    const auto pairs = static_cast<double>(TypeOf(node.inputs[kImage]).shape[0]);
+    return ApplyAll(ClipLossGrad(),
+                    {node.inputs[kImage], node.inputs[kText], node.inputs[kScale], node.outputs[1],
+                     node.outputs[2], averages() ? dy / ScalarLike(dy, pairs) : dy});
   }
 
   void Lower(Lowering& node) const override {
@@ -227,8 +227,9 @@ class ClipLoss final : public Cloneable<ClipLoss> {
       Piece& piece = ring[r];
       const Operand losses =
           averages() ? piece.Temporary(DType::kF32, {PairsAt(piece)}) : piece.NewOutput(0);
-      plan.Launch(ClipFinishKernel{}, {rows[r], columns[r], diagonal[r]},
-                  {losses, piece.NewOutput(1), piece.NewOutput(2)});
+      plan.Launch(ClipFinishKernel{}, {rows[r], columns[r], diagonal[r]}, {losses});
+      piece.SetOutput(rows[r], 1);
+      piece.SetOutput(columns[r], 2);
       if (!averages()) continue;
       const auto pairs = static_cast<double>(piece.whole_input(kImage)[0]);
       EmitReduction(plan, {Fold::kSum, pairs}, losses, AxisSet().set(), piece.NewOutput(0));

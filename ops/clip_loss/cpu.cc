@@ -56,28 +56,39 @@ void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum
   });
 }
 
-// Those under 1e-20 are dropped: they would turn subnormal and slow the products a hundredfold.
-HWY_INLINE Vec Probability(Vec logit, Vec lse) {
-  const Vec exponent = hn::Sub(logit, lse);
+// exp(logit - largest). Under 1e-20 it is 0, or the products would slow down on subnormals.
+HWY_INLINE Vec Odds(Vec logit, Vec largest) {
+  const Vec exponent = hn::Sub(logit, largest);
   return hn::IfThenZeroElse(hn::Lt(exponent, Splat(-46)), BoundedExp(exponent));
 }
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
-// diagonal. Replaces a row of dot products by their gradients, and returns the row's dscale.
-double GradientRow(float* dots, int64_t count, int64_t diagonal, float scale, float row_lse,
-                   float row_weight, const float* column_lse, const float* column_weights) {
-  return SumOf(count, [=](int64_t j, auto lanes) PLAIT_SIMD {
-    const Vec dot = Read(dots + j, lanes);
-    const Vec logit = hn::Mul(dot, Splat(scale));
-    const Vec by_row = hn::Mul(Splat(row_weight), Probability(logit, Splat(row_lse)));
-    const Vec both = hn::MulAdd(Read(column_weights + j, lanes),
-                                Probability(logit, Read(column_lse + j, lanes)), by_row);
-    const Mask is_pair = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(diagonal - j)));
-    const Vec gradient =
-        hn::MulSub(both, Splat(0.5F), hn::IfThenElseZero(is_pair, Splat(row_weight)));
-    Write(hn::Mul(gradient, Splat(scale)), dots + j, lanes);
-    return Keep(hn::Mul(gradient, dot), hn::Zero(kFloats), lanes);
-  });
+// diagonal. Replaces the tile's dot products by their gradients, and adds each row's dscale.
+void DifferentiateTile(const LogitTile& tile, float scale, const Side& rows, const Side& columns,
+                       bool on_diagonal, float* dscale) {
+  float* column_factor = tile.spare;
+  for (int64_t j = 0; j < tile.columns; ++j)
+    column_factor[j] = columns.weights[j] / columns.sums[j];
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    float* dots = tile.dots + i * tile.stride;
+    const int64_t pair = on_diagonal ? tile.first_row + i - tile.first_column : -1;
+    const Vec row_max = Splat(rows.largest[i]);
+    const Vec row_factor = Splat(rows.weights[i] / rows.sums[i]);
+    const Vec weight = Splat(rows.weights[i]);
+    const double along =
+        SumOf(tile.columns, [=, column_max = columns.largest](int64_t j, auto lanes) PLAIT_SIMD {
+          const Vec dot = Read(dots + j, lanes);
+          const Vec logit = hn::Mul(dot, Splat(scale));
+          const Vec by_column =
+              hn::Mul(Read(column_factor + j, lanes), Odds(logit, Read(column_max + j, lanes)));
+          const Vec both = hn::MulAdd(row_factor, Odds(logit, row_max), by_column);
+          const Mask is_pair = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(pair - j)));
+          const Vec gradient = hn::MulSub(both, Splat(0.5F), hn::IfThenElseZero(is_pair, weight));
+          Write(hn::Mul(gradient, Splat(scale)), dots + j, lanes);
+          return Keep(hn::Mul(gradient, dot), hn::Zero(kFloats), lanes);
+        });
+    if (dscale != nullptr) dscale[i] += static_cast<float>(along);
+  }
 }
 
 }  // namespace
@@ -90,7 +101,7 @@ namespace cpu {
 namespace {
 
 HWY_EXPORT(FoldTile);
-HWY_EXPORT(GradientRow);
+HWY_EXPORT(DifferentiateTile);
 
 void Fold(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns,
           bool on_diagonal) {
@@ -106,15 +117,17 @@ void Fold(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns
   }
 }
 
-void Differentiate(const Call& call, const LogitTile& tile, bool on_diagonal, bool wants_dscale) {
-  for (int64_t i = 0; i < tile.rows; ++i) {
-    const int64_t row = tile.first_row + i;
-    const double dscale = HWY_DYNAMIC_DISPATCH(GradientRow)(
-        tile.dots + i * tile.stride, tile.columns, on_diagonal ? row - tile.first_column : -1,
-        *call.input<float>(2), call.input<float>(3)[row], call.input<float>(4)[row],
-        call.input<float>(5) + tile.first_column, call.input<float>(6) + tile.first_column);
-    if (wants_dscale) call.output<float>(2)[row] += static_cast<float>(dscale);
-  }
+void Differentiate(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns,
+                   bool on_diagonal, bool wants_dscale) {
+  using K = ClipGradKernel;
+  const auto side = [&](K::Input fold, K::Input weights, int64_t first, int64_t count) {
+    return Side{call.input<float>(fold) + first, call.input<float>(fold) + count + first,
+                call.input<float>(weights) + first};
+  };
+  HWY_DYNAMIC_DISPATCH(DifferentiateTile)(
+      tile, *call.input<float>(K::kScale), side(K::kRows, K::kRowWeights, tile.first_row, rows),
+      side(K::kColumns, K::kColumnWeights, tile.first_column, columns), on_diagonal,
+      wants_dscale ? call.output<float>(2) + tile.first_row : nullptr);
 }
 
 }  // namespace
@@ -144,7 +157,6 @@ Routine ClipFinishKernel::ForCpu(const Signature& signature) {
       for (const int side : {0, 1}) {
         const double largest = call.input<float>(side)[i];
         const double log_sum = std::log(double{call.input<float>(side)[count + i]});
-        call.output<float>(1 + side)[i] = static_cast<float>(largest + log_sum);
         loss += largest - call.input<float>(2)[i] + log_sum;
       }
       call.output<float>(0)[i] = static_cast<float>(loss / 2);
@@ -159,9 +171,11 @@ int64_t ClipGradKernel::ScratchBytes(const Signature& signature) {
 absl::StatusOr<Routine> ClipGradKernel::ForCpu(const Signature& signature) const {
   ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
                         LogitTiles::Create(signature, LogitTiles::kBackward));
-  return [*this, tiles, wants_dscale = signature.outputs[2].size() > 0](const Call& call) {
+  return [*this, tiles, rows = signature.inputs[kImage].shape[0],
+          columns = signature.inputs[kText].shape[0],
+          wants_dscale = signature.outputs[2].size() > 0](const Call& call) {
     tiles.ForEach(call, [&](const LogitTile& tile) {
-      cpu::Differentiate(call, tile, on_diagonal, wants_dscale);
+      cpu::Differentiate(call, tile, rows, columns, on_diagonal, wants_dscale);
     });
   };
 }

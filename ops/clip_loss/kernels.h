@@ -7,7 +7,7 @@
 namespace plait::internal {
 
 // Folds the block into running log-sum-exps, each held as [2, count]: the largest logit so far,
-// then the sum of exp(logit - largest).
+// then the sum of exp(logit - largest). Kept apart, the two stay exact for logits of any size.
 //
 // image, text, scale, rows, columns -> rows, columns, diagonal. `diagonal` is [M] for the block
 // that holds the pairs' own logits, and otherwise empty.
@@ -17,18 +17,18 @@ struct ClipFoldKernel {
   static absl::StatusOr<Routine> ForCpu(const Signature& signature);
 };
 
-// rows, columns, diagonal -> each pair's loss, row log-sum-exps, column log-sum-exps
+// rows, columns, diagonal -> each pair's loss
 struct ClipFinishKernel {
   static std::string_view name() { return "clip_finish"; }
   static Routine ForCpu(const Signature& signature);
 };
 
-// Recomputes the block and adds its part to each gradient that is not empty. A pair's weight is
-// the gradient of its loss, and dscale is kept by row.
-//
-// image, text, scale, row lse, row weights, column lse, column weights, and the three outputs
-// -> dimage [M, D], dtext [N, D], dscale [M]
+// Recomputes the block and adds its part to each of dimage [M, D], dtext [N, D] and dscale [M] that
+// is not empty. They are its outputs, and its last inputs too.
 struct ClipGradKernel {
+  // A pair's weight is the gradient of its loss.
+  enum Input : uint8_t { kImage, kText, kScale, kRows, kRowWeights, kColumns, kColumnWeights };
+
   bool on_diagonal;
 
   static std::string_view name() { return "clip_grad"; }

@@ -20,6 +20,13 @@ struct LogitTile {
   float* spare;  // Two more rows of `stride`, for the visitor's own use.
 };
 
+// What the backward pass knows of a tile's rows, or of its columns.
+struct Side {
+  const float* largest;
+  const float* sums;
+  const float* weights;
+};
+
 // Takes image and text from a call's first two inputs. For the backward pass, it adds the
 // products of the tile that the visitor leaves to the first two outputs, dimage and dtext.
 class LogitTiles {

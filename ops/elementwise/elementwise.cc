@@ -22,14 +22,20 @@ struct Terms {
 
 enum Takes : uint8_t { kAnything, kNumbers, kFloats };
 
+enum Trait : uint8_t {
+  kPlain,
+  kLinear,
+  kGivesBool,
+  kChained,  // Its derivative takes several steps, which must not be rounded to a half type.
+};
+
 // The derivative gives gradients of the output's shape, which are then summed over what was
 // broadcast.
 struct Function {
   OperatorInfo info;
   Takes takes;
   Gradients (*derivative)(const Terms&) = nullptr;
-  bool linear = false;
-  bool gives_bool = false;
+  Trait trait = kPlain;
 };
 
 Var Build(std::string_view name, std::initializer_list<Arg> inputs);
@@ -43,31 +49,31 @@ Gradients ToWinner(const Terms& t, Var a_loses, Var b_loses) {
 // clang-format off
 #define PLAIT_DERIVATIVE(...) [](const Terms& t) { return Gradients{__VA_ARGS__}; }
 constexpr std::array<Function, 26> kFunctions = {{
-    {{"add", "a, b", "a + b."}, kAnything, PLAIT_DERIVATIVE(t.dy, t.dy), /*linear=*/true},
-    {{"sub", "a, b", "a - b."}, kNumbers, PLAIT_DERIVATIVE(t.dy, -t.dy), /*linear=*/true},
-    {{"neg", "x", "-x."}, kNumbers, PLAIT_DERIVATIVE(-t.dy), /*linear=*/true},
+    {{"add", "a, b", "a + b."}, kAnything, PLAIT_DERIVATIVE(t.dy, t.dy), kLinear},
+    {{"sub", "a, b", "a - b."}, kNumbers, PLAIT_DERIVATIVE(t.dy, -t.dy), kLinear},
+    {{"neg", "x", "-x."}, kNumbers, PLAIT_DERIVATIVE(-t.dy), kLinear},
     {{"mul", "a, b", "a * b."}, kAnything, PLAIT_DERIVATIVE(t.dy * t.b, t.dy * t.a)},
-    {{"div", "a, b", "a / b."}, kFloats, PLAIT_DERIVATIVE(t.dy / t.b, -(t.dy / t.b * t.y))},
+    {{"div", "a, b", "a / b."}, kFloats, PLAIT_DERIVATIVE(t.dy / t.b, -(t.dy / t.b * t.y)), kChained},
     {{"maximum", "a, b", "The larger, or NaN if either is."}, kAnything,
      PLAIT_DERIVATIVE(ToWinner(t, less(t.a, t.b), less(t.b, t.a)))},
     {{"minimum", "a, b", "The smaller, or NaN if either is."}, kAnything,
      PLAIT_DERIVATIVE(ToWinner(t, less(t.b, t.a), less(t.a, t.b)))},
-    {.info = {"equal", "a, b", "a == b, as bool."}, .takes = kAnything, .gives_bool = true},
-    {.info = {"less", "a, b", "a < b, as bool."}, .takes = kAnything, .gives_bool = true},
-    {.info = {"not", "x", "x == 0, as bool."}, .takes = kAnything, .gives_bool = true},
+    {.info = {"equal", "a, b", "a == b, as bool."}, .takes = kAnything, .trait = kGivesBool},
+    {.info = {"less", "a, b", "a < b, as bool."}, .takes = kAnything, .trait = kGivesBool},
+    {.info = {"not", "x", "x == 0, as bool."}, .takes = kAnything, .trait = kGivesBool},
     {{"where", "condition, a, b", "a where the condition is nonzero, else b."}, kAnything,
      PLAIT_DERIVATIVE(Var(), where(t.a, t.dy, t.number(0)), where(t.a, t.number(0), t.dy))},
     {{"exp", "x", "e to the power x."}, kFloats, PLAIT_DERIVATIVE(t.dy * t.y)},
     {{"log", "x", "The natural logarithm."}, kFloats, PLAIT_DERIVATIVE(t.dy / t.a)},
-    {{"sqrt", "x", "The square root."}, kFloats, PLAIT_DERIVATIVE(t.dy / (t.y + t.y))},
+    {{"sqrt", "x", "The square root."}, kFloats, PLAIT_DERIVATIVE(t.dy / (t.y + t.y)), kChained},
     {{"rsqrt", "x", "1 / sqrt(x)."}, kFloats,
-     PLAIT_DERIVATIVE(t.dy * t.number(-0.5) * t.y * t.y * t.y)},
-    {{"sin", "x", "The sine."}, kFloats, PLAIT_DERIVATIVE(t.dy * cos(t.a))},
-    {{"cos", "x", "The cosine."}, kFloats, PLAIT_DERIVATIVE(-(t.dy * sin(t.a)))},
+     PLAIT_DERIVATIVE(t.dy * t.number(-0.5) * t.y * t.y * t.y), kChained},
+    {{"sin", "x", "The sine."}, kFloats, PLAIT_DERIVATIVE(t.dy * cos(t.a)), kChained},
+    {{"cos", "x", "The cosine."}, kFloats, PLAIT_DERIVATIVE(-(t.dy * sin(t.a))), kChained},
     {{"tanh", "x", "The hyperbolic tangent."}, kFloats,
-     PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * (t.number(1) + t.y))},
+     PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * (t.number(1) + t.y)), kChained},
     {{"sigmoid", "x", "1 / (1 + exp(-x))."}, kFloats,
-     PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * t.y)},
+     PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * t.y), kChained},
     {{"relu", "x", "maximum(x, 0), with a gradient of 0 at 0."}, kNumbers,
      PLAIT_DERIVATIVE(where(equal(t.y, t.number(0)), t.number(0), t.dy))},
     {{"silu", "x", "x * sigmoid(x)."}, kFloats, PLAIT_DERIVATIVE(Build("silu_grad", {t.a, t.dy}))},
@@ -128,21 +134,25 @@ class Elementwise final : public Cloneable<Elementwise> {
     for (int i = 1; i <= last; ++i) {
       ABSL_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, in[i].shape));
     }
-    return Types{{function_->gives_bool ? DType::kBool : dtype, shape}};
+    return Types{{function_->trait == kGivesBool ? DType::kBool : dtype, shape}};
   }
 
   absl::StatusOr<Placed> Place(const Placing& node) const override {
-    return node.Elementwise(function_->linear);
+    return node.Elementwise(function_->trait == kLinear);
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     if (chosen().derivative == nullptr) return Operator::Gradient(node);
+    const DType dtype = TypeOf(node.outputs[0]).dtype;
+    const bool widen = IsHalf(dtype) && chosen().trait == kChained;
+    const auto term = [&](const Var& var) { return widen ? cast(var, DType::kF32) : var; };
     std::array<Var, 3> in;
-    std::ranges::copy(node.inputs, in.begin());
+    std::ranges::transform(node.inputs, in.begin(), term);
     Gradients gradients =
-        chosen().derivative({in[0], in[1], in[2], node.outputs[0], node.grads[0]});
+        chosen().derivative({in[0], in[1], in[2], term(node.outputs[0]), term(node.grads[0])});
     for (int i = 0; i < Count(gradients); ++i) {
       if (gradients[i]) gradients[i] = Unbroadcast(gradients[i], TypeOf(in[i]).shape);
+      if (widen) gradients[i] = cast(gradients[i], dtype);
     }
     return gradients;
   }

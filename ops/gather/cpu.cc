@@ -40,11 +40,14 @@ Routine GatherKernel::ForCpu(const Signature& signature) const {
                        for (int64_t i = begin; i < end; ++i) {
                          const int64_t row = RowOf(*this, call.input<int64_t>(1)[i % count]);
                          std::byte* to = call.output(0) + i * inner * to_width;
-                         if (row < 0 || row >= rows) {
-                           std::memset(to, 0, inner * to_width);
-                         } else {
+                         if (row >= 0 && row < rows) {
                            convert(call.input(0) + (i / count * rows + row) * inner * from_width,
                                    from_width, to, to_width, inner);
+                         } else if (result.dtype == DType::kF32) {
+                           std::fill_n(reinterpret_cast<float*>(to), inner,
+                                       -0.0F);  // Adding it keeps a zero's sign.
+                         } else {
+                           std::memset(to, 0, inner * to_width);
                          }
                        }
                      });

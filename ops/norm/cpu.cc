@@ -33,8 +33,13 @@ struct Forward {
     const float* beta = kernel.centered ? call.input<float>(2) : nullptr;
     Vec mean = hn::Zero(kFloats);
     if (kernel.centered) {
+      // Measured from the first element, a large offset costs no accuracy and a constant row is
+      // exact.
+      const Vec origin = Splat(width == 0 ? 0 : hn::GetLane(Read(x, FirstLanes{1})));
       const double exact =
-          MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD { return Read(x + i, lanes); });
+          hn::GetLane(origin) + MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
+            return Keep(hn::Sub(Read(x + i, lanes), origin), hn::Zero(kFloats), lanes);
+          });
       mean = Splat(call.output<float>(2)[row] = static_cast<float>(exact));
     }
     const double variance = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {

@@ -53,8 +53,14 @@ class Reshape final : public Cloneable<Reshape> {
         break;
       } else {
         rule.inputs[0][i] = rule.outputs[0][j] = label++;
-        for (int64_t have = x.shape[i++], want = to[j++]; have != want;) {
-          have < want ? have *= x.shape[i++] : want *= to[j++];
+        int64_t run_in = x.shape[i++];
+        int64_t run_out = to[j++];
+        while (run_in != run_out) {
+          if (run_in < run_out) {
+            run_in *= x.shape[i++];
+          } else {
+            run_out *= to[j++];
+          }
         }
       }
     }

@@ -46,6 +46,24 @@ TEST_CASE("every all-gather schedule works for any count, with 4 bytes and with 
   }
 }
 
+TEST_CASE("an all-reduce gives every position the sum, in few copies") {
+  for (const int64_t places : {2, 7, 11, 12, 26, 128}) {
+    Graph graph({{"w", places}});
+    const Var total = redistribute(
+        sum(graph.Input("x", DType::kF32, {places, 150}, {{"w", Shard{0}}}), {{0}}), {});
+    graph.Output("total", total);
+    const PlanReport plan = Ok(Explain(graph));
+    CHECK(plan.moved_bytes == 2 * (places - 1) * 150 * 4);
+    CHECK(plan.copies <= 32 * places);
+    for (int64_t place = 0; place < places; ++place)
+      graph.Output(std::to_string(place), copy(total, place));
+    const Array x = Array::Tabulate({places, 150}, [](const Index& i) { return i[0] * i[1]; });
+    const Array want =
+        Array::Tabulate({150}, [&](const Index& i) { return i[0] * (places * (places - 1) >> 1); });
+    for (const auto& [name, got] : RunOnce(graph, {{"x", x.ToTensor()}})) CheckClose(got, want, 0);
+  }
+}
+
 TEST_CASE("doubling takes the logarithm of the count in rounds") {
   for (const auto& [places, rounds] : {std::pair{2, 1}, {3, 2}, {8, 3}, {9, 4}, {100, 7}}) {
     const std::string plan =

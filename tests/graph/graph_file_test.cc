@@ -57,6 +57,12 @@ TEST_CASE("comments, remarks, byte-order marks and line endings change nothing")
   CHECK(Ok(FormatGraph(Ok(ParseGraph(utf16)))) == Ok(FormatGraph(Ok(ParseGraph(remarked)))));
 }
 
+TEST_CASE("a long integer stays exact beside a float") {
+  const Graph graph = Ok(ParseGraph(R"({"plait": 1, "outputs": ["y"], "nodes": [
+      {"op": "constant", "out": ["y"], "value": [9007199254740993, 1.0, true], "dtype": "i64"}]})"));
+  CHECK(Ok(RunOnce(graph).at("y").Values<int64_t>()) == Shape{9007199254740993, 1, 1});
+}
+
 absl::Status Fate(const std::string& text) {
   const absl::StatusOr<Graph> graph = ParseGraph(text);
   return graph.ok() ? Compile(*graph).status() : graph.status();
@@ -148,6 +154,7 @@ TEST_CASE("a bad node is refused with its name and the cause") {
   check(R"("op": "all_gather", "in": ["p", "p"])", {"2 outputs"});
   check(R"("op": "copy", "in": ["x"], "device": 7)", {"device 7"});
   check(R"("op": "constant", "value": [[1, 2], [3]])", {"a list of 2"});
+  check(R"("op": "constant", "value": 9223372036854775808, "dtype": "i64")", {"does not fit"});
   check(R"("op": "constant", "value": 300, "dtype": "u8")", {"300", "u8"});
   check(R"("op": "grad", "of": ["s"], "seed": ["x"], "wrt": ["v"])", {"seed", "[4, 3]"});
   check(R"("op": "grad", "of": ["dv"], "seed": ["v"], "wrt": ["v"])",

@@ -92,6 +92,44 @@ TEST_CASE("half partials are held in f32, so they may overflow and cancel") {
   CheckClose(Evaluate(graph, relu(total)), {{}, {992}}, 0);
 }
 
+TEST_CASE("a half gradient does not overflow on its way to a value that fits") {
+  Graph graph;
+  const auto half = [&](double value) { return Given(graph, {{}, {value}}, {}, DType::kF16); };
+  const Var b = half(0x1p-7);
+  const Var x = half(-2);
+  CheckClose(Evaluate(graph, grad({half(0x1p-14) / b}, {b}, {half(1024)})[0]), {{}, {-1024}}, 0);
+  const double y = -0.9638671875;  // tanh(-2), as the f16 that the gradient reads.
+  CheckClose(Evaluate(graph, grad({tanh(x)}, {x}, {half(40000)})[0]), {{}, {40000 * (1 - y * y)}},
+             1e-3);
+}
+
+TEST_CASE("layer_norm of a constant row is beta") {
+  ForEachInstructionSet([] {
+    Graph graph;
+    const Var x =
+        Given(graph,
+              Array::Tabulate({2, 768}, [](const Index& i) { return i[0] == 0 ? 1234.567 : 0.1; }));
+    const Var ones = Given(graph, Random({768}, 0, 1, 1));
+    CheckClose(Evaluate(graph, layer_norm(x, ones, ones, {1e-12})), Random({2, 768}, 0, 1, 1), 0);
+  });
+}
+
+TEST_CASE("the contrastive gradient is exact for huge logits") {
+  // Each image is nearest to the other pair's text, so every probability is 0 or 1.
+  Graph graph({{"w", 2}});
+  const Var image = Given(graph, {{2, 2}, {0.3, 1.1, 0.9, 0.2}}, ByRows());
+  const Var loss =
+      clip_loss(image, Given(graph, {{2, 2}, {1, 0, 0, 1}}, ByRows()), constant(graph, 1234567));
+  CheckClose(Evaluate(graph, grad(loss, {image})[0]),
+             {{2, 2}, {-617283.5, 617283.5, 617283.5, -617283.5}});
+}
+
+TEST_CASE("a partial zero keeps its sign") {
+  Graph graph({{"w", 2}});
+  const Var row = gather(Given(graph, {{2}, {-0.0, 1}}, ByRows()), constant(graph, 0, DType::kI64));
+  CheckClose(Evaluate(graph, constant(graph, 1) / row), {{}, {-kInf}});
+}
+
 TEST_CASE("ties share a gradient") {
   Graph graph({{"w", 2}});
   const Var x = Given(graph, {{4}, {3, 1, 3, 0}}, ByRows());

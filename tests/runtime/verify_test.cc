@@ -13,8 +13,7 @@ namespace {
 using internal::Instruction;
 using internal::Plan;
 
-// A ring, an all-to-all and an all-reduce on two comp nodes, where no wait can stand in for
-// another by way of a third.
+// A ring, an all-to-all and an all-reduce on two comp nodes.
 Plan SoundPlan() {
   Graph graph({{"dp", 2}});
   const Var image = tanh(graph.Input("image", DType::kF32, {9, 4}, {{"dp", Shard{0}}}));

@@ -97,6 +97,11 @@ class CommandLine(unittest.TestCase):
             ([*FED, "--devices", "gpu"], ["gpu", "cpu"]),
             ([*FED, "--threads", "0"], ["--threads"]),
             ([*FED, "--max-memory", "100"], ["100 B", "memory"]),
+            ([*FED, "--max-memory", "0.125KiB"], ["128 B", "memory"]),
+            ([*FED, "--max-memory", "3 apples"], ["1.5GiB"]),
+            ([*FED, "--weights", ""], ["empty"]),
+            ([*FED, "--trace", "out.safetensors"], ["both"]),
+            ([*FED, "--trace", "."], ["folder"]),
             ([*FED, "--trace", "nowhere/t.json"], ["nowhere"]),
             (["graph.json", "--random", "1"], ["--dim batch=N"]),
         ]:

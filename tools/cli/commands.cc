@@ -30,23 +30,36 @@ absl::StatusOr<BoundRun> Start(const Job& job) {
   return run;
 }
 
-// Finds a mistyped path before the work, not after it.
-absl::Status CheckFolderOf(const std::string& path) {
-  std::filesystem::path file(path);
-  const std::filesystem::path folder =
-      (file.has_filename() ? file : file.parent_path()).parent_path();
-  if (std::error_code error; folder.empty() || std::filesystem::is_directory(folder, error))
-    return absl::OkStatus();
-  return BadUsage(path, ": cannot write: there is no folder ", folder.string());
+bool IsSafetensors(const std::string& path) { return path.ends_with(".safetensors"); }
+
+absl::Status CheckDestination(const std::string& path, bool is_folder) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (fs::exists(path, error) && fs::is_directory(path, error) != is_folder) {
+    return BadUsage(path, is_folder
+                              ? " is a file; give a folder, or a name that ends in .safetensors"
+                              : " is a folder, not a file");
+  }
+  const fs::path named(path);
+  const fs::path parent = (named.has_filename() ? named : named.parent_path()).parent_path();
+  if (parent.empty() || fs::is_directory(parent, error)) return absl::OkStatus();
+  return BadUsage(path, ": cannot write: there is no folder ", parent.string());
 }
 
-absl::StatusOr<std::string> Run(const Options& options) {
+// Finds a mistyped path before the work, not after it.
+absl::Status CheckDestinations(const Options& options) {
   if (options.output.ends_with(".npy") || options.output.ends_with(".npz")) {
     return BadUsage("-o ", options.output,
                     ": give a .safetensors file, or a folder for .npy files");
   }
-  ABSL_RETURN_IF_ERROR(CheckFolderOf(options.output));
-  ABSL_RETURN_IF_ERROR(CheckFolderOf(options.trace));
+  if (!options.trace.empty() && options.trace == options.output)
+    return BadUsage("-o and --trace both name ", options.trace);
+  ABSL_RETURN_IF_ERROR(CheckDestination(options.output, !IsSafetensors(options.output)));
+  return CheckDestination(options.trace, /*is_folder=*/false);
+}
+
+absl::StatusOr<std::string> Run(const Options& options) {
+  ABSL_RETURN_IF_ERROR(CheckDestinations(options));
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
   Trace trace;
@@ -68,7 +81,7 @@ absl::StatusOr<std::string> Run(const Options& options) {
   // The outputs come last, so that no failure follows their replacement.
   if (!options.trace.empty()) ABSL_RETURN_IF_ERROR(trace.Save(options.trace));
   if (!options.output.empty()) {
-    const auto save = options.output.ends_with(".safetensors") ? SaveSafetensors : SaveNpyFolder;
+    const auto save = IsSafetensors(options.output) ? SaveSafetensors : SaveNpyFolder;
     ABSL_RETURN_IF_ERROR(save(options.output, outputs));
   }
   return Aligned(table);

@@ -41,9 +41,6 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
 
   job.random_seed_ = options.random_seed;
   if (const std::optional<uint64_t> seed = options.random_seed) {
-    job.settings_.missing_param = [seed = *seed](const Declaration& param) {
-      return RandomTensor(seed, param, {});
-    };
     // Weights that the graph names need not have been fetched; ones that were asked for must be.
     std::error_code error;
     if (options.weights.empty() && !job.graph_.weights().empty() &&
@@ -51,6 +48,12 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
       Warn(job.graph_.weights() + " does not exist, so the params are random");
       job.graph_.SetWeights("");
     }
+    job.settings_.missing_param = [seed = *seed,
+                                   weights = job.graph_.weights()](const Declaration& param) {
+      if (!weights.empty())
+        Warn(weights + " has no \"" + param.key + "\", so that param is random");
+      return RandomTensor(seed, param, {});
+    };
   }
   if (!options.mesh.empty()) job.WarnOfIdleAxes();
   return job;

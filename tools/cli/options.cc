@@ -1,8 +1,10 @@
 #include "plait/tools/cli/options.h"
 
+#include <cmath>
 #include <iostream>
 
 #include <CLI/CLI.hpp>
+#include <absl/strings/ascii.h>
 
 namespace plait::cli {
 namespace {
@@ -24,6 +26,25 @@ CLI::Validator Positive() {
           ""};
 }
 
+// An unset shell variable gives an empty path, which must not pass for no option at all.
+CLI::Validator NotEmpty() {
+  return {[](const std::string& text) { return text.empty() ? "the path is empty" : ""; }, ""};
+}
+
+// Turns "1.5GiB" into a number of bytes.
+std::string InBytes(const std::string& text) {
+  char* end = nullptr;
+  double bytes = std::strtod(text.c_str(), &end);
+  const std::string unit = absl::AsciiStrToUpper(absl::StripAsciiWhitespace(end));
+  const size_t power = unit.empty() ? 0 : std::string_view("KMGT").find(unit[0]) + 1;
+  const std::string suffix = unit.substr(power > 0 ? 1 : 0);
+  bytes *= std::pow(suffix == "B" ? 1000 : 1024, power);
+  if ((suffix.empty() || suffix == "B" || suffix == "IB") && bytes >= 1 && bytes < 0x1p63) {
+    return std::to_string(static_cast<int64_t>(bytes));
+  }
+  throw CLI::ValidationError("expected a size such as 4096, 800MB or 1.5GiB, not " + text);
+}
+
 // Each use of the option takes one value, so that GRAPH may follow it.
 CLI::Option* AddRepeatable(CLI::App& app, const std::string& name, std::vector<std::string>& values,
                            const std::string& form, const std::string& help) {
@@ -38,6 +59,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       command, "-i,--input", options.inputs, "[NAME=]FILE",
       "Feed inputs by name from a .safetensors file, or one from a .npy file; repeatable");
   command.add_option("--weights", options.weights, "Use these weights instead of the graph's")
+      ->check(NotEmpty())
       ->option_text("FILE");
   command
       .add_option("--random", options.random_seed,
@@ -65,8 +87,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
   command
       .add_option("--max-memory", options.max_memory,
                   "Refuse a run that needs more on a device, such as 512MiB (default: all it has)")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
-      ->check(Positive())
+      ->transform(InBytes)
       ->option_text("BYTES");
   return command;
 }
@@ -82,8 +103,10 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
   run.add_option("-o,--output", options.output,
                  "Save the outputs to a .safetensors file, or as .npy files in a folder")
+      ->check(NotEmpty())
       ->option_text("OUT");
   run.add_option("--trace", options.trace, "Save a timeline that Perfetto opens")
+      ->check(NotEmpty())
       ->option_text("FILE");
 
   CLI::App& bench = AddGraphCommand(
