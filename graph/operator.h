@@ -102,6 +102,7 @@ std::vector<Var> ApplyAll(const Operator& op, std::initializer_list<Arg> inputs)
 
 // Checks for shape rules. `role` is what the operator calls the input.
 absl::Status RequireFloat(std::string_view role, const TensorType& type);
+absl::Status RequireIntegers(std::string_view role, const TensorType& type);
 absl::Status RequireSameType(const VarNodes& in, int first, int second);
 
 }  // namespace plait::internal

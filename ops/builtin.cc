@@ -5,9 +5,10 @@ namespace plait::internal {
 const Registry& BuiltinOperators() {
   static const Registry kRegistry = [] {
     Registry registry;
-    for (const auto add : {RegisterClipLoss, RegisterElementwise, RegisterGather, RegisterMatMul,
-                           RegisterNorms, RegisterReductions, RegisterShapeOperators,
-                           RegisterSoftmax, RegisterSources, RegisterTransfers}) {
+    for (const auto add :
+         {RegisterClipLoss, RegisterCrossEntropy, RegisterElementwise, RegisterGather,
+          RegisterMatMul, RegisterNorms, RegisterReductions, RegisterShapeOperators,
+          RegisterSoftmax, RegisterSources, RegisterTransfers}) {
       add(registry);
     }
     return registry;

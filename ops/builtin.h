@@ -10,6 +10,7 @@ const Registry& BuiltinOperators();
 // One for each folder. They are called from a list, since a static library would drop
 // operators that registered themselves.
 void RegisterClipLoss(Registry& registry);
+void RegisterCrossEntropy(Registry& registry);
 void RegisterElementwise(Registry& registry);
 void RegisterGather(Registry& registry);
 void RegisterMatMul(Registry& registry);

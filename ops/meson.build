@@ -2,6 +2,7 @@ layer_sources = files(
   'builtin.cc',
   'clip_loss/clip_loss.cc',
   'clip_loss/tiles.cc',
+  'cross_entropy/cross_entropy.cc',
   'elementwise/elementwise.cc',
   'gather/cpu.cc',
   'gather/gather.cc',
@@ -22,6 +23,7 @@ layer_sources = files(
 
 simd_sources += files(
   'clip_loss/cpu.cc',
+  'cross_entropy/cpu.cc',
   'elementwise/cpu.cc',
   'norm/cpu.cc',
   'reduce/cpu.cc',

@@ -1,6 +1,5 @@
 #include "plait/ops/clip_loss/clip_loss.h"
 
-#include <array>
 #include <limits>
 #include <map>
 
@@ -159,8 +158,7 @@ class ClipLoss final : public Cloneable<ClipLoss> {
             "The symmetric cross-entropy of scale * image text^T against its diagonal.", 2};
   }
   Attributes attributes() override {
-    static constexpr std::array<std::string_view, 2> kReductions = {"mean", "none"};
-    return {{"reduction", Choice(&options_.reduction, kReductions)}};
+    return {{"reduction", Choice(&options_.reduction, kLossReductions)}};
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {

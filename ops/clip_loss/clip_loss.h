@@ -2,10 +2,9 @@
 #pragma once
 
 #include "plait/graph/graph.h"
+#include "plait/ops/loss_reduction.h"
 
 namespace plait {
-
-enum class LossReduction : uint8_t { kMean, kNone };
 
 struct ClipLossOptions {
   LossReduction reduction = LossReduction::kMean;

@@ -83,9 +83,7 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     ABSL_ASSIGN_OR_RETURN(const int axis, ResolveAxis(options.axis, in[0].rank()));
-    if (IsFloat(in[1].dtype) || in[1].dtype == DType::kBool) {
-      return BadInput("the ids are ", in[1].dtype, " but must be i64, i32 or u8");
-    }
+    ABSL_RETURN_IF_ERROR(RequireIntegers("ids", in[1]));
     return Types{{in[0].dtype, Splice(in[0].shape, axis, in[1].shape)}};
   }
 

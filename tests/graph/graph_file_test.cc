@@ -144,6 +144,7 @@ TEST_CASE("a bad node is refused with its name and the cause") {
   check(R"("op": "rms_norm", "in": ["x", "v"])", {"gamma", "[4]", "3"});
   check(R"("op": "layer_norm", "in": ["x", "p", "i"])", {"beta", "i32"});
   check(R"("op": "clip_loss", "in": ["x", "x", "v"])", {"scale", "[4]"});
+  check(R"("op": "cross_entropy", "in": ["x", "i"])", {"[4, 3]", "[3]"});
   check(R"("op": "reshape", "in": ["x"], "shape": [5, -1])", {"12 elements"});
   check(R"("op": "reshape", "in": ["x"], "shape": [-1, -1])", {"more than one"});
   check(R"("op": "transpose", "in": ["x"], "perm": [0, 0])", {"[0, 0]"});

@@ -55,6 +55,31 @@ TEST_CASE("the contrastive loss needs memory linear in the batch") {
   CHECK(Ok(Explain(graph, {.threads = 2})).workspace_bytes <= 64 << 20);
 }
 
+TEST_CASE("cross_entropy leaves out ignored rows, whatever they hold, and refuses bad labels") {
+  for (const int64_t split : {0, 1}) {
+    Graph graph({{"w", 3}});
+    const Var logits =
+        Given(graph, {{3, 2}, {kNaN, 0, 0, std::log(3), -kInf, 5}}, {{"w", Shard{split}}});
+    const auto loss = [&](std::vector<double> labels) {
+      return cross_entropy(logits, Given(graph, {{3}, std::move(labels)}, {}, DType::kI64));
+    };
+    CheckClose(Evaluate(graph, loss({-100, 0, 1})), {{}, {std::log(4) / 2}});
+    CheckClose(Evaluate(graph, grad(loss({-100, 0, 1}), {logits})[0]),
+               {{3, 2}, {0, 0, -0.375, 0.375, 0, 0}});
+    CheckClose(Evaluate(graph, loss({-100, -100, -100})), {{}, {0}}, 0);
+    graph.Output("bad", loss({-100, 2, 0}));
+    CheckError(Ok(Compile(graph)).Run({}).status(), {"bad (cross_entropy", "label 2"});
+  }
+}
+
+TEST_CASE("cross_entropy does not gather sharded classes") {
+  Graph graph({{"w", 2}});
+  const Var logits = graph.Input("logits", DType::kBF16, {10, 50000}, {{"w", Shard{1}}});
+  graph.Output("gradient",
+               grad(cross_entropy(logits, graph.Input("labels", DType::kI64, {10})), {logits})[0]);
+  CHECK(Ok(Explain(graph)).moved_bytes == int64_t{2} * 10 * 3 * 4);
+}
+
 TEST_CASE("a mean is over the whole count, not of local means") {
   Graph graph({{"w", 2}});
   const Var x = Given(graph, {{3, 4}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}}, ByRows());

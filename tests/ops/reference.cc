@@ -126,6 +126,14 @@ Array ClipLoss(const Array& image, const Array& text, const Array& scale) {
   });
 }
 
+Array CrossEntropy(const Array& logits, const Array& labels) {
+  const Array totals = LogSumExpOfRows(logits);
+  return Array::Tabulate(labels.shape, [&](Index index) {
+    index.push_back(static_cast<int64_t>(labels[index]));
+    return totals[index] - logits[index];
+  });
+}
+
 Array Transpose(const Array& x, const std::vector<int>& perm) {
   Shape shape;
   for (const int axis : perm) shape.push_back(x.shape[axis]);

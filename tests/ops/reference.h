@@ -27,6 +27,9 @@ Array LayerNorm(const Array& x, const Array& gamma, const Array& beta, double ep
 // The loss of each pair.
 Array ClipLoss(const Array& image, const Array& text, const Array& scale);
 
+// The loss of each row.
+Array CrossEntropy(const Array& logits, const Array& labels);
+
 Array Transpose(const Array& x, const std::vector<int>& perm);
 Array Slice(const Array& x, int axis, int64_t begin, int64_t end);
 Array Concat(const Arrays& parts, int axis);

@@ -16,6 +16,7 @@
 #include "plait/graph/session/report.h"
 #include "plait/graph/session/session.h"
 #include "plait/ops/clip_loss/clip_loss.h"
+#include "plait/ops/cross_entropy/cross_entropy.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/gather/gather.h"
 #include "plait/ops/matmul/matmul.h"

@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <cmath>
+
+#include "plait/ops/cross_entropy/cross_entropy.h"
+#include "plait/ops/cross_entropy/kernels.h"
+#include "plait/runtime/cpu/rows.h"
+#include "plait/runtime/status.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "plait/ops/cross_entropy/cpu.cc"
+#include <hwy/foreach_target.h>
+
+#include "plait/runtime/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::internal::cpu::HWY_NAMESPACE {
+namespace {
+
+// `labelled` is the label's index in this piece of the row, which may not have it.
+template <class T>
+RowFold FoldLogits(const Rows& rows, const T* logits, int64_t labelled) {
+  Vec largest = Splat(std::numeric_limits<float>::lowest());
+  ForEachVector(0, rows.length(), [&](int64_t i, auto lanes) PLAIT_SIMD {
+    largest = hn::Max(largest, Keep(Read(logits + i, lanes), largest, lanes));
+  });
+  largest = hn::MaxOfLanes(kFloats, largest);
+  const double sum = SumOf(rows.length(), [=, ahead = rows.look_ahead(0)](int64_t i,
+                                                                          auto lanes) PLAIT_SIMD {
+    PrefetchAt(logits + i, ahead);
+    return Keep(BoundedExp(hn::Sub(Read(logits + i, lanes), largest)), hn::Zero(kFloats), lanes);
+  });
+  const bool here = labelled >= 0 && labelled < rows.length();
+  return {hn::GetLane(largest), static_cast<float>(sum),
+          here ? hn::GetLane(Read(logits + labelled, FirstLanes{1})) : 0};
+}
+
+// weight * (softmax - 1 at the label).
+template <class T>
+void DifferentiateLogits(const Rows& rows, const T* logits, int64_t labelled, const RowFold& fold,
+                         float weight, T* gradient) {
+  const Vec largest = Splat(fold.largest);
+  const Vec share = Splat(1 / fold.sum);
+  Generate(gradient, rows.length(), rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
+    const Mask is_label = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(labelled - i)));
+    const Vec odds = BoundedExp(hn::Sub(Read(logits + i, lanes), largest));
+    return hn::Mul(Splat(weight), hn::MulSub(odds, share, hn::IfThenElseZero(is_label, Splat(1))));
+  });
+}
+
+Routine PrepareFold(const ClassPiece& piece, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+    return [piece, rows = Rows(std::span(signature.inputs).first(1))](const Call& call) {
+      rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+        const int64_t label = call.input<int64_t>(1)[row];
+        RowFold& fold = call.output<RowFold>(0)[row] = {};
+        if (label >= 0 && label < piece.classes) {
+          fold = FoldLogits(rows, At(call.input<T>(0), at[0]), label - piece.first_class);
+        } else if (label != kIgnoredLabel) {
+          call.Fail(BadInput("label ", label, " is not one of the ", piece.classes,
+                             " classes, nor ", kIgnoredLabel));
+        }
+      });
+    };
+  });
+}
+
+Routine PrepareGradient(const ClassPiece& piece, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+    return [piece, rows = Rows(std::span(signature.inputs).first(1))](const Call& call) {
+      rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+        const int64_t label = call.input<int64_t>(1)[row];
+        T* gradient = call.output<T>(0) + row * rows.length();
+        if (label == kIgnoredLabel) {
+          std::fill_n(gradient, rows.length(), T{});
+          return;
+        }
+        DifferentiateLogits(rows, At(call.input<T>(0), at[0]), label - piece.first_class,
+                            call.input<RowFold>(2)[row], call.input<float>(3)[row], gradient);
+      });
+    };
+  });
+}
+
+}  // namespace
+}  // namespace plait::internal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait::internal {
+
+PLAIT_DISPATCH_ROUTINE(CrossEntropyFoldKernel, PrepareFold)
+PLAIT_DISPATCH_ROUTINE(CrossEntropyGradKernel, PrepareGradient)
+
+Routine CrossEntropyFinishKernel::ForCpu(const Signature& signature) {
+  return [rows = signature.inputs[1].size(),
+          pieces = signature.inputs[0].shape.back() / RowFold::kValues](const Call& call) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const std::span parts(call.input<RowFold>(0) + row * pieces, pieces);
+      RowFold whole{std::ranges::max(parts, {}, &RowFold::largest).largest};
+      for (const RowFold& part : parts) {
+        whole.sum += part.sum * std::exp(part.largest - whole.largest);
+        whole.labelled += part.labelled;
+      }
+      const bool counts = call.input<int64_t>(1)[row] != kIgnoredLabel;
+      call.output<float>(0)[row] =
+          counts ? whole.largest - whole.labelled + std::log(whole.sum) : 0;
+      call.output<RowFold>(1)[row] = whole;
+      call.output<float>(2)[row] = counts ? 1 : 0;
+    }
+  };
+}
+
+}  // namespace plait::internal
+#endif

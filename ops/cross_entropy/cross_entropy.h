@@ -1,0 +1,20 @@
+// The cross-entropy of logits against class labels.
+#pragma once
+
+#include "plait/graph/graph.h"
+#include "plait/ops/loss_reduction.h"
+
+namespace plait {
+
+// A row with this label has no loss and no gradient, and is left out of the mean.
+inline constexpr int64_t kIgnoredLabel = -100;
+
+struct CrossEntropyOptions {
+  LossReduction reduction = LossReduction::kMean;
+};
+
+// For logits [..., C] and integer labels [...], in f32. The mean of no rows is 0. If C is sharded,
+// the positions exchange three numbers a row. A label outside C fails the run.
+Var cross_entropy(Arg logits, Arg labels, CrossEntropyOptions options = {});
+
+}  // namespace plait

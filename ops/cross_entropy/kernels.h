@@ -1,0 +1,42 @@
+// Logits have dense rows. Everything else is dense: labels of i64, dlogits like the logits, and
+// the rest f32.
+#pragma once
+
+#include "plait/runtime/kernel.h"
+
+namespace plait::internal {
+
+// This piece of the logits has the classes from `first_class` on, out of `classes`.
+struct ClassPiece {
+  int64_t first_class;
+  int64_t classes;
+};
+
+// What one piece knows of a row.
+struct RowFold {
+  static constexpr int64_t kValues = 3;
+
+  float largest;
+  float sum;       // Of exp(logit - largest).
+  float labelled;  // The label's logit, or 0 if another piece has it.
+};
+
+// logits, labels -> a RowFold for each row
+struct CrossEntropyFoldKernel : ClassPiece {
+  static std::string_view name() { return "cross_entropy_fold"; }
+  Routine ForCpu(const Signature& signature) const;
+};
+
+// each row's RowFold from every piece, labels -> losses, whole RowFolds, 1 for each row that counts
+struct CrossEntropyFinishKernel {
+  static std::string_view name() { return "cross_entropy_finish"; }
+  static Routine ForCpu(const Signature& signature);
+};
+
+// logits, labels, whole RowFolds, each row's upstream gradient -> dlogits
+struct CrossEntropyGradKernel : ClassPiece {
+  static std::string_view name() { return "cross_entropy_grad"; }
+  Routine ForCpu(const Signature& signature) const;
+};
+
+}  // namespace plait::internal
