@@ -31,8 +31,9 @@ class Gathering {
   }
 
   std::vector<Operand> Ring() && {
-    for (int held = 1; held < count_ && plan_.status().ok(); ++held)
+    for (int held = 1; held < count_ && plan_.status().ok(); ++held) {
       Round(held, /*distance=*/1, /*wanted=*/1);
+    }
     return std::move(wholes_);
   }
 

@@ -23,8 +23,9 @@ absl::StatusOr<Split> GivenSplit(const MeshAxis& axis, const Shard& shard, int64
   Split split{0, {0}};
   for (const int64_t size : shard.sizes) {
     if (size < 0) return BadInput(sizes, " include a negative one");
-    if (size % shard.unit != 0)
+    if (size % shard.unit != 0) {
       return BadInput(sizes, " are not multiples of the unit ", shard.unit);
+    }
     split.bounds.push_back(split.length() + std::min(size, length + 1));
   }
   if (split.length() != length) {
@@ -50,8 +51,9 @@ absl::StatusOr<Split> ResolveSplit(const Mesh& mesh, std::span<const Cut> cuts, 
     const MeshAxis& axis = mesh.axes()[cuts[i].mesh_axis];
     if (cuts[i].shard->sizes.empty()) {
       int64_t unit = 1;  // The blocks of the later cuts must stay whole too.
-      for (const Cut& later : cuts.subspan(i))
+      for (const Cut& later : cuts.subspan(i)) {
         unit = length == 0 ? 1 : std::lcm(unit, later.shard->unit);
+      }
       split = split.Subdivide(static_cast<int>(axis.size), unit);
     } else {
       ABSL_ASSIGN_OR_RETURN(split, GivenSplit(axis, *cuts[i].shard, length));
@@ -170,8 +172,9 @@ Placement Distribution::Describe(const Mesh& mesh) const {
     const std::string& name = mesh.axes()[mesh_axis].name;
     if (partial & Only(mesh_axis)) placement.axes[name] = Partial{};
     for (int axis = 0; axis < Count(splits); ++axis) {
-      if (splits[axis].over & Only(mesh_axis))
+      if (splits[axis].over & Only(mesh_axis)) {
         placement.axes[name] = DescribeSplit(mesh, splits[axis], axis);
+      }
     }
   }
   return placement;

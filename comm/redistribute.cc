@@ -45,8 +45,9 @@ class Fetching {
     Operand piece = plan_.New(position, storage, box.shape);
     for (const Block& block : blocks) {
       std::vector<Operand> terms(Contributes(position, block) ? mesh_.SizeOf(summed_) : 0);
-      for (int rank = 0; rank < Count(terms); ++rank)
+      for (int rank = 0; rank < Count(terms); ++rank) {
         terms[rank] = Source(mesh_.Peer(summed_, block.holder, rank), block.box);
+      }
       plan_.Sum(terms, piece.Slice(block.box.Within(box)));
     }
     return piece;
@@ -122,10 +123,12 @@ Pieces AllReduceGroups(PlanBuilder& plan, const Mesh& mesh, const Pieces& from,
   for (int first = 0; first < mesh.size(); ++first) {
     if (mesh.RankIn(group, first) != 0) continue;
     std::vector<Operand> terms(mesh.SizeOf(group));
-    for (int rank = 0; rank < Count(terms); ++rank)
+    for (int rank = 0; rank < Count(terms); ++rank) {
       terms[rank] = from.at[mesh.Peer(group, first, rank)];
-    for (Operand& sum : AllReduce(plan, terms, to.StorageOf(from.dtype)))
+    }
+    for (Operand& sum : AllReduce(plan, terms, to.StorageOf(from.dtype))) {
       result.at[plan.CompNodeOf(sum)] = sum;
+    }
   }
   return result;
 }

@@ -41,8 +41,9 @@ absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
                         ? "it has several vars"
                         : absl::StrCat(in.NameOf(0), " has shape ", ToString(in[0].shape)));
   }
-  if (seeds != 0 && seeds != of_count_)
+  if (seeds != 0 && seeds != of_count_) {
     return BadInput("of has ", of_count_, " vars but seed has ", seeds);
+  }
   for (int i = 0; i < seeds; ++i) {
     ABSL_RETURN_IF_ERROR(RequireSameType(in, i, first_seed + i));
     if (in[i].shape == in[first_seed + i].shape) continue;

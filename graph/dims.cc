@@ -20,8 +20,9 @@ absl::Status CheckDimNames(const Program& program, const DimSizes& sizes) {
   if (sizes.empty()) return absl::OkStatus();
   const std::set<std::string> names = DimNames(program);
   for (const auto& [name, size] : sizes) {
-    if (!names.contains(name))
+    if (!names.contains(name)) {
       return UnknownName("dim", name, std::vector<std::string_view>(names.begin(), names.end()));
+    }
     if (size < 0) return BadInput("dim \"", name, "\" cannot be ", size);
   }
   return absl::OkStatus();

@@ -73,11 +73,13 @@ class Solver {
     for (int axis = 0; axis < Count(splits); ++axis) {
       const int label = rule_.inputs[input][axis];
       Split split = splits[axis];
-      if (label == kWhole || split.over == 0 || split.over & used || cuts[label].over != 0)
+      if (label == kWhole || split.over == 0 || split.over & used || cuts[label].over != 0) {
         continue;
+      }
       const int64_t unit = UnitOf(label, split.length());
-      if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; }))
+      if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; })) {
         continue;
+      }
       for (int64_t& bound : split.bounds) bound /= unit;
       used |= split.over;
       cuts[label] = std::move(split);
@@ -144,8 +146,9 @@ absl::StatusOr<Placed> RunWhere(const Placing& node, int pinned_input, int devic
   }
   std::vector<Distribution> outputs;
   outputs.reserve(node.out.size());
-  for (int i = 0; i < node.out.size(); ++i)
+  for (int i = 0; i < node.out.size(); ++i) {
     outputs.push_back(Distribution::Pinned(node.out[i].shape, device));
+  }
   return node.AsTheyLie(std::move(outputs));
 }
 

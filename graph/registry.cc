@@ -26,8 +26,9 @@ void Registry::Add(const Operator& prototype) {
 }
 
 absl::StatusOr<std::unique_ptr<Operator>> Registry::Make(std::string_view name) const {
-  if (const auto found = prototypes_.find(name); found != prototypes_.end())
+  if (const auto found = prototypes_.find(name); found != prototypes_.end()) {
     return found->second->Clone();
+  }
   std::vector<std::string_view> names;
   names.reserve(prototypes_.size());
   for (const auto& [known, prototype] : prototypes_) names.push_back(known);

@@ -43,8 +43,9 @@ std::string Listing(const Plan& plan) {
           std::span(instruction.outputs).first(plan.SignatureOf(instruction).outputs.size());
       absl::StrAppend(&text, list(instruction.inputs), " -> ", list(results), "  # ",
                       plan.labels[instruction.label]);
-      if (instruction.exchange != kNone)
+      if (instruction.exchange != kNone) {
         absl::StrAppend(&text, ", exchange ", instruction.exchange);
+      }
     } else if (instruction.kind == Instruction::Kind::kWait) {
       absl::StrAppend(&text, "for ", instruction.count, " of @", instruction.peer);
     } else {

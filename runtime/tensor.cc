@@ -92,8 +92,9 @@ absl::StatusOr<Tensor> Tensor::To(DType dtype) const {
   if (dtype == this->dtype() && dense()) return *this;
   ABSL_ASSIGN_OR_RETURN(Tensor result, internal::Cast(*this, dtype));
   if (dtype != this->dtype() && !(IsFloat(dtype) && IsFloat(this->dtype()))) {
-    if (!IsFloat(this->dtype()))
+    if (!IsFloat(this->dtype())) {
       ABSL_RETURN_IF_ERROR(internal::CheckEqualAs<int64_t>(*this, result));
+    }
     ABSL_RETURN_IF_ERROR(internal::CheckEqualAs<double>(*this, result));
   }
   return result;

@@ -65,8 +65,10 @@ class Verifier {
     }
     for (int id = 0; id < Count(plan_.buffers); ++id) {
       const Buffer& buffer = plan_.buffers[id];
-      if (buffer.in_arena() || buffer.given || histories_[id].written == ElementCount(buffer.shape))
+      if (buffer.in_arena() || buffer.given ||
+          histories_[id].written == ElementCount(buffer.shape)) {
         continue;
+      }
       return absl::InternalError(
           absl::StrCat("unsound plan: output buffer b", id, " is not all written"));
     }
@@ -91,8 +93,9 @@ class Verifier {
   absl::Status Check(const Instruction& instruction) {
     if (instruction.kind == Instruction::Kind::kRecord) {
       records_[instruction.comp_node].push_back(now_);
-      if (instruction.count != Count(records_[instruction.comp_node]))
+      if (instruction.count != Count(records_[instruction.comp_node])) {
         return Fault("does not raise its event by one");
+      }
     } else if (instruction.kind == Instruction::Kind::kWait) {
       if (instruction.count < 1 || instruction.count > Count(records_[instruction.peer])) {
         return Fault("waits for an event that no earlier instruction records");
@@ -101,16 +104,19 @@ class Verifier {
       finished = std::max(finished, records_[instruction.peer][instruction.count - 1]);
     }
     finished_[instruction.comp_node][instruction.comp_node] = now_;
-    for (const Operand& input : instruction.inputs)
+    for (const Operand& input : instruction.inputs) {
       ABSL_RETURN_IF_ERROR(Touch(input, /*writes=*/false));
-    for (const Operand& output : instruction.outputs)
+    }
+    for (const Operand& output : instruction.outputs) {
       ABSL_RETURN_IF_ERROR(Touch(output, /*writes=*/true));
+    }
     // Only now, for an instruction's outputs must not take the bytes of its own inputs either.
     for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
       for (const Operand& operand : *operands) {
         const int evicted_by = histories_[operand.buffer].evicted_by;
-        if (evicted_by != kNone)
+        if (evicted_by != kNone) {
           return Fault("uses bytes that were given to another buffer at", evicted_by);
+        }
       }
     }
     return absl::OkStatus();
@@ -121,11 +127,13 @@ class Verifier {
     const Buffer& buffer = plan_.buffers[operand.buffer];
     const Instruction& instruction = plan_.instructions[now_];
     const int64_t elements = ElementCount(buffer.shape);
-    if (elements == 0 || buffer.bytes != elements * SizeOf(operand.dtype()))
+    if (elements == 0 || buffer.bytes != elements * SizeOf(operand.dtype())) {
       return Fault("mistakes a buffer's type");
+    }
     Box box = BoundingBox(operand.layout, buffer.shape);
-    if (SharedElements(box, Box::Whole(buffer.shape)) != ElementCount(box.shape))
+    if (SharedElements(box, Box::Whole(buffer.shape)) != ElementCount(box.shape)) {
       return Fault("leaves its buffer");
+    }
     const bool remote = buffer.comp_node != instruction.comp_node;
     if (remote && (writes || instruction.kind != Instruction::Kind::kCopy)) {
       return Fault("uses another comp node's memory other than as a copy's source");
@@ -175,8 +183,9 @@ class Verifier {
   absl::Status MoveIn(int id) {
     const Buffer& buffer = plan_.buffers[id];
     if (!buffer.in_arena()) return absl::OkStatus();
-    if (buffer.offset + buffer.bytes > plan_.arena_bytes[buffer.comp_node])
+    if (buffer.offset + buffer.bytes > plan_.arena_bytes[buffer.comp_node]) {
       return Fault("leaves its arena");
+    }
     std::map<int64_t, int>& tenants = tenants_[buffer.comp_node];
     auto tenant = tenants.upper_bound(buffer.offset);
     while (tenant != tenants.end() &&
@@ -195,8 +204,9 @@ class Verifier {
     const std::vector<int>& finished = finished_[plan_.instructions[now_].comp_node];
     for (const Access& access : earlier) {
       if (SharedElements(access.box, box) == 0) continue;
-      if (finished[plan_.instructions[access.instruction].comp_node] < access.instruction)
+      if (finished[plan_.instructions[access.instruction].comp_node] < access.instruction) {
         return Fault("races with", access.instruction);
+      }
     }
     return absl::OkStatus();
   }

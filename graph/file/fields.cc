@@ -196,8 +196,9 @@ std::vector<std::string> Fields::Names(std::string_view key, Attribute::Presence
 absl::Status Fields::Finish() const {
   if (!object_.is_object()) return status_;
   for (const auto& [key, value] : object_.get_ref<const Json::object_t&>()) {
-    if (!IsRemark(key) && std::ranges::find(asked_, key) == asked_.end())
+    if (!IsRemark(key) && std::ranges::find(asked_, key) == asked_.end()) {
       return UnknownName("key", key, asked_);
+    }
   }
   return status_;
 }

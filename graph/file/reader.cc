@@ -151,8 +151,9 @@ class Reader {
       ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(), Find(name));
     }
     const std::vector<Var> outputs = AddNode(std::move(op), inputs, {}, &graph_.program());
-    for (size_t i = 0; i < out.size(); ++i)
+    for (size_t i = 0; i < out.size(); ++i) {
       ABSL_RETURN_IF_ERROR(Define(out[i], outputs[i].Named(out[i])));
+    }
     return absl::OkStatus();
   }
 

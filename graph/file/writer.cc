@@ -52,8 +52,9 @@ class Writer {
     if (!dims.empty()) file.push_back(absl::StrCat(R"("dims": {)", absl::StrJoin(dims, ", "), "}"));
     if (!program_.weights.empty()) file.push_back(R"("weights": )" + JsonString(WeightsFrom(path)));
     file.push_back(Block("inputs", WriteSources(program_.inputs)));
-    if (!program_.params.vars.empty())
+    if (!program_.params.vars.empty()) {
       file.push_back(Block("params", WriteSources(program_.params)));
+    }
     file.push_back(Block("nodes", nodes));
     file.push_back(absl::StrCat(R"("outputs": [)", absl::StrJoin(outputs, ", "), "]"));
     return absl::StrCat("{\n  ", absl::StrJoin(file, ",\n  "), "\n}\n");
@@ -87,8 +88,9 @@ class Writer {
         absl::StrAppend(&line, source.placement.device ? R"(, "device": )" : R"(, "placement": )",
                         Format(source.placement));
       }
-      if (!source.key.empty() && source.key != source.name)
+      if (!source.key.empty() && source.key != source.name) {
         line += R"(, "key": )" + JsonString(source.key);
+      }
       if (source.value) line += R"(, "value": )" + Format(*source.value);
       lines.push_back(line + "}");
     }
@@ -106,8 +108,9 @@ class Writer {
     const auto out = std::span(node.outputs).first(node.outputs.size() - info.saved_outputs);
     for (const VarId var : out) {
       const std::string& given = program_.vars[var].name;
-      while (names_[var].empty())
+      while (names_[var].empty()) {
         Claim(var, absl::StrCat(given.empty() ? info.name : given, "_", ++serial_));
+      }
     }
     std::string line = absl::StrCat(R"({"op": ")", info.name, "\"");
     if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {

@@ -57,8 +57,9 @@ class ReversePass {
     for (const VarId var : grad_.wrt(request_)) varies_[var] = true;
     for (const Node& node : program_.nodes) {
       if (!AnyFlows(node)) continue;
-      for (const VarId output : node.outputs)
+      for (const VarId output : node.outputs) {
         varies_[output] = IsFloat(program_.vars[output].dtype);
+      }
     }
   }
 

@@ -28,8 +28,9 @@ class Partitioner {
         {mesh_, *node.op, VarNodes(program_, node.inputs), VarNodes(program_, node.outputs)});
     if (!placed.ok()) return Within(program_.Label(node), placed.status());
     for (int i = 0; i < Count(node.inputs); ++i) {
-      if (node.op->UseOf(i) != Operator::Use::kLike)
+      if (node.op->UseOf(i) != Operator::Use::kLike) {
         node.inputs[i] = LyingAs(placed->inputs[i], node.inputs[i], node);
+      }
     }
     for (int i = 0; i < Count(node.outputs); ++i) {
       program_.vars[node.outputs[i]].distribution = std::move(placed->outputs[i]);
@@ -46,8 +47,9 @@ class Partitioner {
     };
     if (lies(var) == wanted) return var;
     std::vector<VarId>& copies = copies_.try_emplace(var, 1, var).first->second;
-    if (const auto found = std::ranges::find(copies, wanted, lies); found != copies.end())
+    if (const auto found = std::ranges::find(copies, wanted, lies); found != copies.end()) {
       return *found;
+    }
     const VarId source = std::ranges::min(
         copies, {}, [&](VarId id) { return MovedElements(mesh_, lies(id), wanted); });
 

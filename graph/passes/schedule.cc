@@ -95,8 +95,9 @@ class Scheduler {
 
   Port PortOf(const std::string& name, const Pieces& value) const {
     Port port{name, value.dtype, value.distribution};
-    for (const Operand& piece : value.at)
+    for (const Operand& piece : value.at) {
       port.slots.push_back(piece.buffer == kNone ? kNone : plan_.SlotOf(piece));
+    }
     return port;
   }
 

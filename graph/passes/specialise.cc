@@ -49,8 +49,9 @@ absl::Status CheckDeclarations(const Program& program) {
   for (const Program::Sources* sources : {&program.inputs, &program.params}) {
     for (const Declaration& declared : sources->declared) {
       if (declared.name.empty()) return BadInput("an input or a param has no name");
-      if (!names.insert(declared.name).second)
+      if (!names.insert(declared.name).second) {
         return BadInput("\"", declared.name, "\" is defined twice");
+      }
       const char* kind = sources == &program.inputs ? " (input)" : " (param)";
       ABSL_RETURN_IF_ERROR(Within(declared.name + kind, CheckDeclaration(declared, mesh)));
     }
@@ -59,8 +60,9 @@ absl::Status CheckDeclarations(const Program& program) {
   names.clear();
   for (const Program::Output& output : program.outputs) {
     if (output.name.empty()) return BadInput("an output has no name");
-    if (!names.insert(output.name).second)
+    if (!names.insert(output.name).second) {
       return BadInput("output \"", output.name, "\" is listed twice");
+    }
   }
   return Within("dims", CheckDimNames(program, program.max_sizes));
 }
@@ -80,8 +82,9 @@ absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
     }
   }
   for (Node& node : program.nodes) {
-    if (const absl::Status bound = BindDims(node, sizes); !bound.ok())
+    if (const absl::Status bound = BindDims(node, sizes); !bound.ok()) {
       return Within(program.Label(node), bound);
+    }
     ABSL_RETURN_IF_ERROR(program.Infer(node));
   }
   program.specialised = true;

@@ -34,8 +34,9 @@ absl::Status Binding::Bind(const TensorMap& inputs) {
 
 void Binding::BindSlots(const Port& port, const HostPieces& pieces) {
   for (int position = 0; position < Count(pieces); ++position) {
-    if (port.slots[position] != kNone)
+    if (port.slots[position] != kNone) {
       context_->Bind(port.slots[position], pieces[position].data());
+    }
   }
 }
 
@@ -46,8 +47,9 @@ absl::Status Binding::Run(const RunOptions& options) {
 }
 
 absl::StatusOr<TensorMap> Binding::Outputs() const {
-  if (!succeeded_)
+  if (!succeeded_) {
     return absl::FailedPreconditionError("there are no outputs until a run succeeds");
+  }
   TensorMap wholes;
   for (int i = 0; i < Count(outputs_); ++i) {
     const Port& port = compiled_->ports.outputs[i];

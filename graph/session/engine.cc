@@ -14,8 +14,9 @@ namespace {
 class ByteCount {
  public:
   void Add(int64_t bytes) {
-    if (__builtin_add_overflow(total_, bytes, &total_))
+    if (__builtin_add_overflow(total_, bytes, &total_)) {
       total_ = std::numeric_limits<int64_t>::max();
+    }
   }
   void Add(DType dtype, const Shape& shape) { Add(ElementCount(shape) * SizeOf(dtype)); }
   int64_t total() const { return total_; }
@@ -43,8 +44,9 @@ absl::StatusOr<CompNodes> OpenCompNodes(const std::vector<std::string>& devices,
 int64_t MemoryBytes(const Scheduled& scheduled, const Mesh& mesh) {
   ByteCount bytes;
   for (const int64_t arena : scheduled.plan.arena_bytes) bytes.Add(arena);
-  for (const Plan::Constant& constant : scheduled.plan.constants)
+  for (const Plan::Constant& constant : scheduled.plan.constants) {
     bytes.Add(constant.value.layout().bytes());
+  }
   for (const auto* ports : {&scheduled.ports.inputs, &scheduled.ports.params}) {
     for (const Port& port : *ports) bytes.Add(port.dtype, port.distribution.shape());
   }
@@ -74,8 +76,9 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
     ABSL_RETURN_IF_ERROR(engine->CompileFor(options.dims).status());
   }
   ByteCount param_bytes;
-  for (const Declaration& param : program.params.declared)
+  for (const Declaration& param : program.params.declared) {
     param_bytes.Add(param.dtype, *ShapeOf(param.shape, {}));
+  }
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", param_bytes.total()));
   ABSL_ASSIGN_OR_RETURN(engine->params_, LoadParams(program, engine->mesh(), options));
   return engine;

@@ -42,8 +42,9 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const SessionOptions& op
 
   PlanReport report{.memory_bytes = MemoryBytes(scheduled, target.mesh),
                     .idle_axes = IdleAxes(program, target.mesh)};
-  for (const Port& port : scheduled.ports.outputs)
+  for (const Port& port : scheduled.ports.outputs) {
     report.outputs.push_back(Describe(port, target.mesh));
+  }
   for (const int64_t bytes : plan.arena_bytes) report.workspace_bytes += bytes;
   for (const Instruction& instruction : plan.instructions) {
     report.moved_bytes += plan.MovedBytes(instruction);

@@ -16,8 +16,9 @@ bool SplitsAxes(const Shape& stored, const Shape& shape) {
   for (const int64_t length : stored) {
     if (next == shape.end()) return false;
     int64_t product = *next++;
-    while (next != shape.end() && (length == 0 ? product != 0 : product < length))
+    while (next != shape.end() && (length == 0 ? product != 0 : product < length)) {
       product *= *next++;
+    }
     if (product != length) return false;
   }
   return ElementCount(shape) == ElementCount(stored) && stored.empty() == shape.empty();

@@ -30,8 +30,9 @@ using Round = std::vector<Operand>;
 std::map<int, Ring> RingsOf(Lowering& node) {
   const MeshAxes batch = node.inputs[kImage]->distribution.splits[0].over;
   std::map<int, Ring> rings;
-  for (const Piece& piece : node.pieces())
+  for (const Piece& piece : node.pieces()) {
     rings[node.mesh.Peer(batch, piece.position(), 0)].push_back(piece);
+  }
   return rings;
 }
 
@@ -66,8 +67,9 @@ Round Circulate(Ring& ring, const std::vector<Round>& chunks,
   };
   std::vector<Round> arriving = advance(chunks, 0);
   Round results;
-  for (int rank = 0; rank < size; ++rank)
+  for (int rank = 0; rank < size; ++rank) {
     results.push_back(start(ring[rank], PairsAt(ring[(rank + 1) % size])));
+  }
 
   for (int step = 0; step < size && plan.status().ok(); ++step) {
     const std::vector<Round> here = std::exchange(arriving, advance(arriving, step + 1));

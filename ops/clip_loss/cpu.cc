@@ -67,8 +67,9 @@ HWY_INLINE Vec Odds(Vec logit, Vec largest) {
 void DifferentiateTile(const LogitTile& tile, float scale, const Side& rows, const Side& columns,
                        bool on_diagonal, float* dscale) {
   float* column_factor = tile.spare;
-  for (int64_t j = 0; j < tile.columns; ++j)
+  for (int64_t j = 0; j < tile.columns; ++j) {
     column_factor[j] = columns.weights[j] / columns.sums[j];
+  }
   for (int64_t i = 0; i < tile.rows; ++i) {
     float* dots = tile.dots + i * tile.stride;
     const int64_t pair = on_diagonal ? tile.first_row + i - tile.first_column : -1;
@@ -112,8 +113,9 @@ void Fold(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns
   // The pairs' own logits are the very ones that were folded, so no loss comes out negative.
   for (int64_t i = 0; on_diagonal && i < tile.rows; ++i) {
     const int64_t j = tile.first_row + i - tile.first_column;
-    if (j >= 0 && j < tile.columns)
+    if (j >= 0 && j < tile.columns) {
       call.output<float>(2)[tile.first_row + i] = tile.dots[i * tile.stride + j];
+    }
   }
 }
 

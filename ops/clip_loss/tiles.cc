@@ -42,12 +42,14 @@ LogitTiles::Problems LogitTiles::ProblemsFor(int kind) const {
   const Layout tile{DType::kF32, {rows, columns}, {stride_, 1}};
   Problems problems;
   problems[kDots] = {image, text.Transposed(), tile};
-  if (image_gradient_)
+  if (image_gradient_) {
     problems[kImageGradient] = {tile, text, Layout::Dense(DType::kF32, image.shape),
                                 /*accumulate=*/true};
-  if (text_gradient_)
+  }
+  if (text_gradient_) {
     problems[kTextGradient] = {tile.Transposed(), image, Layout::Dense(DType::kF32, text.shape),
                                /*accumulate=*/true};
+  }
   return problems;
 }
 
@@ -108,11 +110,13 @@ void LogitTiles::Visit(const Call& call, int lane, int64_t first_row, int64_t fi
   visit({first_row, rows, first_column, columns, dots, stride_, dots + tile_rows_ * stride_});
 
   const int64_t row_bytes = image_.shape[1] * SizeOf(DType::kF32);
-  if (image_gradient_)
+  if (image_gradient_) {
     gemms[kImageGradient].Run(call, {tile, text, call.output(0) + first_row * row_bytes, scratch});
-  if (text_gradient_)
+  }
+  if (text_gradient_) {
     gemms[kTextGradient].Run(call,
                              {tile, image, call.output(1) + first_column * row_bytes, scratch});
+  }
 }
 
 }  // namespace plait::internal::cpu

@@ -196,8 +196,9 @@ BlockFunction<int64_t> IntegerFunction(std::string_view name) {
 absl::StatusOr<Routine> Prepare(std::string_view name, const Signature& signature) {
   const DType dtype = signature.inputs.back().dtype;
   if (IsFloat(dtype)) {
-    if (const auto function = HWY_DYNAMIC_DISPATCH(FloatFunction)(name))
+    if (const auto function = HWY_DYNAMIC_DISPATCH(FloatFunction)(name)) {
       return Map(signature, function);
+    }
   } else if (const auto function = IntegerFunction(name)) {
     return Map(signature, function);
   }

@@ -128,8 +128,9 @@ class Elementwise final : public Cloneable<Elementwise> {
       return BadInput("the condition is ", in[0].dtype, " but must be bool or an integer");
     }
     if (function_->takes == kFloats) ABSL_RETURN_IF_ERROR(RequireFloat(in.NameOf(0), in[0]));
-    if (function_->takes == kNumbers && dtype == DType::kBool)
+    if (function_->takes == kNumbers && dtype == DType::kBool) {
       return BadInput(in.NameOf(0), " is bool; use cast");
+    }
     Shape shape = in[0].shape;
     for (int i = 1; i <= last; ++i) {
       ABSL_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, in[i].shape));
@@ -161,8 +162,9 @@ class Elementwise final : public Cloneable<Elementwise> {
     const Operand y = piece.NewOutput();
     std::vector<Operand> inputs;
     inputs.reserve(piece.input_count());
-    for (int i = 0; i < piece.input_count(); ++i)
+    for (int i = 0; i < piece.input_count(); ++i) {
       inputs.push_back(piece.input(i).Broadcast(y.shape()));
+    }
     piece.plan().Launch(ElementwiseKernel{chosen().info.name}, std::move(inputs), {y});
   }
 

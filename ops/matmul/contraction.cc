@@ -15,8 +15,9 @@ struct Labelled {
   Layout Select(const Labels& wanted) const {
     std::vector<int> axes;
     for (const int label : wanted) {
-      if (Has(label))
+      if (Has(label)) {
         axes.push_back(static_cast<int>(std::ranges::find(labels, label) - labels.begin()));
+      }
     }
     return operand.layout.Permute(axes);
   }

@@ -97,8 +97,9 @@ class MatMul final : public Cloneable<MatMul, Product> {
     const int64_t columns = a.end()[options_.transpose_a ? -2 : -1];
     const int64_t rows = b.end()[options_.transpose_b || b.size() == 1 ? -1 : -2];
     if (columns != rows) return refuse("the inner sizes ", columns, " and ", rows, " differ");
-    if (!BroadcastShapes(BatchOf(a), BatchOf(b)).ok())
+    if (!BroadcastShapes(BatchOf(a), BatchOf(b)).ok()) {
       return refuse("the leading axes do not broadcast");
+    }
     return ResultOf(in);
   }
 

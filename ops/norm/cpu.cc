@@ -19,6 +19,16 @@ HWY_INLINE double MeanOf(int64_t count, const Term& term) {
   return SumOf(count, term) / static_cast<double>(count);
 }
 
+// Measured from the first element, a large offset costs no accuracy and a constant row is exact.
+template <class T>
+float RowMean(const T* x, int64_t width) {
+  const Vec origin = Splat(width == 0 ? 0 : hn::GetLane(Read(x, FirstLanes{1})));
+  const double offset = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
+    return Keep(hn::Sub(Read(x + i, lanes), origin), hn::Zero(kFloats), lanes);
+  });
+  return static_cast<float>(hn::GetLane(origin) + offset);
+}
+
 template <class T>
 struct Forward {
   void operator()(const Call& call) const {
@@ -32,32 +42,23 @@ struct Forward {
     const float* gamma = call.input<float>(1);
     const float* beta = kernel.centered ? call.input<float>(2) : nullptr;
     Vec mean = hn::Zero(kFloats);
-    if (kernel.centered) {
-      // Measured from the first element, a large offset costs no accuracy and a constant row is
-      // exact.
-      const Vec origin = Splat(width == 0 ? 0 : hn::GetLane(Read(x, FirstLanes{1})));
-      const double exact =
-          hn::GetLane(origin) + MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
-            return Keep(hn::Sub(Read(x + i, lanes), origin), hn::Zero(kFloats), lanes);
-          });
-      mean = Splat(call.output<float>(2)[row] = static_cast<float>(exact));
-    }
+    if (kernel.centered) mean = Splat(call.output<float>(2)[row] = RowMean(x, width));
     const double variance = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
       const Vec deviation = Keep(hn::Sub(Read(x + i, lanes), mean), hn::Zero(kFloats), lanes);
       return hn::Mul(deviation, deviation);
     });
-    const Vec rstd = Splat(call.output<float>(1)[row] =
-                               1 / std::sqrt(static_cast<float>(variance + kernel.eps)));
+    call.output<float>(1)[row] = 1 / std::sqrt(static_cast<float>(variance + kernel.eps));
+    const Vec rstd = Splat(call.output<float>(1)[row]);
 
     const Vec offset = Splat(kernel.gamma_offset);
     const int64_t ahead = rows.look_ahead(0);
-    Generate(call.output<T>(0) + row * width, width, rows.stream(),
-             [=](int64_t i, auto lanes) PLAIT_SIMD {
-               PrefetchAt(x + i, ahead);
-               const Vec normal = hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd);
-               const Vec scaled = hn::Mul(normal, hn::Add(Read(gamma + i, lanes), offset));
-               return beta == nullptr ? scaled : hn::Add(scaled, Read(beta + i, lanes));
-             });
+    T* out = call.output<T>(0) + row * width;
+    Generate(out, width, rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
+      PrefetchAt(x + i, ahead);
+      const Vec normal = hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd);
+      const Vec scaled = hn::Mul(normal, hn::Add(Read(gamma + i, lanes), offset));
+      return beta == nullptr ? scaled : hn::Add(scaled, Read(beta + i, lanes));
+    });
   }
 
   NormKernel kernel;
@@ -102,8 +103,9 @@ struct Backward {
       PrefetchAt(x + i, x_ahead);
       const Vec n = normal(i, lanes);
       const Vec upstream = Read(dy + i, lanes);
-      if (dgamma != nullptr)
+      if (dgamma != nullptr) {
         Write(hn::MulAdd(upstream, n, Read(dgamma + i, lanes)), dgamma + i, lanes);
+      }
       if (dbeta != nullptr) Write(hn::Add(upstream, Read(dbeta + i, lanes)), dbeta + i, lanes);
       return hn::Mul(scaled(i, lanes), n);
     });
@@ -111,12 +113,12 @@ struct Backward {
 
     const Vec projection = Splat(static_cast<float>(along));
     const Vec shift = Splat(kernel.centered ? static_cast<float>(MeanOf(width, scaled)) : 0);
-    Generate(call.output<T>(0) + row * width, width, rows.stream(),
-             [&](int64_t i, auto lanes) PLAIT_SIMD {
-               PrefetchAt(dy + i, dy_ahead);
-               return hn::Mul(rstd, hn::NegMulAdd(normal(i, lanes), projection,
-                                                  hn::Sub(scaled(i, lanes), shift)));
-             });
+    T* out = call.output<T>(0) + row * width;
+    Generate(out, width, rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {
+      PrefetchAt(dy + i, dy_ahead);
+      return hn::Mul(rstd,
+                     hn::NegMulAdd(normal(i, lanes), projection, hn::Sub(scaled(i, lanes), shift)));
+    });
   }
 
   NormGradKernel kernel;

@@ -83,8 +83,9 @@ class NormGrad final : public Cloneable<NormGrad> {
           piece.Temporary(DType::kF32, {piece.needed(i) ? CeilDiv(rows, chunk_rows) : 0, width}));
     }
     plan.Launch(NormGradKernel{settings_.parameters(), chunk_rows}, std::move(inputs), outputs);
-    for (const int i : {1, 2})
+    for (const int i : {1, 2}) {
       EmitReduction(plan, {Fold::kSum}, outputs[i], AxisSet().set(0), piece.NewOutputIfNeeded(i));
+    }
   }
 
  private:

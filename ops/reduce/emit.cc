@@ -31,8 +31,9 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
     int64_t inner = 1;
     int64_t length = 1;
     for (; axis >= 0 && !left(axis); --axis) inner *= shape[axis];
-    for (; axis >= 0 && (left(axis) || shape[axis] == 1); --axis)
+    for (; axis >= 0 && (left(axis) || shape[axis] == 1); --axis) {
       length *= std::exchange(shape[axis], 1);
+    }
     const int64_t outer = ElementCount(std::span(shape).first(axis + 1));
     values = plan.Reshape(values, {outer, length, inner});
 

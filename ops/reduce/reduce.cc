@@ -24,8 +24,9 @@ class Reduced {
     }
     for (const int64_t named : *options.axes) {
       ABSL_ASSIGN_OR_RETURN(const int axis, ResolveAxis(named, Count(shape)));
-      if (reduced.axes_[axis])
+      if (reduced.axes_[axis]) {
         return BadInput("axes ", ToString(*options.axes), " name axis ", axis, " twice");
+      }
       reduced.axes_.set(axis);
     }
     return reduced;

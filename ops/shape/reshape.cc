@@ -22,14 +22,16 @@ class Reshape final : public Cloneable<Reshape> {
     Shape shape;
     for (const Dim& dim : shape_) shape.push_back(dim.size);
     const auto free = std::ranges::find(shape, -1);
-    if (std::count(free, shape.end(), -1) > 1)
+    if (std::count(free, shape.end(), -1) > 1) {
       return BadInput("shape ", Format(shape_), " has more than one -1");
+    }
     if (free != shape.end()) *free = 1;
     ABSL_RETURN_IF_ERROR(CheckShape(shape));
     const int64_t count = ElementCount(in[0].shape);
     if (free != shape.end()) {
-      if (ElementCount(shape) == 0)
+      if (ElementCount(shape) == 0) {
         return BadInput("in shape ", Format(shape_), " the -1 could be any size");
+      }
       *free = count / ElementCount(shape);
     }
     if (ElementCount(shape) == count) return Types{{in[0].dtype, shape}};

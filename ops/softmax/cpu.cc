@@ -64,15 +64,16 @@ void ForwardRow(const Problem& problem, int64_t visible, const T* x, const uint8
   }));
   hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
   if (std::isnan(total)) [[unlikely]] {
-    for (int64_t i = 0; i < padded; ++i)
+    for (int64_t i = 0; i < padded; ++i) {
       work[i] = i < visible && (mask == nullptr || mask[i] == 0) ? total : 0;
+    }
   }
 
   const Vec factor = Splat(total > 0 ? 1 / total : 1);
-  Generate(y, problem.rows.length(), problem.rows.stream(),
-           [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
-             return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
-           });
+  const Rows& rows = problem.rows;
+  Generate(y, rows.length(), rows.stream(), [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+    return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
+  });
 }
 
 // dx = scale y (dy - sum(y dy)). Where y is 0 the entry was hidden, and its dy does not count.
@@ -88,7 +89,8 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
   const Vec scale = Splat(problem.parameters.scale);
   const int64_t y_ahead = problem.rows.look_ahead(0);
   const int64_t dy_ahead = problem.rows.look_ahead(1);
-  Generate(dx, problem.rows.length(), problem.rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {
+  const Rows& rows = problem.rows;
+  Generate(dx, rows.length(), rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {
     if (i >= visible) return hn::Zero(kFloats);
     PrefetchAt(y + i, y_ahead);
     PrefetchAt(dy + i, dy_ahead);

@@ -32,8 +32,9 @@ absl::StatusOr<std::shared_ptr<const InputFile>> InputFile::Open(const std::stri
   struct stat info{};
   const bool regular = fstat(descriptor, &info) == 0 && S_ISREG(info.st_mode);
   auto file = std::make_shared<const InputFile>(path, descriptor, info.st_size);
-  if (!regular)
+  if (!regular) {
     return BadInput(S_ISDIR(info.st_mode) ? "is a folder, not a file" : "is not a regular file");
+  }
   return file;
 }
 

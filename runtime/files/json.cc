@@ -29,8 +29,9 @@ class Checker final : public nlohmann::json_sax<Json> {
   bool end_array() override { return Close(); }
 
   bool key(std::string& name) override {
-    if (!keys_.back().insert(name).second)
+    if (!keys_.back().insert(name).second) {
       status_ = BadInput("the key ", Quote(name), " is repeated");
+    }
     return status_.ok();
   }
 
@@ -54,8 +55,9 @@ class Checker final : public nlohmann::json_sax<Json> {
 
  private:
   bool Open() {
-    if (keys_.size() == kMaxNesting)
+    if (keys_.size() == kMaxNesting) {
       status_ = PastLimit("JSON nests past the limit of ", kMaxNesting);
+    }
     keys_.emplace_back();
     return status_.ok();
   }

@@ -112,8 +112,9 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
   for (const auto& [name, shard_name] : json["weight_map"].items()) {
-    if (!shard_name.is_string())
+    if (!shard_name.is_string()) {
       return BadInput(name, ": ", Quote(shard_name), " is not a file name");
+    }
     const std::string path = Beside(index.path(), shard_name.get<std::string>());
     if (!shards.contains(path)) {
       ABSL_ASSIGN_OR_RETURN(shards[path], Within(path, ListShard(path)));

@@ -34,8 +34,9 @@ TEST_CASE("every all-gather schedule works for any count, with 4 bytes and with 
       std::iota(counting.begin(), counting.end(), 0.0F);
       const Tensor whole = Ok(Tensor::Of({places * length}, counting));
       TensorMap pieces;
-      for (int i = 0; i < places; ++i)
+      for (int i = 0; i < places; ++i) {
         pieces["x" + std::to_string(i)] = Ok(whole.Slice(0, i * length, (i + 1) * length));
+      }
       for (const auto schedule : {GatherSchedule::kAuto, GatherSchedule::kDoubling,
                                   GatherSchedule::kRing, GatherSchedule::kDirect}) {
         const Graph graph = GatherGraph(places, length, schedule);
@@ -55,8 +56,9 @@ TEST_CASE("an all-reduce gives every position the sum, in few copies") {
     const PlanReport plan = Ok(Explain(graph));
     CHECK(plan.moved_bytes == 2 * (places - 1) * 150 * 4);
     CHECK(plan.copies <= 32 * places);
-    for (int64_t place = 0; place < places; ++place)
+    for (int64_t place = 0; place < places; ++place) {
       graph.Output(std::to_string(place), copy(total, place));
+    }
     const Array x = Array::Tabulate({places, 150}, [](const Index& i) { return i[0] * i[1]; });
     const Array want =
         Array::Tabulate({150}, [&](const Index& i) { return i[0] * (places * (places - 1) >> 1); });

@@ -14,8 +14,9 @@ Shape PieceLengths(std::vector<MeshAxis> axes, const Placement& placement, int64
   const Mesh mesh = Ok(Mesh::Create(std::move(axes)));
   const Distribution lies = Ok(Distribution::Resolve(placement, mesh, {length}));
   Shape lengths;
-  for (int position = 0; position < mesh.size(); ++position)
+  for (int position = 0; position < mesh.size(); ++position) {
     lengths.push_back(lies.BoxAt(mesh, position).shape[0]);
+  }
   return lengths;
 }
 

@@ -11,8 +11,9 @@ std::vector<Placement> AllPlacements() {
       Placement(), Placement::Pinned(0), Placement::Pinned(4), {{"b", Shard{.sizes = {0, 4, 1}}}}};
   for (const std::variant<Shard, Partial>& way : ways) {
     all.insert(all.end(), {Placement{{"a", way}}, Placement{{"b", way}}});
-    for (const std::variant<Shard, Partial>& other : ways)
+    for (const std::variant<Shard, Partial>& other : ways) {
       all.push_back({{"a", way}, {"b", other}});
+    }
   }
   return all;
 }
@@ -29,8 +30,9 @@ TEST_CASE("a value survives the move between any two placements") {
         graph.Output("moved", moved);
         // Every position's copy must be right, not only the one that is fetched.
         graph.Output("seen_last", copy(moved, 5));
-        for (const auto& [name, got] : RunOnce(graph, {{"x", x.ToTensor(dtype)}}))
+        for (const auto& [name, got] : RunOnce(graph, {{"x", x.ToTensor(dtype)}})) {
           CHECK(SameBits(got, x.ToTensor(dtype)));
+        }
       }
     }
   }

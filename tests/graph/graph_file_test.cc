@@ -47,8 +47,9 @@ TEST_CASE("comments, remarks, byte-order marks and line endings change nothing")
   const std::u16string plain =
       uR"({"plait": 1, "inputs": [{"name": "é𝑥", "dtype": "f32", "shape": [2]}], "outputs": ["é𝑥"]})";
   std::string utf16 = "\xFF\xFE";
-  for (const char16_t unit : plain)
+  for (const char16_t unit : plain) {
     utf16 += {static_cast<char>(unit), static_cast<char>(unit >> 8)};
+  }
   const std::string remarked =
       "\xEF\xBB\xBF// A graph.\r\n"
       R"({"$schema": "s", "plait": 1.0, /* Yes. */ "dims": {"doc": "none"},)"

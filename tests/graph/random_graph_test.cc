@@ -168,8 +168,9 @@ class Delays final : public Observer {
  public:
   explicit Delays(unsigned seed) : seed_(seed) {}
   void Before(const Step& step) override {
-    if ((step.index * 2654435761U + seed_) % 61 == 0)
+    if ((step.index * 2654435761U + seed_) % 61 == 0) {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
   }
 
  private:

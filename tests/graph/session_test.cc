@@ -105,8 +105,9 @@ TEST_CASE("a stored tensor is converted, and may have its axes split but not cha
     return Compile(graph);
   };
   CheckClose(Ok(Ok(load({4, 3, 2}, "layer.w")).Run({})).at("w"), {{4, 3, 2}, stored.values});
-  for (const Shape& other : {Shape{6, 4}, {24}, {2, 12}, {4, 7}})
+  for (const Shape& other : {Shape{6, 4}, {24}, {2, 12}, {4, 7}}) {
     CheckError(load(other, "layer.w").status(), {"w (param)", "[4, 6]"});
+  }
   CheckError(load({4, 6}, "layer.v").status(), {"w.safetensors", "layer.v", "layer.w"});
 }
 

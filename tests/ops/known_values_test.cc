@@ -50,8 +50,9 @@ TEST_CASE("the contrastive loss needs memory linear in the batch") {
   const std::vector<Var> in = {graph.Input("image", DType::kF32, {8192, 512}, ByRows()),
                                graph.Input("text", DType::kF32, {8192, 512}, ByRows()),
                                graph.Input("scale", DType::kF32, {})};
-  for (const Var& gradient : grad(clip_loss(in[0], in[1], in[2]), in))
+  for (const Var& gradient : grad(clip_loss(in[0], in[1], in[2]), in)) {
     graph.Output("d" + std::to_string(graph.outputs().size()), gradient);
+  }
   CHECK(Ok(Explain(graph, {.threads = 2})).workspace_bytes <= 64 << 20);
 }
 
@@ -98,8 +99,9 @@ TEST_CASE("every device gets the whole gradient of a norm's weight") {
   const Var gamma = Given(graph, {{2}, {1, 1}});
   const Var dgamma = grad(
       sum(rms_norm(Given(graph, {{2, 2}, {3, 4, 1, 7}}, ByRows()), gamma, {.eps = 0})), {gamma})[0];
-  for (const int device : {0, 1})
+  for (const int device : {0, 1}) {
     CheckClose(Evaluate(graph, copy(dgamma, device)), {{2}, {1.048528, 2.531371}});
+  }
 }
 
 TEST_CASE("long sums keep their accuracy along either axis") {
@@ -203,8 +205,9 @@ TEST_CASE("elementwise functions are accurate over the whole range, special valu
       {[](Arg x) { return gelu(x); },
        [](double x) { return x / 2 * std::erfc(-x / std::sqrt(2)); }}};
   std::vector<double> points = {kNaN, kInf, -kInf, 0, 88.5, 89, 3e38, 1e-42};
-  for (int step = -200; step < 200; ++step)
+  for (int step = -200; step < 200; ++step) {
     points.insert(points.end(), {std::pow(1.13, step), -std::pow(1.13, step)});
+  }
   const Array x = Array::Of(Array{{std::ssize(points)}, points}.ToTensor());
 
   ForEachInstructionSet([&] {

@@ -132,8 +132,9 @@ class Trial {
     const Array below = function(moved);
     const Array weights = Array::Of(dy_.value_or(Tensor()));
     double total = 0;
-    for (size_t k = 0; k < above.values.size(); ++k)
+    for (size_t k = 0; k < above.values.size(); ++k) {
       total += (above.values[k] - below.values[k]) * weights.values[k];
+    }
     return total;
   }
 
@@ -152,8 +153,9 @@ void ForEachTrial(std::span<const DType> dtypes, const std::function<void(const 
       INFO(row.name << " in " << Name(dtype));
       check(Trial(row, dtype));
       if (std::ranges::all_of(row.inputs,
-                              [](const Input& input) { return input.dtype.has_value(); }))
+                              [](const Input& input) { return input.dtype.has_value(); })) {
         break;
+      }
     }
   }
 }
@@ -232,8 +234,9 @@ TEST_CASE("every operator survives a graph file, and repeats bit for bit") {
     const Graph reread = Ok(ParseGraph(text));
     CHECK(Ok(FormatGraph(reread)) == text);
     const TensorMap again = RunOnce(reread, feeds, 8);
-    for (const auto& [name, tensor] : RunOnce(graph, feeds, 8))
+    for (const auto& [name, tensor] : RunOnce(graph, feeds, 8)) {
       CHECK(SameBits(again.at(name), tensor));
+    }
   });
 }
 

@@ -36,8 +36,9 @@ TEST_CASE("the verifier misses no dropped wait") {
   for (int i = 0; i + 1 < std::ssize(sound.instructions); ++i) {
     // Of two waits in a row, the second implies the first.
     if (sound.instructions[i].kind != Instruction::Kind::kWait ||
-        !sound.instructions[i + 1].does_work())
+        !sound.instructions[i + 1].does_work()) {
       continue;
+    }
     Plan plan = sound;
     plan.instructions.erase(plan.instructions.begin() + i);
     CheckUnsound(plan, "races with instruction");

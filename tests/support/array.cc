@@ -11,8 +11,9 @@ void ForEachIndex(const Shape& shape, const std::function<void(const Index&)>& v
   Index index(shape.size());
   for (int64_t left = ElementCount(shape); left > 0; --left) {
     visit(index);
-    for (size_t axis = shape.size(); axis > 0 && ++index[axis - 1] == shape[axis - 1]; --axis)
+    for (size_t axis = shape.size(); axis > 0 && ++index[axis - 1] == shape[axis - 1]; --axis) {
       index[axis - 1] = 0;
+    }
   }
 }
 
@@ -27,8 +28,9 @@ Array Array::Of(const Tensor& tensor) { return {tensor.shape(), Ok(tensor.Values
 double Array::operator[](const Index& index) const {
   const size_t skipped = index.size() - shape.size();
   int64_t at = 0;
-  for (size_t axis = 0; axis < shape.size(); ++axis)
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
     at = at * shape[axis] + (shape[axis] == 1 ? 0 : index[skipped + axis]);
+  }
   return values[at];
 }
 

@@ -25,16 +25,18 @@ void CheckClose(const Tensor& got, const Array& want, double tolerance) {
   REQUIRE(got.shape() == want.shape);
   const std::vector<double> values = Array::Of(got).values;
   double scale = 1;
-  for (const double value : want.values)
+  for (const double value : want.values) {
     scale = std::isfinite(value) ? std::max(scale, std::abs(value)) : scale;
+  }
   const auto agree = [&](double a, double b) {
     return a == b || (std::isnan(a) && std::isnan(b)) || std::abs(a - b) <= tolerance * scale;
   };
   const auto [mine, theirs] = std::ranges::mismatch(values, want.values, agree);
   const bool close = mine == values.end();
-  if (!close)
+  if (!close) {
     UNSCOPED_INFO("element " << mine - values.begin() << " is " << *mine << ", not " << *theirs
                              << ": off by " << *mine - *theirs);
+  }
   CHECK(close);
 }
 

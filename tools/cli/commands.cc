@@ -52,8 +52,9 @@ absl::Status CheckDestinations(const Options& options) {
     return BadUsage("-o ", options.output,
                     ": give a .safetensors file, or a folder for .npy files");
   }
-  if (!options.trace.empty() && options.trace == options.output)
+  if (!options.trace.empty() && options.trace == options.output) {
     return BadUsage("-o and --trace both name ", options.trace);
+  }
   ABSL_RETURN_IF_ERROR(CheckDestination(options.output, !IsSafetensors(options.output)));
   return CheckDestination(options.trace, /*is_folder=*/false);
 }

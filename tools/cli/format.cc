@@ -36,12 +36,14 @@ absl::StatusOr<std::string> SummaryAs(const Tensor& tensor) {
     ++finite;
   }
   std::vector<std::string> parts;
-  if (finite > 0)
+  if (finite > 0) {
     parts.push_back(absl::StrCat("min ", least, "  mean ", total / static_cast<double>(finite),
                                  "  max ", most));
+  }
   if (nans > 0) parts.push_back(absl::StrCat(nans, " NaN"));
-  if (const int64_t infinite = std::ssize(values) - finite - nans; infinite > 0)
+  if (const int64_t infinite = std::ssize(values) - finite - nans; infinite > 0) {
     parts.push_back(absl::StrCat(infinite, " infinite"));
+  }
   return absl::StrJoin(parts, "  ");
 }
 

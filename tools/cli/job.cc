@@ -50,8 +50,9 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
     }
     job.settings_.missing_param = [seed = *seed,
                                    weights = job.graph_.weights()](const Declaration& param) {
-      if (!weights.empty())
+      if (!weights.empty()) {
         Warn(weights + " has no \"" + param.key + "\", so that param is random");
+      }
       return RandomTensor(seed, param, {});
     };
   }

@@ -40,8 +40,9 @@ std::string Printable(std::string_view text) {
 }
 
 ProgressBar::ProgressBar(std::string title) : title_(std::move(title)) {
-  if (isatty(STDERR_FILENO))
+  if (isatty(STDERR_FILENO)) {
     painter_ = std::jthread([this](const std::stop_token& stop) { Paint(stop); });
+  }
 }
 
 void ProgressBar::Paint(const std::stop_token& stop) const {
