@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from rattler import VirtualPackage, install, solve
+from rattler import MatchSpec, VirtualPackage, install, solve
 
 
 def read_lists(path: Path) -> dict[str, list[str]]:
@@ -26,9 +26,9 @@ def read_lists(path: Path) -> dict[str, list[str]]:
 
 async def create(file: Path, prefix: Path) -> None:
     lists = read_lists(file)
-    records = await solve(
-        lists["channels"], lists["dependencies"], virtual_packages=VirtualPackage.detect()
-    )
+    # Given plain strings, the solver refuses conda's "name=version=build".
+    specs = [MatchSpec(spec, strict=False) for spec in lists["dependencies"]]
+    records = await solve(lists["channels"], specs, virtual_packages=VirtualPackage.detect())
     await install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
 
 
