@@ -31,8 +31,9 @@ std::string_view ValueAt(std::string_view header, std::string_view key) {
 
 absl::StatusOr<Shape> ParseShape(std::string_view text) {
   const size_t end = text.find(')');
-  if (!text.starts_with('(') || end == std::string_view::npos)
+  if (!text.starts_with('(') || end == std::string_view::npos) {
     return BadInput("the header has no shape");
+  }
   Shape shape;
   for (std::string_view size :
        absl::StrSplit(text.substr(1, end - 1), ',', absl::SkipWhitespace())) {
@@ -44,88 +45,86 @@ absl::StatusOr<Shape> ParseShape(std::string_view text) {
   ABSL_RETURN_IF_ERROR(CheckShape(shape));
   return shape;
 }
-{
-  absl::Status ParseHeader(std::string_view header, StoredTensor & stored) {
-    std::string_view type = ValueAt(header, "descr");
-    if (type.starts_with('[')) return BadInput("Plait cannot read an array of records");
-    if (type.empty()) return BadInput("the header has no dtype");
-    type = type.substr(1, type.find(type[0], 1) - 1);
-    const auto* code = std::ranges::find(kTypeCodes, type.substr(std::min<size_t>(type.size(), 1)));
-    if (code == kTypeCodes.end()) {
-      return BadInput("Plait cannot read the dtype \"", type.substr(0, 16), "\"",
-                      type == "|O" ? ", which holds pickled objects" : "");
-    }
-    const auto dtype = static_cast<DType>(code - kTypeCodes.begin());
-    stored.big_endian = type[0] == '>';
 
-    ABSL_ASSIGN_OR_RETURN(const Shape shape, ParseShape(ValueAt(header, "shape")));
-    if (ValueAt(header, "fortran_order").starts_with("True")) {
-      std::vector<int> reversed(shape.size());
-      std::iota(reversed.rbegin(), reversed.rend(), 0);
-      stored.layout = Layout::Dense(dtype, {shape.rbegin(), shape.rend()}).Permute(reversed);
+absl::Status ParseHeader(std::string_view header, StoredTensor& stored) {
+  std::string_view type = ValueAt(header, "descr");
+  if (type.starts_with('[')) return BadInput("Plait cannot read an array of records");
+  if (type.empty()) return BadInput("the header has no dtype");
+  type = type.substr(1, type.find(type[0], 1) - 1);
+  const auto* code = std::ranges::find(kTypeCodes, type.substr(std::min<size_t>(type.size(), 1)));
+  if (code == kTypeCodes.end()) {
+    return BadInput("Plait cannot read the dtype \"", type.substr(0, 16), "\"",
+                    type == "|O" ? ", which holds pickled objects" : "");
+  }
+  const auto dtype = static_cast<DType>(code - kTypeCodes.begin());
+  stored.big_endian = type[0] == '>';
+
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, ParseShape(ValueAt(header, "shape")));
+  if (ValueAt(header, "fortran_order").starts_with("True")) {
+    std::vector<int> reversed(shape.size());
+    std::iota(reversed.rbegin(), reversed.rend(), 0);
+    stored.layout = Layout::Dense(dtype, {shape.rbegin(), shape.rend()}).Permute(reversed);
+  } else {
+    stored.layout = Layout::Dense(dtype, shape);
+  }
+  return stored.file->Require(stored.offset + stored.layout->bytes());
+}
+
+std::string FileNameOf(std::string_view name) {
+  std::string escaped;
+  for (const char letter : name) {
+    if (letter == '/' || letter == '%' || absl::ascii_iscntrl(letter)) {
+      absl::StrAppend(&escaped, "%", absl::Hex(letter, absl::kZeroPad2));
     } else {
-      stored.layout = Layout::Dense(dtype, shape);
+      escaped += letter;
     }
-    return stored.file->Require(stored.offset + stored.layout->bytes());
   }
-  {
-    std::string FileNameOf(std::string_view name) {
-      std::string escaped;
-      for (const char letter : name) {
-        if (letter == '/' || letter == '%' || absl::ascii_iscntrl(letter)) {
-          absl::StrAppend(&escaped, "%", absl::Hex(letter, absl::kZeroPad2));
-        } else {
-          escaped += letter;
-        }
-      }
-      return escaped + ".npy";
-    }
+  return escaped + ".npy";
+}
 
-    absl::StatusOr<std::unique_ptr<OutputFile>> WriteNpy(const std::string& path,
-                                                         const Tensor& tensor) {
-      const DType dtype = tensor.dtype() == DType::kBF16 ? DType::kF32 : tensor.dtype();
-      std::string header = absl::StrCat("{'descr': '", SizeOf(dtype) == 1 ? "|" : "<",
-                                        kTypeCodes[static_cast<size_t>(dtype)],
-                                        "', 'fortran_order': False, 'shape': (");
-      for (const int64_t size : tensor.shape()) absl::StrAppend(&header, size, ",");
-      header += ")}";
-      constexpr int64_t kPreamble = 10;
-      header.resize(RoundUp(kPreamble + std::ssize(header) + 1, 64) - kPreamble, ' ');
-      header.back() = '\n';
-      const std::string version_and_length = {1, 0, static_cast<char>(header.size() & 0xFF),
-                                              static_cast<char>(header.size() >> 8)};
+absl::StatusOr<std::unique_ptr<OutputFile>> WriteNpy(const std::string& path,
+                                                     const Tensor& tensor) {
+  const DType dtype = tensor.dtype() == DType::kBF16 ? DType::kF32 : tensor.dtype();
+  std::string header =
+      absl::StrCat("{'descr': '", SizeOf(dtype) == 1 ? "|" : "<",
+                   kTypeCodes[static_cast<size_t>(dtype)], "', 'fortran_order': False, 'shape': (");
+  for (const int64_t size : tensor.shape()) absl::StrAppend(&header, size, ",");
+  header += ")}";
+  constexpr int64_t kPreamble = 10;
+  header.resize(RoundUp(kPreamble + std::ssize(header) + 1, 64) - kPreamble, ' ');
+  header.back() = '\n';
+  const std::string version_and_length = {1, 0, static_cast<char>(header.size() & 0xFF),
+                                          static_cast<char>(header.size() >> 8)};
 
-      ABSL_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path));
-      ABSL_RETURN_IF_ERROR(file->Append(absl::StrCat(kNpyMagic, version_and_length, header)));
-      ABSL_RETURN_IF_ERROR(AppendElements(*file, tensor, dtype));
-      return file;
-    }
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<OutputFile> file, OutputFile::Create(path));
+  ABSL_RETURN_IF_ERROR(file->Append(absl::StrCat(kNpyMagic, version_and_length, header)));
+  ABSL_RETURN_IF_ERROR(AppendElements(*file, tensor, dtype));
+  return file;
+}
 
-    absl::Status SaveFolder(const std::filesystem::path& folder, const TensorMap& tensors) {
-      std::error_code error;
-      const bool created = std::filesystem::create_directory(folder, error);
-      if (error) return BadInput("cannot create the folder: ", error.message());
-      const absl::Cleanup remove_if_empty = [&] {
-        if (created && !tensors.empty()) std::filesystem::remove(folder, error);
-      };
-      constexpr size_t kMostOpen = 64;
-      std::vector<std::unique_ptr<OutputFile>> files;
-      for (const auto& [name, tensor] : tensors) {
-        const std::string file_name = FileNameOf(name);
-        ABSL_ASSIGN_OR_RETURN(files.emplace_back(),
-                              Within(file_name, WriteNpy(folder / file_name, tensor)));
-        if (files.size() > kMostOpen)
-          ABSL_RETURN_IF_ERROR(Within(file_name, files.back()->Close()));
-      }
-      for (const std::unique_ptr<OutputFile>& file : files) ABSL_RETURN_IF_ERROR(file->Commit());
-      return absl::OkStatus();
-    }
-
-  }  // namespace
-
-  absl::StatusOr<StoredTensors> ListNpy(const std::shared_ptr<const InputFile>& file) {
-    constexpr int64_t kLengthAt = 8;
+absl::Status SaveFolder(const std::filesystem::path& folder, const TensorMap& tensors) {
+  std::error_code error;
+  const bool created = std::filesystem::create_directory(folder, error);
+  if (error) return BadInput("cannot create the folder: ", error.message());
+  const absl::Cleanup remove_if_empty = [&] {
+    if (created && !tensors.empty()) std::filesystem::remove(folder, error);
+  };
+  constexpr size_t kMostOpen = 64;
+  std::vector<std::unique_ptr<OutputFile>> files;
+  for (const auto& [name, tensor] : tensors) {
+    const std::string file_name = FileNameOf(name);
+    ABSL_ASSIGN_OR_RETURN(files.emplace_back(),
+                          Within(file_name, WriteNpy(folder / file_name, tensor)));
+    if (files.size() > kMostOpen) ABSL_RETURN_IF_ERROR(Within(file_name, files.back()->Close()));
   }
+  for (const std::unique_ptr<OutputFile>& file : files) ABSL_RETURN_IF_ERROR(file->Commit());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensors> ListNpy(const std::shared_ptr<const InputFile>& file) {
+  constexpr int64_t kLengthAt = 8;
   ABSL_ASSIGN_OR_RETURN(const std::string preamble, file->ReadText(0, kLengthAt + 4));
   const int version = static_cast<uint8_t>(preamble[kNpyMagic.size()]);
   if (version < 1 || version > 3) {
@@ -142,12 +141,11 @@ absl::StatusOr<Shape> ParseShape(std::string_view text) {
   return StoredTensors{{"", std::move(stored)}};
 }
 
-}  // namespace
+}  // namespace internal
 
 absl::Status SaveNpyFolder(const std::string& folder, const TensorMap& tensors) {
   return internal::Within(folder,
                           internal::Guarded([&] { return internal::SaveFolder(folder, tensors); }));
 }
-}  // namespace internal
 
 }  // namespace plait

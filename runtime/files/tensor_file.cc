@@ -30,24 +30,23 @@ absl::StatusOr<StoredTensors> List(const std::string& path) {
   if (start.starts_with("\x80")) return BadInput("this is a pickle; save it as safetensors");
   return BadInput("this is neither a safetensors file nor a .npy file");
 }
-{
-  absl::StatusOr<Tensor> Load(const StoredTensor& stored, const Layout& layout) {
-    ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Allocate(layout.dtype, layout.shape));
-    ABSL_RETURN_IF_ERROR(stored.file->Read(stored.offset, layout.bytes(), tensor.data()));
-    const int64_t width = SizeOf(layout.dtype);
-    for (int64_t at = 0; stored.big_endian && at < layout.bytes(); at += width) {
-      std::reverse(tensor.data() + at, tensor.data() + at + width);
-    }
-    return tensor.View(layout);
+
+absl::StatusOr<Tensor> Load(const StoredTensor& stored, const Layout& layout) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Allocate(layout.dtype, layout.shape));
+  ABSL_RETURN_IF_ERROR(stored.file->Read(stored.offset, layout.bytes(), tensor.data()));
+  const int64_t width = SizeOf(layout.dtype);
+  for (int64_t at = 0; stored.big_endian && at < layout.bytes(); at += width) {
+    std::reverse(tensor.data() + at, tensor.data() + at + width);
   }
+  return tensor.View(layout);
+}
 
 }  // namespace
 
 absl::Status AppendElements(const OutputFile& file, const Tensor& tensor, DType dtype) {
   ABSL_ASSIGN_OR_RETURN(const Tensor dense, tensor.To(dtype));
+  return file.Append({dense.data<char>(), static_cast<size_t>(dense.layout().bytes())});
 }
-return file.Append({dense.data<char>(), static_cast<size_t>(dense.layout().bytes())});
-}  // namespace
 
 }  // namespace internal
 
