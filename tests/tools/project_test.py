@@ -21,9 +21,13 @@ def output_of(program, *args):
 
 class Examples(unittest.TestCase):
     def test_the_readme_shows_what_its_example_prints(self):
-        self.assertIn(
-            output_of("plait", "run", "examples/contrastive.json"), (ROOT / "README.md").read_text()
-        )
+        printed = output_of("plait", "run", "examples/contrastive.json")
+        shown = re.search(r"^loss .*?(?=^```)", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+        # The last digit depends on the instruction set.
+        number = re.compile(r"-?\d+\.\d+")
+        self.assertEqual(number.sub("N", printed), number.sub("N", shown))
+        for got, want in zip(number.findall(printed), number.findall(shown), strict=True):
+            self.assertAlmostEqual(float(got), float(want), delta=2e-6)
 
     def test_the_cpp_example_prints_the_whole_gradient(self):
         self.assertEqual(output_of("examples/example-sequence_parallel"), "1.04853 2.53137\n")
