@@ -1,27 +1,8 @@
 #include "plait/runtime/layout.h"
 
-#include <algorithm>
-#include <limits>
 #include <utility>
 
 namespace plait::internal {
-namespace {
-
-struct Interval {
-  int64_t first;
-  int64_t last;
-};
-
-// An interval that holds the position, modulo `period`, of each of the layout's elements.
-Interval Residues(const Layout& layout, int64_t period) {
-  Interval span{layout.offset % period, layout.offset % period};
-  for (int axis = 0; axis < layout.rank(); ++axis) {
-    span.last += (layout.shape[axis] - 1) * (layout.strides[axis] % period);
-  }
-  return span.last < period ? span : Interval{0, period - 1};
-}
-
-}  // namespace
 
 Layout Layout::Dense(DType dtype, Shape shape) {
   Shape strides(shape.size());
@@ -109,18 +90,6 @@ std::optional<Layout> Layout::Reshape(const Shape& target) const {
     run /= target[axis];
   }
   return result;
-}
-
-bool MayOverlap(const Layout& a, const Layout& b) {
-  if (a.size() == 0 || b.size() == 0) return false;
-  const auto separates = [&](int64_t period) {
-    if (period <= 1) return false;
-    const Interval in_a = Residues(a, period);
-    const Interval in_b = Residues(b, period);
-    return in_a.last < in_b.first || in_b.last < in_a.first;
-  };
-  return !separates(std::numeric_limits<int64_t>::max()) &&
-         std::ranges::none_of(a.strides, separates);
 }
 
 }  // namespace plait::internal

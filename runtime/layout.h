@@ -40,8 +40,4 @@ struct Layout {
   std::optional<Layout> Reshape(const Shape& target) const;
 };
 
-// False only if two layouts of one dtype and one block of memory share no element. It is exact
-// for boxes of one dense tensor.
-bool MayOverlap(const Layout& a, const Layout& b);
-
 }  // namespace plait::internal

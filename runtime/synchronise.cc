@@ -14,6 +14,28 @@ struct Dependency {
   int awaited;
 };
 
+// The box of a dense buffer of `shape` that a view is, or else all of the buffer. Collectives read
+// and write boxes side by side; any other view is of a buffer that is complete.
+Box RegionOf(const Layout& view, const Shape& shape) {
+  if (view.strides != Layout::Dense(view.dtype, shape).strides) return Box::Whole(shape);
+  Box box{{}, view.shape};
+  int64_t rest = view.offset;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    box.begin.push_back(rest / view.strides[axis]);
+    rest %= view.strides[axis];
+    if (box.begin[axis] + box.shape[axis] > shape[axis]) return Box::Whole(shape);
+  }
+  return box;
+}
+
+bool Overlap(const Box& a, const Box& b) {
+  for (int axis = 0; axis < Count(a.shape); ++axis) {
+    if (a.begin[axis] >= b.begin[axis] + b.shape[axis]) return false;
+    if (b.begin[axis] >= a.begin[axis] + a.shape[axis]) return false;
+  }
+  return true;
+}
+
 class DependencyFinder {
  public:
   explicit DependencyFinder(const Plan& plan)
@@ -36,7 +58,7 @@ class DependencyFinder {
  private:
   struct Access {
     int instruction;
-    const Layout* layout;
+    Box region;
   };
 
   int CompNodeOf(int instruction) const { return plan_.instructions[instruction].comp_node; }
@@ -44,23 +66,25 @@ class DependencyFinder {
   void Read(int index, const Operand& operand) {
     const Buffer& buffer = plan_.buffers[operand.buffer];
     if (buffer.comp_node == CompNodeOf(index) || operand.layout.size() == 0) return;
+    Box region = RegionOf(operand.layout, buffer.shape);
     for (const Access& write : std::views::reverse(writes_[operand.buffer])) {
       if (Ordered(index, write.instruction)) break;
-      if (MayOverlap(*write.layout, operand.layout)) Order(index, write.instruction);
+      if (Overlap(write.region, region)) Order(index, write.instruction);
     }
-    remote_reads_[operand.buffer].push_back({index, &operand.layout});
+    remote_reads_[operand.buffer].push_back({index, std::move(region)});
     if (buffer.in_arena()) unsettled_[buffer.comp_node][buffer.offset] = operand.buffer;
   }
 
   void Write(int index, const Operand& operand) {
     if (operand.layout.size() == 0) return;
     if (writes_[operand.buffer].empty()) Evict(index, plan_.buffers[operand.buffer]);
+    Box region = RegionOf(operand.layout, plan_.buffers[operand.buffer].shape);
     for (const Access& read : std::views::reverse(remote_reads_[operand.buffer])) {
-      if (!Ordered(index, read.instruction) && MayOverlap(*read.layout, operand.layout)) {
+      if (!Ordered(index, read.instruction) && Overlap(read.region, region)) {
         Order(index, read.instruction);
       }
     }
-    writes_[operand.buffer].push_back({index, &operand.layout});
+    writes_[operand.buffer].push_back({index, std::move(region)});
   }
 
   // Waits for the remote readers of the dead buffers whose bytes `tenant` takes over.

@@ -179,7 +179,7 @@ class Delays final : public Observer {
 
 TEST_CASE("random graphs give the one-device values and gradients on any mesh") {
   const char* asked = std::getenv("PLAIT_RANDOM_GRAPHS");  // NOLINT(concurrency-mt-unsafe)
-  const unsigned count = asked == nullptr ? 300 : std::stoul(asked);
+  const unsigned count = asked == nullptr ? 1000 : std::stoul(asked);
   for (unsigned seed = 0; seed < count; ++seed) {
     INFO("seed " << seed);
     const RandomGraph single(seed, 1, 1);

@@ -1,9 +1,7 @@
 #include "plait/runtime/layout.h"
 
-#include <algorithm>
 #include <array>
 #include <numeric>
-#include <random>
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -12,7 +10,6 @@
 namespace plait::test {
 namespace {
 
-using internal::Box;
 using internal::Layout;
 
 std::vector<int64_t> PositionsOf(const Layout& layout) {
@@ -22,26 +19,6 @@ std::vector<int64_t> PositionsOf(const Layout& layout) {
         std::inner_product(index.begin(), index.end(), layout.strides.begin(), layout.offset));
   });
   return positions;
-}
-
-Layout RandomBoxOf(const Layout& whole, std::mt19937& bits) {
-  Box box;
-  for (const int64_t size : whole.shape) {
-    box.begin.push_back(static_cast<int64_t>(bits() % size));
-    box.shape.push_back(1 + static_cast<int64_t>(bits() % (size - box.begin.back())));
-  }
-  return whole.Slice(box);
-}
-
-TEST_CASE("the overlap test is exact for boxes of one tensor") {
-  std::mt19937 bits(1);
-  const Layout whole = Layout::Dense(DType::kF32, {4, 1, 5, 3});
-  for (int trial = 0; trial < 2000; ++trial) {
-    const Layout a = RandomBoxOf(whole, bits);
-    const Layout b = RandomBoxOf(whole, bits);
-    const std::vector<int64_t> in_a = PositionsOf(a);
-    REQUIRE(MayOverlap(a, b) == (std::ranges::find_first_of(in_a, PositionsOf(b)) != in_a.end()));
-  }
 }
 
 TEST_CASE("a reshape is a view exactly where strides can express it") {
