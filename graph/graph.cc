@@ -100,12 +100,6 @@ std::vector<std::string> Graph::outputs() const {
   return names;
 }
 
-Var Graph::Find(std::string_view name) const {
-  const auto var = std::ranges::find(program_->vars, name, &internal::VarNode::name);
-  if (name.empty() || var == program_->vars.end()) return {};
-  return {program_.get(), static_cast<int>(var - program_->vars.begin())};
-}
-
 absl::StatusOr<DimSizes> Graph::InferDims(const std::map<std::string, Shape>& shapes,
                                           DimSizes known) const {
   ABSL_RETURN_IF_ERROR(internal::CheckDimNames(*program_, known));

@@ -113,8 +113,6 @@ class Graph {
   const std::vector<Declaration>& inputs() const;
   const std::vector<Declaration>& params() const;
   std::vector<std::string> outputs() const;
-  // The var with this name, or a null one.
-  Var Find(std::string_view name) const;
 
   // `known`, with the sizes that inputs of these shapes give their named dims. An error if a
   // shape does not suit its input.
