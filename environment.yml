@@ -17,6 +17,10 @@ dependencies:
   - nlohmann_json=3.12
   - cli11=2.7
   - dlpack=1.3
+  - cpp-httplib=0.43
+  - miniz=3.1
+  - libonnx=1.22
+  - libprotobuf=7
   - patchelf=0
   - python=3.13
   - numpy=2

@@ -6,6 +6,7 @@ dependencies:
   - huggingface_hub=1.32
   - onnx=1.20
   - onnxruntime=1.24
+  - onnxscript=0
   - python=3.13
   - pytorch-cpu=2.10
   - safetensors=0.7
