@@ -1,27 +1,5 @@
-cli11 = dependency('CLI11', include_type: 'system')
-spdlog = dependency('spdlog', include_type: 'system')
-
-# The parser runs once, and optimising it would double its compile time.
-cli_options = static_library(
-  'cli-options',
-  'cli/options.cc',
-  dependencies: [headers, cli11],
-  override_options: ['optimization=0'],
-)
-
-cli = static_library(
-  'cli',
-  'cli/commands.cc',
-  'cli/format.cc',
-  'cli/job.cc',
-  'cli/main.cc',
-  'cli/overrides.cc',
-  'cli/random.cc',
-  'cli/terminal.cc',
-  link_with: cli_options,
-  dependencies: [headers, spdlog],
-  override_options: unity,
-)
+subdir('serve')
+subdir('cli')
 
 bench = static_library(
   'bench',

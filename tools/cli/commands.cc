@@ -9,6 +9,7 @@
 #include "plait/tools/cli/format.h"
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/terminal.h"
+#include "plait/tools/serve/serve.h"
 
 namespace plait::cli {
 namespace {
@@ -134,6 +135,19 @@ absl::StatusOr<std::string> Plan(const Options& options) {
                       options.instructions ? "\n" : "", Aligned(outputs), "\n", Aligned(totals));
 }
 
+absl::StatusOr<std::string> Serve(const Options& options) {
+  ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+  serve::Options server = options.server;
+  if (server.name.empty()) server.name = std::filesystem::path(options.graph).stem();
+  const auto announce = [&](const std::string& url) {
+    Inform(absl::StrCat("running as ", job.DescribeMesh(), " on ", job.DescribeDevices()));
+    Inform(absl::StrCat("serving ", server.name, " at ", url));
+  };
+  ABSL_RETURN_IF_ERROR(
+      serve::Serve(job.graph(), job.settings(), RunOptionsOf(options), server, announce));
+  return "";
+}
+
 std::string Ops() {
   std::string text;
   for (const OperatorDescription& op : ListOperators()) {
@@ -157,6 +171,7 @@ absl::StatusOr<std::string> Execute(const Options& options) {
   if (options.command == "run") return Run(options);
   if (options.command == "bench") return Bench(options);
   if (options.command == "plan") return Plan(options);
+  if (options.command == "serve") return Serve(options);
   return options.command == "ops" ? Ops() : Devices();
 }
 

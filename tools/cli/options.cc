@@ -10,6 +10,8 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include "plait/tools/serve/flags.h"
+
 namespace plait::cli {
 namespace {
 
@@ -158,6 +160,10 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
       AddGraphCommand(app, "plan", "Show what a run would do, without devices or weights", options);
   plan.add_flag("--json", options.json, "Print JSON");
   plan.add_flag("--instructions", options.instructions, "List every instruction too");
+
+  CLI::App& server = AddGraphCommand(app, "serve", "Serve a graph over HTTP", options);
+  server.remove_option(server.get_option("--input"));
+  serve::AddFlags(server, options.server, InBytes);
 
   app.add_subcommand("ops", "List the operators");
   app.add_subcommand("devices", "List the devices");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "plait/plait.h"
+#include "plait/tools/serve/options.h"
 
 namespace plait::cli {
 
@@ -32,6 +33,7 @@ struct Options {
   int runs = 20;
   bool json = false;
   bool instructions = false;
+  serve::Options server;
 };
 
 inline constexpr int kExitFailure = 1;

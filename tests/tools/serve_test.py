@@ -1,0 +1,411 @@
+"""`plait serve`, as its clients meet it."""
+
+import contextlib
+import http.client
+import json
+import re
+import select
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+PLAIT = Path(__file__).resolve().parents[2] / "build/plait"
+INFER = "/v2/models/model/infer"
+JSON_LENGTH = "Inference-Header-Content-Length"
+W = np.arange(12.0).reshape(3, 4)
+PRODUCT = {
+    "mesh": [{"name": "dp", "size": 2}],
+    "inputs": [
+        {"name": "x", "dtype": "f32", "shape": ["batch", 3], "placement": {"dp": {"shard": 0}}},
+        {"name": "ids", "dtype": "i32", "shape": [2]},
+    ],
+    "params": [{"name": "w", "dtype": "f32", "shape": [3, 4], "value": W.tolist()}],
+    "nodes": [
+        {"op": "matmul", "in": ["x", "w"], "out": ["y"]},
+        {"op": "gather", "in": ["y", "ids"], "out": ["picked"]},
+    ],
+    "outputs": ["y", "picked"],
+}
+# Its time is quadratic in the size of a request, so a megabyte or two can keep it busy for hours.
+LOSS = {
+    "inputs": [{"name": "x", "dtype": "f32", "shape": ["batch", 1]}],
+    "nodes": [
+        {"op": "constant", "value": 1, "out": ["scale"]},
+        {"op": "clip_loss", "in": ["x", "x", "scale"], "out": ["loss"]},
+    ],
+    "outputs": ["loss"],
+}
+X = {"name": "x", "datatype": "FP32", "shape": [2, 3], "data": [1, 2, 3, 4, 5.5, 6]}
+IDS = {"name": "ids", "datatype": "INT32", "shape": [2], "data": [1, 0]}
+Y = (np.reshape(X["data"], (2, 3)) @ W).ravel().tolist()
+
+
+def binary(tensor, size):
+    described = {key: value for key, value in tensor.items() if key != "data"}
+    return {**described, "parameters": {"binary_data_size": size}}
+
+
+def encode(request, tail=None):
+    """A request's body and headers."""
+    text = request if isinstance(request, bytes) else json.dumps(request).encode()
+    return (text, {}) if tail is None else (text + tail, {JSON_LENGTH: str(len(text))})
+
+
+def raw(body, headers):
+    fields = {"Host": "localhost", "Content-Length": len(body), **headers}
+    lines = [f"POST {INFER} HTTP/1.1", *(f"{key}: {value}" for key, value in fields.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def zeros(rows):
+    x = binary({"name": "x", "datatype": "FP32", "shape": [rows, 1]}, 4 * rows)
+    return encode({"inputs": [x]}, bytes(4 * rows))
+
+
+def answer_on(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, json.load(response)
+
+
+GOOD = encode({"inputs": [X, IDS]})
+ENDLESS = zeros(1 << 22)
+
+
+class Served(unittest.TestCase):
+    def launch(self, graph, *options):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "model.json").write_text(json.dumps({"plait": 1, **graph}))
+        command = [PLAIT, "serve", folder / "model.json", "--devices", "cpu", *options]
+        process = self.enterContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self.addCleanup(process.kill)
+        return process
+
+    def serve(self, graph, *options):
+        self.server = self.launch(graph, "--port", "0", *options)
+        said = self.server.stderr.readline() + self.server.stderr.readline()
+        self.assertRegex(said, r"serving \S+ at http://127\.0\.0\.1:\d+")
+        self.port = int(said.rpartition(":")[2])
+
+    def connect(self, first_bytes=b""):
+        connection = self.enterContext(socket.create_connection(("127.0.0.1", self.port), 60))
+        connection.sendall(first_bytes)
+        return connection
+
+    def ask(self, path, body=None, headers=None, method=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 60)) as client:
+            client.request(method or ("GET" if body is None else "POST"), path, body, headers or {})
+            response = client.getresponse()
+            return response, response.read()
+
+    def json(self, path, *request, status=200, **options):
+        response, body = self.ask(path, *request, **options)
+        self.assertEqual(response.status, status, body)
+        self.assertEqual(response.headers["Content-Type"], "application/json")
+        return json.loads(body)
+
+    def metrics(self):
+        text = self.ask("/metrics")[1].decode()
+        return {name: float(value) for name, value in re.findall(r"^([^#\s]+) (\S+)$", text, re.M)}
+
+    def until(self, condition):
+        for _ in range(6000):
+            if condition():
+                return
+            time.sleep(0.01)
+        self.fail("it never happened")
+
+    def until_load(self, running, waiting):
+        wanted = {"plait_requests_running": running, "plait_requests_waiting": waiting}
+        self.until(lambda: wanted.items() <= self.metrics().items())
+
+
+class Protocol(Served):
+    def test_health_and_metadata(self):
+        self.serve(PRODUCT, "--name", "scores")
+        self.assertEqual(self.json("/v2/health/live"), {"live": True})
+        self.assertEqual(self.json("/v2/health/ready"), {"ready": True})
+        self.assertEqual(self.json("/v2")["extensions"], ["binary_tensor_data"])
+        self.assertTrue(self.json("/v2/models/scores/versions/1/ready")["ready"])
+        model = self.json("/v2/models/scores")
+        self.assertEqual(
+            [(t["name"], t["datatype"], t["shape"]) for t in model["inputs"] + model["outputs"]],
+            [
+                ("x", "FP32", [-1, 3]),
+                ("ids", "INT32", [2]),
+                ("y", "FP32", [-1, 4]),
+                ("picked", "FP32", [2, 4]),
+            ],
+        )
+
+    def test_json_tensors_may_be_flat_or_nested(self):
+        self.serve(PRODUCT)
+        for data in [X["data"], [X["data"][:3], X["data"][3:]]]:
+            request = {"id": 'a"1', "inputs": [IDS, {**X, "data": data}]}
+            # This is the type that curl claims.
+            form = {"Content-Type": "application/x-www-form-urlencoded"}
+            answer = self.json(INFER, json.dumps(request) + " " * 10_000, form)
+            self.assertEqual((answer["id"], answer["model_name"]), ('a"1', "model"))
+            y, picked = answer["outputs"]
+            self.assertEqual(y, {"name": "y", "datatype": "FP32", "shape": [2, 4], "data": Y})
+            self.assertEqual(picked["data"], Y[4:] + Y[:4])
+
+    def test_binary_and_json_tensors_mix(self):
+        self.serve(PRODUCT)
+        outputs = [{"name": "picked"}, {"name": "y", "parameters": {"binary_data": True}}]
+        request = {"inputs": [binary(X, 24), IDS], "outputs": outputs}
+        response, body = self.ask(INFER, *encode(request, np.float32(X["data"]).tobytes()))
+        length = int(response.headers[JSON_LENGTH])
+        picked, y = json.loads(body[:length])["outputs"]
+        self.assertEqual(picked["data"], Y[4:] + Y[:4])
+        self.assertEqual(y["parameters"], {"binary_data_size": 32})
+        self.assertEqual(np.frombuffer(body[length:], np.float32).tolist(), Y)
+
+    def test_only_the_outputs_asked_for_are_computed(self):
+        self.serve(PRODUCT)
+        request = {"inputs": [X, {**IDS, "data": [9, 9]}], "outputs": [{"name": "y"}]}
+        self.assertEqual([y["data"] for y in self.json(INFER, *encode(request))["outputs"]], [Y])
+
+    def test_every_type_comes_back_as_it_went(self):
+        cases = {
+            "f32": ("FP32", "<f4", [0.1, "NaN", "Infinity", "-Infinity", 3e38, -0.0]),
+            "f16": ("FP16", "<f2", [0.5, -2, 65504]),
+            "i64": ("INT64", "<i8", [2**63 - 1, -(2**63), 2**53 + 1]),
+            "i32": ("INT32", "<i4", []),
+            "u8": ("UINT8", "u1", [0, 255]),
+            "bool": ("BOOL", "?", [True, False]),
+        }
+        declared = [{"name": name, "dtype": name, "shape": [f"n_{name}"]} for name in cases]
+        self.serve({"inputs": declared, "nodes": [], "outputs": list(cases)})
+        inputs = [
+            {"name": name, "datatype": datatype, "shape": [len(data)], "data": data}
+            for name, (datatype, _, data) in cases.items()
+        ]
+        self.assertEqual(self.json(INFER, *encode({"inputs": inputs}))["outputs"], inputs)
+
+        parts = [np.array(data, dtype).tobytes() for _, dtype, data in cases.values()]
+        packed = [binary(tensor, len(part)) for tensor, part in zip(inputs, parts, strict=True)]
+        answer = self.json(INFER, *encode({"inputs": packed}, b"".join(parts)))
+        self.assertEqual(answer["outputs"], inputs)
+        request = {"inputs": inputs, "parameters": {"binary_data_output": True}}
+        response, body = self.ask(INFER, *encode(request))
+        self.assertEqual(body[int(response.headers[JSON_LENGTH]) :], b"".join(parts))
+        bad_bool = encode({"inputs": packed}, b"".join(parts)[:-1] + b"\2")
+        self.assertIn("2 does not fit in bool", self.json(INFER, *bad_bool, status=400)["error"])
+
+    def test_a_bad_request_gets_400_and_the_cause(self):
+        def with_x(**changes):
+            return {"inputs": [{**X, **changes}, IDS]}
+
+        def with_ids(data):
+            return {"inputs": [X, {**IDS, "data": data}]}
+
+        in_a_file = {"shared_memory_region": "weights.bin"}
+        cases = [
+            ("not JSON", b""),
+            ("not JSON", GOOD[0][:-1]),
+            ("not JSON", GOOD[0] + b"\0"),
+            ("not JSON", b'{"id": "\xff"}'),
+            ("nests past", b"[" * 100_000),
+            ("100000 values", b"[" + b"{}," * 100_000 + b"0]"),
+            ('"inputs" is repeated', b'{"inputs": [], "inputs": []}'),
+            ("must be an object", []),
+            ('no "inputs"', {}),
+            ('unknown key "output"', {**with_x(), "output": []}),
+            ('"id" in the request', {**with_x(), "id": 1}),
+            ("ids (input): it is not fed", {"inputs": [X]}),
+            ("fed twice", {"inputs": [X, X, IDS]}),
+            ('unknown input "z"; the choices are x, ids', with_x(name="z")),
+            ('unknown output "z"', {**with_x(), "outputs": [{"name": "z"}]}),
+            ("asked for twice", {**with_x(), "outputs": [{"name": "y"}] * 2}),
+            ('FP32, not "FP64"', with_x(datatype="FP64")),
+            ("declared as", with_x(shape=[3, 2])),
+            ("negative", with_x(shape=[-2, -3])),
+            ("must hold sizes", with_x(shape=[2.5, 3])),
+            ("x (input)", with_x(shape=[2**62, 2**62])),
+            ("needs 3000000000000 values, not 6", with_x(shape=[10**12, 3])),
+            ("must be a list", with_x(data=0)),
+            ("must hold numbers", with_x(data=["1"] * 6)),
+            ("uneven", with_x(data=[[1, 2], [3, 4, 5, 6]])),
+            ("uneven", with_x(data=[[1, 2, 3], 4, 5, 6])),
+            ("uneven", with_x(data=[1, [2, 3, 4, 5, 6]])),
+            ("nests as [3, 2]", with_x(data=[[1, 2], [3, 4], [5, 6]])),
+            ("not FP32", with_x(data=[True] * 6)),
+            ("not INT32", with_ids([0.5, 1])),
+            ("does not fit in i32", with_ids([2**31, 1])),
+            ("picked (gather)", with_ids([2, 1])),
+            ('unknown key "shared_memory_region"', with_x(parameters=in_a_file)),
+            ("either", with_x(parameters={"binary_data_size": 24}), bytes(24)),
+            ("needs 24", {"inputs": [binary(X, 20), IDS]}, bytes(20)),
+            ("only 20 bytes", {"inputs": [binary(X, 24), IDS]}, bytes(20)),
+            ("last 4 bytes", {"inputs": [binary(X, 24), IDS]}, bytes(28)),
+        ]
+        self.serve(PRODUCT)
+        for cause, *request in cases:
+            with self.subTest(cause):
+                self.assertIn(cause, self.json(INFER, *encode(*request), status=400)["error"])
+        for length in ["-1", "x", "9999"]:
+            refusal = self.json(INFER, GOOD[0], {JSON_LENGTH: length}, status=400)
+            self.assertIn(JSON_LENGTH, refusal["error"])
+        status, refusal = answer_on(self.connect(b"hello\r\n\r\n"))
+        self.assertEqual(status, 400)
+        self.assertIn("not valid HTTP", refusal["error"])
+        self.assertEqual(self.json(INFER, *GOOD)["outputs"][0]["data"], Y)
+
+    def test_no_path_leads_to_a_file(self):
+        self.serve(PRODUCT)
+        for path in ["/", "/model.json", "/v2/models/model.json", "/v2/models/model/versions/12"]:
+            self.assertIn("unknown", self.json(path, status=404)["error"])
+        self.json("/v2/repository/models/model/load", b"{}", status=404)
+        self.assertIn("POST", self.json(INFER, status=405)["error"])
+        self.assertIn("GET", self.json("/v2", method="DELETE", status=405)["error"])
+
+    def test_a_connection_takes_pipelined_and_chunked_requests(self):
+        self.serve(PRODUCT)
+        connection = self.connect(raw(*GOOD) + raw(GOOD[0], {"Connection": "close"}))
+        with connection.makefile("rb") as stream:
+            self.assertEqual(stream.read().count(b"200 OK"), 2)
+        answer = self.json(INFER, iter([GOOD[0][:9], GOOD[0][9:]]))
+        self.assertEqual(answer["outputs"][0]["data"], Y)
+
+    def test_concurrent_clients_get_their_own_answers_and_are_counted(self):
+        self.serve(PRODUCT)
+
+        def check(seed):
+            x = np.random.default_rng(seed).integers(0, 100, (2 + seed % 7, 3))
+            request = {"inputs": [{**X, "shape": x.shape, "data": x.tolist()}, IDS]}
+            y = self.json(INFER, *encode(request))["outputs"][0]
+            self.assertEqual(y["data"], (x @ W).ravel().tolist())
+
+        with ThreadPoolExecutor(16) as clients:
+            list(clients.map(check, range(200)))
+        self.json(INFER, b"{}", status=400)
+        metrics = self.metrics()
+        self.assertEqual(metrics['plait_responses_total{code="200"}'], 200)
+        self.assertEqual(metrics['plait_responses_total{code="400"}'], 1)
+        self.assertEqual(metrics['plait_inference_seconds_bucket{le="+Inf"}'], 200)
+        self.assertEqual(metrics["plait_cached_plans"], 7)
+
+
+class Limits(Served):
+    def test_a_large_body_gets_413_however_it_is_sent(self):
+        self.serve(PRODUCT, "--max-body", "1KiB")
+        self.json(INFER, GOOD[0].ljust(1024))
+        for body in [GOOD[0].ljust(1025), bytes(1 << 22), iter([bytes(1000)] * 2)]:
+            self.assertIn("1024 bytes", self.json(INFER, body, status=413)["error"])
+        for expectation in [{}, {"Expect": "100-continue"}]:
+            unsent = raw(b"", {"Content-Length": 1 << 40, **expectation})
+            self.assertEqual(answer_on(self.connect(unsent))[0], 413)
+
+    def test_a_full_queue_gets_503_and_abandoned_requests_leave_it(self):
+        self.serve(LOSS, "--threads", "1", "--max-queue", "1")
+        running = self.connect(raw(*ENDLESS))
+        self.until_load(running=1, waiting=0)
+        abandoned = self.connect(raw(*ENDLESS))
+        self.until_load(running=1, waiting=1)
+        self.assertIn("queue is full", self.json(INFER, *zeros(2), status=503)["error"])
+        self.json("/v2/health/ready")
+
+        abandoned.close()
+        self.until_load(running=1, waiting=0)
+        patient = self.connect(raw(*zeros(2)))
+        self.until_load(running=1, waiting=1)
+        running.close()
+        self.assertAlmostEqual(answer_on(patient)[1]["outputs"][0]["data"][0], np.log(2), 6)
+
+    def test_too_many_connections_get_503(self):
+        self.serve(PRODUCT, "--max-connections", "1", "--client-timeout", "600")
+        first = self.connect()
+        status, refusal = answer_on(self.connect())
+        self.assertEqual(status, 503)
+        self.assertIn("--max-connections", refusal["error"])
+        first.sendall(raw(*GOOD))
+        self.assertEqual(answer_on(first)[0], 200)
+
+    def test_a_run_past_its_timeout_or_memory_is_refused(self):
+        self.serve(LOSS, "--timeout", "0.05")
+        self.assertIn("timeout", self.json(INFER, *ENDLESS, status=504)["error"])
+        self.serve(LOSS, "--max-memory", "8MiB")
+        self.assertIn("memory limit", self.json(INFER, *ENDLESS, status=400)["error"])
+
+    def test_a_client_that_trickles_or_idles_is_dropped(self):
+        self.serve(PRODUCT, "--client-timeout", "0.2")
+        endless_header = f"POST {INFER} HTTP/1.1\r\nHost: ".encode()
+        for start in [endless_header, raw(b"", {"Content-Length": 1000})]:
+            connection = self.connect(start)
+            while not select.select([connection], [], [], 0.02)[0]:
+                connection.sendall(b"x")
+            self.assertEqual(answer_on(connection)[0], 408)
+        self.assertEqual(self.connect().recv(1), b"")
+
+    def test_a_client_that_does_not_read_is_dropped(self):
+        count = {"op": "arange", "stop": 1 << 22, "out": ["y"]}
+        self.serve({"inputs": [], "nodes": [count], "outputs": ["y"]}, "--client-timeout", "0.5")
+        request = {"inputs": [], "parameters": {"binary_data_output": True}}
+        connection = self.connect(raw(*encode(request)))
+        select.select([connection], [], [])
+        self.server.terminate()
+        self.assertEqual(self.server.wait(60), 0)
+        self.assertRaises(http.client.IncompleteRead, answer_on, connection)
+
+
+class Lifetime(Served):
+    def refuses_connections(self):
+        try:
+            self.connect().close()
+        except ConnectionError:
+            return True
+        return False
+
+    def test_sigterm_finishes_the_requests_in_flight(self):
+        self.serve(LOSS, "--concurrency", "1", "--client-timeout", "600")
+        idle = self.connect()
+        running = self.connect(raw(*ENDLESS))
+        self.until_load(running=1, waiting=0)
+        queued = self.connect(raw(*zeros(2)))
+        arriving = self.connect(raw(*zeros(3))[:-5])
+        self.until_load(running=1, waiting=2)
+
+        self.server.terminate()
+        self.until(self.refuses_connections)
+        self.assertEqual(idle.recv(1), b"")
+        arriving.sendall(bytes(5))
+        running.close()
+        for rows, connection in [(2, queued), (3, arriving)]:
+            loss = answer_on(connection)[1]["outputs"][0]["data"][0]
+            self.assertAlmostEqual(loss, np.log(rows), 6)
+        self.assertEqual(self.server.wait(60), 0)
+
+    def test_a_second_signal_does_not_wait(self):
+        self.serve(LOSS)
+        self.connect(raw(*ENDLESS))
+        self.until_load(running=1, waiting=0)
+        self.server.send_signal(signal.SIGINT)
+        self.until(self.refuses_connections)
+        self.server.terminate()
+        self.assertEqual(self.server.wait(60), -signal.SIGTERM)
+
+    def test_it_says_why_it_cannot_start(self):
+        self.serve(PRODUCT)
+        for options, status, cause in [
+            (["--port", str(self.port)], 1, "already in use"),
+            (["--port", "70000"], 2, "--port"),
+            (["--port", "0", "--name", "a/b"], 2, "--name"),
+        ]:
+            other = self.launch(PRODUCT, *options)
+            self.assertIn(cause, other.communicate(timeout=60)[1])
+            self.assertEqual(other.returncode, status)
+
+    def test_every_option_is_documented(self):
+        docs = PLAIT.parents[1] / "docs"
+        manual = (docs / "serving.md").read_text() + (docs / "cli.md").read_text()
+        usage = subprocess.check_output([PLAIT, "serve", "--help"], text=True)
+        for option in re.findall(r"--[a-z-]+", usage):
+            self.assertIn(option, manual)

@@ -1,0 +1,24 @@
+cli11 = dependency('CLI11', include_type: 'system')
+spdlog = dependency('spdlog', include_type: 'system')
+
+# The parser runs once, and optimising it would double its compile time.
+cli_options = static_library(
+  'cli-options',
+  'options.cc',
+  dependencies: [headers, cli11],
+  override_options: ['optimization=0'],
+)
+
+cli = static_library(
+  'cli',
+  'commands.cc',
+  'format.cc',
+  'job.cc',
+  'main.cc',
+  'overrides.cc',
+  'random.cc',
+  'terminal.cc',
+  link_with: [cli_options, server],
+  dependencies: [headers, spdlog],
+  override_options: unity,
+)
