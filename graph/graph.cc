@@ -63,6 +63,16 @@ void Graph::Output(std::string name, Var var) {
   program_->outputs.push_back({std::move(name), var.id()});
 }
 
+absl::StatusOr<Var> Graph::Find(std::string_view name) const {
+  std::vector<std::string_view> known;
+  for (int id = internal::Count(program_->vars) - 1; id >= 0; --id) {
+    const std::string& given = program_->vars[id].name;
+    if (!given.empty() && known.emplace_back(given) == name) return Var(program_.get(), id);
+  }
+  std::ranges::reverse(known);
+  return internal::UnknownName("var", name, known);
+}
+
 void Graph::SetWeights(std::string path) { program_->weights = std::move(path); }
 
 void Graph::SetMeshAxis(const std::string& name, int64_t size) {

@@ -99,6 +99,9 @@ class Graph {
   Var Param(std::string name, DType dtype, const Shape& shape, ParamOptions options = {});
   void Output(std::string name, Var var);
 
+  // The var that has this name, or the last of them. `Output` can then fetch it.
+  absl::StatusOr<Var> Find(std::string_view name) const;
+
   // A safetensors file, or the index of a sharded one.
   void SetWeights(std::string path);
   // Resizes the axis, or adds it after the others.

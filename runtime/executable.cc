@@ -45,6 +45,7 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
       action.scratch = &self->addresses_.back();
       action.scratch_bytes = first.scratch_bytes;
       action.step = {steps++, 0, first.comp_node, first.name(), label};
+      action.instruction = &first;
     }
     self->lists_[action.on_gpu ? plan.topology.size() : first.comp_node].push_back(
         std::move(action));

@@ -11,6 +11,14 @@
 
 namespace plait::internal {
 
+// Where the operands of a step are, while it is observed.
+struct LiveStep {
+  const Plan& plan;
+  const Instruction& instruction;
+  std::span<std::byte* const> slots;
+  Gpus* gpus;
+};
+
 // Immutable, so any number of runs may share it.
 class Executable {
  public:
@@ -28,6 +36,7 @@ class Executable {
     int64_t scratch_bytes;
     Routine routine;
     Step step;
+    const Instruction* instruction;  // The first of the batch.
   };
 
   static absl::StatusOr<std::unique_ptr<const Executable>> Create(Plan given,

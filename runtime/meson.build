@@ -1,3 +1,6 @@
+miniz = dependency('miniz', include_type: 'system')
+implementation += miniz
+
 layer_sources = files(
   'allocate.cc',
   'call.cc',
@@ -11,12 +14,16 @@ layer_sources = files(
   'dtype.cc',
   'executable.cc',
   'files/file.cc',
+  'files/held_signals.cc',
+  'files/impostor.cc',
   'files/json.cc',
   'files/npy.cc',
+  'files/npz.cc',
   'files/safetensors.cc',
   'files/tensor_file.cc',
   'layout.cc',
   'memory.cc',
+  'nan_check.cc',
   'outcome.cc',
   'plan.cc',
   'plan_builder.cc',

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <stop_token>
 #include <string_view>
 #include <vector>
 
 namespace plait {
+namespace internal {
+struct LiveStep;
+}
 
 // One kernel or copy of a plan.
 struct Step {
@@ -16,6 +20,9 @@ struct Step {
   int comp_node;
   std::string_view kernel;  // "softmax", "copy".
   std::string_view node;    // "probs (softmax)".
+
+  // Internal.
+  const internal::LiveStep* live = nullptr;
 };
 
 // Hears of each step on the thread that runs it. The steps of one comp node come in order; those
@@ -27,6 +34,10 @@ class Observer {
   virtual void Before(const Step& /*step*/) {}
   virtual void After(const Step& /*step*/) {}
 };
+
+// Fails a run, with kAborted, at the first kernel that writes a NaN and has read none. It reads
+// every operand, so the run is much slower.
+std::unique_ptr<Observer> NewNanCheck();
 
 struct RunOptions {
   // A run that takes longer stops, between kernels or inside a long one, with kDeadlineExceeded.

@@ -162,7 +162,9 @@ void RunContext::MoveCursors() {
 }
 
 void RunContext::Perform(const Executable::Action& action) noexcept {
-  const Step& step = action.step;
+  const LiveStep live{executable_->plan(), *action.instruction, slots_, comp_nodes_.gpus.get()};
+  Step step = action.step;
+  step.live = &live;
   if (outcome_.Stopped(step.node)) return;
   // Observers are told of a GPU's steps as they happen, not as they are queued.
   const auto catch_up = [&] {

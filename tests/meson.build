@@ -4,12 +4,14 @@ suite_sources = {
   'runtime': [
     'runtime/executor_test.cc',
     'runtime/layout_test.cc',
+    'runtime/nan_check_test.cc',
     'runtime/tensor_file_test.cc',
     'runtime/tensor_test.cc',
     'runtime/verify_test.cc',
   ],
   'api': ['api/c_api_test.cc'],
   'comm': ['comm/collectives_test.cc', 'comm/distribution_test.cc', 'comm/redistribute_test.cc'],
+  'fuzz': ['fuzz/fuzz_test.cc', 'fuzz/targets.cc'],
   'graph': [
     'graph/graph_file_test.cc',
     'graph/passes_test.cc',
@@ -43,7 +45,8 @@ support = static_library(
   'ops/reference.cc',
   'support/array.cc',
   'support/checks.cc',
-  dependencies: [headers, catch2],
+  'support/file_bytes.cc',
+  dependencies: [headers, catch2, miniz],
   override_options: unity,
 )
 
@@ -51,7 +54,7 @@ tests = executable(
   'plait-tests',
   'support/allocations.cc',
   link_whole: suites + support,
-  dependencies: [plait, catch2, highway],
+  dependencies: [plait, catch2, highway, miniz],
   link_language: 'cpp',
 )
 test('plait', tests, timeout: 0, workdir: meson.project_source_root())

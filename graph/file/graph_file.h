@@ -22,4 +22,7 @@ absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& reg
 absl::StatusOr<std::string> FormatGraphFile(const Graph& graph, const std::string& path,
                                             const Registry& registry);
 
+// A JSON Schema that every graph file with these operators meets.
+std::string GraphFileSchema(const Registry& registry);
+
 }  // namespace plait::internal

@@ -1,6 +1,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
 #include "plait/graph/core_operators.h"
@@ -11,6 +12,7 @@ namespace plait::internal {
 namespace {
 
 constexpr Attribute::Presence kRequired = Attribute::kRequired;
+constexpr ListLimit kNodeLimit = {"nodes", Program::kMaxNodes};
 
 class Reader {
  public:
@@ -34,9 +36,6 @@ class Reader {
     const std::span<const Json> outputs = file.List("outputs", kRequired);
     if (json.contains("updates")) return BadInput("this version of Plait cannot apply \"updates\"");
     ABSL_RETURN_IF_ERROR(file.Finish());
-    if (Count(nodes) > Program::kMaxNodes) {
-      return PastLimit(nodes.size(), " nodes are past the limit of ", Program::kMaxNodes);
-    }
 
     if (!weights.empty()) graph_.SetWeights(Beside(path_, weights));
     if (dims != nullptr) ABSL_RETURN_IF_ERROR(Within("dims", ReadDims(*dims)));
@@ -179,11 +178,7 @@ class Reader {
 
   absl::StatusOr<Var> Find(const std::string& name) const {
     if (const auto found = vars_.find(name); found != vars_.end()) return found->second;
-    std::vector<std::string_view> known;
-    for (const VarNode& var : graph_.program().vars) {
-      if (!var.name.empty()) known.push_back(var.name);
-    }
-    return UnknownName("var", name, known);
+    return graph_.Find(name);  // For its message.
   }
 
   const std::string& path_;
@@ -195,18 +190,23 @@ class Reader {
   std::string kind_;
 };
 
+absl::StatusOr<Graph> GraphOf(absl::StatusOr<Json> json, const std::string& path,
+                              const Registry& registry) {
+  ABSL_RETURN_IF_ERROR(json.status());
+  const absl::Cleanup release = [&] { Release(*json); };
+  return Reader(path, registry).Read(*json);
+}
+
 }  // namespace
 
 absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& path,
                                      const Registry& registry) {
-  ABSL_ASSIGN_OR_RETURN(const Json json, ParseJson(text));
-  return Reader(path, registry).Read(json);
+  return GraphOf(ParseJson(text, kNodeLimit), path, registry);
 }
 
 absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
-  ABSL_ASSIGN_OR_RETURN(const Json json, ReadJson(*file));
-  return Reader(path, registry).Read(json);
+  return GraphOf(ReadJson(*file, kNodeLimit), path, registry);
 }
 
 }  // namespace plait::internal

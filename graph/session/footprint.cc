@@ -68,6 +68,33 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
   return total;
 }
 
+std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled,
+                                                      const Mesh& mesh) {
+  using Position = PlanReport::Position;
+  const Plan& plan = scheduled.plan;
+  std::vector<Position> positions(mesh.size());
+  for (int i = 0; i < mesh.size(); ++i) {
+    positions[i] = {plan.topology.devices[i].name(), plan.arena_bytes[i]};
+  }
+  for (const Plan::Constant& constant : plan.constants) {
+    Grow(positions[constant.comp_node].param_bytes, constant.value.layout().bytes());
+  }
+  const auto add = [&](const std::vector<Port>& ports, int64_t Position::* bytes) {
+    for (const Port& port : ports) {
+      const Distribution& lies = port.distribution;
+      for (int i = 0; i < mesh.size(); ++i) {
+        if (!lies.Includes(i)) continue;
+        Grow(positions[i].*bytes,
+             ElementCount(lies.BoxAt(mesh, i).shape) * SizeOf(lies.StorageOf(port.dtype)));
+      }
+    }
+  };
+  add(scheduled.ports.params, &Position::param_bytes);
+  add(scheduled.ports.inputs, &Position::input_bytes);
+  add(scheduled.ports.outputs, &Position::output_bytes);
+  return positions;
+}
+
 absl::StatusOr<Footprint> FootprintOfParams(const Program& program, const Target& target) {
   Footprint total;
   for (const Declaration& param : program.params.declared) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "plait/graph/passes/passes.h"
+#include "plait/graph/session/report.h"
 #include "plait/graph/session/target.h"
 
 namespace plait::internal {
@@ -14,6 +16,8 @@ using Footprint = std::map<Device, int64_t>;
 // Of a run: workspace, inputs, params, constants and outputs. The comp nodes of a device share
 // equal pieces of an input or a param, and the host has the whole of each input and output.
 Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh);
+
+std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled, const Mesh& mesh);
 
 absl::StatusOr<Footprint> FootprintOfParams(const Program& program, const Target& target);
 

@@ -1,9 +1,12 @@
 #include "plait/graph/session/report.h"
 
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include "plait/graph/attribute.h"
 #include "plait/graph/session/footprint.h"
+#include "plait/graph/session/moves.h"
+#include "plait/graph/session/picture.h"
 #include "plait/runtime/files/json.h"
 #include "plait/runtime/status.h"
 
@@ -45,17 +48,45 @@ void AppendJson(std::string* text, const PlanReport::Port& output) {
                   absl::StrJoin(output.pieces, ", ", append), "]}");
 }
 
+void AppendMove(std::string* text, const PlanReport::Move& move) {
+  absl::StrAppend(text, "\n  ", R"({"node": )", JsonString(move.node), R"(, "bytes": )",
+                  move.bytes);
+  if (!move.var.empty()) {
+    absl::StrAppend(text, R"(, "var": )", JsonString(move.var), R"(, "from": )", Format(move.from),
+                    R"(, "to": )", Format(move.to));
+  }
+  *text += '}';
+}
+
+void AppendPosition(std::string* text, const PlanReport::Position& position) {
+  absl::StrAppend(text, "\n  ", R"({"device": ")", position.device, R"(", "workspace_bytes": )",
+                  position.workspace_bytes, R"(, "param_bytes": )", position.param_bytes,
+                  R"(, "input_bytes": )", position.input_bytes, R"(, "output_bytes": )",
+                  position.output_bytes, "}");
+}
+
+void AppendDevice(std::string* text, const std::pair<const std::string, int64_t>& device) {
+  absl::StrAppend(text, JsonString(device.first), ": ", device.second);
+}
+
+// A listing has a line for each item, so a name must not start another.
+void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &name); }
+
 }  // namespace
 
 absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, const DimSizes& sizes,
                                   Listings listings) {
-  ABSL_ASSIGN_OR_RETURN(const Program program, Prepare(graph, sizes, target.mesh));
-  ABSL_ASSIGN_OR_RETURN(const Scheduled scheduled,
+  ABSL_ASSIGN_OR_RETURN(Program program, Prepare(graph, sizes, target.mesh));
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled,
                         Schedule(program, target.mesh, target.topology, target.threads));
-  const Plan& plan = scheduled.plan;
+  Plan& plan = scheduled.plan;
 
-  PlanReport report{.memory_bytes = Total(FootprintOf(scheduled, target.mesh)),
+  const Footprint footprint = FootprintOf(scheduled, target.mesh);
+  PlanReport report{.memory_bytes = Total(footprint),
+                    .positions = FootprintByPosition(scheduled, target.mesh),
+                    .moves = MovesOf(program, plan, target.mesh),
                     .idle_axes = IdleAxes(program, target.mesh)};
+  for (const auto& [device, bytes] : footprint) report.device_bytes[device.name()] = bytes;
   for (const Port& port : scheduled.ports.inputs) {
     report.inputs.push_back(Describe(port, target.mesh));
   }
@@ -69,7 +100,10 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
     report.copies += instruction.kind == Instruction::Kind::kCopy ? 1 : 0;
     report.waits += instruction.kind == Instruction::Kind::kWait ? 1 : 0;
   }
-  if (listings != Listings::kNone) report.nodes = Listing(program);
+  if (listings == Listings::kNone) return report;
+  for (VarNode& var : program.vars) KeepToOneLine(var.name);
+  for (std::string& label : plan.labels) KeepToOneLine(label);
+  report.nodes = Listing(program);
   if (listings == Listings::kAll) report.instructions = Listing(plan);
   return report;
 }
@@ -77,12 +111,15 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
 }  // namespace internal
 
 std::string PlanReport::ToJson() const {
-  return absl::StrCat(R"({"moved_bytes": )", moved_bytes, R"(, "workspace_bytes": )",
-                      workspace_bytes, R"(, "memory_bytes": )", memory_bytes, ",\n",
-                      R"( "kernels": )", kernels, R"(, "copies": )", copies, R"(, "waits": )",
-                      waits, ",\n", R"( "inputs": {)",
-                      absl::StrJoin(inputs, ",", internal::AppendJson), "},\n", R"( "outputs": {)",
-                      absl::StrJoin(outputs, ",", internal::AppendJson), "}}\n");
+  return absl::StrCat(
+      R"({"moved_bytes": )", moved_bytes, R"(, "workspace_bytes": )", workspace_bytes,
+      R"(, "memory_bytes": )", memory_bytes, ",\n", R"( "kernels": )", kernels, R"(, "copies": )",
+      copies, R"(, "waits": )", waits, ",\n", R"( "inputs": {)",
+      absl::StrJoin(inputs, ",", internal::AppendJson), "},\n", R"( "outputs": {)",
+      absl::StrJoin(outputs, ",", internal::AppendJson), "},\n", R"( "device_bytes": {)",
+      absl::StrJoin(device_bytes, ", ", internal::AppendDevice), "},\n", R"( "positions": [)",
+      absl::StrJoin(positions, ",", internal::AppendPosition), "],\n", R"( "moves": [)",
+      absl::StrJoin(moves, ",", internal::AppendMove), "]}\n");
 }
 
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
@@ -90,6 +127,17 @@ absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& opt
   return internal::Guarded([&]() -> absl::StatusOr<PlanReport> {
     ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
     return Report(graph.program(), target, options.dims, listings);
+  });
+}
+
+absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
+                             const std::string& path) {
+  return internal::Guarded([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
+    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh));
+    ABSL_ASSIGN_OR_RETURN(const auto scheduled,
+                          Schedule(program, target.mesh, target.topology, target.threads));
+    return internal::WriteFile(path, Picture(scheduled.plan));
   });
 }
 

@@ -1,6 +1,7 @@
 // What a run would do, worked out without devices or weights.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,27 @@ struct PlanReport {
     std::vector<Shape> pieces;  // By mesh position; none if it is pinned.
   };
 
+  // A redistribution that Plait inserted, or else the copies that an operator makes by itself.
+  struct Move {
+    std::string node;  // That needs it: "y (matmul)".
+    int64_t bytes;
+    // Of a redistribution only.
+    std::string var;
+    Placement from;
+    Placement to;
+  };
+
+  // What a mesh position holds, as if it had its device to itself.
+  struct Position {
+    std::string device;
+    int64_t workspace_bytes = 0;
+    int64_t param_bytes = 0;  // With the constants.
+    int64_t input_bytes = 0;
+    int64_t output_bytes = 0;
+
+    bool operator==(const Position&) const = default;
+  };
+
   std::vector<Port> inputs;
   std::vector<Port> outputs;
   // Copied between comp nodes. Feeds and fetches do not count.
@@ -25,6 +47,11 @@ struct PlanReport {
   int64_t workspace_bytes = 0;
   // Everything that a run holds.
   int64_t memory_bytes = 0;
+  // The same by device, as the memory limit counts it.
+  std::map<std::string, int64_t> device_bytes;
+  std::vector<Position> positions;
+  // In the order of the plan. Their bytes add up to `moved_bytes`.
+  std::vector<Move> moves;
   int64_t kernels = 0;
   int64_t copies = 0;
   int64_t waits = 0;
@@ -44,6 +71,11 @@ enum class Listings : uint8_t { kNone, kNodes, kAll };
 // `options.dims` must size every named dim.
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options = {},
                                    Listings listings = Listings::kNone);
+
+// Draws the plan as SVG: a lane for each comp node, with its kernels, copies and waits. Of a large
+// plan it shows the start.
+absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
+                             const std::string& path);
 
 namespace internal {
 struct Target;

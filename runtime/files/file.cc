@@ -4,12 +4,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdio>
 #include <filesystem>
+#include <ranges>
 #include <system_error>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
+
+#include "plait/runtime/files/impostor.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal {
@@ -21,6 +27,11 @@ absl::Status SystemError(std::string_view action) {
   const bool device = error == EIO || error == ENOSPC || error == EDQUOT || error == EFBIG;
   return {device ? absl::StatusCode::kUnavailable : absl::StatusCode::kInvalidArgument,
           absl::StrCat("cannot ", action, ": ", std::generic_category().message(error))};
+}
+
+std::string TemporaryBeside(const std::string& path) {
+  static std::atomic<int> serial = 0;
+  return Beside(path, absl::StrCat(".plait-", getpid(), "-", serial++));
 }
 
 }  // namespace
@@ -40,7 +51,7 @@ absl::StatusOr<std::shared_ptr<const InputFile>> InputFile::Open(const std::stri
 
 InputFile::~InputFile() { close(descriptor_); }
 
-absl::Status InputFile::Require(int64_t end) const {
+absl::Status ByteSource::Require(int64_t end) const {
   if (end <= size_) return absl::OkStatus();
   return BadInput("the file is truncated: it has ", size_, " bytes but needs ", end);
 }
@@ -56,25 +67,28 @@ absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* to) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> InputFile::ReadText(int64_t offset, int64_t bytes) const {
+absl::StatusOr<std::string> ByteSource::ReadText(int64_t offset, int64_t bytes) const {
   ABSL_RETURN_IF_ERROR(Require(offset + bytes));
   std::string text(bytes, '\0');
   ABSL_RETURN_IF_ERROR(Read(offset, bytes, text.data()));
   return text;
 }
 
+absl::StatusOr<std::string> ByteSource::ReadStart() const {
+  return ReadText(0, std::min(size_, kTellingBytes));
+}
+
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path) {
-  static std::atomic<int> serial = 0;
   std::error_code error;
   auto file = std::make_unique<OutputFile>();
   file->path_ = std::filesystem::weakly_canonical(path, error);  // Writes through a link.
   if (error) file->path_ = path;
   struct stat old{};
-  const bool replaces = stat(file->path_.c_str(), &old) == 0;
+  const bool replaces = file->replaces_ = stat(file->path_.c_str(), &old) == 0;
   if (!replaces && errno != ENOENT) return SystemError("write");
   if (replaces && !S_ISREG(old.st_mode)) return BadInput("cannot write: it is not a regular file");
 
-  file->temporary_ = Beside(file->path_, absl::StrCat(".plait-", getpid(), "-", serial++));
+  file->temporary_ = TemporaryBeside(file->path_);
   if (access("/proc/self/fd", F_OK) == 0) {
     file->descriptor_ =
         open(Beside(file->path_, ".").c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
@@ -95,8 +109,11 @@ OutputFile::~OutputFile() {
 }
 
 absl::Status OutputFile::Append(std::string_view bytes) const {
+  constexpr size_t kBetweenChecks = 8 << 20;
   while (!bytes.empty()) {
-    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
+    ABSL_RETURN_IF_ERROR(HeldSignals::Check());
+    const ssize_t written =
+        write(descriptor_, bytes.data(), std::min(bytes.size(), kBetweenChecks));
     if (written < 0 && errno != EINTR) return SystemError("write");
     if (written > 0) bytes.remove_prefix(written);
   }
@@ -117,8 +134,52 @@ absl::Status OutputFile::Close() {
 
 absl::Status OutputFile::Commit() {
   ABSL_RETURN_IF_ERROR(Close());
+  ABSL_RETURN_IF_ERROR(HeldSignals::Check());
+  return Rename();
+}
+
+absl::Status OutputFile::Rename() {
   if (rename(temporary_.c_str(), path_.c_str()) != 0) return SystemError("write");
   named_ = false;
+  return absl::OkStatus();
+}
+
+// Leaves the old file under the temporary name. Not every file system can.
+bool OutputFile::Exchange() const {
+  return renameat2(AT_FDCWD, temporary_.c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0;
+}
+
+absl::Status OutputFile::CommitAll(std::span<const std::unique_ptr<OutputFile>> files) {
+  for (const std::unique_ptr<OutputFile>& file : files) ABSL_RETURN_IF_ERROR(file->Close());
+  ABSL_RETURN_IF_ERROR(HeldSignals::Check());
+  for (size_t done = 0; done < files.size(); ++done) {
+    OutputFile& file = *files[done];
+    const absl::Status status =
+        file.replaces_ && file.Exchange() ? absl::OkStatus() : file.Rename();
+    if (status.ok()) continue;
+    for (const std::unique_ptr<OutputFile>& earlier : std::views::reverse(files.first(done))) {
+      if (earlier->replaces_) {
+        earlier->Exchange();
+      } else {
+        unlink(earlier->path_.c_str());
+      }
+    }
+    return status;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FillFolder(const std::string& path,
+                        absl::FunctionRef<absl::Status(const std::string&)> fill) {
+  std::error_code error;
+  if (std::filesystem::is_directory(path, error)) return fill(path);
+  const HeldSignals signals;
+  const std::string folder = path.substr(0, path.find_last_not_of('/') + 1);
+  const std::string hidden = TemporaryBeside(folder);
+  if (mkdir(hidden.c_str(), 0777) != 0) return SystemError("create the folder");
+  const absl::Cleanup remove = [&] { std::filesystem::remove_all(hidden, error); };
+  ABSL_RETURN_IF_ERROR(fill(hidden));
+  if (rename(hidden.c_str(), folder.c_str()) != 0) return SystemError("create the folder");
   return absl::OkStatus();
 }
 

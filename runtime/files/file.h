@@ -3,43 +3,64 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
+
+#include "plait/runtime/files/held_signals.h"
 
 namespace plait::internal {
 
-// Errors from both classes leave out the path, which the caller adds with what it knows.
-class InputFile {
+// A file, or an entry of an archive. Errors from the classes here leave out the path, which the
+// caller adds with what it knows.
+class ByteSource {
  public:
-  static absl::StatusOr<std::shared_ptr<const InputFile>> Open(const std::string& path);
-
-  InputFile(std::string path, int descriptor, int64_t size)
-      : path_(std::move(path)), descriptor_(descriptor), size_(size) {}
-  InputFile(const InputFile&) = delete;
-  InputFile& operator=(const InputFile&) = delete;
-  ~InputFile();
+  ByteSource(std::string path, int64_t size) : path_(std::move(path)), size_(size) {}
+  ByteSource(const ByteSource&) = delete;
+  ByteSource& operator=(const ByteSource&) = delete;
+  virtual ~ByteSource() = default;
 
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
 
   // An error if the file ends before `end`.
   absl::Status Require(int64_t end) const;
-  absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
+  virtual absl::Status Read(int64_t offset, int64_t bytes, void* to) const = 0;
   absl::StatusOr<std::string> ReadText(int64_t offset, int64_t bytes) const;
+  // Enough to tell the format, and for `RefuseImpostor`.
+  absl::StatusOr<std::string> ReadStart() const;
 
  private:
   std::string path_;
-  int descriptor_;
   int64_t size_;
 };
 
+class InputFile final : public ByteSource {
+ public:
+  static absl::StatusOr<std::shared_ptr<const InputFile>> Open(const std::string& path);
+
+  InputFile(std::string path, int descriptor, int64_t size)
+      : ByteSource(std::move(path), size), descriptor_(descriptor) {}
+  ~InputFile() override;
+
+  absl::Status Read(int64_t offset, int64_t bytes, void* to) const override;
+
+ private:
+  int descriptor_;
+};
+
 // Takes the place of `path` only at `Commit`. While it is open it has no name where the file system
-// allows that, so not even a killed process leaves debris.
+// allows that, so not even a killed process leaves debris. Elsewhere, Ctrl-C waits for its removal.
+// It must stay on one thread.
 class OutputFile {
  public:
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path);
+
+  // If one cannot take its place, those before it give theirs back.
+  static absl::Status CommitAll(std::span<const std::unique_ptr<OutputFile>> files);
 
   OutputFile() = default;
   OutputFile(const OutputFile&) = delete;
@@ -47,16 +68,26 @@ class OutputFile {
   ~OutputFile();
 
   absl::Status Append(std::string_view bytes) const;
-  // Ends the writing and frees the descriptor, for a caller that commits many files at once.
+  // Ends the writing and frees the descriptor, for a caller that has many files.
   absl::Status Close();
   absl::Status Commit();
 
  private:
+  absl::Status Rename();
+  bool Exchange() const;
+
+  HeldSignals signals_;
   std::string path_;
   std::string temporary_;
   bool named_ = false;
+  bool replaces_ = false;
   int descriptor_ = -1;
 };
+
+// Has `fill` write into the folder at `path`. If there is none yet, it fills a hidden one, which
+// takes that name once it is complete.
+absl::Status FillFolder(const std::string& path,
+                        absl::FunctionRef<absl::Status(const std::string&)> fill);
 
 // Replaces the file at `path` with `contents`. Errors name the path.
 absl::Status WriteFile(const std::string& path, std::string_view contents);

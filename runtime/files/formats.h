@@ -11,7 +11,11 @@ namespace plait::internal {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
-absl::StatusOr<StoredTensors> ListNpy(const std::shared_ptr<const InputFile>& file);
+absl::StatusOr<StoredTensor> LocateNpy(const std::shared_ptr<const ByteSource>& file);
+// A zip archive of .npy files.
+absl::StatusOr<StoredTensors> ListNpz(const std::shared_ptr<const InputFile>& file);
+// Whether a file that starts so is a safetensors file.
+bool StartsSafetensors(std::string_view start);
 absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file);
 // A .safetensors.index.json, which says in which file each tensor is.
 absl::StatusOr<StoredTensors> ListShards(const InputFile& index);

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <filesystem>
 #include <numeric>
 #include <vector>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
@@ -60,7 +60,11 @@ absl::Status ParseHeader(std::string_view header, StoredTensor& stored) {
   stored.big_endian = type[0] == '>';
 
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ParseShape(ValueAt(header, "shape")));
-  if (ValueAt(header, "fortran_order").starts_with("True")) {
+  const std::string_view fortran = ValueAt(header, "fortran_order");
+  if (!fortran.starts_with("True") && !fortran.starts_with("False")) {
+    return BadInput("the header has no fortran_order");
+  }
+  if (fortran.starts_with("True")) {
     std::vector<int> reversed(shape.size());
     std::iota(reversed.rbegin(), reversed.rend(), 0);
     stored.layout = Layout::Dense(dtype, {shape.rbegin(), shape.rend()}).Permute(reversed);
@@ -103,12 +107,6 @@ absl::StatusOr<std::unique_ptr<OutputFile>> WriteNpy(const std::string& path,
 }
 
 absl::Status SaveFolder(const std::filesystem::path& folder, const TensorMap& tensors) {
-  std::error_code error;
-  const bool created = std::filesystem::create_directory(folder, error);
-  if (error) return BadInput("cannot create the folder: ", error.message());
-  const absl::Cleanup remove_if_empty = [&] {
-    if (created && !tensors.empty()) std::filesystem::remove(folder, error);
-  };
   constexpr size_t kMostOpen = 64;
   std::vector<std::unique_ptr<OutputFile>> files;
   for (const auto& [name, tensor] : tensors) {
@@ -117,35 +115,38 @@ absl::Status SaveFolder(const std::filesystem::path& folder, const TensorMap& te
                           Within(file_name, WriteNpy(folder / file_name, tensor)));
     if (files.size() > kMostOpen) ABSL_RETURN_IF_ERROR(Within(file_name, files.back()->Close()));
   }
-  for (const std::unique_ptr<OutputFile>& file : files) ABSL_RETURN_IF_ERROR(file->Commit());
-  return absl::OkStatus();
+  return OutputFile::CommitAll(files);
 }
 
 }  // namespace
 
-absl::StatusOr<StoredTensors> ListNpy(const std::shared_ptr<const InputFile>& file) {
+absl::StatusOr<StoredTensor> LocateNpy(const std::shared_ptr<const ByteSource>& file) {
+  constexpr int64_t kLongestHeader = 1 << 20;
   constexpr int64_t kLengthAt = 8;
   ABSL_ASSIGN_OR_RETURN(const std::string preamble, file->ReadText(0, kLengthAt + 4));
+  if (!preamble.starts_with(kNpyMagic)) return BadInput("this is not a .npy file");
   const int version = static_cast<uint8_t>(preamble[kNpyMagic.size()]);
   if (version < 1 || version > 3) {
     return BadInput(".npy version ", version, " is not one of 1, 2, 3");
   }
   const int64_t length_bytes = version == 1 ? 2 : 4;
   int64_t length = 0;
-  ABSL_RETURN_IF_ERROR(file->Read(kLengthAt, length_bytes, &length));
+  std::memcpy(&length, &preamble[kLengthAt], length_bytes);
+  if (length > kLongestHeader) return BadInput("the header claims to have ", length, " bytes");
   ABSL_ASSIGN_OR_RETURN(const std::string header, file->ReadText(kLengthAt + length_bytes, length));
   StoredTensor stored;
   stored.file = file;
   stored.offset = kLengthAt + length_bytes + length;
   ABSL_RETURN_IF_ERROR(ParseHeader(header, stored));
-  return StoredTensors{{"", std::move(stored)}};
+  return stored;
 }
 
 }  // namespace internal
 
 absl::Status SaveNpyFolder(const std::string& folder, const TensorMap& tensors) {
+  const auto fill = [&](const std::string& path) { return internal::SaveFolder(path, tensors); };
   return internal::Within(folder,
-                          internal::Guarded([&] { return internal::SaveFolder(folder, tensors); }));
+                          internal::Guarded([&] { return internal::FillFolder(folder, fill); }));
 }
 
 }  // namespace plait

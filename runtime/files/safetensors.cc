@@ -3,9 +3,12 @@
 #include <bit>
 #include <vector>
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <nlohmann/json.hpp>
 
 #include "plait/runtime/files/formats.h"
+#include "plait/runtime/files/impostor.h"
 #include "plait/runtime/files/json.h"
 #include "plait/runtime/status.h"
 
@@ -76,10 +79,19 @@ absl::Status Save(const std::string& path, const TensorMap& tensors) {
 
 absl::StatusOr<StoredTensors> ListShard(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
+  if (!StartsSafetensors(start)) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
   return ListSafetensors(file);
 }
 
 }  // namespace
+
+// The header's length comes first, and is far too small to fill its eight bytes.
+bool StartsSafetensors(std::string_view start) {
+  return start.size() > kLengthBytes &&
+         start.substr(4, 4).find_first_not_of('\0') == std::string_view::npos &&
+         absl::StripLeadingAsciiWhitespace(start.substr(kLengthBytes)).starts_with('{');
+}
 
 absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file) {
   constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
@@ -112,7 +124,7 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
   for (const auto& [name, shard_name] : json["weight_map"].items()) {
-    if (!shard_name.is_string()) {
+    if (!shard_name.is_string() || absl::StrContains(shard_name.get<std::string>(), '\0')) {
       return BadInput(name, ": ", Quote(shard_name), " is not a file name");
     }
     const std::string path = Beside(index.path(), shard_name.get<std::string>());

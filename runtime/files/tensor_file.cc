@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <bit>
 
+#include <absl/strings/match.h>
+
 #include "plait/runtime/files/formats.h"
+#include "plait/runtime/files/impostor.h"
 #include "plait/runtime/status.h"
 
 namespace plait {
@@ -13,22 +16,21 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 absl::StatusOr<StoredTensors> List(const std::string& path) {
+  constexpr int64_t kShortestFile = 10;  // Safetensors, with no tensors.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
-  ABSL_ASSIGN_OR_RETURN(const std::string start,
-                        file->ReadText(0, std::min<int64_t>(file->size(), 32)));
-  if (start.empty()) return BadInput("the file is empty");
-  if (start.starts_with(kNpyMagic)) return ListNpy(file);
-  // A header's length comes first, and is far too small to fill its eight bytes.
-  if (start.size() > 8 && start[7] == '\0' && start[8] == '{') return ListSafetensors(file);
-  if (path.ends_with(".json")) return ListShards(*file);
-  if (start.starts_with("version https://git-lfs")) {
-    return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
+  if (start.starts_with(kNpyMagic)) {
+    ABSL_ASSIGN_OR_RETURN(StoredTensor stored, LocateNpy(file));
+    return StoredTensors{{"", std::move(stored)}};
   }
-  if (start.starts_with("PK\x03\x04")) {
-    return BadInput("this is a zip archive (.npz, or a PyTorch pickle); save it as safetensors");
-  }
-  if (start.starts_with("\x80")) return BadInput("this is a pickle; save it as safetensors");
-  return BadInput("this is neither a safetensors file nor a .npy file");
+  if (StartsSafetensors(start)) return ListSafetensors(file);
+  // An array may hold any bytes, so the name of an archive's first entry decides.
+  const bool zip = start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
+  if (!zip || !absl::StrContains(start, ".npy")) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  if (zip) return ListNpz(file);
+  if (path.ends_with(".json") || start.starts_with('{')) return ListShards(*file);
+  ABSL_RETURN_IF_ERROR(file->Require(kShortestFile));
+  return BadInput("this is neither safetensors nor an index of them, a .npy or a .npz file");
 }
 
 absl::StatusOr<Tensor> Load(const StoredTensor& stored, const Layout& layout) {

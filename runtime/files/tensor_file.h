@@ -1,4 +1,4 @@
-// Tensors in files: safetensors, sharded safetensors and NumPy's .npy.
+// Tensors in files: safetensors, sharded safetensors, and NumPy's .npy and .npz.
 #pragma once
 
 #include <map>
@@ -13,12 +13,12 @@
 namespace plait {
 namespace internal {
 
-class InputFile;
+class ByteSource;
 
 // Where a tensor lies. `layout` is an error if Plait cannot read its type, which matters only
 // to someone who asks for it.
 struct StoredTensor {
-  std::shared_ptr<const InputFile> file;
+  std::shared_ptr<const ByteSource> file;
   int64_t offset = 0;
   absl::StatusOr<Layout> layout;
   bool big_endian = false;
@@ -49,7 +49,7 @@ class TensorFile {
 // The file appears complete or not at all.
 absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors);
 
-// Writes NAME.npy for each tensor, and replaces no file until all are written. NumPy has no bf16,
+// Writes NAME.npy for each tensor, all or none, and leaves other files alone. NumPy has no bf16,
 // so that is saved as f32. A "/", a "%" or a control character in a name is percent-encoded.
 absl::Status SaveNpyFolder(const std::string& folder, const TensorMap& tensors);
 

@@ -1,6 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/tests/support/checks.h"
+#include "plait/tests/support/file_bytes.h"
 
 namespace plait::test {
 namespace {
@@ -46,16 +47,17 @@ TEST_CASE("a saved graph still finds its weights") {
 TEST_CASE("comments, remarks, byte-order marks and line endings change nothing") {
   const std::u16string plain =
       uR"({"plait": 1, "inputs": [{"name": "é𝑥", "dtype": "f32", "shape": [2]}], "outputs": ["é𝑥"]})";
-  std::string utf16 = "\xFF\xFE";
-  for (const char16_t unit : plain) {
-    utf16 += {static_cast<char>(unit), static_cast<char>(unit >> 8)};
-  }
+  const std::string utf16 = Utf16(plain);
+  std::string big_endian = utf16;
+  for (size_t at = 0; at < utf16.size(); at += 2) std::swap(big_endian[at], big_endian[at + 1]);
   const std::string remarked =
       "\xEF\xBB\xBF// A graph.\r\n"
       R"({"$schema": "s", "plait": 1.0, /* Yes. */ "dims": {"doc": "none"},)"
       "\r"
       R"("inputs": [{"doc": 1, "name": "é𝑥", "dtype": "f32", "shape": [2.0], "placement": {"doc": "whole"}}], "outputs": ["é𝑥"]})";
-  CHECK(Ok(FormatGraph(Ok(ParseGraph(utf16)))) == Ok(FormatGraph(Ok(ParseGraph(remarked)))));
+  for (const std::string& text : {utf16, big_endian, utf16.substr(2), big_endian.substr(2)}) {
+    CHECK(Ok(FormatGraph(Ok(ParseGraph(text)))) == Ok(FormatGraph(Ok(ParseGraph(remarked)))));
+  }
 }
 
 TEST_CASE("a long integer stays exact beside a float") {
@@ -67,6 +69,33 @@ TEST_CASE("a long integer stays exact beside a float") {
 absl::Status Fate(const std::string& text) {
   const absl::StatusOr<Graph> graph = ParseGraph(text);
   return graph.ok() ? Compile(*graph).status() : graph.status();
+}
+
+TEST_CASE("a syntax error is placed where an editor shows it") {
+  for (const std::string ending : {"\n", "\r\n", "\r"}) {
+    CheckError(Fate("{" + ending + ending + R"("图像": ?})"), {"line 3, column 7"});
+  }
+  CheckError(Fate("\xEF\xBB\xBF{?"), {"line 1, column 2"});
+  CheckError(Fate(Utf16(u"{\r\n\"𝑥\" 1}")), {"line 2, column 5", "expected ':'"});
+  CheckError(Fate("{\"a\": 1,\n \"a\": 2}"), {"line 2, column 4", "\"a\" is repeated"});
+  CheckError(Fate("{\"a\": [1,\n]}"), {"line 2, column 1", "comma"});
+  CheckError(Fate("[-Infinity]"), {"column 3", "\"-inf\""});
+  CheckError(Fate("```json\n{}"), {"line 1, column 1", "```json"});
+  CheckError(Fate("{\"caf\xE9\": 1}"), {"line 1", "not UTF-8"});
+  CheckError(Fate(std::string(kEverything.substr(0, 200))), {"line 7", "truncated"});
+  CheckError(Fate(std::string("{}  \0{", 6)), {"column 5", "zero byte"});
+}
+
+TEST_CASE("brackets and commas in strings and comments count towards no limit") {
+  const std::string many(100, '[');
+  const std::string text = R"({"plait": 1, "doc": ["\\", "\")" + many + R"("], /* " )" + many +
+                           " */ // \"" + many + "\r" + R"("outputs": ["y"], "nodes": [
+      {"op": "arange", "out": ["y"], "stop": 1, "doc": )";
+  const auto nested = [&](int depth) {
+    return Fate(text + std::string(depth - 3, '[') + std::string(depth - 3, ']') + "}]}");
+  };
+  Ok(nested(64));
+  CheckError(nested(65), {"line 3", "64"}, absl::StatusCode::kResourceExhausted);
 }
 
 TEST_CASE("a malformed graph file is refused with the cause") {

@@ -2,27 +2,14 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/runtime/files/file.h"
 #include "plait/tests/support/checks.h"
+#include "plait/tests/support/file_bytes.h"
 
 namespace plait::test {
 namespace {
 
 using namespace std::string_literals;
-
-std::string LittleEndian(size_t value, int bytes) {
-  std::string text;
-  for (int i = 0; i < bytes; ++i) text += static_cast<char>(value >> 8 * i);
-  return text;
-}
-
-std::string Npy(char version, const std::string& header, const std::string& data) {
-  return "\x93NUMPY"s + version + '\0' + LittleEndian(header.size(), version == 1 ? 2 : 4) +
-         header + data;
-}
-
-std::string Safetensors(const std::string& header, const std::string& data) {
-  return LittleEndian(header.size(), 8) + header + data;
-}
 
 absl::StatusOr<Tensor> ReadBack(const std::string& contents, const std::string& name = "") {
   const ScratchFolder folder;
@@ -42,6 +29,42 @@ TEST_CASE(".npy files are read by their flags") {
              {{1}, {1}}, 0);
   CheckClose(Ok(ReadBack(Npy(1, "{'descr':'<f8','fortran_order':False,'shape':(0, 3)}", ""))),
              {{0, 3}, {}}, 0);
+}
+
+TEST_CASE(".npz files are read stored or compressed, with or without ZIP64") {
+  std::string counting;
+  Array expected{{100000}};
+  for (int i = 0; i < expected.shape[0]; ++i) {
+    counting += static_cast<char>(i * 7 % 251);
+    expected.values.push_back(i * 7 % 251);
+  }
+  const std::vector<std::pair<std::string, std::string>> entries = {
+      {"层/w 1.npy", Npy(1, "{'descr':'|u1','fortran_order':False,'shape':(100000,)}", counting)},
+      {"none.npy", Npy(2, "{'descr':'<f8','fortran_order':False,'shape':(0, 3)}", "")},
+      {"words.npy", Npy(1, "{'descr':'|O','fortran_order':False,'shape':()}", "\x80\2")}};
+  for (const bool deflate : {false, true}) {
+    for (const bool zip64 : {false, true}) {
+      std::string archive = Zip(entries, {deflate, zip64});
+      CheckClose(Ok(ReadBack(archive, "层/w 1")), expected, 0);
+      CheckClose(Ok(ReadBack(archive, "none")), {{0, 3}, {}}, 0);
+      CheckError(ReadBack(archive, "words").status(), {"stored", "words", "pickled"});
+      CheckError(ReadBack(archive.substr(0, archive.size() / 2)).status(), {"truncated"});
+      archive[300] ^= 1;
+      CheckError(ReadBack(archive, "层/w 1").status(), {"stored", "层/w 1", "damaged"});
+    }
+  }
+}
+
+TEST_CASE("a safetensors file may start as a pickle does, or be a link among links") {
+  std::string header = R"({"x":{"dtype":"U8","shape":[],"data_offsets":[0,1]}})";
+  header.resize(0x0280, ' ');
+  const ScratchFolder folder;
+  for (const char* name : {"blobs", "snap shot"}) std::filesystem::create_directory(folder / name);
+  folder.Write("blobs/1", Safetensors(header, "\7"));
+  folder.Write("blobs/2", R"({"weight_map": {"x": "part 1.safetensors"}})");
+  std::filesystem::create_symlink("../blobs/1", folder / "snap shot/part 1.safetensors");
+  std::filesystem::create_symlink("../blobs/2", folder / "snap shot/m.index.json");
+  CheckClose(Ok(Ok(TensorFile::Open(folder / "snap shot/m.index.json")).Read("x")), {{}, {7}}, 0);
 }
 
 TEST_CASE("safetensors need be neither aligned nor full") {
@@ -68,6 +91,8 @@ TEST_CASE("a sharded checkpoint follows its index") {
       TensorFile::Open(folder.Write("n.index.json", R"({"weight_map": {"w": "gone.safetensors"}})"))
           .status(),
       {"gone.safetensors"});
+  folder.Write("b.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+  CheckError(TensorFile::Open(folder / "m.index.json").status(), {"b.safetensors", "Git LFS"});
 }
 
 TEST_CASE("a file that holds no tensors is called what it is") {
@@ -75,7 +100,13 @@ TEST_CASE("a file that holds no tensors is called what it is") {
   CheckError(ReadBack("").status(), {"stored", "empty"});
   CheckError(ReadBack("version https://git-lfs.github.com/spec/v1\n").status(), {"Git LFS"});
   CheckError(ReadBack("\x80\x02pickled").status(), {"pickle"});
-  CheckError(ReadBack("<html>Not found</html>").status(), {"neither"});
+  CheckError(ReadBack("<html>Not found</html>").status(), {"web page"});
+  CheckError(ReadBack("some other kind of file").status(), {"neither"});
+  CheckError(ReadBack(std::string(4096, '\0')).status(), {"zeros", "download"});
+  CheckError(ReadBack("\x1F\x8B\x08 and so on").status(), {"gzip"});
+  CheckError(ReadBack(Zip({{"model/data.pkl", "\x80\2"}})).status(), {"PyTorch", "pickle"});
+  CheckError(ReadBack(Zip({{"notes.txt", ""}})).status(), {"no .npy files"});
+  CheckError(ReadBack(Safetensors(one_float, "").substr(0, 20)).status(), {"truncated"});
   CheckError(ReadBack(Safetensors(one_float, "ab"), "x").status(), {"truncated"});
   CheckError(
       ReadBack(Safetensors(R"({"x":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}})", "abcd"),
@@ -116,6 +147,21 @@ TEST_CASE("a failed save leaves the old file and nothing else") {
              {"too long"});
   CHECK(folder.Read("out.safetensors") == "old");
   CHECK(folder.entries() == 1);
+}
+
+TEST_CASE("files that are committed together give way if one of them cannot") {
+  const ScratchFolder folder;
+  folder.Write("old", "before");
+  std::vector<std::unique_ptr<internal::OutputFile>> files;
+  for (const char* name : {"old", "new", "blocked"}) {
+    files.push_back(Ok(internal::OutputFile::Create(folder / name)));
+    Ok(files.back()->Append("after"));
+  }
+  std::filesystem::create_directory(folder / "blocked");
+  CheckError(internal::OutputFile::CommitAll(files), {"cannot write"});
+  files.clear();
+  CHECK(folder.Read("old") == "before");
+  CHECK(folder.entries() == 2);
 }
 
 }  // namespace

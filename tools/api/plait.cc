@@ -55,6 +55,8 @@ absl::StatusOr<std::string> FormatGraph(const Graph& graph) {
   return custom::FormatGraph(graph, BuiltinOperators());
 }
 
+std::string GraphSchema() { return GraphFileSchema(BuiltinOperators()); }
+
 std::vector<OperatorDescription> ListOperators() { return BuiltinOperators().Describe(); }
 
 }  // namespace plait

@@ -44,6 +44,9 @@ absl::Status SaveGraph(const Graph& graph, const std::string& path);
 absl::StatusOr<Graph> ParseGraph(std::string_view text);
 absl::StatusOr<std::string> FormatGraph(const Graph& graph);
 
+// A JSON Schema for graph files, with which an editor can complete and check them.
+std::string GraphSchema();
+
 // The operators of graph files, by name.
 std::vector<OperatorDescription> ListOperators();
 

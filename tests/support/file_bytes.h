@@ -1,0 +1,25 @@
+// The bytes of files, put together without Plait's writers.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace plait::test {
+
+std::string Npy(char version, const std::string& header, const std::string& data);
+std::string Safetensors(const std::string& header, const std::string& data);
+
+struct ZipOptions {
+  bool deflate = false;
+  bool zip64 = false;
+};
+
+// An archive of names and their contents.
+std::string Zip(const std::vector<std::pair<std::string, std::string>>& entries,
+                ZipOptions options = {});
+
+// Little-endian, with a byte-order mark.
+std::string Utf16(const std::u16string& text);
+
+}  // namespace plait::test
