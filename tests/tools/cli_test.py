@@ -35,7 +35,7 @@ W = np.arange(12, dtype=np.float32).reshape(3, 4)
 FED = ["graph.json", "-i", "x=x.npy", "-i", "rest.safetensors"]
 
 
-class CommandLine(unittest.TestCase):
+class InAFolder(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="plait test ")))
         (self.folder / "graph.json").write_text(json.dumps(GRAPH))
@@ -55,6 +55,11 @@ class CommandLine(unittest.TestCase):
         self.assertEqual(done.returncode, status, done.stderr)
         return done
 
+    def graph(self, **fields):
+        (self.folder / "graph.json").write_text(json.dumps({"plait": 1, **fields}))
+
+
+class CommandLine(InAFolder):
     def test_run_summarises_and_saves_whole_outputs(self):
         done = self.plait("run", *FED, "-o", "out.safetensors")
         self.assertRegex(done.stdout, r"^y +f32\[5, 4\] +min 20 +mean 123.5 +max 281\npicked ")

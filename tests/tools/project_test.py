@@ -51,7 +51,7 @@ class Docs(unittest.TestCase):
 
     def test_every_option_is_documented(self):
         manual = (ROOT / "docs/cli.md").read_text()
-        for command in ["run", "bench", "plan"]:
+        for command in ["run", "bench", "plan", "check"]:
             for option in re.findall(r"--[a-z-]+", output_of("plait", command, "--help")):
                 self.assertIn(option, manual)
 

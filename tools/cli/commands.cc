@@ -6,8 +6,11 @@
 
 #include <absl/status/status_macros.h>
 
+#include "plait/tools/cli/check.h"
 #include "plait/tools/cli/format.h"
 #include "plait/tools/cli/job.h"
+#include "plait/tools/cli/plan_text.h"
+#include "plait/tools/cli/profile.h"
 #include "plait/tools/cli/terminal.h"
 #include "plait/tools/serve/serve.h"
 
@@ -55,19 +58,24 @@ absl::Status CheckDestinations(const Options& options) {
   return CheckDestination(options.trace, /*is_folder=*/false);
 }
 
+// The session's threads end with it, so none is left for Ctrl-C to reach while files are saved.
+absl::StatusOr<TensorMap> Compute(const Job& job, RunOptions watched) {
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
+  ProgressBar progress("running");
+  if (progress.visible()) watched.observers.push_back(&progress);
+  ABSL_RETURN_IF_ERROR(run.Run(watched));
+  return run.Outputs();
+}
+
 absl::StatusOr<std::string> Run(const Options& options) {
   ABSL_RETURN_IF_ERROR(CheckDestinations(options));
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
   Trace trace;
-  {
-    ProgressBar progress("running");
-    RunOptions watched = RunOptionsOf(options);
-    if (progress.visible()) watched.observers.push_back(&progress);
-    if (!options.trace.empty()) watched.observers.push_back(&trace);
-    ABSL_RETURN_IF_ERROR(run.Run(watched));
-  }
-  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, run.Outputs());
+  const std::unique_ptr<Observer> nan_check = NewNanCheck();
+  RunOptions watched = RunOptionsOf(options);
+  if (!options.trace.empty()) watched.observers.push_back(&trace);
+  if (options.stop_at_nan) watched.observers.push_back(nan_check.get());
+  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, Compute(job, std::move(watched)));
 
   Table table;
   for (const std::string& name : job.graph().outputs()) {
@@ -88,7 +96,8 @@ absl::StatusOr<std::string> Bench(const Options& options) {
   using Clock = std::chrono::steady_clock;
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
-  const RunOptions run_options = RunOptionsOf(options);
+  RunOptions run_options = RunOptionsOf(options);
+  const int rounds = options.profile ? 2 * std::min(options.runs, 1 << 29) : options.runs;
   ProgressBar progress("timing");
   ABSL_RETURN_IF_ERROR(run.Run(run_options));  // Warms the memory and the caches.
 
@@ -97,7 +106,7 @@ absl::StatusOr<std::string> Bench(const Options& options) {
     const Clock::time_point start = Clock::now();
     ABSL_RETURN_IF_ERROR(run.Run(run_options));
     times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-    progress.Advance(options.runs);
+    progress.Advance(rounds);
   }
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
@@ -105,34 +114,31 @@ absl::StatusOr<std::string> Bench(const Options& options) {
     return absl::StrCat(R"({"runs": )", times.size(), R"(, "median_ms": )", median,
                         R"(, "min_ms": )", times.front(), R"(, "max_ms": )", times.back(), "}\n");
   }
-  return absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ", times.back(), ", ",
-                      times.size(), " runs)\n");
+  const std::string summary = absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ",
+                                           times.back(), ", ", times.size(), " runs)\n");
+  if (!options.profile) return summary;
+
+  // Watching slows a run, so these are not the ones that were timed.
+  Profile profile;
+  run_options.observers.push_back(&profile);
+  for (int i = 0; i < options.runs; ++i) {
+    ABSL_RETURN_IF_ERROR(run.Run(run_options));
+    progress.Advance(rounds);
+  }
+  return absl::StrCat(profile.Format(options.runs), "\n", summary);
 }
 
 absl::StatusOr<std::string> Plan(const Options& options) {
+  ABSL_RETURN_IF_ERROR(CheckDestination(options.svg, /*is_folder=*/false));
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   const Listings listings = options.json           ? Listings::kNone
                             : options.instructions ? Listings::kAll
                                                    : Listings::kNodes;
   ABSL_ASSIGN_OR_RETURN(const PlanReport report, Explain(job.graph(), job.settings(), listings));
-  if (options.json) return report.ToJson();
-
-  Table outputs;
-  for (const PlanReport::Port& output : report.outputs) {
-    outputs.push_back(
-        {output.name, TypeName(output.dtype, output.shape), ToString(output.placement)});
+  if (!options.svg.empty()) {
+    ABSL_RETURN_IF_ERROR(SavePlanPicture(job.graph(), job.settings(), options.svg));
   }
-  const Table totals = {
-      {"mesh", job.DescribeMesh()},
-      {"devices", job.DescribeDevices()},
-      {"instructions", absl::StrCat(report.kernels, " kernels, ", report.copies, " copies, ",
-                                    report.waits, " waits")},
-      {"moved", FormatBytes(report.moved_bytes)},
-      {"workspace", FormatBytes(report.workspace_bytes)},
-      {"memory in all", FormatBytes(report.memory_bytes)},
-  };
-  return absl::StrCat(Printable(report.nodes), "\n", Printable(report.instructions),
-                      options.instructions ? "\n" : "", Aligned(outputs), "\n", Aligned(totals));
+  return options.json ? report.ToJson() : PlanText(report, job);
 }
 
 absl::StatusOr<std::string> Serve(const Options& options) {
@@ -165,14 +171,25 @@ std::string Devices() {
   return Aligned(table);
 }
 
-}  // namespace
-
-absl::StatusOr<std::string> Execute(const Options& options) {
+absl::StatusOr<std::string> TextOf(const Options& options) {
   if (options.command == "run") return Run(options);
   if (options.command == "bench") return Bench(options);
   if (options.command == "plan") return Plan(options);
   if (options.command == "serve") return Serve(options);
+  if (options.command == "schema") return GraphSchema();
   return options.command == "ops" ? Ops() : Devices();
+}
+
+}  // namespace
+
+absl::StatusOr<Result> Execute(const Options& options) {
+  if (options.command == "check") {
+    ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+    Inform(absl::StrCat("checking as ", job.DescribeMesh(), " on ", job.DescribeDevices()));
+    return Check(job, RunOptionsOf(options), options.tolerance);
+  }
+  ABSL_ASSIGN_OR_RETURN(std::string text, TextOf(options));
+  return Result{std::move(text)};
 }
 
 }  // namespace plait::cli

@@ -9,6 +9,11 @@
 
 namespace plait::cli {
 
-absl::StatusOr<std::string> Execute(const Options& options);
+struct Result {
+  std::string text;
+  int exit_status = 0;
+};
+
+absl::StatusOr<Result> Execute(const Options& options);
 
 }  // namespace plait::cli

@@ -1,7 +1,9 @@
 #include "plait/tools/cli/format.h"
 
 #include <algorithm>
+#include <clocale>
 #include <cmath>
+#include <cwchar>
 #include <limits>
 #include <span>
 
@@ -47,18 +49,29 @@ absl::StatusOr<std::string> SummaryAs(const Tensor& tensor) {
   return absl::StrJoin(parts, "  ");
 }
 
-// In characters, for UTF-8.
+// In a terminal's cells: a Chinese character takes two, and a combining accent none.
 size_t WidthOf(const std::string& text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+  static const locale_t kUtf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  const locale_t outer = uselocale(kUtf8);
+  std::wstring wide(text.size(), L'\0');
+  std::mbstate_t state{};
+  const char* bytes = text.c_str();
+  const bool decoded = std::mbsrtowcs(wide.data(), &bytes, wide.size(), &state) <= wide.size();
+  const int width = decoded ? wcswidth(wide.data(), wide.size()) : -1;
+  uselocale(outer);
+  return width < 0 ? text.size() : width;
 }
 
 }  // namespace
 
-std::string Aligned(const Table& rows) {
+std::string Aligned(Table rows) {
   std::vector<size_t> widths;
-  for (const std::vector<std::string>& row : rows) {
+  for (std::vector<std::string>& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], WidthOf(row[i]));
+    for (size_t i = 0; i < row.size(); ++i) {
+      row[i] = Printable(row[i]);
+      widths[i] = std::max(widths[i], WidthOf(row[i]));
+    }
   }
   std::string text;
   for (const std::vector<std::string>& row : rows) {
@@ -67,7 +80,7 @@ std::string Aligned(const Table& rows) {
           row[i] + (i + 1 == row.size() ? "\n" : std::string(widths[i] - WidthOf(row[i]) + 2, ' '));
     }
   }
-  return Printable(text);
+  return text;
 }
 
 std::string TypeName(DType dtype, const Shape& shape) {

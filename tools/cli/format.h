@@ -10,8 +10,8 @@ namespace plait::cli {
 
 using Table = std::vector<std::vector<std::string>>;
 
-// Rows with their columns lined up.
-std::string Aligned(const Table& rows);
+// Rows with their columns lined up, and control characters spelled out.
+std::string Aligned(Table rows);
 
 // "f32[2, 3]".
 std::string TypeName(DType dtype, const Shape& shape);

@@ -155,8 +155,7 @@ std::string Job::DescribeMesh() const {
   return absl::StrJoin(graph_.mesh(), ",", append);
 }
 
-absl::StatusOr<BoundRun> Job::Bind() const {
-  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph_, settings_));
+absl::StatusOr<TensorMap> Job::ReadInputs() const {
   TensorMap inputs;
   for (const Declaration& input : graph_.inputs()) {
     if (const auto feed = feeds_.find(input.name); feed != feeds_.end()) {
@@ -168,6 +167,12 @@ absl::StatusOr<BoundRun> Job::Bind() const {
                       "=FILE or --random SEED");
     }
   }
+  return inputs;
+}
+
+absl::StatusOr<BoundRun> Job::Bind() const {
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph_, settings_));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, ReadInputs());
   return session.Bind(inputs);
 }
 

@@ -31,6 +31,9 @@ class Job {
   // "cuda:0,cuda:1", or "cpu with 2 threads".
   std::string DescribeDevices() const;
 
+  // The inputs that were fed, and random ones for the rest if that was asked for.
+  absl::StatusOr<TensorMap> ReadInputs() const;
+
   // Compiles the graph and puts its inputs in place.
   absl::StatusOr<BoundRun> Bind() const;
 

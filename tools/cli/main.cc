@@ -15,14 +15,16 @@ int Main(int argc, char** argv) {
   const std::variant<Options, int> parsed = ParseOptions(argc, argv, std::string(Version()));
   if (const int* status = std::get_if<int>(&parsed)) return *status;
 
-  const absl::StatusOr<std::string> result = Execute(std::get<Options>(parsed));
+  const absl::StatusOr<Result> result = Execute(std::get<Options>(parsed));
   if (!result.ok()) {
     Complain(result.status().message());
     const bool bad_input =
         absl::IsInvalidArgument(result.status()) || absl::IsResourceExhausted(result.status());
     return bad_input ? kExitBadInput : kExitFailure;
   }
-  if (std::fputs(result->c_str(), stdout) >= 0 && std::fflush(stdout) == 0) return 0;
+  if (std::fputs(result->text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0) {
+    return result->exit_status;
+  }
   Complain("cannot write to standard output");
   return kExitFailure;
 }

@@ -11,14 +11,19 @@ cli_options = static_library(
 
 cli = static_library(
   'cli',
+  'check.cc',
   'commands.cc',
   'format.cc',
   'job.cc',
   'main.cc',
   'overrides.cc',
+  'plan_text.cc',
+  'profile.cc',
   'random.cc',
+  'slope.cc',
   'terminal.cc',
+  'twins.cc',
   link_with: [cli_options, server],
-  dependencies: [headers, spdlog],
+  dependencies: [headers, json, spdlog, dependency('absl_str_format', include_type: 'system')],
   override_options: unity,
 )

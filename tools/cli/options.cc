@@ -95,7 +95,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
   command.add_option("GRAPH", options.graph, "A graph file")->required()->option_text(" ");
   AddRepeatable(
       command, "-i,--input", options.inputs, "[NAME=]FILE",
-      "Feed inputs by name from a .safetensors file, or one from a .npy file; repeatable");
+      "Feed inputs by name from a .safetensors or .npz file, or one from a .npy file; repeatable");
   command.add_option("--weights", options.weights, "Use these weights instead of the graph's")
       ->check(NotEmpty())
       ->option_text("FILE");
@@ -132,6 +132,47 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
   return command;
 }
 
+void AddPath(CLI::App& command, const std::string& name, std::string& path, const std::string& form,
+             const std::string& help) {
+  command.add_option(name, path, help)->check(NotEmpty())->option_text(form);
+}
+
+void AddWorkCommands(CLI::App& app, Options& options) {
+  CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
+  AddPath(run, "-o,--output", options.output, "OUT",
+          "Save the outputs to a .safetensors file, or as .npy files in a folder");
+  AddPath(run, "--trace", options.trace, "FILE", "Save a timeline that Perfetto opens");
+  run.add_flag("--stop-at-nan", options.stop_at_nan, "Fail at the first node that makes a NaN");
+
+  CLI::App& bench = AddGraphCommand(
+      app, "bench", "Time warm runs, with inputs and outputs left on their devices", options);
+  bench.add_option("--runs", options.runs, "How many runs to time (default: 20)")
+      ->check(Positive())
+      ->option_text("N");
+  bench.add_flag("--profile", options.profile, "Show the time of each operator too")
+      ->excludes(bench.add_flag("--json", options.json, "Print JSON"));
+
+  CLI::App& plan =
+      AddGraphCommand(app, "plan", "Show what a run would do, without devices or weights", options);
+  plan.add_flag("--json", options.json, "Print JSON");
+  plan.add_flag("--instructions", options.instructions, "List every instruction too");
+  AddPath(plan, "--svg", options.svg, "FILE", "Draw the kernels, copies and waits");
+
+  CLI::App& check = AddGraphCommand(
+      app, "check", "Compare the mesh with one device, and gradients with finite differences",
+      options);
+  check
+      .add_option("--tolerance", options.tolerance,
+                  "The error allowed against one device (default: 1e-4; f16 0.01; bf16 0.05)")
+      ->check(Positive())
+      ->option_text("ERROR");
+
+  for (CLI::App* command : {&run, &plan, &check}) {
+    AddRepeatable(*command, "--fetch", options.fetches, "VAR",
+                  "Make an inner var an output too; repeatable");
+  }
+}
+
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version) {
@@ -140,32 +181,13 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   app.set_version_flag("--version", "plait " + version);
   app.require_subcommand(0, 1);
 
-  CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
-  run.add_option("-o,--output", options.output,
-                 "Save the outputs to a .safetensors file, or as .npy files in a folder")
-      ->check(NotEmpty())
-      ->option_text("OUT");
-  run.add_option("--trace", options.trace, "Save a timeline that Perfetto opens")
-      ->check(NotEmpty())
-      ->option_text("FILE");
-
-  CLI::App& bench = AddGraphCommand(
-      app, "bench", "Time warm runs, with inputs and outputs left on their devices", options);
-  bench.add_option("--runs", options.runs, "How many runs to time (default: 20)")
-      ->check(Positive())
-      ->option_text("N");
-  bench.add_flag("--json", options.json, "Print JSON");
-
-  CLI::App& plan =
-      AddGraphCommand(app, "plan", "Show what a run would do, without devices or weights", options);
-  plan.add_flag("--json", options.json, "Print JSON");
-  plan.add_flag("--instructions", options.instructions, "List every instruction too");
-
+  AddWorkCommands(app, options);
   CLI::App& server = AddGraphCommand(app, "serve", "Serve a graph over HTTP", options);
   server.remove_option(server.get_option("--input"));
   serve::AddFlags(server, options.server, InBytes);
 
   app.add_subcommand("ops", "List the operators");
+  app.add_subcommand("schema", "Print a JSON Schema for graph files");
   app.add_subcommand("devices", "List the devices");
   app.footer(kFooter);
   app.get_formatter()->enable_footer_formatting(false);

@@ -22,6 +22,7 @@ struct Options {
   std::vector<std::string> dims;
   std::vector<std::string> mesh;
   std::vector<std::string> shards;
+  std::vector<std::string> fetches;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;
@@ -30,6 +31,10 @@ struct Options {
 
   std::string output;
   std::string trace;
+  std::string svg;
+  bool stop_at_nan = false;
+  bool profile = false;
+  std::optional<double> tolerance;
   int runs = 20;
   bool json = false;
   bool instructions = false;

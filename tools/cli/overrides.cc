@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <set>
 
 #include <absl/status/status_macros.h>
@@ -64,6 +65,12 @@ absl::Status ApplyOverrides(const Options& options, Graph& graph) {
   for (const auto& [axis, size] : mesh) graph.SetMeshAxis(axis, size);
   for (const std::string& rule : options.shards) ABSL_RETURN_IF_ERROR(ApplyShard(rule, graph));
   if (!options.weights.empty()) graph.SetWeights(options.weights);
+  for (const std::string& name : options.fetches) {
+    if (std::ranges::count(graph.outputs(), name) > 0) continue;
+    const absl::StatusOr<Var> var = graph.Find(name);
+    if (!var.ok()) return BadUsage("--fetch: ", var.status().message());
+    graph.Output(name, *var);
+  }
   return absl::OkStatus();
 }
 

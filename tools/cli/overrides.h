@@ -1,4 +1,4 @@
-// The options that change a graph: --mesh, --shard, --weights and --dim.
+// The options that change a graph: --mesh, --shard, --weights, --fetch and --dim.
 #pragma once
 
 #include "plait/plait.h"

@@ -2,11 +2,13 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
 
+#include <absl/strings/str_cat.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
@@ -19,6 +21,22 @@ void Log(spdlog::level::level_enum level, std::string_view message) {
   logger.log(level, spdlog::string_view_t(Printable(message)));
 }
 
+// The length of the first character; 0 if it is not UTF-8, or would steer a terminal.
+size_t PlainCharacterAt(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return lead >= ' ' && lead != 0x7F ? 1 : 0;
+  const size_t length = std::countl_one(lead);
+  if (length < 2 || length > std::min<size_t>(4, text.size())) return 0;
+  uint32_t code = lead & 0x7F >> length;
+  for (const char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xC0) != 0x80) return 0;
+    code = code << 6 | (byte & 0x3F);
+  }
+  // These end a line, or turn the direction of the text that follows.
+  const bool steers = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+  return code < 0xA0 || steers ? 0 : length;
+}
+
 }  // namespace
 
 void Inform(std::string_view message) { Log(spdlog::level::info, message); }
@@ -26,15 +44,12 @@ void Warn(std::string_view message) { Log(spdlog::level::warn, message); }
 void Complain(std::string_view message) { Log(spdlog::level::err, message); }
 
 std::string Printable(std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string shown;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if ((byte < ' ' && letter != '\n') || byte == 0x7F) {
-      shown += {'\\', 'x', kDigits[byte >> 4], kDigits[byte & 15]};
-    } else {
-      shown += letter;
-    }
+  while (!text.empty()) {
+    const size_t length = PlainCharacterAt(text);
+    if (length == 0) absl::StrAppend(&shown, "\\x", absl::Hex(text[0], absl::kZeroPad2));
+    shown += text.substr(0, length);
+    text.remove_prefix(std::max<size_t>(length, 1));
   }
   return shown;
 }

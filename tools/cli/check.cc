@@ -1,0 +1,235 @@
+#include "plait/tools/cli/check.h"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+#include <span>
+
+#include <absl/status/status_macros.h>
+#include <absl/strings/str_format.h>
+
+#include "plait/tools/cli/format.h"
+#include "plait/tools/cli/slope.h"
+#include "plait/tools/cli/terminal.h"
+#include "plait/tools/cli/twins.h"
+
+namespace plait::cli {
+namespace {
+
+enum class Verdict : uint8_t { kOk, kUnsure, kFailed };
+
+struct Finding {
+  Verdict verdict;
+  double error;
+  std::string detail;
+};
+
+double ToleranceFor(DType coarsest) {
+  return coarsest == DType::kBF16 ? 5e-2 : coarsest == DType::kF16 ? 1e-2 : 1e-4;
+}
+
+absl::StatusOr<Finding> CompareIntegers(const Tensor& got, const Tensor& want) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> mesh, got.Values<int64_t>());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> one, want.Values<int64_t>());
+  const auto [a, b] = std::ranges::mismatch(mesh, one);
+  if (a == mesh.end()) return Finding{Verdict::kOk, 0, "equal"};
+  return Finding{Verdict::kFailed, 0,
+                 absl::StrCat("element ", a - mesh.begin(), " is ", *a, ", not ", *b)};
+}
+
+absl::StatusOr<Finding> CompareFloats(const Tensor& got, const Tensor& want, double tolerance) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> mesh, got.Values<float>());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> one, want.Values<float>());
+  double scale = 0.01;  // What should be zero is all rounding.
+  double largest = 0;
+  size_t worst = 0;
+  for (size_t i = 0; i < one.size(); ++i) {
+    if (std::isfinite(one[i])) scale = std::max<double>(scale, std::abs(one[i]));
+    if (mesh[i] == one[i] || (std::isnan(mesh[i]) && std::isnan(one[i]))) continue;
+    const double gap = std::abs(double{mesh[i]} - one[i]);
+    if (gap <= largest) continue;
+    largest = std::isnan(gap) ? HUGE_VAL : gap;
+    worst = i;
+  }
+  const double error = largest / scale;
+  const std::string detail = absl::StrFormat("error %.2g, tolerance %g", error, tolerance);
+  if (error <= tolerance) return Finding{Verdict::kOk, error, detail};
+  return Finding{
+      Verdict::kFailed, error,
+      absl::StrCat(detail, ": element ", worst, " is ", mesh[worst], ", not ", one[worst])};
+}
+
+// Each element moves by about its own size, so that few cross a kink at zero. `uphill` gives them
+// the gradient's signs, which shows up a wrong factor best; random signs show up a missing part.
+std::vector<double> Direction(const std::vector<float>& values, const std::vector<float>& gradient,
+                              bool uphill) {
+  std::mt19937 bits(uphill ? 1 : 2);
+  std::uniform_real_distribution<double> spread(0.5, 1.5);
+  std::vector<double> direction(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const bool negative = uphill && gradient[i] != 0 ? gradient[i] < 0 : bits() % 2 == 0;
+    const double size = std::isfinite(values[i]) ? std::abs(values[i]) : 0;
+    direction[i] = (negative ? -1 : 1) * spread(bits) * (values[i] == 0 ? 1 : size);
+  }
+  return direction;
+}
+
+// The function that a `grad` node differentiates: the sum of `of` times `seed`.
+class Objective {
+ public:
+  static absl::StatusOr<Objective> For(const GradientRequest& request, const Twins& twins,
+                                       const SessionOptions& settings, const RunOptions& run,
+                                       TensorMap inputs) {
+    ABSL_ASSIGN_OR_RETURN(const Graph widened, twins.Widened(request));
+    ABSL_ASSIGN_OR_RETURN(Session session, Compile(widened, settings));
+    ABSL_ASSIGN_OR_RETURN(TensorMap values, session.Run(inputs, run));
+    ABSL_ASSIGN_OR_RETURN(const Graph nudged, twins.Nudged(request, values));
+    ABSL_ASSIGN_OR_RETURN(session, Compile(nudged, settings));
+    inputs.insert(values.begin(), values.end());
+    for (const std::string& var : request.wrt) {
+      const Tensor& value = values.at(var);
+      ABSL_ASSIGN_OR_RETURN(inputs[Twins::NudgeOf(var)],
+                            Tensor::Of(value.shape(), std::vector<float>(value.size())));
+    }
+    return Objective{request, run, std::move(session), std::move(inputs), std::move(values)};
+  }
+
+  // Compares gradient `index` of the request with finite differences along one direction.
+  absl::StatusOr<Finding> Compare(size_t index, bool uphill) const {
+    constexpr double kTolerance = 0.01;
+    constexpr double kMostDoubt = 0.1;
+    ABSL_ASSIGN_OR_RETURN(const auto at, values.at(request.wrt[index]).Values<float>());
+    ABSL_ASSIGN_OR_RETURN(const auto gradient, values.at(request.out[index]).Values<float>());
+    const std::vector<double> direction = Direction(at, gradient, uphill);
+    double claimed = 0;
+    double squares = 0;
+    for (size_t i = 0; i < direction.size(); ++i) {
+      claimed += gradient[i] * direction[i];
+      squares += std::pow(gradient[i] * direction[i], 2);
+    }
+    ABSL_ASSIGN_OR_RETURN(const Estimate slope, SlopeAtZero([&](double step) {
+                            return Evaluate(request.wrt[index], direction, step);
+                          }));
+    if (!std::isfinite(slope.uncertainty)) {
+      return Finding{Verdict::kUnsure, 0, "the function is not finite here"};
+    }
+    const double scale = std::max({std::abs(slope.value), std::abs(claimed), std::sqrt(squares)});
+    const double gap = std::abs(claimed - slope.value);
+    const double doubt = 3 * slope.uncertainty;
+    const std::string detail =
+        absl::StrFormat("slope %.5g, by differences %.5g ± %.2g", claimed, slope.value, doubt);
+    const bool agree = std::isfinite(claimed) && gap <= kTolerance * scale + doubt;
+    const bool sure = doubt <= kMostDoubt * scale || (gap == 0 && scale == 0);
+    return Finding{agree ? (sure ? Verdict::kOk : Verdict::kUnsure) : Verdict::kFailed,
+                   gap == 0 ? 0 : gap / scale, detail};
+  }
+
+  // Its change when `var` moves by `step` times `direction`.
+  absl::StatusOr<Estimate> Evaluate(const std::string& var, const std::vector<double>& direction,
+                                    double step) const {
+    if (step == 0) return Estimate{0, 0};
+    std::vector<float> nudge(direction.size());
+    std::ranges::transform(direction, nudge.begin(), [&](double d) { return d * step; });
+    TensorMap fed = inputs;
+    ABSL_ASSIGN_OR_RETURN(fed[Twins::NudgeOf(var)],
+                          Tensor::Of(values.at(var).shape(), std::move(nudge)));
+    ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, session.Run(fed, run));
+    double change = 0;
+    double squares = 0;
+    for (size_t i = 0; i < request.of.size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(const auto before, values.at(request.of[i]).Values<float>());
+      ABSL_ASSIGN_OR_RETURN(const auto after, outputs.at(request.of[i]).Values<float>());
+      std::vector<float> seed = {1};
+      if (!request.seeds.empty()) {
+        ABSL_ASSIGN_OR_RETURN(seed, values.at(request.seeds[i]).Values<float>());
+      }
+      for (size_t j = 0; j < seed.size(); ++j) {
+        if (seed[j] == 0 || (std::isinf(before[j]) && after[j] == before[j])) continue;
+        change += seed[j] * (double{after[j]} - before[j]);
+        squares += std::pow(double{seed[j]} * after[j], 2);
+      }
+    }
+    return Estimate{change, std::numeric_limits<float>::epsilon() * std::sqrt(squares)};
+  }
+
+  const GradientRequest& request;
+  const RunOptions& run;
+  Session session;
+  TensorMap inputs;
+  TensorMap values;  // With nothing nudged.
+};
+
+// Of the two directions, a failure counts; otherwise the surer one does.
+absl::StatusOr<Finding> CheckGradient(const Objective& objective, size_t index) {
+  ABSL_ASSIGN_OR_RETURN(const Finding uphill, objective.Compare(index, /*uphill=*/true));
+  ABSL_ASSIGN_OR_RETURN(const Finding random, objective.Compare(index, /*uphill=*/false));
+  if (uphill.verdict == Verdict::kFailed) return uphill;
+  return random.verdict == Verdict::kFailed || random.verdict < uphill.verdict ? random : uphill;
+}
+
+class Findings {
+ public:
+  void Add(const std::string& name, const std::string& against, const Finding& finding) {
+    const auto verdict = static_cast<size_t>(finding.verdict);
+    ++counts_[verdict];
+    table_.push_back(
+        {std::array{"ok", "unsure", "FAILED"}[verdict], name, against, finding.detail});
+  }
+
+  Result Conclude() const {
+    const auto [passed, unsure, failed] = counts_;
+    return {absl::StrCat(Aligned(table_), passed, " passed, ", unsure, " unsure, ", failed,
+                         " failed\n"),
+            failed > 0 ? kExitFailure : 0};
+  }
+
+ private:
+  Table table_;
+  std::array<int, 3> counts_{};
+};
+
+absl::StatusOr<TensorMap> RunOnce(const Graph& graph, const SessionOptions& settings,
+                                  const TensorMap& inputs, const RunOptions& run) {
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, settings));
+  return session.Run(inputs, run);
+}
+
+}  // namespace
+
+absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
+                             std::optional<double> tolerance) {
+  ABSL_ASSIGN_OR_RETURN(std::optional<Session> session, Compile(job.graph(), job.settings()));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, job.ReadInputs());
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_mesh, session->Run(inputs, run));
+  session.reset();
+
+  SessionOptions settings = job.settings();
+  settings.devices.resize(1);
+  ABSL_ASSIGN_OR_RETURN(const Twins twins, Twins::Of(job.graph()));
+  ABSL_ASSIGN_OR_RETURN(const Graph plain, twins.Plain());
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(plain, settings, inputs, run));
+  Findings findings;
+  for (const std::string& name : job.graph().outputs()) {
+    const Tensor& got = on_mesh.at(name);
+    const double allowed = tolerance.value_or(ToleranceFor(twins.CoarsestFor(name)));
+    ABSL_ASSIGN_OR_RETURN(const Finding finding, IsFloat(got.dtype())
+                                                     ? CompareFloats(got, on_one.at(name), allowed)
+                                                     : CompareIntegers(got, on_one.at(name)));
+    findings.Add(name, "one device", finding);
+  }
+
+  settings.cuda.tf32 = false;
+  for (const GradientRequest& request : twins.requests()) {
+    ProgressBar progress("differences");
+    ABSL_ASSIGN_OR_RETURN(const Objective objective,
+                          Objective::For(request, twins, settings, run, inputs));
+    for (size_t i = 0; i < request.out.size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(const Finding finding, CheckGradient(objective, i));
+      findings.Add(request.out[i], "finite differences", finding);
+      progress.Advance(static_cast<int>(request.out.size()));
+    }
+  }
+  return findings.Conclude();
+}
+
+}  // namespace plait::cli
