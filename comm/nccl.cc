@@ -12,8 +12,8 @@
 #include <utility>
 
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/cuda/library.h"
 #include "plait/runtime/cuda/memory.h"
+#include "plait/runtime/library.h"
 #include "plait/runtime/outcome.h"
 #include "plait/runtime/status.h"
 
@@ -21,7 +21,7 @@ namespace plait::internal {
 namespace {
 
 struct NcclLibrary {
-  cuda::Library library{"libnccl.so.2", "ncclGetUniqueId"};
+  Library library{"libnccl.so.2", "ncclGetUniqueId"};
   PLAIT_LIBRARY_FUNCTION(ncclAllGather);
   PLAIT_LIBRARY_FUNCTION(ncclCommAbort);
   PLAIT_LIBRARY_FUNCTION(ncclCommGetAsyncError);

@@ -1,5 +1,6 @@
 #include "plait/graph/dims.h"
 
+#include "plait/graph/formula.h"
 #include "plait/graph/operator.h"
 
 namespace plait::internal {
@@ -9,8 +10,18 @@ std::set<std::string> DimNames(const Program& program) {
   for (const Declaration& input : program.inputs.declared) {
     for (const Dim& dim : input.shape) names.insert(dim.name);
   }
+  const auto note = [&](const std::string& name) {
+    names.insert(name);
+    return int64_t{1};
+  };
   for (const Node& node : program.nodes) {
-    for (const Dim* dim : DimsOf(AttributesOf(*node.op))) names.insert(dim->name);
+    for (const Dim* dim : DimsOf(AttributesOf(*node.op))) {
+      if (IsFormula(dim->name) && !names.contains(dim->name)) {
+        EvaluateFormula(dim->name, note).IgnoreError();
+      } else {
+        names.insert(dim->name);
+      }
+    }
   }
   names.erase("");
   return names;
@@ -59,6 +70,9 @@ absl::StatusOr<DimSizes> InferDims(const Program& program,
 absl::StatusOr<int64_t> SizeOf(const Dim& dim, const DimSizes& sizes) {
   if (!dim.named()) return dim.size;
   if (const auto found = sizes.find(dim.name); found != sizes.end()) return found->second;
+  if (IsFormula(dim.name)) {
+    return EvaluateFormula(dim.name, [&](const std::string& name) { return SizeOf(name, sizes); });
+  }
   return BadInput("dim \"", dim.name,
                   "\" has no size; feed an input that has it, or give it one (--dim ", dim.name,
                   "=N)");

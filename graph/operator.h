@@ -15,6 +15,8 @@
 
 namespace plait::internal {
 
+class Match;
+
 struct OperatorInfo {
   std::string_view name;
   // "x, mask?" takes one or two; "x..." one or more; "like, terms?..." one or more too.
@@ -65,6 +67,12 @@ class Operator {
 
   // The gradient rule, which builds ordinary nodes. By default it refuses.
   virtual absl::StatusOr<Gradients> Gradient(const Backward& node) const;
+
+  // If the node ends a spelled-out form of some fused operator: the first output, built with that.
+  virtual Var Recognise(const Match& /*output*/) const { return {}; }
+
+  // If this is a fused operator: its first output, spelled out.
+  virtual Var Compose(const std::vector<Var>& /*inputs*/) const { return {}; }
 
   // Emits the node's instructions. By default, `LowerPiece` for each position that takes part.
   virtual void Lower(Lowering& node) const;

@@ -170,6 +170,7 @@ Labels BroadcastLabels(const Shape& shape, const Shape& target, const Labels& la
 }
 
 absl::StatusOr<Placed> Placing::Follow(const AxisRule& rule) const {
+  if (followed != nullptr) *followed = rule;
   for (int i = 0; i < in.size(); ++i) {
     const std::optional<int> device = in[i].distribution.device;
     if (device && Reads(*this, i)) return RunWhere(*this, i, *device);

@@ -38,6 +38,7 @@ struct Placing {
   const Operator& op;
   VarNodes in;
   VarNodes out;
+  AxisRule* followed = nullptr;  // If set, it gets a copy of the rule that is followed.
 
   // The way to obey `rule` on all mesh axes that moves the fewest bytes. If an input is pinned,
   // the node runs there.

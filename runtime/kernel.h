@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -20,6 +21,7 @@ inline constexpr bool kBuiltWithCuda = PLAIT_CUDA != 0;
 //   std::string_view name() const;
 //   absl::StatusOr<Routine> ForCpu(const Signature&) const;      // or just Routine
 //   int64_t ScratchBytes(const Signature&) const;                // for each CPU lane; optional
+//   Tiling TilingFor(const Signature&) const;                    // optional; lets it fuse
 //   cuda::Routine ForCuda(const Signature&, cuda::Setup&) const; // optional; for CUDA builds
 class Kernel {
  public:
@@ -32,6 +34,9 @@ class Kernel {
 
   std::string_view name() const { return held_->name(); }
   int64_t ScratchBytes(const Signature& signature) const { return held_->ScratchBytes(signature); }
+  std::optional<Tiling> TilingFor(const Signature& signature) const {
+    return held_->TilingFor(signature);
+  }
   absl::StatusOr<Routine> ForCpu(const Signature& signature) const {
     return held_->ForCpu(signature);
   }
@@ -44,6 +49,7 @@ class Kernel {
     virtual ~Interface() = default;
     virtual std::string_view name() const = 0;
     virtual int64_t ScratchBytes(const Signature& signature) const = 0;
+    virtual std::optional<Tiling> TilingFor(const Signature& signature) const = 0;
     virtual absl::StatusOr<Routine> ForCpu(const Signature& signature) const = 0;
     virtual cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const = 0;
   };
@@ -57,6 +63,12 @@ class Kernel {
         return parameters.ScratchBytes(signature);
       }
       return 0;
+    }
+    std::optional<Tiling> TilingFor([[maybe_unused]] const Signature& signature) const override {
+      if constexpr (requires { parameters.TilingFor(signature); }) {
+        return parameters.TilingFor(signature);
+      }
+      return std::nullopt;
     }
     absl::StatusOr<Routine> ForCpu(const Signature& signature) const override {
       return parameters.ForCpu(signature);

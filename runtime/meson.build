@@ -5,6 +5,7 @@ layer_sources = files(
   'allocate.cc',
   'call.cc',
   'comp_nodes.cc',
+  'cpu/chain.cc',
   'cpu/copy.cc',
   'cpu/dnnl_matmul.cc',
   'cpu/gemm.cc',
@@ -21,7 +22,9 @@ layer_sources = files(
   'files/npz.cc',
   'files/safetensors.cc',
   'files/tensor_file.cc',
+  'fuse.cc',
   'layout.cc',
+  'library.cc',
   'memory.cc',
   'nan_check.cc',
   'outcome.cc',
@@ -41,6 +44,7 @@ layer_sources = files(
 simd_sources += files(
   'cpu/convert.cc',
   'cpu/map.cc',
+  'cpu/panels.cc',
 )
 
 if with_cuda
@@ -52,7 +56,6 @@ if with_cuda
     'cuda/gpus.cc',
     'cuda/inventory.cc',
     'cuda/launch.cc',
-    'cuda/library.cc',
     'cuda/memory.cc',
     'cuda/queues.cc',
     'cuda/replay.cc',

@@ -21,6 +21,16 @@ int BatchSize(std::span<const Instruction> instructions) {
   return std::max(static_cast<int>(end - instructions.begin()), 1);
 }
 
+void Plan::AddScratch(Instruction& launch, int64_t bytes) {
+  if (bytes == 0) return;
+  const int comp_node = launch.comp_node;
+  const bool on_gpu = topology.OnGpu(comp_node);
+  launch.scratch_bytes = on_gpu ? bytes : RoundUp(bytes, kAlignment);
+  const Layout lanes = Layout::Dense(DType::kU8, {on_gpu ? 1 : team, launch.scratch_bytes});
+  launch.outputs.push_back({Count(buffers), lanes});
+  buffers.push_back({comp_node, lanes.shape, lanes.bytes(), /*slot=*/comp_node});
+}
+
 Address Plan::AddressOf(const Operand& operand) const {
   const Buffer& buffer = buffers[operand.buffer];
   return {buffer.slot, buffer.offset + operand.layout.offset * SizeOf(operand.dtype())};

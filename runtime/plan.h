@@ -24,6 +24,9 @@ struct Buffer {
   bool given = false;     // It holds an input, a param or a constant, and is only read.
   bool has_gaps = false;  // It spans a view of the caller's, and the rest must be left alone.
 
+  // For a param that no run changes: a number that its equal pieces share, in all plans.
+  int weight = kNone;
+
   bool in_arena() const { return slot == comp_node; }
 };
 
@@ -84,15 +87,27 @@ struct Plan {
     Tensor value;
   };
 
+  // What a kernel makes of a weight, once for all runs. The caller of a run binds it to the slot.
+  struct Derived {
+    Kernel kernel;
+    Operand source;
+    Layout layout;
+    int slot;
+  };
+
   Topology topology;
   int team = 1;  // The most threads that work on one CPU kernel.
   int slots = 1;
   std::vector<Buffer> buffers;
   std::vector<Constant> constants;
+  std::vector<Derived> derived;
   std::vector<int64_t> arena_bytes;
   // In an order that is right for one thread too: every wait follows its record.
   std::vector<Instruction> instructions;
   std::vector<std::string> labels;
+
+  // Gives a launch so many bytes for each lane, as its last output.
+  void AddScratch(Instruction& launch, int64_t bytes);
 
   Address AddressOf(const Operand& operand) const;
   Signature SignatureOf(const Instruction& instruction) const;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plait/runtime/allocate.h"
+#include "plait/runtime/fuse.h"
 #include "plait/runtime/gpus.h"
 #include "plait/runtime/status.h"
 #include "plait/runtime/synchronise.h"
@@ -79,17 +80,24 @@ void PlanBuilder::Launch(Kernel kernel, std::vector<Operand> inputs, std::vector
                      .kernel = std::move(kernel)};
   launch.queue = launch.comp_node;
   const Signature signature = plan_.SignatureOf(launch);
-  const bool on_gpu = OnGpu(launch.comp_node);
-  if (!on_gpu) {
-    launch.scratch_bytes = RoundUp(launch.kernel.ScratchBytes(signature), kAlignment);
+  if (!OnGpu(launch.comp_node)) {
+    plan_.AddScratch(launch, launch.kernel.ScratchBytes(signature));
   } else if constexpr (kBuiltWithCuda) {
-    launch.scratch_bytes = Gpus::ScratchBytes(launch.kernel, signature);
-  }
-  if (launch.scratch_bytes > 0) {
-    launch.outputs.push_back(
-        New(launch.comp_node, DType::kU8, {on_gpu ? 1 : team(), launch.scratch_bytes}));
+    plan_.AddScratch(launch, Gpus::ScratchBytes(launch.kernel, signature));
   }
   Emit(std::move(launch));
+}
+
+Operand PlanBuilder::Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape) {
+  const int comp_node = CompNodeOf(source);
+  if (!IsWeight(source)) {
+    Operand result = New(comp_node, dtype, std::move(shape));
+    Launch(std::move(kernel), {source}, {result});
+    return result;
+  }
+  Operand result = Given(comp_node, dtype, std::move(shape));
+  plan_.derived.push_back({std::move(kernel), source, result.layout, SlotOf(result)});
+  return result;
 }
 
 void PlanBuilder::Copy(const Operand& from, const Operand& to) {
@@ -248,8 +256,9 @@ absl::Status PlanBuilder::status() const {
   return PastLimit("the plan is past the limit of ", kMaxInstructions, " instructions");
 }
 
-absl::StatusOr<Plan> PlanBuilder::Finish() && {
+absl::StatusOr<Plan> PlanBuilder::Finish(bool fuse) && {
   ABSL_RETURN_IF_ERROR(status());
+  if (fuse) plan_ = Fuse(std::move(plan_));
   plan_ = Synchronise(Allocate(std::move(plan_)));
   ABSL_RETURN_IF_ERROR(status());
   ABSL_RETURN_IF_ERROR(Verify(plan_));

@@ -57,6 +57,15 @@ class PlanBuilder {
   // All operands must be on one comp node.
   void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
 
+  // Weights are the CPU's pieces of params that no run changes.
+  void MarkWeight(const Operand& piece, int id) { plan_.buffers[piece.buffer].weight = id; }
+  bool IsWeight(const Operand& operand) const {
+    return plan_.buffers[operand.buffer].weight != kNone;
+  }
+
+  // The output of a kernel that needs no scratch. If `source` is a weight, no run computes it.
+  Operand Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape);
+
   // Between any comp nodes and types, converting as the `cast` operator does.
   void Copy(const Operand& from, const Operand& to);
   // Copies that may all travel at once, since none reads what another writes.
@@ -78,7 +87,7 @@ class PlanBuilder {
   // An error once the plan has too many instructions; further ones are dropped.
   absl::Status status() const;
 
-  absl::StatusOr<Plan> Finish() &&;
+  absl::StatusOr<Plan> Finish(bool fuse = true) &&;
 
  private:
   Operand Duplicate(const Operand& operand, int comp_node, DType dtype);

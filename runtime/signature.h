@@ -16,6 +16,22 @@ struct Signature {
   int team = 1;
 };
 
+// How a CPU kernel with one output may compute it in tiles, each from parts of its inputs, with
+// the same result. A plan runs chains of such kernels a tile at a time, within the cache.
+struct Tiling {
+  static constexpr int kAll = -1;
+
+  // For inputs of the output's shape, when any axis may be cut.
+  static Tiling Pointwise(const Signature& signature);
+
+  // For each axis of each input, the axis of the output that it is cut like, or kAll.
+  std::vector<std::vector<int>> inputs;
+  Shape units;       // For each axis of the output, what cuts are multiples of. 0 forbids them.
+  int64_t work = 1;  // For each result, counted in elements that a streaming kernel moves.
+  bool reshapes = false;       // Whether all operands may take another shape together.
+  bool needs_columns = false;  // Whether tiles that span the last axis would be slow.
+};
+
 struct Call;
 
 // A kernel made ready for one set of layouts on one comp node. Many runs may call it at once.

@@ -61,8 +61,11 @@ class Tensor {
     return std::vector<T>(all->data<T>(), all->data<T>() + size());
   }
 
-  // Internal: the layout, and another view of the same memory.
+  // Internal: the layout, and views of memory that exists.
   const internal::Layout& layout() const { return layout_; }
+  static Tensor Share(std::shared_ptr<void> memory, internal::Layout layout) {
+    return {std::move(memory), std::move(layout)};
+  }
   Tensor View(internal::Layout layout) const { return {base_, std::move(layout)}; }
 
  private:

@@ -6,8 +6,10 @@
 
 namespace plait::internal {
 
-absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh) {
+absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh,
+                                Optimisations optimisations) {
   ABSL_ASSIGN_OR_RETURN(program, Specialise(std::move(program), sizes));
+  ABSL_ASSIGN_OR_RETURN(program, (optimisations.fuse ? Recognise : Compose)(std::move(program)));
   ABSL_ASSIGN_OR_RETURN(program, ExpandGradients(std::move(program)));
   return Partition(Simplify(std::move(program)), mesh);
 }

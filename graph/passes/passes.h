@@ -6,15 +6,25 @@
 
 #include "plait/graph/passes/attachment.h"
 #include "plait/graph/program.h"
+#include "plait/runtime/memory.h"
 #include "plait/runtime/plan.h"
 
 namespace plait::internal {
+
+struct Optimisations {
+  bool fuse = true;
+  bool pack_weights = true;  // It takes a second copy of them.
+};
 
 // The mistakes that show before any dim has a size.
 absl::Status CheckDeclarations(const Program& program);
 
 // Replaces named dims by their sizes and gives every var its type.
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
+
+// Replaces spelled-out norms, activations and softmaxes by the fused operators, or the reverse.
+absl::StatusOr<Program> Recognise(Program program);
+absl::StatusOr<Program> Compose(Program program);
 
 // Replaces each `grad` node by the nodes that the gradient rules build. This comes before
 // partitioning, on whole tensors, so the number of devices cannot enter a gradient.
@@ -39,6 +49,7 @@ struct Ports {
   std::vector<Port> inputs;
   std::vector<Port> params;
   std::vector<Port> outputs;
+  std::vector<Memory> derived;  // For each of the plan's, once a session has made them.
 };
 
 struct Scheduled {
@@ -49,9 +60,11 @@ struct Scheduled {
 // Has each node whose value is needed emit its instructions, and finishes the plan.
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
-                                   const Attachments& attachments = {});
+                                   const Attachments& attachments = {},
+                                   Optimisations optimisations = {});
 
 // All of the above but `Schedule`.
-absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh);
+absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh,
+                                Optimisations optimisations = {});
 
 }  // namespace plait::internal

@@ -25,11 +25,12 @@ class Scheduler {
         values_(program.vars.size()),
         reads_left_(program.vars.size()) {}
 
-  absl::StatusOr<Scheduled> Run(const Attachments& attachments) && {
+  absl::StatusOr<Scheduled> Run(const Attachments& attachments, Optimisations optimisations) && {
     CountReads();
     Ports ports;
     ABSL_ASSIGN_OR_RETURN(ports.inputs, Feed(program_.inputs, attachments.inputs));
     ABSL_ASSIGN_OR_RETURN(ports.params, Feed(program_.params, {}));
+    if (optimisations.pack_weights) MarkWeights();
     for (const Node& node : program_.nodes) {
       Lower(node);
       ABSL_RETURN_IF_ERROR(plan_.status());
@@ -43,7 +44,7 @@ class Scheduler {
           Within(name + " (output)", AttachOutput(plan_, mesh_, attachment, values_[var])));
       ports.outputs.push_back(PortOf(name, held, attachment));
     }
-    ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish());
+    ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish(optimisations.fuse));
     return Scheduled{std::move(plan), std::move(ports)};
   }
 
@@ -86,6 +87,19 @@ class Scheduler {
     return ports;
   }
 
+  void MarkWeights() {
+    int first_id = 0;
+    for (const VarId var : program_.params.vars) {
+      const Pieces& param = values_[var];
+      const MeshAxes sharded = param.distribution.sharded();
+      for (int position = 0; position < mesh_.size(); ++position) {
+        if (param.at[position].buffer == kNone || plan_.OnGpu(position)) continue;
+        plan_.MarkWeight(param.at[position], first_id + mesh_.RankIn(sharded, position));
+      }
+      first_id += mesh_.SizeOf(sharded);
+    }
+  }
+
   void Lower(const Node& node) {
     Lowering lowering{plan_, mesh_};
     for (const VarId input : node.inputs) lowering.inputs.push_back(&values_[input]);
@@ -120,8 +134,8 @@ class Scheduler {
 
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
-                                   const Attachments& attachments) {
-  return Scheduler(program, mesh, topology, threads).Run(attachments);
+                                   const Attachments& attachments, Optimisations optimisations) {
+  return Scheduler(program, mesh, topology, threads).Run(attachments, optimisations);
 }
 
 }  // namespace plait::internal

@@ -88,6 +88,9 @@ absl::Status Binding::BindPorts() {
     ABSL_RETURN_IF_ERROR(Within(port.name + " (input)", BindInput(port)));
   }
   for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], engine_->params()[i]);
+  for (int i = 0; const Plan::Derived& derived : compiled_->executable->plan().derived) {
+    context_->Bind(derived.slot, ports.derived[i++].get());
+  }
   for (const Port& port : ports.outputs) {
     ABSL_RETURN_IF_ERROR(Within(port.name + " (output)", BindOutput(port)));
   }

@@ -40,14 +40,17 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
       [](const Engine* ended) {
         if (!ended->inherited()) delete ended;
       });
+  // Planning finds mistakes sooner than the params can be read.
+  std::optional<Scheduled> first;
   if (DimNames(program).size() == options.dims.size()) {
-    ABSL_RETURN_IF_ERROR(engine->CompileFor({options.dims}).status());
+    ABSL_ASSIGN_OR_RETURN(first, engine->PlanFor({options.dims}));
   }
   ABSL_ASSIGN_OR_RETURN(const Footprint params, FootprintOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
   ABSL_ASSIGN_OR_RETURN(engine->params_,
                         LoadParams(program, engine->mesh(), engine->comp_nodes_, options));
   engine->Log(LogLevel::kInfo, absl::StrCat("loaded ", FormatBytes(Total(params)), " of params"));
+  if (first) ABSL_RETURN_IF_ERROR(engine->Load({options.dims}, *std::move(first)).status());
   return engine;
 }
 
@@ -95,29 +98,51 @@ absl::Status Engine::CheckMemory(std::string_view what, const Footprint& needed)
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<const Compiled>> Engine::CompileFor(const Variant& variant) {
-  if (std::shared_ptr<const Compiled> found = plans_.Find(variant)) return found;
+absl::StatusOr<Scheduled> Engine::PlanFor(const Variant& variant) const {
   const auto start = std::chrono::steady_clock::now();
   Program program = program_;
   if (const auto& wanted = variant.attachments.outputs) {
     std::erase_if(program.outputs,
                   [&](const Program::Output& output) { return !wanted->contains(output.name); });
   }
-  ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), variant.sizes, mesh()));
-  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, Schedule(program, mesh(), target_.topology,
-                                                      target_.threads, variant.attachments));
-  const Footprint footprint = FootprintOf(scheduled, mesh());
+  Optimisations optimisations = target_.optimisations;
+  ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), variant.sizes, mesh(), optimisations));
+  const auto schedule = [&] {
+    return Schedule(program, mesh(), target_.topology, target_.threads, variant.attachments,
+                    optimisations);
+  };
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, schedule());
+  Footprint footprint = FootprintOf(scheduled, mesh());
+  if (!scheduled.plan.derived.empty() && !CheckMemory("", footprint).ok()) {
+    Log(LogLevel::kWarning,
+        "there is no room for a packed copy of the weights, so products will be slower");
+    optimisations.pack_weights = false;
+    ABSL_ASSIGN_OR_RETURN(scheduled, schedule());
+    footprint = FootprintOf(scheduled, mesh());
+  }
   ABSL_RETURN_IF_ERROR(CheckMemory("a run needs", footprint));
-  auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
-  ABSL_ASSIGN_OR_RETURN(compiled->executable,
-                        Executable::Create(std::move(scheduled.plan), comp_nodes_));
-  plans_.Add(variant, compiled);
 
   const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
   Log(LogLevel::kInfo, absl::StrCat("planned a run of ", FormatBytes(Total(footprint)), " for {",
                                     absl::StrJoin(variant.sizes, ", ", absl::PairFormatter("=")),
                                     "} in ", took.count(), " ms"));
+  return scheduled;
+}
+
+absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const Variant& variant,
+                                                             Scheduled scheduled) {
+  ABSL_RETURN_IF_ERROR(derived_.Supply(scheduled, params_, threads_));
+  auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
+  ABSL_ASSIGN_OR_RETURN(compiled->executable,
+                        Executable::Create(std::move(scheduled.plan), comp_nodes_));
+  plans_.Add(variant, compiled);
   return compiled;
+}
+
+absl::StatusOr<std::shared_ptr<const Compiled>> Engine::CompileFor(const Variant& variant) {
+  if (std::shared_ptr<const Compiled> found = plans_.Find(variant)) return found;
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, PlanFor(variant));
+  return Load(variant, std::move(scheduled));
 }
 
 }  // namespace plait::internal

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plait/graph/session/context_pool.h"
+#include "plait/graph/session/derived.h"
 #include "plait/graph/session/footprint.h"
 #include "plait/graph/session/plan_cache.h"
 #include "plait/graph/session/session.h"
@@ -48,6 +49,8 @@ class Engine {
  private:
   Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
 
+  absl::StatusOr<Scheduled> PlanFor(const Variant& variant) const;
+  absl::StatusOr<std::shared_ptr<const Compiled>> Load(const Variant& variant, Scheduled scheduled);
   absl::Status CheckMemory(std::string_view what, const Footprint& needed) const;
 
   const pid_t process_;
@@ -59,6 +62,7 @@ class Engine {
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
   std::vector<DevicePieces> params_;
+  DerivedWeights derived_;
   ThreadPool threads_;
   PlanCache plans_;
   ContextPool contexts_;

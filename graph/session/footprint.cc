@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plait/graph/dims.h"
+#include "plait/graph/session/derived.h"
 #include "plait/graph/session/transfer.h"
 #include "plait/runtime/status.h"
 
@@ -50,6 +51,7 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
   for (const Plan::Constant& constant : plan.constants) {
     Grow(total[topology.devices[constant.comp_node]], constant.value.layout().bytes());
   }
+  Grow(total[Device()], DerivedWeights::Bytes(plan));
   for (const Port& port : ports.params) {
     Grow(total, DistinctPieces(port.dtype, port.distribution, mesh, topology));
   }

@@ -28,6 +28,9 @@ struct SessionOptions {
   // Supplies a param that has no value and is not in a weights file.
   std::function<absl::StatusOr<Tensor>(const Declaration&)> missing_param;
   CudaOptions cuda;
+
+  // False runs each fused operator as its plain, spelled-out twin, and each kernel by itself.
+  bool fuse = true;
   // The most that is kept for later runs, on all devices together: an eighth in plans and the rest
   // in arenas. By default it is half the memory limit of the smallest device.
   std::optional<int64_t> cache_bytes;

@@ -76,9 +76,9 @@ void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &
 
 absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, const DimSizes& sizes,
                                   Listings listings) {
-  ABSL_ASSIGN_OR_RETURN(Program program, Prepare(graph, sizes, target.mesh));
-  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled,
-                        Schedule(program, target.mesh, target.topology, target.threads));
+  ABSL_ASSIGN_OR_RETURN(Program program, Prepare(graph, sizes, target.mesh, target.optimisations));
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, Schedule(program, target.mesh, target.topology,
+                                                      target.threads, {}, target.optimisations));
   Plan& plan = scheduled.plan;
 
   const Footprint footprint = FootprintOf(scheduled, target.mesh);

@@ -1,7 +1,7 @@
 // What a program is to run on.
 #pragma once
 
-#include "plait/graph/program.h"
+#include "plait/graph/passes/passes.h"
 #include "plait/graph/session/options.h"
 #include "plait/runtime/comp_nodes.h"
 
@@ -14,6 +14,7 @@ struct Target {
   Mesh mesh;
   Topology topology;
   int threads;
+  Optimisations optimisations;
 };
 
 // Their topology gains a transport if the choice was left open and the GPUs are not peers.

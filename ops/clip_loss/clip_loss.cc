@@ -10,6 +10,7 @@
 #include "plait/ops/builtin.h"
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/emit.h"
 #include "plait/ops/source/source.h"
 
@@ -194,6 +195,10 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     return ApplyAll(ClipLossGrad(),
                     {node.inputs[kImage], node.inputs[kText], node.inputs[kScale], node.outputs[1],
                      node.outputs[2], averages() ? dy / ScalarLike(dy, pairs) : dy});
+  }
+
+  Var Compose(const std::vector<Var>& in) const override {
+    return ComposedClipLoss(in, options_.reduction);
   }
 
   void Lower(Lowering& node) const override {

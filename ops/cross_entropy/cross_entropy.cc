@@ -5,6 +5,7 @@
 #include "plait/ops/cross_entropy/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/emit.h"
 #include "plait/ops/shape/shape.h"
 
@@ -98,6 +99,10 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
         averages() ? node.grads[kLoss] / stop_grad(node.outputs[kDivisor]) : node.grads[kLoss];
     return Gradients{
         Apply(CrossEntropyGrad(), {node.inputs[0], node.inputs[1], node.outputs[kFolds], weights})};
+  }
+
+  Var Compose(const std::vector<Var>& in) const override {
+    return ComposedCrossEntropy(in, options.reduction);
   }
 
   void Lower(Lowering& node) const override {

@@ -60,6 +60,14 @@ Vec Sin(Vec x) { return ValidIn(x, hn::Sin(kFloats, x), -8192, 8192, sinf); }
 Vec Cos(Vec x) { return ValidIn(x, hn::Cos(kFloats, x), -8192, 8192, cosf); }
 Vec Tanh(Vec x) { return ValidIn(x, hn::Tanh(kFloats, x), -1e38F, 1e38F, tanhf); }
 
+// These two are rare outside the patterns that replace them.
+void Erf(const float* const* in, float* out, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) out[i] = std::erf(in[0][i]);
+}
+void Pow(const float* const* in, float* out, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) out[i] = std::pow(in[0][i], in[1][i]);
+}
+
 // sigmoid(x) and 1 - sigmoid(x), each accurate where it is small.
 struct Logistic {
   Vec rising;
@@ -136,6 +144,7 @@ BlockFunction<float> FloatFunction(std::string_view name) {
       {"exp", Block<Exp>},         {"log", Block<Log>},          {"sqrt", Block<Sqrt>},
       {"rsqrt", Block<Rsqrt>},     {"sin", Block<Sin>},          {"cos", Block<Cos>},
       {"tanh", Block<Tanh>},       {"sigmoid", Block<Sigmoid>},
+      {"erf", Erf},                {"pow", Pow},
       {"silu", Block<Silu>},       {"silu_grad", Block<SiluGrad>},
       {"gelu", Block<Gelu>},       {"gelu_grad", Block<GeluGrad>},
       {"gelu_tanh", Block<GeluTanh>}, {"gelu_tanh_grad", Block<GeluTanhGrad>},

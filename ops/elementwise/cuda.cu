@@ -37,12 +37,12 @@ struct AnyFunction {
   enum Id : uint8_t {
     kAdd, kSub, kMul, kNeg, kMaximum, kMinimum, kRelu, kEqual, kLess, kNot, kWhere, kDiv, kExp, kLog,
     kSqrt, kRsqrt, kSin, kCos, kTanh, kSigmoid, kSilu, kSiluGrad, kGelu, kGeluGrad, kGeluTanh,
-    kGeluTanhGrad, kCount,
+    kGeluTanhGrad, kErf, kPow, kCount,
   };
   static constexpr std::array<std::string_view, kCount> kNames = {
     "add", "sub", "mul", "neg", "maximum", "minimum", "relu", "equal", "less", "not", "where", "div",
     "exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "silu", "silu_grad", "gelu",
-    "gelu_grad", "gelu_tanh", "gelu_tanh_grad",
+    "gelu_grad", "gelu_tanh", "gelu_tanh_grad", "erf", "pow",
   };
 
   template <class Value>
@@ -80,6 +80,8 @@ struct AnyFunction {
       case kSin: return sinf(x);
       case kCos: return cosf(x);
       case kTanh: return tanhf(x);
+      case kErf: return erff(x);
+      case kPow: return powf(x, y);
       case kSigmoid: return Logistic(x).rising;
       case kSilu: return x * Logistic(x).rising;
       case kSiluGrad: return y * Logistic(x).GatedSlope(x, 1);

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <numbers>
 
 #include "plait/graph/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/fusion/patterns.h"
+#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/source/source.h"
 
@@ -46,9 +49,17 @@ Gradients ToWinner(const Terms& t, Var a_loses, Var b_loses) {
   return {where(a_loses, t.number(0), share), where(b_loses, t.number(0), share)};
 }
 
+// Where the formulas would give 0 times infinity, the gradients are 0, as in PyTorch.
+Gradients OfPower(const Terms& t) {
+  const Var zero = t.number(0);
+  const Var flat = minimum(equal(t.a, zero), logical_not(less(t.b, zero)));
+  return {where(equal(t.b, zero), zero, t.dy * t.b * pow(t.a, t.b - t.number(1))),
+          where(flat, zero, t.dy * t.y * log(t.a))};
+}
+
 // clang-format off
 #define PLAIT_DERIVATIVE(...) [](const Terms& t) { return Gradients{__VA_ARGS__}; }
-constexpr std::array<Function, 26> kFunctions = {{
+constexpr std::array<Function, 28> kFunctions = {{
     {{"add", "a, b", "a + b."}, kAnything, PLAIT_DERIVATIVE(t.dy, t.dy), kLinear},
     {{"sub", "a, b", "a - b."}, kNumbers, PLAIT_DERIVATIVE(t.dy, -t.dy), kLinear},
     {{"neg", "x", "-x."}, kNumbers, PLAIT_DERIVATIVE(-t.dy), kLinear},
@@ -74,6 +85,9 @@ constexpr std::array<Function, 26> kFunctions = {{
      PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * (t.number(1) + t.y)), kChained},
     {{"sigmoid", "x", "1 / (1 + exp(-x))."}, kFloats,
      PLAIT_DERIVATIVE(t.dy * (t.number(1) - t.y) * t.y), kChained},
+    {{"erf", "x", "The error function."}, kFloats,
+     PLAIT_DERIVATIVE(t.dy * t.number(2 * std::numbers::inv_sqrtpi) * exp(-(t.a * t.a))), kChained},
+    {{"pow", "a, b", "a to the power b."}, kFloats, PLAIT_DERIVATIVE(OfPower(t)), kChained},
     {{"relu", "x", "maximum(x, 0), with a gradient of 0 at 0."}, kNumbers,
      PLAIT_DERIVATIVE(where(equal(t.y, t.number(0)), t.number(0), t.dy))},
     {{"silu", "x", "x * sigmoid(x)."}, kFloats, PLAIT_DERIVATIVE(Build("silu_grad", {t.a, t.dy}))},
@@ -90,23 +104,6 @@ constexpr std::array<Function, 26> kFunctions = {{
 
 const Function& Find(std::string_view name) {
   return *std::ranges::find(kFunctions, name, [](const Function& f) { return f.info.name; });
-}
-
-// The gradient of an input of `shape`, from that of its broadcast form.
-Var Unbroadcast(Var gradient, const Shape& shape) {
-  const Shape full = TypeOf(gradient).shape;
-  const int added = Count(full) - Count(shape);
-  std::vector<int64_t> stretched;
-  std::vector<int64_t> leading;
-  for (int axis = 0; axis < Count(full); ++axis) {
-    if (axis < added) {
-      leading.push_back(axis);
-    } else if (full[axis] != shape[axis - added]) {
-      stretched.push_back(axis - added);
-    }
-  }
-  if (!leading.empty()) gradient = sum(gradient, {.axes = leading});
-  return stretched.empty() ? gradient : sum(gradient, {.axes = stretched, .keepdims = true});
 }
 
 class Elementwise final : public Cloneable<Elementwise> {
@@ -156,6 +153,13 @@ class Elementwise final : public Cloneable<Elementwise> {
       if (widen) gradients[i] = cast(gradients[i], dtype);
     }
     return gradients;
+  }
+
+  Var Recognise(const Match& output) const override { return RecogniseElementwise(output); }
+
+  Var Compose(const std::vector<Var>& in) const override {
+    if (info().name == "gelu") return ComposedGelu(in[0], options_);
+    return info().name == "silu" ? in[0] * sigmoid(in[0]) : Var();
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -218,6 +222,7 @@ Var add(Arg a, Arg b) { return internal::Build("add", {a, b}); }
 Var sub(Arg a, Arg b) { return internal::Build("sub", {a, b}); }
 Var mul(Arg a, Arg b) { return internal::Build("mul", {a, b}); }
 Var div(Arg a, Arg b) { return internal::Build("div", {a, b}); }
+Var pow(Arg a, Arg b) { return internal::Build("pow", {a, b}); }
 Var maximum(Arg a, Arg b) { return internal::Build("maximum", {a, b}); }
 Var minimum(Arg a, Arg b) { return internal::Build("minimum", {a, b}); }
 Var equal(Arg a, Arg b) { return internal::Build("equal", {a, b}); }
@@ -231,6 +236,7 @@ Var sqrt(Arg x) { return internal::Build("sqrt", {x}); }
 Var rsqrt(Arg x) { return internal::Build("rsqrt", {x}); }
 Var sin(Arg x) { return internal::Build("sin", {x}); }
 Var cos(Arg x) { return internal::Build("cos", {x}); }
+Var erf(Arg x) { return internal::Build("erf", {x}); }
 Var tanh(Arg x) { return internal::Build("tanh", {x}); }
 Var sigmoid(Arg x) { return internal::Build("sigmoid", {x}); }
 Var relu(Arg x) { return internal::Build("relu", {x}); }

@@ -14,6 +14,11 @@ struct ElementwiseKernel {
   std::string_view function;
 
   std::string_view name() const { return function; }
+  static Tiling TilingFor(const Signature& signature) {
+    Tiling tiling = Tiling::Pointwise(signature);
+    tiling.reshapes = true;
+    return tiling;
+  }
   absl::StatusOr<Routine> ForCpu(const Signature& signature) const;
   cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "plait/ops/matmul/kernels.h"
+#include "plait/runtime/cpu/panels.h"
 
 namespace plait::internal {
 namespace {
@@ -43,6 +44,42 @@ struct Labelled {
   Labels labels;
 };
 
+// Whether Plait's own product is the faster. oneDNN has the large ones of two fresh matrices.
+bool PaysToPack(const PlanBuilder& plan, const Operand& a, const Operand& b, const Operand& c) {
+  constexpr int64_t kDeepest = 1 << 14;  // A tile is not interrupted.
+  const int64_t depth = a.shape().back();
+  const int64_t columns = c.shape().back();
+  const auto is_f32 = [](const Operand& x) { return x.dtype() == DType::kF32; };
+  if (plan.OnGpu(plan.CompNodeOf(c)) || !is_f32(a) || !is_f32(b) || !is_f32(c) || depth == 0 ||
+      depth > kDeepest) {
+    return false;
+  }
+  const bool mostly_padding = columns < cpu::kPanel / 2 && b.layout.size() > GrainFor(1);
+  return !mostly_padding &&
+         (plan.IsWeight(b) || std::min(depth, columns) <= PackedMatMulKernel::kThin);
+}
+
+// What a batch only repeats is packed once.
+Operand Packed(PlanBuilder& plan, const Operand& b) {
+  const int columns = b.layout.rank() - 2;
+  Layout distinct = b.layout;
+  for (int axis = 0; axis < columns; ++axis) {
+    if (distinct.strides[axis] == 0) distinct.shape[axis] = 1;
+  }
+  Shape shape = distinct.Transposed().shape;
+  shape[columns] = RoundUp(shape[columns], cpu::kPanel);
+  // Without its leading ones, a weight is the same to every plan.
+  const auto ones =
+      std::find_if(shape.begin(), shape.begin() + columns, [](int64_t n) { return n != 1; }) -
+      shape.begin();
+  const int rank = Count(shape) - static_cast<int>(ones);
+  return plan
+      .Derive(PackKernel{}, b.With(distinct.Permute(Consecutive(rank, Count(shape) - rank))),
+              DType::kF32, {shape.end() - rank, shape.end()})
+      .Slice(rank - 2, 0, b.shape().back())
+      .Broadcast(b.layout.Transposed().shape);
+}
+
 }  // namespace
 
 void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
@@ -78,10 +115,12 @@ void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand
   std::erase_if(depth, [&](int label) { return label == kWhole || product.Has(label); });
 
   const Shape sizes = product.Select(batch).shape;
-  plan.Launch(MatMulKernel{},
-              {left.AsMatrices(plan, batch, sizes, rows, depth),
-               right.AsMatrices(plan, batch, sizes, depth, columns)},
-              {product.AsMatrices(plan, batch, sizes, rows, columns)});
+  const Operand x = left.AsMatrices(plan, batch, sizes, rows, depth);
+  const Operand y = right.AsMatrices(plan, batch, sizes, depth, columns);
+  const Operand z = product.AsMatrices(plan, batch, sizes, rows, columns);
+  if (PaysToPack(plan, x, y, z))
+    return plan.Launch(PackedMatMulKernel{}, {x, Packed(plan, y)}, {z});
+  plan.Launch(MatMulKernel{}, {x, y}, {z});
 }
 
 }  // namespace plait::internal

@@ -5,6 +5,7 @@
 
 #include "plait/graph/operator.h"
 #include "plait/ops/builtin.h"
+#include "plait/ops/fusion/twins.h"
 #include "plait/ops/norm/kernels.h"
 #include "plait/ops/reduce/emit.h"
 
@@ -148,6 +149,8 @@ class Norm final : public Cloneable<Norm> {
     gradients.resize(node.inputs.size());
     return gradients;
   }
+
+  Var Compose(const std::vector<Var>& in) const override { return ComposedNorm(in, settings_); }
 
   void LowerPiece(Piece& piece) const override {
     std::vector<Operand> inputs = {DenseRows(piece, 0)};

@@ -224,6 +224,22 @@ Var Spread(Var reduced, Var like, const ReduceOptions& options) {
   return Apply(With<SpreadOp>({options.axes, options.keepdims}), {reduced, like});
 }
 
+Var Unbroadcast(Var gradient, const Shape& shape) {
+  const Shape full = TypeOf(gradient).shape;
+  const int added = Count(full) - Count(shape);
+  std::vector<int64_t> stretched;
+  std::vector<int64_t> leading;
+  for (int axis = 0; axis < Count(full); ++axis) {
+    if (axis < added) {
+      leading.push_back(axis);
+    } else if (full[axis] != shape[axis - added]) {
+      stretched.push_back(axis - added);
+    }
+  }
+  if (!leading.empty()) gradient = sum(gradient, {.axes = leading});
+  return stretched.empty() ? gradient : sum(gradient, {.axes = stretched, .keepdims = true});
+}
+
 void RegisterReductions(Registry& registry) {
   registry.Add(Sum());
   registry.Add(Sum(/*average=*/true));

@@ -33,5 +33,8 @@ namespace internal {
 // For gradient rules: `reduced` repeated along the axes that a reduction of `like` removed.
 Var Spread(Var reduced, Var like, const ReduceOptions& options = {});
 
+// The gradient of an input of `shape`, from that of its broadcast form.
+Var Unbroadcast(Var gradient, const Shape& shape);
+
 }  // namespace internal
 }  // namespace plait

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "plait/graph/registry.h"
+#include "plait/ops/fusion/patterns.h"
 #include "plait/ops/shape/operators.h"
 #include "plait/ops/shape/shape.h"
 
@@ -73,6 +74,8 @@ class Reshape final : public Cloneable<Reshape> {
     const Shape shape = TypeOf(node.inputs[0]).shape;
     return Gradients{reshape(node.grads[0], {shape.begin(), shape.end()})};
   }
+
+  Var Recognise(const Match& output) const override { return RecogniseTranspose(output); }
 
   void LowerPiece(Piece& piece) const override {
     piece.SetOutput(piece.plan().Reshape(piece.input(0), piece.output_box(0).shape));

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "plait/graph/dims.h"
 #include "plait/ops/builtin.h"
+#include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/operators.h"
 
 namespace plait {
@@ -53,6 +55,35 @@ class Transpose final : public Cloneable<Transpose> {
   }
 
   std::vector<int64_t> perm_;
+};
+
+class Expand final : public Cloneable<Expand> {
+ public:
+  explicit Expand(std::vector<Dim> shape = {}) : shape_(std::move(shape)) {}
+
+  OperatorInfo info() const override {
+    return {"expand", "x", "x, broadcast together with a shape."};
+  }
+  Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    ABSL_ASSIGN_OR_RETURN(Shape shape, ShapeOf(shape_, {}));
+    ABSL_ASSIGN_OR_RETURN(shape, BroadcastShapes(in[0].shape, shape));
+    return Types{{in[0].dtype, shape}};
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override { return node.Elementwise(); }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    return Gradients{Unbroadcast(node.grads[0], TypeOf(node.inputs[0]).shape)};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    piece.SetOutput(piece.input(0).Broadcast(piece.output_box(0).shape));
+  }
+
+ private:
+  std::vector<Dim> shape_;
 };
 
 class Concat final : public Cloneable<Concat> {
@@ -137,6 +168,7 @@ absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis) {
 
 void RegisterShapeOperators(Registry& registry) {
   registry.Add(Transpose());
+  registry.Add(Expand());
   registry.Add(Concat());
   registry.Add(StopGrad());
   RegisterReshape(registry);
@@ -147,6 +179,10 @@ void RegisterShapeOperators(Registry& registry) {
 
 Var transpose(Arg x, std::vector<int64_t> perm) {
   return internal::Apply(internal::Transpose(std::move(perm)), {x});
+}
+
+Var expand(Arg x, std::vector<Dim> shape) {
+  return internal::Apply(internal::Expand(std::move(shape)), {x});
 }
 
 Var concat(const std::vector<Var>& parts, int64_t axis, std::source_location where) {

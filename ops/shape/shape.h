@@ -15,6 +15,9 @@ Var reshape(Arg x, std::vector<Dim> shape);
 // Axis i of the result is axis perm[i] of x.
 Var transpose(Arg x, std::vector<int64_t> perm);
 
+// x, broadcast together with `shape`.
+Var expand(Arg x, std::vector<Dim> shape);
+
 // As Python's x[start:stop] along one axis.
 struct SliceOptions {
   int64_t axis = 0;

@@ -38,25 +38,48 @@ HWY_INLINE Mask Hidden(const uint8_t* mask, Lanes lanes) {
                         hn::Ne(hn::PromoteTo(kWords, LoadBits(mask, lanes)), hn::Zero(kWords)));
 }
 
-// `work` holds the row in whole vectors: first its logits, then their exponentials.
-template <class T>
-void ForwardRow(const Problem& problem, int64_t visible, const T* x, const uint8_t* mask,
-                float* work, T* y) {
-  const Vec scale = Splat(problem.parameters.scale);
-  const Vec absent = Splat(-kInfinity);
-  // Starting above -inf makes a row with nothing visible sum to 0, not to NaN.
-  Vec largest = Splat(std::numeric_limits<float>::lowest());
-  ForEachVector(0, visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
-    Vec logit = Keep(hn::Mul(Read(x + i, lanes), scale), absent, lanes);
-    if (mask != nullptr) logit = hn::IfThenElse(Hidden(mask + i, lanes), absent, logit);
+// The second input's type: none, a mask's, or a bias's.
+struct NoMask {};
+
+template <class M, class Lanes>
+HWY_INLINE Vec Masked(Vec logit, const M* mask, int64_t i, Lanes lanes) {
+  if constexpr (std::is_same_v<M, uint8_t>) {
+    return hn::IfThenElse(Hidden(mask + i, lanes), Splat(-kInfinity), logit);
+  } else if constexpr (std::is_same_v<M, float>) {
+    return hn::Add(logit, Read(mask + i, lanes));
+  } else {
+    return logit;
+  }
+}
+
+// `work` holds the row in whole vectors: first its logits, then their exponentials. Lambdas take
+// copies, since the compiler must assume that a store changes anything that is referred to.
+template <class T, class M>
+void ForwardRow(const Problem& problem, int64_t visible, const T* x, const M* mask, float* work,
+                T* y) {
+  const auto keep_logit = [=, scale = Splat(problem.parameters.scale)](int64_t i,
+                                                                       auto lanes) PLAIT_SIMD {
+    const Vec logit =
+        Keep(Masked(hn::Mul(Read(x + i, lanes), scale), mask, i, lanes), Splat(-kInfinity), lanes);
     hn::Store(logit, kFloats, work + i);
-    largest = hn::Max(largest, logit);
+    return logit;
+  };
+  // Starting above -inf makes a row with nothing visible sum to 0, not to NaN.
+  Vec even = Splat(std::numeric_limits<float>::lowest());
+  Vec odd = even;
+  int64_t paired = 0;
+  for (; paired + 2 * kLanes <= visible; paired += 2 * kLanes) {
+    even = hn::Max(even, keep_logit(paired, AllLanes{}));
+    odd = hn::Max(odd, keep_logit(paired + kLanes, AllLanes{}));
+  }
+  ForEachVector(paired, visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    even = hn::Max(even, keep_logit(i, lanes));
   });
-  largest = hn::MaxOfLanes(kFloats, largest);
+  const Vec largest = hn::MaxOfLanes(kFloats, hn::Max(even, odd));
 
   const int64_t padded = RoundUp(visible, kLanes);
   const int64_t ahead = problem.rows.look_ahead(0);
-  auto total = static_cast<float>(SumOf(padded, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+  const auto total = static_cast<float>(SumOf(padded, [=](int64_t i, auto /*lanes*/) PLAIT_SIMD {
     PrefetchAt(x + i, ahead);
     const Vec weight = BoundedExp(hn::Sub(hn::Load(kFloats, work + i), largest));
     hn::Store(weight, kFloats, work + i);
@@ -65,13 +88,15 @@ void ForwardRow(const Problem& problem, int64_t visible, const T* x, const uint8
   hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
   if (std::isnan(total)) [[unlikely]] {
     for (int64_t i = 0; i < padded; ++i) {
-      work[i] = i < visible && (mask == nullptr || mask[i] == 0) ? total : 0;
+      bool hidden = i >= visible || problem.parameters.clears_nan;
+      if constexpr (std::is_same_v<M, uint8_t>) hidden = hidden || mask[i] != 0;
+      work[i] = hidden ? 0 : total;
     }
   }
 
   const Vec factor = Splat(total > 0 ? 1 / total : 1);
   const Rows& rows = problem.rows;
-  Generate(y, rows.length(), rows.stream(), [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+  Generate(y, rows.length(), rows.stream(), [=](int64_t i, auto /*lanes*/) PLAIT_SIMD {
     return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
   });
 }
@@ -98,16 +123,23 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
   });
 }
 
+template <class T, class M>
+Routine ForwardRoutine(const Problem& problem) {
+  return [problem](const Call& call) {
+    problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int lane) {
+      ForwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
+                 std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
+                 call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
+    });
+  };
+}
+
 Routine PrepareForward(const SoftmaxParameters& parameters, const Signature& signature) {
-  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) -> Routine {
-    return [problem = Problem(parameters, signature),
-            masked = signature.inputs.size() == 2](const Call& call) {
-      problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int lane) {
-        ForwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
-                   masked ? call.input<uint8_t>(1) + at[1] : nullptr, call.scratch<float>(lane),
-                   call.output<T>(0) + row * problem.rows.length());
-      });
-    };
+  const Problem problem(parameters, signature);
+  const bool masked = signature.inputs.size() == 2;
+  if (masked && IsFloat(signature.inputs[1].dtype)) return ForwardRoutine<float, float>(problem);
+  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) {
+    return masked ? ForwardRoutine<T, uint8_t>(problem) : ForwardRoutine<T, NoMask>(problem);
   });
 }
 

@@ -16,6 +16,8 @@ struct SoftmaxArguments {
   float scale;
   int64_t queries;  // 0 unless causal.
   int64_t diagonal;
+  bool biased;
+  bool clears_nan;
   const std::byte* first;
   const std::byte* second;
   std::byte* result;
@@ -30,17 +32,21 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const auto starts = a.rows.starts(row);
     RowCache cache(a.rows);
     const auto* x = cache.Fetch<T, kWidth>(a.first, starts[0], packs);
-    const auto* mask =
-        a.second == nullptr ? nullptr : cache.Fetch<uint8_t, kWidth>(a.second, starts[1], packs);
+    const auto* bias = a.biased ? cache.Fetch<T, kWidth>(a.second, starts[1], packs) : nullptr;
+    const auto* mask = a.second == nullptr || a.biased
+                           ? nullptr
+                           : cache.Fetch<uint8_t, kWidth>(a.second, starts[1], packs);
     RowCache::Wait();
 
     // `function` of each logit of a pack, but `if_hidden` for those that are hidden.
     const auto each = [&](int64_t i, float if_hidden, const auto& function) {
       const Pack<float, kWidth> values = x[i].template As<float>();
       const Pack<uint8_t, kWidth> hidden = mask == nullptr ? Pack<uint8_t, kWidth>{} : mask[i];
+      const Pack<float, kWidth> added =
+          a.biased ? bias[i].template As<float>() : Pack<float, kWidth>{};
       const auto left = static_cast<int>(std::min<int64_t>(visible - i * kWidth, kWidth));
       return PackOf<kWidth>([&](int k) {
-        const float value = function(values[k] * a.scale);
+        const float value = function(values[k] * a.scale + added[k]);
         return k < left && hidden[k] == 0 ? value : if_hidden;
       });
     };
@@ -50,10 +56,11 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const float total = SumOfRow(packs, [&](int64_t i) { return each(i, 0, weight); });
     const float factor = total == 0 ? 0 : 1 / total;
 
+    const int64_t kept = a.clears_nan && total != total ? 0 : packs;
     auto* y = PacksAt<T, kWidth>(a.result, row * a.rows.length);
     ForEachInTeam(real ? a.rows.length / kWidth : 0, [&](int64_t i) {
       const auto share = [&](float logit) { return weight(logit) * factor; };
-      y[i] = (i < packs ? each(i, 0, share) : Pack<float, kWidth>{}).template As<T>();
+      y[i] = (i < kept ? each(i, 0, share) : Pack<float, kWidth>{}).template As<T>();
     });
   });
 }
@@ -93,9 +100,13 @@ RowPlan PlanSoftmax(const Signature& signature, const Gpu& gpu) {
 
 Routine LaunchSoftmax(const SoftmaxParameters& parameters, const Signature& signature,
                       const RowPlan& plan, void (*kernel)(SoftmaxArguments)) {
-  const SoftmaxArguments arguments{plan.rows(), parameters.scale,
-                                   parameters.diagonal ? signature.outputs[0].shape.end()[-2] : 0,
-                                   parameters.diagonal.value_or(0)};
+  const SoftmaxArguments arguments{
+      plan.rows(),
+      parameters.scale,
+      parameters.diagonal ? signature.outputs[0].shape.end()[-2] : 0,
+      parameters.diagonal.value_or(0),
+      signature.inputs.size() == 2 && IsFloat(signature.inputs[1].dtype),
+      parameters.clears_nan};
   return [=, two = signature.inputs.size() == 2](const Stream& stream) {
     SoftmaxArguments bound = arguments;
     bound.first = stream.input(0);

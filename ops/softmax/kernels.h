@@ -11,12 +11,14 @@ struct SoftmaxParameters {
   float scale;
   // If causal: the last key that this piece's first query sees. It may be negative.
   std::optional<int64_t> diagonal;
+  bool clears_nan = false;  // Whether a row that would be NaN is 0.
 };
 
-// x, mask? -> y
+// x, mask? -> y. A mask of f32 is a bias, which is added to the scaled x.
 struct SoftmaxKernel : SoftmaxParameters {
   static std::string_view name() { return "softmax"; }
   static int64_t ScratchBytes(const Signature& signature);
+  Tiling TilingFor(const Signature& signature) const;
   Routine ForCpu(const Signature& signature) const;
   cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };

@@ -4,6 +4,9 @@
 
 #include "plait/graph/operator.h"
 #include "plait/ops/builtin.h"
+#include "plait/ops/fusion/patterns.h"
+#include "plait/ops/fusion/twins.h"
+#include "plait/ops/reduce/reduce.h"
 #include "plait/ops/softmax/kernels.h"
 
 namespace plait {
@@ -32,10 +35,11 @@ class RowWise : public Operator {
 
  protected:
   template <class Direction>
-  void Launch(Piece& piece) const {
+  void Launch(Piece& piece, bool clears_nan = false) const {
     const Operand result = piece.NewOutput();
     const int keys = result.layout.rank() - 1;
-    SoftmaxParameters parameters{static_cast<float>(options.scale)};
+    SoftmaxParameters parameters{.scale = static_cast<float>(options.scale),
+                                 .clears_nan = clears_nan};
     if (options.causal != Causal::kNone) {
       const Shape whole = piece.whole_output(0);
       const int64_t shift =
@@ -93,10 +97,51 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
     return Gradients{Apply(With<SoftmaxGrad>(options), {node.outputs[0], node.grads[0]})};
   }
 
+  Var Recognise(const Match& output) const override { return RecogniseSoftmax(output); }
+  Var Compose(const std::vector<Var>& in) const override { return ComposedSoftmax(in, options); }
+
   void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece); }
 };
 
+class Biased final : public Cloneable<Biased, RowWise> {
+ public:
+  explicit Biased(BiasedSoftmaxOptions given) : clears_nan_(given.clears_nan) {
+    options.scale = given.scale;
+  }
+
+  OperatorInfo info() const override { return {"biased_softmax", "x, bias?"}; }
+  Attributes attributes() override {
+    return {{"scale", &options.scale}, {"clears_nan", &clears_nan_}};
+  }
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    const auto scaled = [&](double scale) {
+      return Apply(With<SoftmaxGrad>({scale}), {node.outputs[0], node.grads[0]});
+    };
+    if (node.inputs.size() == 1) return Gradients{scaled(options.scale)};
+    return Gradients{scaled(options.scale), Unbroadcast(scaled(1), TypeOf(node.inputs[1]).shape)};
+  }
+
+  void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece, clears_nan_); }
+
+ private:
+  bool clears_nan_;
+};
+
 }  // namespace
+
+Var BiasedSoftmax(Var x, Var bias, BiasedSoftmaxOptions options) {
+  return bias ? Apply(Biased(options), {x, bias}) : Apply(Biased(options), {x});
+}
+
+Tiling SoftmaxKernel::TilingFor(const Signature& signature) const {
+  Tiling tiling = Tiling::Pointwise(signature);
+  tiling.units.back() = 0;
+  if (diagonal) tiling.units.end()[-2] = 0;
+  tiling.work = 2;
+  return tiling;
+}
 
 void RegisterSoftmax(Registry& registry) { registry.Add(Softmax()); }
 

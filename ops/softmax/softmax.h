@@ -24,4 +24,14 @@ Var softmax(Arg x, SoftmaxOptions options = {});
 // `mask` is bool or u8 and broadcasts to x. Nonzero hides.
 Var softmax(Arg x, Arg mask, SoftmaxOptions options = {});
 
+namespace internal {
+
+// The form that exported models spell out: softmax(scale * x + bias), in f32. The bias may be null.
+struct BiasedSoftmaxOptions {
+  double scale = 1;
+  bool clears_nan = false;
+};
+Var BiasedSoftmax(Var x, Var bias, BiasedSoftmaxOptions options);
+
+}  // namespace internal
 }  // namespace plait

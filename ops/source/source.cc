@@ -69,6 +69,27 @@ class Arange final : public Cloneable<Arange, Source> {
   DType dtype_;
 };
 
+class DimSize final : public Cloneable<DimSize, Source> {
+ public:
+  explicit DimSize(Dim dim = {}) : dim_(std::move(dim)) {}
+
+  OperatorInfo info() const override {
+    return {"size", "", "The size of a dim, as an i64 scalar."};
+  }
+  Attributes attributes() override { return {{"dim", &dim_, Attribute::kRequired}}; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+    return Types{{DType::kI64, {}}};
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    piece.SetOutput(piece.plan().Constant(piece.position(), *Tensor::Of<int64_t>({}, {dim_.size})));
+  }
+
+ private:
+  Dim dim_;
+};
+
 Tensor Scalar(double value) { return *Tensor::Of<double>({}, {value}); }
 
 }  // namespace
@@ -78,9 +99,14 @@ Var ScalarLike(Var like, double value) {
                  like.program())[0];
 }
 
+Var ArangeBeside(Var other, int64_t stop) {
+  return AddNode(std::make_shared<Arange>(stop), {}, {}, other.program())[0];
+}
+
 void RegisterSources(Registry& registry) {
   registry.Add(Constant());
   registry.Add(Arange());
+  registry.Add(DimSize());
 }
 
 }  // namespace internal
@@ -92,6 +118,11 @@ Var constant(Graph& graph, const Tensor& value, DType dtype, std::source_locatio
 
 Var constant(Graph& graph, double value, DType dtype, std::source_location where) {
   return constant(graph, internal::Scalar(value), dtype, where);
+}
+
+Var size(Graph& graph, Dim dim, std::source_location where) {
+  return internal::AddNode(std::make_shared<internal::DimSize>(std::move(dim)), {}, where,
+                           &graph.program())[0];
 }
 
 Var arange(Graph& graph, Dim stop, DType dtype, std::source_location where) {

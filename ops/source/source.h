@@ -17,10 +17,14 @@ Var constant(Graph& graph, double value, DType dtype = DType::kF32,
 Var arange(Graph& graph, Dim stop, DType dtype = DType::kI64,
            std::source_location where = std::source_location::current());
 
+// The size of a dim, or the value of a formula, as an i64 scalar.
+Var size(Graph& graph, Dim dim, std::source_location where = std::source_location::current());
+
 namespace internal {
 
-// For gradient rules: a scalar with the dtype of `like`.
+// For rules that build nodes: a scalar with the dtype of `like`, and `arange`.
 Var ScalarLike(Var like, double value);
+Var ArangeBeside(Var other, int64_t stop);
 
 }  // namespace internal
 }  // namespace plait

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <thread>
 
-#include "plait/runtime/cuda/library.h"
+#include "plait/runtime/library.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <utility>
 
-#include "plait/runtime/cuda/library.h"
+#include "plait/runtime/library.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {

@@ -8,7 +8,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/cuda/library.h"
+#include "plait/runtime/library.h"
 #include "plait/runtime/verify.h"
 #include "plait/tests/cuda/support.h"
 

@@ -1,10 +1,10 @@
-#include "plait/runtime/cuda/library.h"
+#include "plait/runtime/library.h"
 
 #include <dlfcn.h>
 
 #include <absl/strings/str_cat.h>
 
-namespace plait::internal::cuda {
+namespace plait::internal {
 
 Library::Library(const char* soname, const char* probe) : soname_(soname), handle_(RTLD_DEFAULT) {
   if (dlsym(RTLD_DEFAULT, probe) != nullptr) return;
@@ -23,4 +23,4 @@ void* Library::FindAddress(const char* name) {
   return address;
 }
 
-}  // namespace plait::internal::cuda
+}  // namespace plait::internal

@@ -3,7 +3,7 @@
 
 #include <absl/status/status.h>
 
-namespace plait::internal::cuda {
+namespace plait::internal {
 
 class Library {
  public:
@@ -30,4 +30,4 @@ class Library {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define PLAIT_LIBRARY_FUNCTION(name) decltype(&::name) name = library.Find<decltype(::name)>(#name)
 
-}  // namespace plait::internal::cuda
+}  // namespace plait::internal

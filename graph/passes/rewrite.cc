@@ -1,0 +1,88 @@
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "plait/graph/core_operators.h"
+#include "plait/graph/match.h"
+#include "plait/graph/passes/passes.h"
+
+namespace plait::internal {
+namespace {
+
+const Grad* AsGrad(const Node& node) { return dynamic_cast<const Grad*>(node.op.get()); }
+
+// Fused operators have no second derivatives, but their spelled-out forms do.
+bool DifferentiatesTwice(const Program& program) {
+  std::vector<bool> from_gradient(program.vars.size());
+  for (const Node& node : program.nodes) {
+    const Grad* grad = AsGrad(node);
+    const bool follows = std::ranges::any_of(grad != nullptr ? grad->of(node) : node.inputs,
+                                             [&](VarId var) { return from_gradient[var]; });
+    if (grad != nullptr && follows) return true;
+    for (const VarId output : node.outputs) from_gradient[output] = follows || grad != nullptr;
+  }
+  return false;
+}
+
+// Goes through the nodes in order. Where `rule(node, output)` builds another var for the first
+// output, later nodes read that.
+template <class Rule>
+absl::StatusOr<Program> Rewrite(Program program, const Rule& rule) {
+  // A pattern that reached past such a var would leave it without its gradient.
+  std::vector<bool> differentiated(program.vars.size());
+  for (const Node& node : program.nodes) {
+    if (const Grad* grad = AsGrad(node)) {
+      for (const VarId var : grad->wrt(node)) differentiated[var] = true;
+    }
+  }
+  std::vector<VarId> replacement(program.vars.size());
+  std::iota(replacement.begin(), replacement.end(), 0);
+  Match::Makers makers(program.vars.size(), kNone);
+
+  for (Node& node : std::exchange(program.nodes, {})) {
+    for (VarId& input : node.inputs) input = replacement[input];
+    const VarId output = node.outputs[0];
+    const int index = makers[output] = Count(program.nodes);
+    program.nodes.push_back(node);
+    if (const Var better = rule(program, node, Match(program, makers, output))) {
+      const auto purpose = node.purpose != nullptr
+                               ? node.purpose
+                               : std::make_shared<const std::string>(program.Label(node));
+      replacement[output] = better.id();
+      program.vars[better.id()].name = program.vars[output].name;
+      makers.resize(program.vars.size(), kNone);
+      for (int made = index + 1; made < Count(program.nodes); ++made) {
+        Node& added = program.nodes[made];
+        makers[added.outputs[0]] = made;
+        added.where = node.where;
+        if (program.vars[added.outputs[0]].name.empty()) added.purpose = purpose;
+      }
+    }
+    if (differentiated[output]) makers[replacement[output]] = kNone;
+  }
+  for (Program::Output& output : program.outputs) output.var = replacement[output.var];
+  ABSL_RETURN_IF_ERROR(program.status);
+  return program;
+}
+
+}  // namespace
+
+absl::StatusOr<Program> Recognise(Program program) {
+  if (DifferentiatesTwice(program)) return program;
+  return Rewrite(std::move(program),
+                 [](Program& /*program*/, const Node& node, const Match& output) {
+                   return node.op->Recognise(output);
+                 });
+}
+
+absl::StatusOr<Program> Compose(Program program) {
+  return Rewrite(std::move(program),
+                 [](Program& within, const Node& node, const Match& /*output*/) {
+                   std::vector<Var> inputs;
+                   inputs.reserve(node.inputs.size());
+                   for (const VarId input : node.inputs) inputs.emplace_back(&within, input);
+                   return node.op->Compose(inputs);
+                 });
+}
+
+}  // namespace plait::internal

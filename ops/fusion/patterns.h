@@ -1,0 +1,19 @@
+// The ways in which models spell out what Plait has one operator for. Each function gives the
+// replacement for a var, or null. Only f32 is rewritten: in a half type, the roundings between the
+// steps are part of what a model computes.
+#pragma once
+
+#include "plait/graph/match.h"
+
+namespace plait::internal {
+
+// The norms, GELU, SiLU, and a softmax whose NaNs are cleared.
+Var RecogniseElementwise(const Match& y);
+
+// A softmax of scaled or biased logits.
+Var RecogniseSoftmax(const Match& y);
+
+// A swap of the last two axes by way of rank 3, which would lose a shard of the heads.
+Var RecogniseTranspose(const Match& y);
+
+}  // namespace plait::internal
