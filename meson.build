@@ -83,6 +83,15 @@ foreach layer : ['runtime', 'comm', 'graph', 'ops']
   layers += static_library(layer, layer_sources, dependencies: implementation, override_options: unity)
 endforeach
 
+# The optional parts are libraries that Plait loads when they are first needed.
+parts = []
+part_folders = []
+subdir('ops/onnx')
+finds_parts = []
+foreach folder : part_folders
+  finds_parts += '-Wl,-rpath,' + folder
+endforeach
+
 layers += static_library(
   'api',
   'tools/api/c_api.cc',
@@ -126,11 +135,11 @@ if with_cuda
 endif
 
 libplait = static_library('plait', link_whole: core, dependencies: [implementation, kernels], link_language: 'cpp')
-plait = declare_dependency(link_with: libplait, dependencies: [headers, dlpack, threads])
+plait = declare_dependency(link_with: libplait, link_args: finds_parts, dependencies: [headers, dlpack, threads])
 meson.override_dependency('plait', plait)
 
 subdir('tools')
-command_line = executable('plait', link_whole: cli, dependencies: plait, link_language: 'cpp', install: not meson.is_subproject())
+command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: not meson.is_subproject())
 
 if not meson.is_subproject()
   subdir('tools/package')

@@ -183,7 +183,7 @@ absl::Status AutoShard(Graph& graph, const DimSizes& dims) {
       return internal::BadInput(
           "to choose shards, the mesh needs an axis named dp or tp (--mesh dp=2,tp=2)");
     }
-    if (has("tp")) ABSL_RETURN_IF_ERROR(ShardWeights(program, dims));
+    if (has("tp")) ABSL_RETURN_IF_ERROR(internal::ShardWeights(program, dims));
     if (has("dp")) internal::ShardBatch(program.inputs.declared);
     return absl::OkStatus();
   });

@@ -2,8 +2,10 @@
 
 #include "plait/config.h"
 #include "plait/custom.h"
+#include "plait/graph/attribute.h"
 #include "plait/graph/file/graph_file.h"
 #include "plait/ops/builtin.h"
+#include "plait/ops/onnx/import.h"
 #include "plait/runtime/files/file.h"
 #include "plait/runtime/status.h"
 
@@ -17,7 +19,11 @@ namespace custom {
 Registry Builtins() { return BuiltinOperators(); }
 
 absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operators) {
-  return internal::Within(path, Guarded([&] { return ReadGraphFile(path, operators); }));
+  const auto read = [&] {
+    return internal::onnx::IsModelFile(path) ? internal::onnx::ReadModel(path)
+                                             : ReadGraphFile(path, operators);
+  };
+  return internal::Within(path, Guarded(read));
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path, const Registry& operators) {
@@ -28,7 +34,10 @@ absl::Status SaveGraph(const Graph& graph, const std::string& path, const Regist
 }
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text, const Registry& operators) {
-  return Guarded([&] { return ParseGraphFile(text, "", operators); });
+  return Guarded([&] {
+    return internal::onnx::IsModel(text) ? internal::onnx::ParseModel(text)
+                                         : ParseGraphFile(text, "", operators);
+  });
 }
 
 absl::StatusOr<std::string> FormatGraph(const Graph& graph, const Registry& operators) {
@@ -45,6 +54,29 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path) {
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path) {
   return custom::SaveGraph(graph, path, BuiltinOperators());
+}
+
+absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
+  return Guarded([&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(graph.program().status);
+    if (!graph.weights().empty())
+      return internal::BadInput("the graph has weights already, in ", graph.weights());
+    TensorMap values;
+    std::vector<Declaration*> moved;
+    for (Declaration& param : graph.program().params.declared) {
+      // A scalar that fills a param is shorter as it is.
+      if (!param.value || param.value->shape().empty()) continue;
+      ABSL_ASSIGN_OR_RETURN(const Tensor value, internal::LiteralAs(param.dtype, *param.value));
+      if (!values.emplace(param.key, value).second)
+        return internal::BadInput("two params have the key \"", param.key, "\"");
+      moved.push_back(&param);
+    }
+    if (moved.empty()) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(SaveSafetensors(path, values));
+    for (Declaration* param : moved) param->value.reset();
+    graph.SetWeights(path);
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text) {

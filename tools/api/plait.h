@@ -11,6 +11,7 @@
 #include <vector>
 
 // IWYU pragma: begin_exports
+#include "plait/graph/auto_shard.h"
 #include "plait/graph/graph.h"
 #include "plait/graph/registry.h"
 #include "plait/graph/session/report.h"
@@ -35,12 +36,16 @@ namespace plait {
 
 std::string_view Version();
 
-// Errors name the file.
+// A graph file or an ONNX model. Errors name the file.
 absl::StatusOr<Graph> LoadGraph(const std::string& path);
 // The file appears complete or not at all, and names the weights relative to itself.
 absl::Status SaveGraph(const Graph& graph, const std::string& path);
 
-// The same, for the text of a graph file. Its weights are relative to the working folder.
+// Saves the values that params hold, as an ONNX model's do, to a safetensors file, and has the
+// graph name that instead.
+absl::Status MoveValuesToWeights(Graph& graph, const std::string& path);
+
+// LoadGraph and SaveGraph, for what such a file holds. Weights are relative to the working folder.
 absl::StatusOr<Graph> ParseGraph(std::string_view text);
 absl::StatusOr<std::string> FormatGraph(const Graph& graph);
 

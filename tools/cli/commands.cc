@@ -154,6 +154,22 @@ absl::StatusOr<std::string> Serve(const Options& options) {
   return "";
 }
 
+absl::StatusOr<std::string> Import(const Options& options) {
+  namespace fs = std::filesystem;
+  const std::string weights = fs::path(options.output).replace_extension(".safetensors");
+  ABSL_RETURN_IF_ERROR(CheckDestination(options.output, /*is_folder=*/false));
+  if (std::error_code error;
+      weights == options.output || fs::equivalent(options.output, options.graph, error)) {
+    return BadUsage("-o ", options.output,
+                    ": give the graph file a name of its own, such as model.json");
+  }
+  ABSL_ASSIGN_OR_RETURN(Job job, Job::Load(options));
+  Graph graph = std::move(job).TakeGraph();
+  ABSL_RETURN_IF_ERROR(MoveValuesToWeights(graph, weights));
+  ABSL_RETURN_IF_ERROR(SaveGraph(graph, options.output));
+  return absl::StrCat(options.output, "\n", graph.weights(), graph.weights().empty() ? "" : "\n");
+}
+
 std::string Ops() {
   std::string text;
   for (const OperatorDescription& op : ListOperators()) {
@@ -175,6 +191,7 @@ absl::StatusOr<std::string> TextOf(const Options& options) {
   if (options.command == "run") return Run(options);
   if (options.command == "bench") return Bench(options);
   if (options.command == "plan") return Plan(options);
+  if (options.command == "import") return Import(options);
   if (options.command == "serve") return Serve(options);
   if (options.command == "schema") return GraphSchema();
   return options.command == "ops" ? Ops() : Devices();

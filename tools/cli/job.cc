@@ -40,6 +40,8 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(dims, job.graph_.InferDims(shapes, std::move(dims)));
   job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
   job.settings_.cuda = options.cuda;
+  job.settings_.fuse = !options.no_fuse;
+  if (options.auto_shard) ABSL_RETURN_IF_ERROR(AutoShard(job.graph_, job.settings_.dims));
   job.settings_.log = [](LogLevel level, std::string_view message) {
     if (level == LogLevel::kWarning) Warn(message);
   };
@@ -62,7 +64,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
       return RandomTensor(seed, param, {});
     };
   }
-  if (!options.mesh.empty()) job.WarnOfIdleAxes();
+  if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
   return job;
 }
 

@@ -23,6 +23,7 @@ class Job {
   static absl::StatusOr<Job> Load(const Options& options);
 
   const Graph& graph() const { return graph_; }
+  Graph TakeGraph() && { return std::move(graph_); }
   const SessionOptions& settings() const { return settings_; }
 
   // "dp=2,tp=3", or "1 device".

@@ -18,6 +18,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   plait run graph.json -i inputs.safetensors -o outputs.safetensors
   plait run graph.json -i ids=ids.npy --mesh dp=2,tp=2
+  plait run model.onnx -i inputs.npz --mesh tp=2 --auto-shard
   plait bench graph.json --random 0 --dim batch=8
   plait plan graph.json --dim batch=8 --mesh dp=64
 
@@ -89,10 +90,25 @@ void AddGpuOptions(CLI::App& command, CudaOptions& cuda) {
       ->option_text("F,B");
 }
 
+void AddMeshOptions(CLI::App& command, Options& options) {
+  AddRepeatable(command, "--dim", options.dims, "NAME=N", "Give a named dim its size; repeatable")
+      ->delimiter(',');
+  AddRepeatable(command, "--mesh", options.mesh, "AXIS=N,...",
+                "Set the sizes of mesh axes, adding those that the graph lacks")
+      ->delimiter(',');
+  AddRepeatable(
+      command, "--shard", options.shards, "GLOB=AXIS:DIM[/UNIT]",
+      "Split the matching inputs and params along tensor axis DIM over a mesh axis; repeatable");
+  command.add_flag("--auto-shard", options.auto_shard,
+                   "Split the batch over the mesh axis dp, and the weights over tp");
+}
+
 CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::string& help,
                           Options& options) {
   CLI::App& command = *app.add_subcommand(name, help);
-  command.add_option("GRAPH", options.graph, "A graph file")->required()->option_text(" ");
+  command.add_option("GRAPH", options.graph, "A graph file or an ONNX model")
+      ->required()
+      ->option_text(" ");
   AddRepeatable(
       command, "-i,--input", options.inputs, "[NAME=]FILE",
       "Feed inputs by name from a .safetensors or .npz file, or one from a .npy file; repeatable");
@@ -103,14 +119,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       .add_option("--random", options.random_seed,
                   "Fill the inputs and params that were not given with random values")
       ->option_text("SEED");
-  AddRepeatable(command, "--dim", options.dims, "NAME=N", "Give a named dim its size; repeatable")
-      ->delimiter(',');
-  AddRepeatable(command, "--mesh", options.mesh, "AXIS=N,...",
-                "Set the sizes of mesh axes, adding those that the graph lacks")
-      ->delimiter(',');
-  AddRepeatable(
-      command, "--shard", options.shards, "GLOB=AXIS:DIM[/UNIT]",
-      "Split the matching inputs and params along tensor axis DIM over a mesh axis; repeatable");
+  AddMeshOptions(command, options);
   AddRepeatable(
       command, "--devices", options.devices, "DEVICE,...",
       "Devices, dealt to the mesh positions in turn (default: a GPU each, or else the CPU)")
@@ -128,6 +137,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
                   "Refuse a run that needs more on a device, such as 512MiB (default: all it has)")
       ->transform(InBytes)
       ->option_text("BYTES");
+  command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its spelled-out twin");
   AddGpuOptions(command, options.cuda);
   return command;
 }
@@ -185,6 +195,17 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   CLI::App& server = AddGraphCommand(app, "serve", "Serve a graph over HTTP", options);
   server.remove_option(server.get_option("--input"));
   serve::AddFlags(server, options.server, InBytes);
+
+  CLI::App& import =
+      *app.add_subcommand("import", "Write an ONNX model as a graph file and its weights");
+  import.add_option("MODEL", options.graph, "An ONNX model")->required()->option_text(" ");
+  import
+      .add_option("-o,--output", options.output,
+                  "The graph file; a .safetensors file goes beside it")
+      ->required()
+      ->check(NotEmpty())
+      ->option_text("GRAPH");
+  AddMeshOptions(import, options);
 
   app.add_subcommand("ops", "List the operators");
   app.add_subcommand("schema", "Print a JSON Schema for graph files");

@@ -23,6 +23,8 @@ struct Options {
   std::vector<std::string> mesh;
   std::vector<std::string> shards;
   std::vector<std::string> fetches;
+  bool auto_shard = false;
+  bool no_fuse = false;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;

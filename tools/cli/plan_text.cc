@@ -23,6 +23,17 @@ Table OutputTable(const PlanReport& report) {
   return table;
 }
 
+Table ShardTable(const Graph& graph) {
+  Table table;
+  for (const auto* declarations : {&graph.inputs(), &graph.params()}) {
+    for (const Declaration& declared : *declarations) {
+      if (!declared.placement.axes.empty()) table.push_back({declared.name, ToString(declared.placement)});
+    }
+  }
+  if (!table.empty()) table.insert(table.begin(), {"input or param", "lies as"});
+  return table;
+}
+
 Table MoveTable(const PlanReport& report) {
   if (report.moves.empty()) return {};
   Table table = {{"moved", "for", "what"}};
@@ -76,7 +87,7 @@ Table TotalTable(const PlanReport& report, const Job& job) {
 std::string PlanText(const PlanReport& report, const Job& job) {
   std::vector<std::string> parts = {
       PrintableLines(report.nodes),   PrintableLines(report.instructions),
-      Aligned(OutputTable(report)),   Aligned(MoveTable(report)),
+      Aligned(OutputTable(report)), Aligned(ShardTable(job.graph())),   Aligned(MoveTable(report)),
       Aligned(PositionTable(report)), Aligned(TotalTable(report, job))};
   std::erase(parts, "");
   return absl::StrJoin(parts, "\n");

@@ -1,0 +1,244 @@
+#include "plait/ops/onnx/import.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <stdexcept>
+#include <unordered_map>
+#include <utility>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
+
+#include "plait/graph/program.h"
+#include "plait/ops/onnx/rules.h"
+#include "plait/runtime/files/file.h"
+#include "plait/runtime/files/impostor.h"
+#include "plait/runtime/library.h"
+
+namespace plait::internal::onnx {
+namespace {
+
+constexpr int64_t kFirstOpset = 11;
+constexpr int64_t kLastOpset = 25;
+
+const Rules& AllRules() {
+  static const Rules kAll = [] {
+    Rules all;
+    for (const auto some : {MathRules, ShapeRules, IndexRules, LayerRules}) all.merge(some());
+    return all;
+  }();
+  return kAll;
+}
+
+// Runs `body`, and has what it refuses say where.
+template <class Body>
+void At(const std::string& name, std::string_view kind, const Body& body) {
+  const auto where = [&] { return absl::StrCat(name, " (", kind, ")"); };
+  try {
+    body();
+  } catch (const Refusal& refusal) {
+    throw Refusal(Within(where(), refusal.status));
+  } catch (const std::logic_error&) {
+    Refuse(where(), ": its inputs and attributes do not fit together");
+  }
+}
+
+class Importer {
+ public:
+  Importer(const Model& model, const std::string& path) : model_(model), path_(path) {}
+
+  Graph Import() && {
+    CheckSupport();
+    for (const StoredValue& stored : model_.initializers) {
+      At(stored.name, "initializer", [&] {
+        const Tensor tensor = TensorOf(stored, path_);
+        Define(stored.name, Value::Stored(graph_, stored.name, tensor,
+                                          IsFloat(tensor.dtype()) && tensor.size() > 1));
+      });
+    }
+    for (const ModelInput& input : model_.inputs) {
+      if (!values_.contains(input.name)) At(input.name, "input", [&] { Declare(input); });
+    }
+    for (const ModelNode& node : model_.nodes) {
+      for (const std::string& input : node.inputs) readers_[input] += node.op == "Shape" ? 0 : 1;
+    }
+    for (const std::string& output : model_.outputs) ++readers_[output];
+    for (const ModelNode& node : model_.nodes) {
+      At(node.outputs.empty() ? "a node" : node.outputs[0], node.op, [&] { Translate(node); });
+    }
+    for (const std::string& name : model_.outputs) {
+      At(name, "output", [&] { graph_.Output(name, Find(name).var()); });
+    }
+    Program& program = graph_.program();
+    Must(program.status);
+    for (Node& node : program.nodes) node.where = {};
+    DropUnused(program);
+    return std::move(graph_);
+  }
+
+ private:
+  void CheckSupport() const {
+    std::set<std::string_view> missing;
+    for (const ModelNode& node : model_.nodes) {
+      if (!AllRules().contains(node.op)) missing.insert(node.op);
+    }
+    if (!missing.empty())
+      Refuse("these operators are not supported: ", absl::StrJoin(missing, ", "));
+    if (model_.opset < kFirstOpset || model_.opset > kLastOpset) {
+      Refuse("it has opset ", model_.opset, ", and Plait reads ", kFirstOpset, " to ", kLastOpset);
+    }
+  }
+
+  void Declare(const ModelInput& input) {
+    const DType dtype = Must(ParseDType(Name(DTypeOfCode(input.type))));
+    if (!input.shape) Refuse("its rank is not given");
+    Sizes shape;
+    for (const ModelInput::Axis& axis : *input.shape) {
+      const auto* number = std::get_if<int64_t>(&axis);
+      const auto* name = std::get_if<std::string>(&axis);
+      shape.push_back(
+          number != nullptr
+              ? *number
+              : Size::Named(name != nullptr ? *name : absl::StrCat(input.name, "_", shape.size())));
+    }
+    Must(CheckShape(Shape(shape.size())));
+    Define(input.name, Value::Input(graph_, input.name, dtype, shape));
+  }
+
+  void Translate(const ModelNode& node) {
+    if (node.outputs.empty()) Refuse("it has no output");
+    Step step{graph_, node, model_.opset, path_};
+    for (const std::string& name : node.inputs) {
+      step.inputs.push_back(name.empty() ? std::nullopt : std::optional(Find(name)));
+    }
+    Program& program = graph_.program();
+    const int first_node = Count(program.nodes);
+    const int first_var = Count(program.vars);
+    Values results = AllRules().at(node.op)(step);
+    if (node.op == "Split") SeparateProjections(node, results);
+    for (const auto& [name, value] : node.attributes) {
+      if (!step.asked.contains(name))
+        Refuse("attribute ", name, " is not supported in opset ", model_.opset);
+    }
+
+    for (const Node& added : std::span(program.nodes).subspan(first_node)) {
+      program.vars[added.outputs[0]].name =
+          absl::StrCat(node.outputs[0], "/", added.op->info().name);
+    }
+    for (int i = 0; i < Count(node.outputs); ++i) {
+      if (!step.wants(i)) continue;
+      if (i >= Count(results)) Refuse("output ", i, " is not supported");
+      const Value& result = results[i];
+      if (!result.elements() && !result.tensor() && result.var().id() >= first_var)
+        result.var().Named(node.outputs[i]);
+      Define(node.outputs[i], result);
+      makers_[node.outputs[i]] = &node;
+    }
+  }
+
+  // The node of this kind that makes a value which has one reader.
+  const ModelNode* SoleUseOf(const std::string& name, std::string_view op) {
+    const auto maker = makers_.find(name);
+    return maker != makers_.end() && maker->second->op == op && readers_[name] == 1 ? maker->second
+                                                                                    : nullptr;
+  }
+
+  // GPT-2 makes its queries, keys and values with one matrix, and splits the product. No shard of
+  // that matrix has whole heads of all three, so it becomes [inputs, 3, outputs].
+  void SeparateProjections(const ModelNode& split, Values& parts) {
+    const ModelNode* reshape = SoleUseOf(split.inputs[0], "Reshape");
+    const ModelNode* gemm = reshape == nullptr ? nullptr : SoleUseOf(reshape->inputs[0], "Gemm");
+    if (gemm == nullptr || gemm->inputs.size() != 3) return;
+    Step step{graph_, *gemm, model_.opset, path_};
+    const auto is_own_weight = [&](const std::string& name, int rank) {
+      return readers_[name] == 1 && !makers_.contains(name) && !name.empty() &&
+             Find(name).tensor() && Find(name).rank() == rank;
+    };
+    if (!is_own_weight(gemm->inputs[1], 2) || !is_own_weight(gemm->inputs[2], 1) ||
+        step.Flag("transA") || step.Flag("transB") || step.Float("alpha", 1) != 1 ||
+        step.Float("beta", 1) != 1) {
+      return;
+    }
+    const Value& weights = Find(gemm->inputs[1]);
+    const Value& biases = Find(gemm->inputs[2]);
+    const int64_t count = Count(parts);
+    const int64_t depth = weights.size(0).dim().size;
+    const int64_t width = weights.size(1).dim().size / count;
+    const auto is_share = [&](const Value& part) { return part.size(-1) == width; };
+    if (count < 2 || !std::ranges::all_of(parts, is_share) || biases.size(0) != count * width ||
+        weights.size(1) != count * width || Find(split.inputs[0]).size(-1) != count * width) {
+      return;
+    }
+    const Value matrices = weights.Redeclared({depth, count, width});
+    const Value rows = biases.Redeclared({count, width});
+    for (int64_t i = 0; i < count; ++i) {
+      const Value matrix = Reshaped(Sliced(matrices, 1, i, i + 1), {depth, width});
+      parts[i] = Reshaped(Multiplied(Find(gemm->inputs[0]), matrix) + Sliced(rows, 0, i, i + 1),
+                          parts[i].shape());
+    }
+  }
+
+  void Define(const std::string& name, const Value& value) {
+    if (!values_.emplace(name, value).second) Refuse("\"", name, "\" is defined twice");
+  }
+
+  const Value& Find(const std::string& name) const {
+    const auto found = values_.find(name);
+    if (found == values_.end()) Refuse("it reads \"", name, "\", which nothing before it makes");
+    return found->second;
+  }
+
+  const Model& model_;
+  const std::string& path_;
+  Graph graph_;
+  std::unordered_map<std::string, Value> values_;
+  std::unordered_map<std::string, const ModelNode*> makers_;
+  std::unordered_map<std::string, int> readers_;
+};
+
+absl::StatusOr<Graph> Import(const ByteSource& source, const std::string& path) {
+  Library parser("libplait-onnx.so", "PlaitParseOnnx1");
+  const auto parse = parser.Find<decltype(PlaitParseOnnx1)>("PlaitParseOnnx1");
+  ABSL_RETURN_IF_ERROR(Within("ONNX models need Plait's optional ONNX part", parser.status()));
+  Model model;
+  if (!parse(source, model)) return BadInput("this is not an ONNX model, or it is cut short");
+  try {
+    return Importer(model, path).Import();
+  } catch (const Refusal& refusal) {
+    return refusal.status;
+  }
+}
+
+}  // namespace
+
+bool IsModelFile(const std::string& path) {
+  if (absl::EndsWithIgnoreCase(path, ".onnx")) return true;
+  if (std::error_code error; !std::filesystem::is_regular_file(path, error)) return false;
+  const absl::StatusOr<std::shared_ptr<const InputFile>> file = InputFile::Open(path);
+  return file.ok() && IsModel((*file)->ReadText(0, 1).value_or(""));
+}
+
+absl::StatusOr<Graph> ReadModel(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const std::string start,
+                        file->ReadText(0, std::min(file->size(), kTellingBytes)));
+  ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  int64_t at = 0;
+  const auto read = [&](void* buffer, int most) {
+    const int64_t bytes = std::min<int64_t>(most, file->size() - at);
+    return file->Read(std::exchange(at, at + bytes), bytes, buffer).ok() ? static_cast<int>(bytes)
+                                                                         : -1;
+  };
+  return Import(read, path);
+}
+
+absl::StatusOr<Graph> ParseModel(std::string_view bytes) {
+  const auto read = [&](void* buffer, int most) {
+    const size_t count = bytes.copy(static_cast<char*>(buffer), most);
+    bytes.remove_prefix(count);
+    return static_cast<int>(count);
+  };
+  return Import(read, "");
+}
+
+}  // namespace plait::internal::onnx

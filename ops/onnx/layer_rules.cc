@@ -1,0 +1,192 @@
+// The layers of a network.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/norm/norm.h"
+#include "plait/ops/onnx/rules.h"
+#include "plait/ops/softmax/softmax.h"
+
+namespace plait::internal::onnx {
+namespace {
+
+Value Scaled(const Value& x, double scale) { return scale == 1 ? x : x * x.Scalar(scale); }
+
+// With the axes from `axis` on as one.
+Value Rows(const Value& x, int axis) {
+  Sizes shape(x.shape().begin(), x.shape().begin() + axis);
+  shape.push_back(Product(x.shape(), axis, x.rank()));
+  return Reshaped(x, shape);
+}
+
+Value Gemm(Step& n) {
+  const Value product =
+      Scaled(Multiplied(n[0], n[1], n.Flag("transA"), n.Flag("transB")), n.Float("alpha", 1));
+  const double beta = n.Float("beta", 1);
+  return n.has(2) && beta != 0 ? product + Scaled(n[2], beta) : product;
+}
+
+// Before opset 13, these work on all the axes from `axis` on.
+Value AlongAxis(Step& n, Value (*function)(const Value&)) {
+  const Value& x = n[0];
+  if (n.opset < 13) return Reshaped(function(Rows(x, x.Axis(n.Int("axis", 1)))), x.shape());
+  const int64_t axis = n.Int("axis", -1);
+  return Swapped(function(Swapped(x, axis, -1)), axis, -1);
+}
+
+Value Softmax(const Value& x) {
+  return Value::Computed(softmax(x.var()), x.dtype(), x.shape(), {x});
+}
+
+Value LogSoftmax(const Value& x) {
+  const Value shifted = x - Reduced(Reduction::kMax, x, {-1}, true);
+  return shifted - Unary(log, Reduced(Reduction::kSum, Unary(exp, shifted), {-1}, true));
+}
+
+Values Normalisation(Step& n, bool centered) {
+  const int axis = n[0].Axis(n.Int("axis", -1));
+  const double eps = n.Float("epsilon", 1e-5F);
+  n.Ignore("stash_type");
+  const Value x = Rows(n[0], axis);
+  const Sizes trailing(n[0].shape().begin() + axis, n[0].shape().end());
+  const auto weights = [&](int input, double fallback) {
+    const Value all = Expanded(n.has(input) ? n[input] : x.Scalar(fallback), trailing);
+    return Reshaped(all, {x.size(-1)}).var();
+  };
+  const Var y = centered ? layer_norm(x.var(), weights(1, 1), weights(2, 0), {eps})
+                         : rms_norm(x.var(), weights(1, 1), {eps});
+  const Value result = Reshaped(
+      Value::Computed(y, x.dtype(), x.shape(), {x, n[1], n[n.has(2) ? 2 : 1]}), n[0].shape());
+  if (!centered) return {CastTo(n[1].dtype(), result)};
+
+  const Value wide = CastTo(DType::kF32, x);
+  const Value mean = Reduced(Reduction::kMean, wide, {-1}, true);
+  const Value variance = Reduced(Reduction::kMean, (wide - mean) * (wide - mean), {-1}, true);
+  const auto kept = [&](const Value& v) { return Unsqueezed(v, axis, Count(trailing) - 1); };
+  return {result, kept(mean), kept(Unary(rsqrt, variance + variance.Scalar(eps)))};
+}
+
+// A convolution whose windows tile the image is one product.
+Value PatchEmbedding(Step& n) {
+  const Value& weights = n[1];
+  const int spatial = weights.rank() - 2;
+  const auto all_are = [&](const char* name, int64_t value) {
+    return std::ranges::all_of(n.Find<Shape>(name).value_or(Shape()),
+                               [&](int64_t v) { return v == value; });
+  };
+  const Shape strides = n.Find<Shape>("strides").value_or(Shape(std::max(spatial, 0), 1));
+  n.Ignore("kernel_shape");
+  n.Word("auto_pad", {"NOTSET", "VALID"});
+  if (spatial < 1 || n[0].rank() != weights.rank() || n.Int("group", 1) != 1 ||
+      !all_are("pads", 0) || !all_are("dilations", 1) ||
+      Sizes(strides.begin(), strides.end()) !=
+          Sizes(weights.shape().begin() + 2, weights.shape().end())) {
+    Refuse(
+        "only a patch embedding is supported: one group, no padding, and strides that equal the "
+        "kernel");
+  }
+  Value x = n[0];
+  Sizes cut = {x.size(0), x.size(1)};
+  Shape order = {0};
+  Shape channels_first = {0, spatial + 1};
+  for (int i = 0; i < spatial; ++i) {
+    const Size patches = x.size(2 + i) / strides[i];
+    x = Sliced(x, 2 + i, 0, patches * strides[i]);
+    cut.insert(cut.end(), {patches, strides[i]});
+    order.push_back(2 + 2 * i);
+    channels_first.push_back(1 + i);
+  }
+  for (int axis = 1; axis < Count(cut); axis += 2) order.push_back(axis);
+  const Value y = Multiplied(Rows(Transposed(Reshaped(x, cut), order), spatial + 1),
+                             Rows(weights, 1), false, true);
+  return Transposed(n.has(2) ? y + n[2] : y, channels_first);
+}
+
+// [batch, seq, heads * size] as [batch, heads, seq, size], unless it is that already.
+Value InHeads(const Value& x, int64_t heads) {
+  if (x.rank() == 4) return x;
+  return Swapped(Reshaped(x, {x.size(0), x.size(1), heads, x.size(2) / heads}), 1, 2);
+}
+
+Value AsGiven(const Value& heads, const Value& given) {
+  return given.rank() == 4 ? heads : Rows(Swapped(heads, 1, 2), 2);
+}
+
+Values Attention(Step& n) {
+  if (n.has(6) || n.wants(3)) Refuse("nonpad_kv_seqlen and qk_matmul_output are not supported");
+  n.Ignore("qk_matmul_output_mode");
+  n.Ignore("softmax_precision");
+  const Value q = InHeads(n[0], n.Int("q_num_heads", 0));
+  Value k = InHeads(n[1], n.Int("kv_num_heads", 0));
+  Value v = InHeads(n[2], n.Int("kv_num_heads", 0));
+  const Size past = n.has(4) ? n[4].size(2) : 0;
+  if (n.has(4)) k = Joined({n[4], k}, 2);
+  if (n.has(5)) v = Joined({n[5], v}, 2);
+  const auto for_each_head = [&](const Value& x) {
+    if (x.size(1) == q.size(1)) return x;
+    const Value groups = Expanded(Unsqueezed(x, 2), {q.size(1) / x.size(1), 1, 1});
+    return Reshaped(groups, {x.size(0), q.size(1), x.size(2), x.size(3)});
+  };
+  const std::optional<int64_t> width = q.size(3).number();
+  const double scale = n.Float("scale", width ? 1 / std::sqrt(static_cast<double>(*width)) : 0);
+  if (scale == 0) Refuse("with no scale, the size of a head must be a number");
+
+  Value scores = Scaled(Multiplied(q, for_each_head(k), false, true), scale);
+  if (const double cap = n.Float("softcap", 0); cap != 0)
+    scores = Scaled(Unary(tanh, Scaled(scores, 1 / cap)), cap);
+  const Value hidden = q.Scalar(-std::numeric_limits<double>::infinity());
+  std::optional<Value> bias;
+  if (n.has(3))
+    bias =
+        n[3].dtype() == DType::kBool ? Where(n[3], q.Scalar(0), hidden) : CastTo(q.dtype(), n[3]);
+  if (n.Flag("is_causal")) {
+    const Value last_seen =
+        Unsqueezed(Value::Arange(n.graph, q.size(2)) + Integer(n.graph, past), 1);
+    bias = Where(Less(last_seen, Value::Arange(n.graph, k.size(2))), hidden,
+                 bias.value_or(q.Scalar(0)));
+  }
+  return {AsGiven(Multiplied(Softmax(bias ? scores + *bias : scores), for_each_head(v)), n[0]), k,
+          v};
+}
+
+Value Rotated(Step& n) {
+  const Value x = InHeads(n[0], n.Int("num_heads", 0));
+  const int64_t given = n.Int("rotary_embedding_dim", 0);
+  const Size width = given == 0 ? x.size(3) : given;
+  const Size half = width / 2;
+  const auto table = [&](int input) {
+    return Unsqueezed(Sliced(n.has(3) ? Gathered(n[input], n[3]) : n[input], -1, 0, half), 1);
+  };
+  // The two halves of a pair lie along an axis of their own.
+  const bool interleaved = n.Flag("interleaved");
+  const int axis = interleaved ? 4 : 3;
+  Sizes paired = {x.size(0), x.size(1), x.size(2), half};
+  paired.insert(paired.begin() + axis, 2);
+  const Value pairs = Reshaped(Sliced(x, 3, 0, width), paired);
+  const Value a = Sliced(pairs, axis, 0, 1);
+  const Value b = Sliced(pairs, axis, 1, 2);
+  const Value cosine = Unsqueezed(table(1), axis);
+  const Value sine = Unsqueezed(table(2), axis);
+  const Value turned = Rows(Joined({a * cosine - b * sine, a * sine + b * cosine}, axis), 3);
+  return AsGiven(width == x.size(3) ? turned : Joined({turned, Sliced(x, 3, width, x.size(3))}, 3),
+                 n[0]);
+}
+
+}  // namespace
+
+Rules LayerRules() {
+  return {
+      {"Attention", Attention},
+      {"Conv", PLAIT_RULE(PatchEmbedding(n))},
+      {"Gemm", PLAIT_RULE(Gemm(n))},
+      {"LayerNormalization", [](Step& n) { return Normalisation(n, /*centered=*/true); }},
+      {"LogSoftmax", PLAIT_RULE(AlongAxis(n, LogSoftmax))},
+      {"MatMul", PLAIT_RULE(Multiplied(n[0], n[1]))},
+      {"RMSNormalization", [](Step& n) { return Normalisation(n, /*centered=*/false); }},
+      {"RotaryEmbedding", PLAIT_RULE(Rotated(n))},
+      {"Softmax", PLAIT_RULE(AlongAxis(n, Softmax))},
+  };
+}
+
+}  // namespace plait::internal::onnx

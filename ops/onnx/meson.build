@@ -1,0 +1,30 @@
+# A model is translated once, so this is built for a quick build.
+layers += static_library(
+  'onnx',
+  'import.cc',
+  'index_rules.cc',
+  'layer_rules.cc',
+  'math_rules.cc',
+  'operations.cc',
+  'rules.cc',
+  'shape_rules.cc',
+  'size.cc',
+  'tensors.cc',
+  'value.cc',
+  dependencies: headers,
+  override_options: unity + ['optimization=1'],
+)
+
+onnx = dependency('ONNX', method: 'cmake', modules: 'ONNX::onnx_proto', include_type: 'system', required: get_option('onnx'))
+protobuf = dependency('protobuf', include_type: 'system', required: get_option('onnx'))
+if onnx.found() and protobuf.found()
+  parts += shared_module(
+    'plait-onnx',
+    'protobuf.cc',
+    dependencies: [headers, onnx, protobuf],
+    gnu_symbol_visibility: 'hidden',
+    override_options: ['optimization=1'],
+    install: not meson.is_subproject(),
+  )
+  part_folders += meson.current_build_dir()
+endif

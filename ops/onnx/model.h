@@ -1,0 +1,57 @@
+// An ONNX model as plain data. A library of its own fills this in, so that only a process that
+// opens a model gets protobuf, which may clash with the host's.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace plait::internal::onnx {
+
+struct StoredValue {
+  std::string name;
+  int type = 0;  // A TensorProto.DataType.
+  std::vector<int64_t> shape;
+  std::shared_ptr<std::string> bytes;
+  std::map<std::string, std::string> external;  // Where the bytes are instead.
+};
+
+// Empty for the kinds that no supported operator has.
+using AttributeValue = std::variant<std::monostate, int64_t, double, std::string, StoredValue,
+                                    std::vector<int64_t>, std::vector<double>>;
+
+struct ModelNode {
+  std::string op;  // After its domain and a dot, unless that is ONNX's own.
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::map<std::string, AttributeValue, std::less<>> attributes;
+};
+
+struct ModelInput {
+  using Axis = std::variant<std::monostate, int64_t, std::string>;
+
+  std::string name;
+  int type = 0;
+  std::optional<std::vector<Axis>> shape;
+};
+
+struct Model {
+  int64_t opset = 0;
+  std::vector<ModelInput> inputs;
+  std::vector<StoredValue> initializers;
+  std::vector<ModelNode> nodes;
+  std::vector<std::string> outputs;
+};
+
+// Fills a buffer with up to so many bytes, and returns their count: 0 at the end, -1 on an error.
+using ByteSource = std::function<int(void*, int)>;
+
+// False if the bytes are not a model. The name changes with the structs above.
+extern "C" bool PlaitParseOnnx1(const ByteSource& source, Model& model);
+
+}  // namespace plait::internal::onnx

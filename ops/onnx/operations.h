@@ -1,0 +1,41 @@
+// Plait's operators, on the values of a model that is being imported. Each works out its result's
+// shape, and the elements too if they follow from shapes. Then it adds no node, so arithmetic on
+// shapes leaves only formulas in the graph.
+#pragma once
+
+#include "plait/ops/onnx/value.h"
+
+namespace plait::internal::onnx {
+
+Sizes Broadcast(const Sizes& a, const Sizes& b);
+Value Integer(Graph& graph, const Size& size);
+
+Value operator+(const Value& a, const Value& b);
+Value operator-(const Value& a, const Value& b);
+Value operator*(const Value& a, const Value& b);
+Value operator/(const Value& a, const Value& b);
+Value operator-(const Value& x);
+Value Maximum(const Value& a, const Value& b);
+Value Minimum(const Value& a, const Value& b);
+Value Less(const Value& a, const Value& b);
+Value Equal(const Value& a, const Value& b);
+Value Not(const Value& x);
+Value Where(const Value& condition, const Value& a, const Value& b);
+Value Unary(Var (*function)(Arg), const Value& x);
+Value CastTo(DType dtype, const Value& x);
+
+Value Reshaped(const Value& x, const Sizes& shape);
+Value Unsqueezed(const Value& x, int axis, int count = 1);
+Value Expanded(const Value& x, const Sizes& shape);
+Value Transposed(const Value& x, const std::vector<int64_t>& perm);
+Value Swapped(const Value& x, int64_t first, int64_t second);
+Value Sliced(const Value& x, int64_t axis, const Size& start, const Size& stop);  // As in Python.
+Value Joined(const Values& parts, int64_t axis);
+Value Gathered(const Value& table, const Value& ids, int64_t axis = 0);
+
+enum class Reduction : uint8_t { kSum, kMean, kMax };
+Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims);
+Value Multiplied(const Value& a, const Value& b, bool transpose_a = false,
+                 bool transpose_b = false);
+
+}  // namespace plait::internal::onnx

@@ -1,0 +1,30 @@
+// How the importer gives up. Its rules read like formulas, which statuses would bury, so it throws.
+#pragma once
+
+#include <utility>
+
+#include "plait/runtime/status.h"
+
+namespace plait::internal::onnx {
+
+struct Refusal : std::exception {
+  explicit Refusal(absl::Status why) : status(std::move(why)) {}
+  absl::Status status;
+};
+
+template <class... Parts>
+[[noreturn]] void Refuse(const Parts&... parts) {
+  throw Refusal(BadInput(parts...));
+}
+
+inline void Must(const absl::Status& status) {
+  if (!status.ok()) throw Refusal(status);
+}
+
+template <class T>
+T Must(absl::StatusOr<T> result) {
+  Must(result.status());
+  return *std::move(result);
+}
+
+}  // namespace plait::internal::onnx

@@ -1,0 +1,156 @@
+// Operators that make tensors, or change their shapes.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "plait/ops/onnx/rules.h"
+
+namespace plait::internal::onnx {
+namespace {
+
+Value Literal(Step& n) {
+  const auto stored = [&](const absl::StatusOr<Tensor>& tensor, DType dtype) {
+    return Value::Stored(n.graph, n.node.outputs.at(0), Must(Must(tensor).To(dtype)), false);
+  };
+  if (const auto value = n.Find<StoredValue>("value")) {
+    return stored(TensorOf(*value, n.path), DTypeOfCode(value->type));
+  }
+  if (const auto value = n.Find<int64_t>("value_int")) return Integer(n.graph, *value);
+  if (const auto value = n.Find<double>("value_float"))
+    return stored(Tensor::Of<double>({}, {*value}), DType::kF32);
+  if (const auto list = n.Find<Shape>("value_ints"))
+    return stored(Tensor::Of({Count(*list)}, *list), DType::kI64);
+  if (const auto list = n.Find<std::vector<double>>("value_floats")) {
+    return stored(Tensor::Of({Count(*list)}, *list), DType::kF32);
+  }
+  Refuse("only dense tensors of numbers are supported");
+}
+
+Value Filled(Step& n) {
+  const std::optional<StoredValue> given = n.Find<StoredValue>("value");
+  const Tensor value = given ? TensorOf(*given, n.path) : Must(Tensor::Of<float>({}, {0}));
+  if (value.size() != 1) Refuse("its value must have one element");
+  return Expanded(Value::Stored(n.graph, "", value.View(Layout::Dense(value.dtype(), {})), false),
+                  n[0].ToSizes());
+}
+
+Value Range(const Step& n) {
+  Size count;
+  if (IsFloat(n[0].dtype())) {
+    const auto at = [&](int input) { return Must(n[input].Evaluate().Values<double>()).at(0); };
+    const double steps = std::ceil((at(1) - at(0)) / at(2));
+    if (!(steps < 0x1p48)) Refuse("it has no end");
+    count = static_cast<int64_t>(std::max(steps, 0.0));
+  } else {
+    const Size delta = n[2].ToIntegers().at(0);
+    const Size sign = delta.NeverNegative() ? 1 : -1;
+    const Size span = AtLeastZero((n[1].ToSizes().at(0) - n[0].ToSizes().at(0)) * sign);
+    count = (span + delta * sign - 1) / (delta * sign);
+  }
+  Value range = CastTo(n[0].dtype(), Value::Arange(n.graph, count));
+  if (n[2].number() != 1) range = range * n[2];
+  return n[0].number() == 0 ? range : range + n[0];
+}
+
+Value ShapeValue(Step& n) {
+  const Value all = Value::Known(n.graph, DType::kI64, {n[0].rank()}, n[0].shape());
+  return Sliced(all, 0, n.Int("start", 0), n.Int("end", n[0].rank()));
+}
+
+Value Reshape(Step& n) {
+  const Value& x = n[0];
+  Sizes shape = n[1].ToSizes();
+  const bool keeps_zeros = n.Flag("allowzero");
+  for (int axis = 0; axis < Count(shape) && !keeps_zeros; ++axis) {
+    if (shape[axis] == 0) shape[axis] = x.size(axis);
+  }
+  if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
+    *free = 1;
+    *free = Product(x.shape(), 0, x.rank()) / Product(shape, 0, Count(shape));
+  }
+  return Reshaped(x, shape);
+}
+
+Value Flatten(Step& n) {
+  const Value& x = n[0];
+  const int64_t given = n.Int("axis", 1);
+  const int axis = given == x.rank() ? x.rank() : x.Axis(given);
+  return Reshaped(x, {Product(x.shape(), 0, axis), Product(x.shape(), axis, x.rank())});
+}
+
+Value Squeeze(Step& n) {
+  const Value& x = n[0];
+  const std::optional<Shape> axes = n.Ints("axes", 13, 1);
+  Sizes shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (!axes && !x.size(axis).number())
+      Refuse("with no axes, its rank would depend on a named dim");
+    const auto names = [&](int64_t named) { return x.Axis(named) == axis; };
+    if (axes ? std::ranges::none_of(*axes, names) : x.size(axis) != 1)
+      shape.push_back(x.size(axis));
+  }
+  return Reshaped(x, shape);
+}
+
+Value Unsqueeze(Step& n) {
+  Shape axes = n.Ints("axes", 13, 1).value_or(Shape());
+  for (int64_t& axis : axes) axis = Must(ResolveAxis(axis, n[0].rank() + Count(axes)));
+  std::ranges::sort(axes);
+  if (std::ranges::adjacent_find(axes) != axes.end()) Refuse("it names an axis twice");
+  Sizes shape = n[0].shape();
+  for (const int64_t axis : axes) shape.insert(shape.begin() + axis, 1);
+  return Reshaped(n[0], shape);
+}
+
+Value Transpose(Step& n) {
+  Shape reversed(n[0].rank());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  return Transposed(n[0], n.Find<Shape>("perm").value_or(reversed));
+}
+
+Value Tile(const Step& n) {
+  Value x = n[0];
+  for (int axis = 0; const Size& repeats : n[1].ToSizes()) {
+    if (repeats != 1) {
+      Sizes wide = Unsqueezed(x, x.Axis(axis)).shape();
+      wide[axis] = repeats;
+      Sizes merged = x.shape();
+      merged[axis] = merged[axis] * repeats;
+      x = Reshaped(Expanded(Unsqueezed(x, axis), wide), merged);
+    }
+    ++axis;
+  }
+  return x;
+}
+
+Values Dropout(Step& n) {
+  if (n.has(2) && n[2].number() != 0 && (!n.has(1) || n[1].number() != 0))
+    Refuse("training mode is not supported");
+  n.Ignore("ratio");
+  n.Ignore("seed");
+  return {n[0], Expanded(Value::Known(n.graph, DType::kBool, {}, {1}), n[0].shape())};
+}
+
+}  // namespace
+
+Rules ShapeRules() {
+  return {
+      {"Concat", PLAIT_RULE(Joined(n.all(), n.Int("axis")))},
+      {"Constant", PLAIT_RULE(Literal(n))},
+      {"ConstantOfShape", PLAIT_RULE(Filled(n))},
+      {"Dropout", Dropout},
+      {"Expand", PLAIT_RULE(Expanded(n[0], n[1].ToSizes()))},
+      {"Flatten", PLAIT_RULE(Flatten(n))},
+      {"Identity", PLAIT_RULE(n[0])},
+      {"Range", PLAIT_RULE(Range(n))},
+      {"Reshape", PLAIT_RULE(Reshape(n))},
+      {"Shape", PLAIT_RULE(ShapeValue(n))},
+      {"Size", PLAIT_RULE(Integer(n.graph, Product(n[0].shape(), 0, n[0].rank())))},
+      {"Squeeze", PLAIT_RULE(Squeeze(n))},
+      {"Tile", PLAIT_RULE(Tile(n))},
+      {"Transpose", PLAIT_RULE(Transpose(n))},
+      {"Unsqueeze", PLAIT_RULE(Unsqueeze(n))},
+  };
+}
+
+}  // namespace plait::internal::onnx
