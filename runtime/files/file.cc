@@ -14,6 +14,7 @@
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/match.h>
 
 #include "plait/runtime/files/impostor.h"
 #include "plait/runtime/status.h"
@@ -37,6 +38,7 @@ std::string TemporaryBeside(const std::string& path) {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const InputFile>> InputFile::Open(const std::string& path) {
+  if (absl::StrContains(path, '\0')) return BadInput("cannot open: the path has a zero byte");
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return SystemError("open");

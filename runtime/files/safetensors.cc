@@ -4,7 +4,6 @@
 #include <vector>
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
 #include <nlohmann/json.hpp>
 
 #include "plait/runtime/files/formats.h"
@@ -124,7 +123,7 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
   std::map<std::string, StoredTensors> shards;
   StoredTensors tensors;
   for (const auto& [name, shard_name] : json["weight_map"].items()) {
-    if (!shard_name.is_string() || absl::StrContains(shard_name.get<std::string>(), '\0')) {
+    if (!shard_name.is_string()) {
       return BadInput(name, ": ", Quote(shard_name), " is not a file name");
     }
     const std::string path = Beside(index.path(), shard_name.get<std::string>());

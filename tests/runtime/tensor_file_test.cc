@@ -91,6 +91,7 @@ TEST_CASE("a sharded checkpoint follows its index") {
       TensorFile::Open(folder.Write("n.index.json", R"({"weight_map": {"w": "gone.safetensors"}})"))
           .status(),
       {"gone.safetensors"});
+  CheckError(TensorFile::Open(folder / "a.safetensors\0.old"s).status(), {"zero byte"});
   folder.Write("b.safetensors", "version https://git-lfs.github.com/spec/v1\n");
   CheckError(TensorFile::Open(folder / "m.index.json").status(), {"b.safetensors", "Git LFS"});
 }
