@@ -1,4 +1,4 @@
-"""Compares MiniLM, with its published weights, against PyTorch.
+"""Compares MiniLM, with its published weights, against PyTorch: run, and served to tritonclient.
 
 usage: tools/dev build && tools/dev peers python tests/tools/minilm_peer.py
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import tritonclient.http as triton
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModel
 
@@ -92,6 +93,35 @@ class MiniLm(unittest.TestCase):
             error = np.abs(run(GRAPH, inputs, mesh)["embedding"] - want).max()
             print(f"embeddings on {mesh}: off by {error:.2g}")
             self.assertLessEqual(error, 1e-5)
+
+    def test_tritonclient_gets_the_embeddings_from_the_server(self):
+        graph, weights = ROOT / "examples/minilm/graph.json", prepare.fetch_weights()
+        options = ["--name", "minilm", "--port", "0", "--mesh", "dp=2,tp=2", "--weights", weights]
+        command = [ROOT / "build/plait", "serve", graph, *options]
+        server = self.enterContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self.addCleanup(server.terminate)
+        address = next(line for line in server.stderr if "http://" in line).split("//")[1].strip()
+        client = self.enterContext(triton.InferenceServerClient(address))
+        self.assertTrue(client.is_server_ready() and client.is_model_ready("minilm", "1"))
+        self.assertEqual(
+            client.get_model_metadata("minilm")["outputs"],
+            [{"name": "embedding", "datatype": "FP32", "shape": [-1, 384]}],
+        )
+
+        for sentences, binary in [(QUESTIONS, True), (ANSWERS[:3], False)]:
+            tokens = prepare.tokenise(sentences)
+            inputs = [
+                triton.InferInput(name, x.shape, "INT64").set_data_from_numpy(x, binary)
+                for name, x in tokens.items()
+            ]
+            want = embed(self.model, tokens).detach().numpy()
+            for outputs in [None, [triton.InferRequestedOutput("embedding", binary)]]:
+                got = client.infer("minilm", inputs, outputs=outputs).as_numpy("embedding")
+                error = np.abs(got - want).max()
+                print(f"served embeddings, {binary=}: off by {error:.2g}")
+                self.assertLessEqual(error, 1e-5)
+        with self.assertRaisesRegex(triton.InferenceServerException, "attention_mask.*not fed"):
+            client.infer("minilm", inputs[:1])
 
     def test_gradients_of_the_contrastive_loss_match(self):
         sides = {"a": prepare.tokenise(QUESTIONS), "b": prepare.tokenise(ANSWERS)}
