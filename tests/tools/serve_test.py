@@ -160,7 +160,7 @@ class Protocol(Served):
     def test_binary_and_json_tensors_mix(self):
         self.serve(PRODUCT)
         outputs = [{"name": "picked"}, {"name": "y", "parameters": {"binary_data": True}}]
-        request = {"inputs": [binary(X, 24), IDS], "outputs": outputs}
+        request = {"inputs": [{**binary(X, 24), "data": None}, IDS], "outputs": outputs}
         response, body = self.ask(INFER, *encode(request, np.float32(X["data"]).tobytes()))
         length = int(response.headers[JSON_LENGTH])
         picked, y = json.loads(body[:length])["outputs"]

@@ -103,7 +103,7 @@ class DocumentReader final : public nlohmann::json_sax<Json> {
 
   bool Add(Json value) {
     if (in_data()) return Fail("\"data\" must hold numbers, not ", Quote(value));
-    if (at_data()) return Fail("\"data\" must be a list, not ", Quote(value));
+    if (at_data() && !value.is_null()) return Fail("\"data\" must be a list, not ", Quote(value));
     return Place(std::move(value));
   }
 
