@@ -138,13 +138,28 @@ libplait = static_library('plait', link_whole: core, dependencies: [implementati
 plait = declare_dependency(link_with: libplait, link_args: finds_parts, dependencies: [headers, dlpack, threads])
 meson.override_dependency('plait', plait)
 
-subdir('tools')
-command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: not meson.is_subproject())
-
+# A subproject is the library alone, and needs none of the programs' dependencies.
 if not meson.is_subproject()
+  subdir('tools')
+  command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: true)
   subdir('tools/package')
   subdir('examples')
   subdir('tests')
+  # ThreadSanitizer needs only the suites that start threads, and compiling the others takes long.
+  threaded = []
+  foreach suite : suites
+    if suite.name() in ['runtime-tests', 'api-tests', 'graph-tests']
+      threaded += suite
+    endif
+  endforeach
+  executable(
+    'plait-thread-tests',
+    'tests/support/allocations.cc',
+    link_whole: threaded + support,
+    dependencies: [plait, catch2, highway],
+    link_language: 'cpp',
+    build_by_default: false,
+  )
   if with_cuda
     foreach name, program : {'plait-emulated': cli, 'plait-bench-emulated': bench}
       executable(name, link_whole: program, dependencies: emulators['plain'])

@@ -7,6 +7,7 @@ bench = static_library(
   'bench/gpu_cases.cc',
   'bench/limits.cc',
   'bench/main.cc',
+  'bench/stopping.cc',
   dependencies: [headers, onednn],
   override_options: unity,
   build_by_default: false,
@@ -17,5 +18,4 @@ executable(
   link_whole: bench,
   dependencies: [plait, onednn],
   link_language: 'cpp',
-  build_by_default: not meson.is_subproject(),
 )

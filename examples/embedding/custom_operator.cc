@@ -1,13 +1,17 @@
 // An operator from outside Plait, with a placement rule and a gradient, used in a graph file.
+// Its arguments are the devices to run on; the default is the CPU.
 #include <iostream>
 
 #include "plait/custom.h"
 
-namespace {
-
 namespace custom = plait::custom;
 
-// Dense f32 rows in, and their running sums out. It has no `ForCuda`, so a GPU refuses it by name.
+// In running_sum.cu, since nvcc must not see Abseil.
+custom::cuda::Routine RunningSumOnGpu(const custom::Signature& signature, bool reverse);
+
+namespace {
+
+// Dense f32 rows in, and their running sums out.
 struct RunningSumKernel {
   static std::string_view name() { return "running_sum"; }
 
@@ -26,6 +30,13 @@ struct RunningSumKernel {
                        });
     };
   }
+
+#ifdef RUNNING_SUM_CUDA  // Without it, a GPU refuses the kernel by name.
+  custom::cuda::Routine ForCuda(const custom::Signature& signature,
+                                custom::cuda::Setup& /*setup*/) const {
+    return RunningSumOnGpu(signature, reverse);
+  }
+#endif
 
   bool reverse;
 };
@@ -79,11 +90,11 @@ constexpr std::string_view kGraph = R"({
   "outputs": ["y", "dx"]
 })";
 
-absl::Status Run() {
+absl::Status Run(const std::vector<std::string>& devices) {
   custom::Registry operators = custom::Builtins();
   operators.Add(RunningSum());
   ABSL_ASSIGN_OR_RETURN(const plait::Graph graph, custom::ParseGraph(kGraph, operators));
-  ABSL_ASSIGN_OR_RETURN(const plait::Session session, Compile(graph));
+  ABSL_ASSIGN_OR_RETURN(const plait::Session session, Compile(graph, {.devices = devices}));
   ABSL_ASSIGN_OR_RETURN(const plait::TensorMap outputs, session.Run({}));
   for (const auto& [name, tensor] : outputs) {
     ABSL_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.Values<float>());
@@ -96,8 +107,8 @@ absl::Status Run() {
 
 }  // namespace
 
-int main() {
-  const absl::Status status = Run();
+int main(int argc, char** argv) {
+  const absl::Status status = Run({argv + 1, argv + argc});
   if (!status.ok()) std::cerr << status << '\n';
   return status.ok() ? 0 : 1;
 }

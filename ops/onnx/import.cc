@@ -9,6 +9,7 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
+#include "plait/graph/operator.h"
 #include "plait/graph/program.h"
 #include "plait/ops/onnx/rules.h"
 #include "plait/runtime/files/file.h"

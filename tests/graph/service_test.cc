@@ -75,6 +75,41 @@ TEST_CASE("concurrent runs of different shapes each equal their serial result", 
   }
 }
 
+TEST_CASE("runs that share their kernels' work are right, whenever others are cancelled",
+          "[threads]") {
+  Graph graph({{"dp", 2}});
+  const Var x = graph.Input("x", DType::kF32, {160, 128}, {{"dp", Shard{0}}});
+  const Var y = softmax(matmul(x, x, {.transpose_b = true}), {.scale = 0.01});
+  graph.Output("dx", grad(clip_loss(y, y, constant(graph, 100.0)), {x})[0]);
+  const TensorMap inputs = {{"x", Random({160, 128}, 1).ToTensor()}};
+  const Session session = Ok(Compile(graph, {.threads = 4}));
+  const Tensor want = Ok(session.Run(inputs)).at("dx");
+
+  constexpr int kClients = 3;
+  constexpr int kRuns = 12;
+  std::atomic<int> sound = 0;
+  {
+    std::vector<std::jthread> clients(kClients);
+    for (std::jthread& client : clients) {
+      client = std::jthread([&, run = Ok(session.Bind(inputs))]() mutable {
+        for (int i = 0; i < kRuns; ++i) {
+          const bool cancel = i % 2 == 0;
+          std::stop_source stop;
+          if (!run.Start({.stop = stop.get_token()}).ok()) return;
+          if (cancel) {
+            std::this_thread::sleep_for(std::chrono::microseconds(20 << i));
+            stop.request_stop();
+          }
+          const absl::Status status = run.Wait();
+          const bool right = status.ok() && SameBits(run.Outputs()->at("dx"), want);
+          sound += right || (cancel && absl::IsCancelled(status)) ? 1 : 0;
+        }
+      });
+    }
+  }
+  CHECK(sound == kClients * kRuns);
+}
+
 TEST_CASE("plans and arenas stay under the cap, and the plans in use are kept") {
   Graph graph;
   Var x = graph.Input("x", DType::kF32, {"rows", 8});

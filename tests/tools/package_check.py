@@ -1,5 +1,9 @@
-"""Unpacks a package elsewhere and uses it with the system's compilers: package_check.py ARCHIVE."""
+"""Unpacks a package elsewhere and uses it with the system's compilers.
 
+usage: package_check.py ARCHIVE PREFIX_OF_ANOTHER_ABSEIL, which `tools/dev test-package` does
+"""
+
+import os
 import shlex
 import shutil
 import subprocess
@@ -8,11 +12,15 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import readme_examples
+
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples/embedding"
 ARCHIVE = Path(sys.argv.pop(1)).resolve()
+OTHER_ABSEIL = Path(sys.argv.pop(1)).resolve()
 CMAKE, PKG_CONFIG = shutil.which("cmake"), shutil.which("pkg-config")
 FROM_C = "0.3333 0.3333\n0.3333 0.5761\n"
+RUNNING_SUM = "dx: 6 5 3 15 11 6\ny: 1 3 6 4 9 15\n"
 
 
 def run(*command, **variables):
@@ -30,13 +38,14 @@ class Package(unittest.TestCase):
         cls.scratch = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
         run("tar", "--extract", "--file", ARCHIVE, "--directory", cls.scratch)
         (cls.prefix,) = cls.scratch.iterdir()
+        cls.has_cuda = "PLAIT_CUDA 1" in (cls.prefix / "include/plait/config.h").read_text()
 
-    def flags(self, name):
+    def flags(self, name, kinds=("--cflags", "--libs")):
         folder = str(self.prefix / "lib/pkgconfig")
-        return shlex.split(run(PKG_CONFIG, "--cflags", "--libs", name, PKG_CONFIG_PATH=folder))
+        return shlex.split(run(PKG_CONFIG, *kinds, name, PKG_CONFIG_PATH=folder))
 
     def test_it_needs_nothing_of_the_checkout_or_its_environment(self):
-        self.assertEqual({p.name for p in self.prefix.iterdir()}, {"bin", "include", "lib"})
+        self.assertEqual(set(os.listdir(self.prefix)), {"bin", "include", "lib", "share"})
         self.assertEqual([p.name for p in (self.prefix / "include").iterdir()], ["plait"])
         loaded = run("ldd", self.prefix / "bin/plait", self.prefix / "lib/libplait.so")
         for line in loaded.splitlines():
@@ -53,22 +62,33 @@ class Package(unittest.TestCase):
         for name in names:
             self.assertRegex(name, "^(plait_|_Z(NK?|T[ISV]N)5plait)")
 
+    def test_what_it_bundles_comes_with_its_license(self):
+        licenses = self.prefix / "share/licenses"
+        for name, words in {
+            "libabseil": "Apache License",
+            "onednn": "Apache License",
+            "libstdcxx": "RUNTIME LIBRARY EXCEPTION",
+            "cpp-httplib": "MIT License",
+        }.items():
+            self.assertIn(words, "".join(file.read_text() for file in (licenses / name).iterdir()))
+        self.assertEqual((licenses / "cuda-cudart").exists(), self.has_cuda)
+
     def test_cmake_builds_the_examples(self):
         build = self.scratch / "cmake"
         run(CMAKE, "-S", ".", "-B", build, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         run(CMAKE, "--build", build, "--parallel", "2")
         self.assertEqual(run(build / "from_c"), FROM_C)
         self.assertEqual(run(build / "service"), "1000 right answers\n")
-        self.assertEqual(run(build / "custom_operator"), "dx: 6 5 3 15 11 6\ny: 1 3 6 4 9 15\n")
+        self.assertEqual(run(build / "custom_operator"), RUNNING_SUM)
 
     def test_pkg_config_serves_both_apis(self):
         program = self.scratch / "program"
         strict = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
         run("cc", *strict, "from_c.c", "-o", program, *self.flags("plait-c"))
         self.assertEqual(run(program), FROM_C)
-        source = ROOT / "examples/sequence_parallel.cc"
+        source = readme_examples.write_program(self.scratch)
         run("c++", "-std=c++20", source, "-o", program, *self.flags("plait"))
-        self.assertEqual(run(program), "1.04853 2.53137\n")
+        self.assertEqual(run(program), readme_examples.PRINTED)
 
     def test_a_host_with_the_systems_cpp_runtime_can_load_it_late(self):
         source = self.scratch / "host.cc"
@@ -86,6 +106,53 @@ class Package(unittest.TestCase):
         run("c++", source, "-o", self.scratch / "host", "-ldl")
         printed = run(self.scratch / "host", self.prefix / "lib/libplait.so")
         self.assertRegex(printed, r"^1\.5from_c\.c: .*line")
+
+    def test_a_host_with_another_abseil_can_use_the_c_api(self):
+        source = self.scratch / "other.cc"
+        source.write_text("""
+            #include <absl/status/status.h>
+            #include <absl/strings/str_cat.h>
+            #include <plait/c_api.h>
+            #include <iostream>
+            int main() {
+              plait_session* session = nullptr;
+              plait_status* status = plait_session_open("from_c.c", nullptr, &session);
+              std::cout << absl::NotFoundError(
+                  absl::StrCat(ABSL_LTS_RELEASE_VERSION, " ", plait_status_message(status)));
+              plait_status_free(status);
+              char* arguments[] = {nullptr};
+              extern int from_c(int, char**) asm("from_c");
+              std::cout << std::endl;
+              return from_c(0, arguments);
+            }""")
+        program, example = self.scratch / "other", self.scratch / "from_c.o"
+        cflags = self.flags("plait-c", ["--cflags"])
+        run("cc", "-c", "-Dmain=from_c", "from_c.c", "-o", example, *cflags)
+        lib = OTHER_ABSEIL / "lib"
+        abseil = [f"-I{OTHER_ABSEIL}/include", f"-Wl,-rpath,{lib}"]
+        abseil += [lib / f"libabsl_{name}.so" for name in ("status", "strings")]
+        run("c++", "-std=c++17", source, example, "-o", program, *abseil, *self.flags("plait-c"))
+
+        loaded = run("ldd", program).split()
+        self.assertEqual(sum(name.startswith("libabsl_status.so") for name in loaded), 2)
+        failure, printed = run(program).split("\n", 1)
+        self.assertRegex(failure, r"^NOT_FOUND: 202[23]\d+ from_c\.c: .*line")
+        self.assertEqual(printed, FROM_C)
+
+    def test_an_operator_from_outside_can_have_a_cuda_kernel(self):
+        if not self.has_cuda:
+            self.skipTest("the package has no CUDA")
+        cuda = Path(os.environ["CUDA_HOME"])
+        program, kernel = self.scratch / "with_cuda", self.scratch / "running_sum.o"
+        nvcc = [cuda / "bin/nvcc", "-std=c++20", "--expt-relaxed-constexpr", "-arch=sm_80"]
+        run(*nvcc, f"-I{self.prefix}/include", "-c", "running_sum.cu", "-o", kernel)
+        cudart = [f"-L{cuda}/lib64", f"-L{cuda}/lib", "-lcudart_static"]
+        sources = ["-DRUNNING_SUM_CUDA", "custom_operator.cc", kernel]
+        run("c++", "-std=c++20", *sources, "-o", program, *self.flags("plait"), *cudart)
+        self.assertIn("SumRows", run("nm", program))
+        self.assertEqual(run(program), RUNNING_SUM)
+        if "cuda:0" in run(self.prefix / "bin/plait", "devices"):
+            self.assertEqual(run(program, "cuda:0"), RUNNING_SUM)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,16 @@ inline void OutputAll(Graph& graph, const std::vector<Var>& vars) {
   for (const Var& var : vars) graph.Output("y" + std::to_string(graph.outputs().size()), var);
 }
 
+// `share` is 0.5 for the median.
+double Quantile(std::vector<double> values, double share);
+
 std::vector<Case> CpuCases(const std::string& onnxruntime_script);
 
 // The streaming cases work on tensors of `mebibytes` each.
 std::vector<Case> GpuCases(const std::string& gpu, int64_t mebibytes);
+
+// A run of the graph on random inputs.
+absl::StatusOr<BoundRun> BindRandom(const Graph& graph, const SessionOptions& options);
 
 // Times a warm run of the graph, on random inputs.
 absl::StatusOr<Timer> TimerOf(const Graph& graph, const SessionOptions& options);

@@ -10,12 +10,14 @@
 #include <absl/strings/numbers.h>
 
 #include "plait/tools/bench/cases.h"
+#include "plait/tools/bench/stopping.h"
 
 namespace plait::bench {
 namespace {
 
 constexpr const char* kUsage = R"(usage: plait-bench cpu ONNXRUNTIME_SCRIPT [FILTER]
        plait-bench cuda:N MEBIBYTES [FILTER]
+       plait-bench stop
 )";
 
 // A million values, repeated: drawing them all would take longer than the benchmark.
@@ -36,11 +38,6 @@ absl::StatusOr<Tensor> RandomInput(const Declaration& input, std::minstd_rand& b
                 tensor.data() + at * width);
   }
   return tensor;
-}
-
-double Quantile(std::vector<double> values, double share) {
-  std::ranges::sort(values);
-  return values[std::lround(share * static_cast<double>(values.size() - 1))];
 }
 
 // Plait and its limit take turns, so that both meet the same noise.
@@ -74,6 +71,11 @@ absl::Status Measure(const Case& work, const std::string& device) {
 }
 
 int Main(const std::vector<std::string>& args) {
+  if (args.size() == 1 && args[0] == "stop") {
+    const absl::Status status = MeasureStopping();
+    if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());
+    return status.ok() ? 0 : 1;
+  }
   const std::vector<DeviceInfo> devices = AvailableDevices();
   const auto device = std::ranges::find(devices, args.empty() ? "" : args[0], &DeviceInfo::name);
   const bool on_cpu = device == devices.begin();
@@ -99,14 +101,23 @@ int Main(const std::vector<std::string>& args) {
 
 }  // namespace
 
-absl::StatusOr<Timer> TimerOf(const Graph& graph, const SessionOptions& options) {
+double Quantile(std::vector<double> values, double share) {
+  std::ranges::sort(values);
+  return values[std::lround(share * static_cast<double>(values.size() - 1))];
+}
+
+absl::StatusOr<BoundRun> BindRandom(const Graph& graph, const SessionOptions& options) {
   std::minstd_rand bits(1);
   TensorMap inputs;
   for (const Declaration& input : graph.inputs()) {
     ABSL_ASSIGN_OR_RETURN(inputs[input.name], RandomInput(input, bits));
   }
   ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, options));
-  ABSL_ASSIGN_OR_RETURN(BoundRun bound, session.Bind(inputs));
+  return session.Bind(inputs);
+}
+
+absl::StatusOr<Timer> TimerOf(const Graph& graph, const SessionOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(BoundRun bound, BindRandom(graph, options));
   // A GPU captures the second run.
   for (int i = 0; i < 2; ++i) ABSL_RETURN_IF_ERROR(bound.Run());
   return [run = std::make_shared<BoundRun>(std::move(bound))]() -> absl::StatusOr<double> {

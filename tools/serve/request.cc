@@ -56,8 +56,9 @@ Json& ParametersOf(Json& object) { return *object.emplace("parameters", Json::ob
 absl::StatusOr<Shape> ReadShape(const Json& sizes) {
   Shape shape;
   for (const Json& size : sizes) {
-    if (!size.is_number_integer())
+    if (!size.is_number_integer()) {
       return BadRequest("\"shape\" must hold sizes, not ", Quote(size));
+    }
     shape.push_back(size.get<int64_t>());
   }
   // Borrowing checks the shape, and allocates nothing.

@@ -1,0 +1,66 @@
+"""Collects the licenses of what the package bundles: licenses.py TO ENVIRONMENT LIBRARY...
+
+The libraries are files of that conda environment. CUDA_HOME is set if the build has CUDA.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+# These are headers, which leave no library to find them by.
+COMPILED_IN = {"cli11", "cpp-httplib", "dlpack", "nlohmann_json"}
+# Conda's libstdc++ has only its exception to this.
+GPL = [Path("/usr/share/common-licenses/GPL-3"), Path("/usr/share/licenses/libgcc/COPYING3")]
+
+
+def records(environment: Path) -> Iterator[dict[str, Any]]:
+    for file in sorted(environment.glob("conda-meta/*.json")):
+        yield json.loads(file.read_text())
+
+
+def texts_of(record: dict[str, Any], environment: Path) -> Iterator[Path]:
+    """Some packages install their license, and the others leave it in conda's cache."""
+    installed = re.compile(r"share/(licenses/|doc/.*LICENSE)")
+    yield from (environment / file for file in record["files"] if installed.match(file))
+    if "extracted_package_dir" in record:
+        yield from Path(record["extracted_package_dir"]).glob("info/licenses/**/*")
+    if record["name"] == "libstdcxx":
+        yield from GPL
+
+
+def texts_of_cuda(toolkit: Path) -> Iterator[Path]:
+    """As NVIDIA's installer, its wheels and conda lay it out."""
+    yield toolkit / "EULA.txt"
+    yield from toolkit.glob("dist-info/nvidia_cuda_runtime-*/licenses/*")
+    for record in records(toolkit):
+        if record["name"].startswith("cuda-cudart-static"):
+            yield from texts_of(record, toolkit)
+
+
+def copy(texts: Iterable[Path], folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for text in filter(Path.is_file, texts):
+        shutil.copyfile(text, folder / text.name)
+    if not any(folder.iterdir()):
+        sys.exit(
+            f"found no license of {folder.name}; if conda's cache was cleaned, "
+            "delete the environment, so that it is fetched again"
+        )
+
+
+def main(to: Path, environment: Path, *libraries: Path) -> None:
+    bundled = {str(library.resolve().relative_to(environment.resolve())) for library in libraries}
+    for record in records(environment):
+        if record["name"] in COMPILED_IN or bundled.intersection(record["files"]):
+            copy(texts_of(record, environment), to / record["name"])
+    if "PLAIT_CUDA 1" in Path("build/config.h").read_text():
+        copy(texts_of_cuda(Path(os.environ["CUDA_HOME"])), to / "cuda-cudart")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
