@@ -21,6 +21,7 @@ dependencies:
   - miniz=3.1
   - libonnx=1.22
   - libprotobuf=7
+  - openmpi=5.0
   - patchelf=0
   - python=3.13
   - numpy=2
