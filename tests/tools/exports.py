@@ -16,6 +16,7 @@ SMALL = {
 }
 TEXT = {**SMALL, "vocab_size": 99, "max_position_embeddings": 64}
 IMAGE = {**SMALL, "image_size": 16, "patch_size": 4}
+QUICK_GELU = frozenset({"sigmoid"})
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Family:
     published: str = ""
     image_size: int = 0
     options: dict = field(default_factory=dict)
+    keeps: frozenset = frozenset()  # Operators that are no part of a fused one.
 
 
 FAMILIES = {
@@ -46,8 +48,8 @@ FAMILIES = {
         {"d_model": 48, "d_kv": 4, "d_ff": 96, "num_layers": 2, "num_heads": 6, "vocab_size": 99},
         "google/flan-t5-small",
     ),
-    "clip_text": Family(hf.CLIPTextModel, {**TEXT, "eos_token_id": 1, "bos_token_id": 0}),
-    "clip_vision": Family(hf.CLIPVisionModel, IMAGE, image_size=16),
+    "clip_text": Family(hf.CLIPTextModel, {**TEXT, "eos_token_id": 1, "bos_token_id": 0}, keeps=QUICK_GELU),
+    "clip_vision": Family(hf.CLIPVisionModel, IMAGE, image_size=16, keeps=QUICK_GELU),
     "vit": Family(hf.ViTModel, IMAGE, image_size=16),
     "dinov2": Family(hf.Dinov2Model, IMAGE, "facebook/dinov2-small", image_size=16),
 }
@@ -89,10 +91,11 @@ def inputs_for(image_size, batch, length, seed=0):
     }
 
 
-def export(model, family, path, image_size, dynamo=True, opset=None):
+def export(model, family, path, image_size, older_opset=None):
+    """With `older_opset`, it uses the exporter that traces through TorchScript."""
     inputs = inputs_for(image_size, 2, 7)
     axes = {0: "batch"} if image_size else {0: "batch", 1: "seq"}
-    if dynamo:
+    if older_opset is None:
         sizes = {"dynamic_shapes": [axes] * len(inputs)}
     else:
         sizes = {"dynamic_axes": dict.fromkeys(inputs, axes)}
@@ -104,8 +107,8 @@ def export(model, family, path, image_size, dynamo=True, opset=None):
             path,
             input_names=list(inputs),
             output_names=["y"],
-            dynamo=dynamo,
-            opset_version=opset,
+            dynamo=older_opset is None,
+            opset_version=older_opset,
             verbose=False,
             **sizes,
         )

@@ -1,0 +1,133 @@
+"""Imported transformers against ONNX Runtime and PyTorch. PLAIT_LARGE_MODELS=1 adds real weights."""
+
+import collections
+import json
+import os
+import re
+import unittest
+
+import exports
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from onnx_support import ModelTest, error_of, plait, plan, reference, run
+from transformers import AutoModel
+
+MESHES = [[], *(["--auto-shard", "--mesh", mesh] for mesh in ["tp=2", "tp=3", "dp=2,tp=2"])]
+SHAPES = [(1, 5), (3, 17), (4, 40)]
+TOLERANCE = 2e-4
+
+
+def minilm():
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def bert_inputs(batch, length):
+    inputs = exports.inputs_for(0, batch, length)
+    return {**inputs, "token_type_ids": inputs["input_ids"] % 2}
+
+
+def operators(model, *options):
+    """How often each operator is among the nodes that run."""
+    listing = plait("plan", model, "--devices", "cpu", *options)
+    return collections.Counter(re.findall(r" = (\w+)\(", listing))
+
+
+class Models(ModelTest):
+    def compare(self, name, model, all_inputs):
+        expect = reference(model)
+        errors = []
+        for inputs in all_inputs:
+            want = expect(inputs)
+            errors += [error_of(run(model, inputs, *mesh), want) for mesh in MESHES]
+        print(f"{name}: off by {np.max(errors):.1e} of the largest output")
+        self.assertLessEqual(np.max(errors), TOLERANCE)
+
+    def check_split(self, model, dims, blocks, hidden_bytes):
+        """Two all-reduces a block, which have each of two devices fetch a tensor's worth."""
+        moves = plan(model, "--dim", dims, "--auto-shard", "--mesh", "tp=2")["moves"]
+        self.assertEqual([move["bytes"] for move in moves], [2 * hidden_bytes] * 2 * blocks)
+
+    def test_small_exports_match_are_fused_and_split(self):
+        for name, family in exports.FAMILIES.items():
+            model = exports.small_model(family)
+            for exporter, opset in [("current", None), ("older", 14)]:
+                with self.subTest(f"{name} from the {exporter} exporter"):
+                    path = self.folder / f"{name}-{exporter}.onnx"
+                    exports.export(model, family, path, family.image_size, opset)
+                    inputs = [exports.inputs_for(family.image_size, *s) for s in SHAPES]
+                    self.compare(path.stem, path, inputs)
+
+                    dims = "batch=3" if family.image_size else "batch=3,seq=17"
+                    self.check_split(path, dims, 2, 3 * 17 * 48 * 4)
+                    spelled_out = {"mean", "sqrt", "erf", "sigmoid"} - family.keeps
+                    self.assertFalse(spelled_out & set(operators(path, "--dim", dims)))
+
+    @unittest.skipUnless(os.getenv("PLAIT_LARGE_MODELS"), "they take gigabytes and minutes")
+    def test_published_weights_match(self):
+        for name, family in exports.FAMILIES.items():
+            if not family.published:
+                continue
+            with self.subTest(name):
+                model = family.model.from_pretrained(family.published, dtype=torch.float32)
+                size = 224 if family.image_size else 0
+                path = self.folder / f"{name}.onnx"
+                exports.export(model, family, path, size)
+                self.compare(family.published, path, [exports.inputs_for(size, *s) for s in SHAPES])
+
+    def test_minilm_matches(self):
+        self.compare("MiniLM", minilm(), [bert_inputs(*shape) for shape in SHAPES])
+
+    def test_minilm_runs_fused_operators(self):
+        counts = operators(minilm(), "--dim", "batch_size=2,sequence_length=9")
+        self.assertEqual([counts[op] for op in ["layer_norm", "gelu", "biased_softmax"]], [13, 6, 6])
+
+    def test_each_of_two_devices_holds_half_of_minilms_blocks(self):
+        dims = "batch_size=2,sequence_length=9"
+        self.check_split(minilm(), dims, 6, 2 * 9 * 384 * 4)
+        embeddings = (30522 + 512 + 2) * 384 * 4
+
+        def held(*options):
+            positions = plan(minilm(), "--dim", dims, *options)["positions"]
+            return max(position["param_bytes"] for position in positions) - embeddings
+
+        share = held("--auto-shard", "--mesh", "tp=2") / held()
+        print(f"on tp=2 a device holds {share:.1%} of the blocks' weights")
+        self.assertLessEqual(share, 0.55)
+
+    def test_an_imported_minilm_keeps_its_names_and_shards_and_takes_a_gradient(self):
+        path = self.folder / "minilm.json"
+        plait("import", minilm(), "-o", path, "--auto-shard", "--mesh", "dp=2,tp=2")
+        graph = json.loads(path.read_text())
+        self.assertEqual(graph["outputs"], ["last_hidden_state"])
+        self.assertEqual(graph["inputs"][0]["placement"], {"dp": {"shard": 0}})
+
+        model = AutoModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2",
+            add_pooling_layer=False,
+            attn_implementation="eager",
+        ).eval()
+        inputs = bert_inputs(2, 11)
+        seed = np.random.default_rng(1).normal(size=(2, 11, 384)).astype("f4")
+        hidden = model(**{name: torch.from_numpy(x) for name, x in inputs.items()})[0]
+        hidden.backward(torch.from_numpy(seed))
+        want = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+        # The exporter transposed the matrices, and numbered them in the order of their use.
+        matrices = [name for name, x in want.items() if x.ndim == 2 and "layer." in name]
+        numbered = [p["name"] for p in graph["params"] if p["name"].startswith("onnx::MatMul")]
+        for name, exported in zip(matrices, sorted(numbered), strict=True):
+            want[exported] = want.pop(name).T
+
+        outputs = [f"d.{name}" for name in want]
+        graph["inputs"].append({"name": "seed", "dtype": "f32", "shape": seed.shape})
+        of = {"of": graph["outputs"], "seed": ["seed"]}
+        graph["nodes"].append({"op": "grad", **of, "wrt": list(want), "out": outputs})
+        path.write_text(json.dumps({**graph, "outputs": outputs}))
+        got = run(path, {**inputs, "seed": seed})
+        largest = max(np.abs(x).max() for x in want.values())
+        worst = max(
+            np.abs(got[f"d.{name}"] - x).max() / max(1e-3 * np.abs(x).max(), 1e-6 * largest)
+            for name, x in want.items()
+        )
+        print(f"{len(want)} gradients: the worst uses {worst:.1%} of its tolerance")
+        self.assertLessEqual(worst, 1)

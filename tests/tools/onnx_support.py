@@ -1,0 +1,72 @@
+"""Running Plait and ONNX Runtime on one model."""
+
+import json
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+from safetensors.numpy import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+onnxruntime.set_default_logger_severity(3)
+
+
+class Refused(Exception):
+    """Plait took something for bad input."""
+
+
+def plait(*args, cwd=None):
+    command = [ROOT / "build/plait", *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+    if result.returncode == 2:
+        raise Refused(result.stderr)
+    assert result.returncode == 0, f"exit status {result.returncode}: {result.stderr}"
+    return result.stdout
+
+
+def run(model, inputs, *options, cwd=None):
+    with tempfile.TemporaryDirectory() as scratch:
+        fed, results = f"{scratch}/in.safetensors", f"{scratch}/out.safetensors"
+        save_file(inputs, fed)
+        plait("run", model, "-i", fed, "-o", results, "--devices", "cpu", *options, cwd=cwd)
+        return load_file(results)
+
+
+def plan(model, *options):
+    return json.loads(plait("plan", model, "--json", "--devices", "cpu", *options))
+
+
+def reference(model):
+    """A function that runs the model as it is written, with no rewrites."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options)
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def error_of(got, want):
+    """The worst difference, as a share of its output's largest value."""
+    assert {n: x.shape for n, x in got.items()} == {n: x.shape for n, x in want.items()}
+    return np.max([np.abs(got[name] - x).max() / np.abs(x).max() for name, x in want.items()])
+
+
+class ModelTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def save(self, nodes, shapes, opset=18, initializers=(), name="model.onnx"):
+        """A model with these f32 inputs, whose output is y."""
+        inputs = [helper.make_tensor_value_info(n, 1, shape) for n, shape in shapes.items()]
+        outputs = [helper.make_tensor_value_info("y", 1, None)]
+        graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
+        opsets = [helper.make_opsetid("", opset)]
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+        return path
