@@ -75,6 +75,10 @@ if with_cuda
   implementation += cuda_headers
 endif
 
+# The optional parts are libraries that Plait loads when they are first needed.
+parts = []
+part_folders = []
+
 layers = []
 simd_sources = []
 cuda_sources = []
@@ -83,9 +87,6 @@ foreach layer : ['runtime', 'comm', 'graph', 'ops']
   layers += static_library(layer, layer_sources, dependencies: implementation, override_options: unity)
 endforeach
 
-# The optional parts are libraries that Plait loads when they are first needed.
-parts = []
-part_folders = []
 subdir('ops/onnx')
 finds_parts = []
 foreach folder : part_folders
@@ -148,7 +149,7 @@ if not meson.is_subproject()
   # ThreadSanitizer needs only the suites that start threads, and compiling the others takes long.
   threaded = []
   foreach suite : suites
-    if suite.name() in ['runtime-tests', 'api-tests', 'graph-tests']
+    if suite.name() in ['runtime-tests', 'api-tests', 'comm-tests', 'graph-tests']
       threaded += suite
     endif
   endforeach
@@ -161,8 +162,7 @@ if not meson.is_subproject()
     build_by_default: false,
   )
   if with_cuda
-    foreach name, program : {'plait-emulated': cli, 'plait-bench-emulated': bench}
-      executable(name, link_whole: program, dependencies: emulators['plain'])
-    endforeach
+    executable('plait-emulated', link_whole: cli, link_args: finds_parts, dependencies: emulators['plain'])
+    executable('plait-bench-emulated', link_whole: bench, dependencies: [timing, emulators['plain']])
   endif
 endif

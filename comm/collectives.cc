@@ -21,7 +21,8 @@ class Gathering {
   }
 
   std::vector<Operand> Direct() && {
-    for (int distance = 1; distance < count_ && plan_.status().ok(); ++distance) {
+    if (!AdmitsEveryPair()) return std::move(wholes_);
+    for (int distance = 1; distance < count_; ++distance) {
       for (int i = 0; i < count_; ++i) {
         const int source = (i + distance) % count_;
         transfers_.push_back({pieces_[source], Range(i, source, 1)});
@@ -33,10 +34,9 @@ class Gathering {
   }
 
   std::vector<Operand> Ring() && {
+    if (!AdmitsEveryPair()) return std::move(wholes_);
     Send();
-    for (int held = 1; held < count_ && plan_.status().ok(); ++held) {
-      Round(held, /*distance=*/1, /*wanted=*/1);
-    }
+    for (int held = 1; held < count_; ++held) Round(held, /*distance=*/1, /*wanted=*/1);
     return std::move(wholes_);
   }
 
@@ -48,8 +48,13 @@ class Gathering {
   }
 
  private:
-  // The copies grow as the square of the places, and must meet the plan's limit in good time.
+  // The copies grow as the square of the places, and empty ones must not pile up.
   static constexpr int kLongestExchange = 1 << 16;
+
+  bool AdmitsEveryPair() const {
+    const auto has_elements = [](const Operand& piece) { return piece.layout.size() > 0; };
+    return plan_.Admits(std::ranges::count_if(pieces_, has_elements) * count_);
+  }
 
   // Place i holds `held` pieces from piece i on, wrapping round. It takes the `wanted` next ones
   // from the place `distance` ahead.
@@ -99,6 +104,9 @@ void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<cons
   const int radix = RadixOf(Count(terms));
   const int teams = Count(terms) / radix;
   const int64_t length = terms[0].shape()[0];
+  // A prime number of places is one team. Between any two members go two copies, with their waits,
+  // and one is added.
+  if (teams == 1 && !plan.Admits(5 * std::min<int64_t>(length, radix) * (radix - 1))) return;
   const auto share = [&](const Operand& vector, int member) {
     const int64_t begin = length * member / radix;
     return vector.Slice(0, begin, length * (member + 1) / radix - begin);
@@ -158,13 +166,19 @@ void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
       plan.Sum(local, sums.emplace_back(plan.New(comp_node, dtype, local[0].shape())));
     }
   }
+  // Each term of a part takes a copy, a wait and an addition.
+  const auto wanted = [](const Operand& part) {
+    return part.buffer != kNone && part.layout.size() > 0;
+  };
+  if (!plan.Admits(3 * std::ranges::count_if(parts, wanted) * (Count(sums) - 1))) return;
   std::vector<PlanBuilder::Summation> dealt;
   int64_t begin = 0;
   for (const Operand& part : parts) {
+    const int64_t first = std::exchange(begin, begin + part.shape()[axis]);
+    if (!wanted(part)) continue;
     std::vector<Operand> slices = sums;
-    for (Operand& slice : slices) slice = slice.Slice(axis, begin, part.shape()[axis]);
-    if (part.buffer != kNone) dealt.push_back({std::move(slices), part});
-    begin += part.shape()[axis];
+    for (Operand& slice : slices) slice = slice.Slice(axis, first, part.shape()[axis]);
+    dealt.push_back({std::move(slices), part});
   }
   plan.Sum(dealt);
 }
@@ -185,6 +199,8 @@ std::vector<Operand> AllReduce(PlanBuilder& plan, std::span<const Operand> terms
 std::vector<Operand> RingShift(PlanBuilder& plan, std::span<const Operand> ring) {
   std::vector<Operand> shifted;
   std::vector<PlanBuilder::Transfer> transfers;
+  shifted.reserve(ring.size());
+  transfers.reserve(ring.size());
   for (size_t i = 0; i < ring.size(); ++i) {
     const Operand& next = ring[(i + 1) % ring.size()];
     shifted.push_back(plan.New(plan.CompNodeOf(ring[i]), next.dtype(), next.shape()));

@@ -103,6 +103,7 @@ Split Split::Subdivide(int count, int64_t unit) const {
 
 Distribution Distribution::Replicated(const Shape& shape) {
   Distribution whole;
+  whole.splits.reserve(shape.size());
   for (const int64_t length : shape) whole.splits.push_back(Split::Whole(length));
   return whole;
 }
@@ -145,6 +146,7 @@ absl::StatusOr<Distribution> Distribution::Resolve(const Placement& placement, c
 
 Shape Distribution::shape() const {
   Shape whole;
+  whole.reserve(splits.size());
   for (const Split& split : splits) whole.push_back(split.length());
   return whole;
 }
@@ -157,6 +159,8 @@ MeshAxes Distribution::sharded() const {
 
 Box Distribution::BoxAt(const Mesh& mesh, int position) const {
   Box box;
+  box.begin.reserve(splits.size());
+  box.shape.reserve(splits.size());
   for (const Split& split : splits) {
     const int piece = mesh.RankIn(split.over, position);
     box.begin.push_back(split.bounds[piece]);

@@ -88,18 +88,21 @@ std::optional<std::vector<Address>> AsAllGather(const Messages& messages, int ra
   return rows;
 }
 
-// One thread drives every rank, so each use of NCCL is a group. The communicators do not block,
+// One thread drives every rank of this process, so each use of NCCL is a group. The communicators do not block,
 // which leaves it to this class to wait for them, and to give up.
 class NcclTransport final : public GpuTransport {
  public:
-  explicit NcclTransport(std::span<const Device> gpus) : gpus_(gpus.begin(), gpus.end()) {}
+  // With an `id`, the GPUs are the ranks from `first` on of a communicator that spans processes.
+  NcclTransport(std::span<const Device> gpus, int first, int ranks, std::optional<ncclUniqueId> id)
+      : gpus_(gpus.begin(), gpus.end()), first_(first), ranks_(ranks), id_(id) {}
   ~NcclTransport() override {
     Abort();
     AwaitAborts(std::chrono::seconds(3));
   }
 
   Carry Prepare(Messages messages) override {
-    if (std::optional<std::vector<Address>> rows = AsAllGather(messages, Count(gpus_))) {
+    // A process sees only its own messages, so several could not agree on this.
+    if (auto rows = SpansProcesses() ? std::nullopt : AsAllGather(messages, ranks_)) {
       return [this, rows = *std::move(rows), bytes = messages[0].bytes](const Call& call,
                                                                         Ranks streams) {
         return Group(call.outcome, Count(rows), [&](int rank) {
@@ -112,10 +115,12 @@ class NcclTransport final : public GpuTransport {
     return [this, messages = std::move(messages)](const Call& call, Ranks streams) {
       return Group(call.outcome, 2 * Count(messages), [&](int index) {
         const Message& m = messages[index / 2];
+        const int local = (index % 2 == 0 ? m.sender : m.receiver) - first_;
+        if (local < 0 || local >= Count(gpus_)) return ncclSuccess;
         return index % 2 == 0 ? Nccl().ncclSend(call.Locate(m.from), m.bytes, ncclUint8, m.receiver,
-                                                comms_[m.sender], streams[m.sender])
+                                                comms_[local], streams[local])
                               : Nccl().ncclRecv(call.Locate(m.to), m.bytes, ncclUint8, m.sender,
-                                                comms_[m.receiver], streams[m.receiver]);
+                                                comms_[local], streams[local]);
       });
     };
   }
@@ -127,13 +132,20 @@ class NcclTransport final : public GpuTransport {
       return absl::UnavailableError("NCCL cannot start while a GPU holds up its last abort");
     }
     ncclUniqueId id;
-    ABSL_RETURN_IF_ERROR(CheckNccl(Nccl().ncclGetUniqueId(&id)));
+    if (id_) {
+      id = *std::exchange(id_, std::nullopt);
+    } else if (SpansProcesses()) {
+      return absl::UnavailableError(
+          "a failed run has closed NCCL between the processes; compile the graph again");
+    } else {
+      ABSL_RETURN_IF_ERROR(CheckNccl(Nccl().ncclGetUniqueId(&id)));
+    }
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     comms_.resize(gpus_.size());
     absl::Status status = Group(nullptr, Count(gpus_), [&](int rank) {
       const cuda::DeviceGuard guard(gpus_[rank].gpu);
-      return Nccl().ncclCommInitRankConfig(&comms_[rank], Count(gpus_), id, rank, &config);
+      return Nccl().ncclCommInitRankConfig(&comms_[rank], ranks_, id, first_ + rank, &config);
     });
     if (status.ok()) status = Rehearse();
     if (!status.ok()) Abort();
@@ -155,32 +167,35 @@ class NcclTransport final : public GpuTransport {
 
   static constexpr std::chrono::minutes kPatience{2};
 
+  bool SpansProcesses() const { return ranks_ > Count(gpus_); }
+
   static absl::Status TooLate() {
     return absl::DeadlineExceededError("NCCL did not reach every GPU in time");
   }
 
   // NCCL links two ranks when they first talk, which is too slow to leave to a run with a deadline.
   absl::Status Rehearse() {
-    const int ranks = Count(gpus_);
+    const int locals = Count(gpus_);
     std::vector<Memory> rows;
     std::vector<cuda::Owned<cudaStream_t>> streams;
     for (const Device& gpu : gpus_) {
-      ABSL_ASSIGN_OR_RETURN(rows.emplace_back(), cuda::AllocateOnGpu(gpu.gpu, ranks));
+      ABSL_ASSIGN_OR_RETURN(rows.emplace_back(), cuda::AllocateOnGpu(gpu.gpu, ranks_));
       ABSL_ASSIGN_OR_RETURN(streams.emplace_back(), cuda::NewStream(gpu.gpu, /*urgent=*/true));
     }
-    absl::Status status = Group(nullptr, 2 * ranks * (ranks - 1), [&](int index) {
-      const int rank = index / 2 % ranks;
-      const int peer = (rank + 1 + index / 2 / ranks) % ranks;
-      std::byte* row = rows[rank].get();
-      return index % 2 == 0 ? Nccl().ncclSend(row + rank, 1, ncclUint8, peer, comms_[rank],
-                                              streams[rank].get())
-                            : Nccl().ncclRecv(row + peer, 1, ncclUint8, peer, comms_[rank],
-                                              streams[rank].get());
+    absl::Status status = Group(nullptr, 2 * locals * (ranks_ - 1), [&](int index) {
+      const int local = index / 2 % locals;
+      const int rank = first_ + local;
+      const int peer = (rank + 1 + index / 2 / locals) % ranks_;
+      std::byte* row = rows[local].get();
+      return index % 2 == 0 ? Nccl().ncclSend(row + rank, 1, ncclUint8, peer, comms_[local],
+                                              streams[local].get())
+                            : Nccl().ncclRecv(row + peer, 1, ncclUint8, peer, comms_[local],
+                                              streams[local].get());
     });
     if (status.ok()) {
-      status = Group(nullptr, ranks, [&](int rank) {
-        return Nccl().ncclAllGather(rows[rank].get() + rank, rows[rank].get(), 1, ncclUint8,
-                                    comms_[rank], streams[rank].get());
+      status = Group(nullptr, locals, [&](int local) {
+        return Nccl().ncclAllGather(rows[local].get() + first_ + local, rows[local].get(), 1,
+                                    ncclUint8, comms_[local], streams[local].get());
       });
     }
     for (const cuda::Owned<cudaStream_t>& stream : streams) {
@@ -233,6 +248,9 @@ class NcclTransport final : public GpuTransport {
   }
 
   const std::vector<Device> gpus_;
+  const int first_;
+  const int ranks_;
+  std::optional<ncclUniqueId> id_;
   std::mutex mutex_;  // The CPU comp nodes of a run ask after its health from other threads.
   std::vector<ncclComm_t> comms_;
 };
@@ -248,8 +266,30 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> g
   for (const Device& gpu : gpus) {
     ABSL_RETURN_IF_ERROR(Within(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
   }
-  if (transport == nullptr) entry = transport = std::make_shared<NcclTransport>(gpus);
+  if (transport == nullptr) entry = transport = std::make_shared<NcclTransport>(gpus, 0, Count(gpus), std::nullopt);
   if (!transport->connected()) ABSL_RETURN_IF_ERROR(transport->Connect());
+  return transport;
+}
+
+absl::StatusOr<std::string> NcclInvitation(int rank) {
+  ABSL_RETURN_IF_ERROR(Nccl().library.status());
+  if (rank != 0) return "";
+  ncclUniqueId id;
+  ABSL_RETURN_IF_ERROR(CheckNccl(Nccl().ncclGetUniqueId(&id)));
+  return std::string(id.internal, sizeof(id.internal));
+}
+
+absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
+                                                       const std::string& invitation) {
+  const std::vector<Device> gpus = topology.Gpus();
+  if (gpus.empty()) return nullptr;
+  ncclUniqueId id;
+  invitation.copy(id.internal, sizeof(id.internal));
+  const std::vector<int> ranks = topology.GpuRanks();
+  const auto transport = std::make_shared<NcclTransport>(
+      gpus, ranks[topology.FirstOf(topology.rank)], std::ranges::max(ranks) + 1, id);
+  const std::scoped_lock turn(GpuTransport::Turn());
+  ABSL_RETURN_IF_ERROR(transport->Connect());
   return transport;
 }
 

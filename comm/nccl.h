@@ -11,8 +11,14 @@
 
 namespace plait::internal {
 
-// Loads the library and connects the GPUs, unless another session has. It is defined only in a CUDA
-// build.
+// Loads the library and connects the GPUs, unless another session has. These are defined only in a
+// CUDA build.
 absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> gpus);
+
+// The same for the GPUs of all processes, each of which must call both. The first gives what all
+// need to meet, and the second returns null to one that has no GPU.
+absl::StatusOr<std::string> NcclInvitation(int rank);
+absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
+                                                       const std::string& invitation);
 
 }  // namespace plait::internal

@@ -8,6 +8,15 @@
 namespace plait::internal {
 namespace {
 
+// Calls `visit` for each piece that has some of the indices from `begin` up to `end`.
+template <class Visit>
+void ForEachPieceIn(const Split& split, int64_t begin, int64_t end, const Visit& visit) {
+  const auto after = std::ranges::upper_bound(split.bounds, begin) - split.bounds.begin();
+  for (auto piece = static_cast<int>(after) - 1; split.bounds[piece] < end; ++piece) {
+    if (split.SizeOf(piece) > 0) visit(piece);
+  }
+}
+
 // Has each position fetch what it needs of the source's pieces, and add the partial ones.
 class Fetching {
  public:
@@ -20,8 +29,13 @@ class Fetching {
 
   Pieces Emit() {
     Pieces result{from_.dtype, to_, std::vector<Operand>(mesh_.size())};
+    const bool admitted = plan_.Admits(Instructions());
     for (int position = 0; position < mesh_.size(); ++position) {
-      if (to_.Includes(position)) result.at[position] = Assemble(position);
+      if (!to_.Includes(position)) continue;
+      const DType storage = to_.StorageOf(from_.dtype);
+      const Box box = to_.BoxAt(mesh_, position);
+      result.at[position] =
+          admitted ? Assemble(position, storage, box) : plan_.New(position, storage, box.shape);
     }
     plan_.Sum(sums_);
     return result;
@@ -34,9 +48,26 @@ class Fetching {
     int holder;
   };
 
-  Operand Assemble(int position) {
-    const DType storage = to_.StorageOf(from_.dtype);
-    const Box box = to_.BoxAt(mesh_, position);
+  // A position holds at most one of its terms. Each other takes a copy, a wait and maybe an
+  // addition.
+  int64_t Instructions() const {
+    int64_t fetched = 0;
+    for (int position = 0; position < mesh_.size(); ++position) {
+      const Box box = to_.BoxAt(mesh_, position);
+      if (!to_.Includes(position) || ElementCount(box.shape) == 0) continue;
+      int64_t terms = mesh_.SizeOf(summed_);
+      for (int axis = 0; axis < Count(box.shape); ++axis) {
+        int pieces = 0;
+        ForEachPieceIn(from_.distribution.splits[axis], box.begin[axis],
+                       box.begin[axis] + box.shape[axis], [&](int /*piece*/) { ++pieces; });
+        terms *= pieces;
+      }
+      fetched += terms - 1;
+    }
+    return fetched * (summed_ == 0 ? 2 : 3);
+  }
+
+  Operand Assemble(int position, DType storage, const Box& box) {
     const std::vector<Block> blocks = BlocksIn(box, position);
     if (blocks.size() == 1 && summed_ == 0 && blocks[0].holder == position &&
         Contributes(position, blocks[0])) {
@@ -60,17 +91,13 @@ class Fetching {
       const Split& split = from_.distribution.splits[axis];
       const int64_t begin = wanted.begin[axis];
       const int64_t end = begin + wanted.shape[axis];
-      const auto first =
-          static_cast<int>(std::ranges::upper_bound(split.bounds, begin) - split.bounds.begin()) -
-          1;
       for (const Block& coarse : std::exchange(blocks, {})) {
-        for (int piece = first; split.bounds[piece] < end; ++piece) {
-          if (split.SizeOf(piece) == 0) continue;
+        ForEachPieceIn(split, begin, end, [&](int piece) {
           Block& block =
               blocks.emplace_back(coarse.box, mesh_.Peer(split.over, coarse.holder, piece));
           block.box.begin[axis] = std::max(begin, split.bounds[piece]);
           block.box.shape[axis] = std::min(end, split.bounds[piece + 1]) - block.box.begin[axis];
-        }
+        });
       }
     }
     return blocks;

@@ -1,8 +1,13 @@
-foreach source : ['minilm/minilm.cc', 'sequence_parallel.cc']
+examples = {'minilm/minilm.cc': [], 'sequence_parallel.cc': []}
+if mpi.found()
+  examples += {'processes.cc': mpi}
+endif
+
+foreach source, needs : examples
   executable(
     'example-' + fs.stem(source),
     source,
-    dependencies: plait,
+    dependencies: [plait, needs],
     link_language: 'cpp',
     override_options: ['optimization=0'],
   )

@@ -36,7 +36,7 @@ class AxisFamilies {
     }
     for (const VarId param : program_.params.vars) from_params_[param] = true;
     for (const Node& node : program_.nodes) {
-      if (dynamic_cast<const Grad*>(node.op.get()) == nullptr) Follow(node);
+      if (dynamic_cast<const Grad*>(node.op.get()) == nullptr && !node.op->HasState()) Follow(node);
     }
   }
 
@@ -136,6 +136,9 @@ absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims)
   ABSL_RETURN_IF_ERROR(
       Within("cannot choose shards without sizes for the dims (--dim)", specialised.status()));
   ABSL_ASSIGN_OR_RETURN(Program fused, Recognise(*std::move(specialised)));
+  for (const Node& node : fused.nodes) {
+    if (node.op->HasState()) fused.outputs.push_back({"", node.outputs[0]});
+  }
   return Simplify(std::move(fused));
 }
 

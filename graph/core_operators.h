@@ -10,7 +10,11 @@ namespace plait::internal {
 // Stands for gradients until `ExpandGradients` builds them. Its inputs are `of`, `wrt`, `seed`.
 class Grad final : public Cloneable<Grad> {
  public:
-  Grad(int of_count, int wrt_count) : of_count_(of_count), wrt_count_(wrt_count) {}
+  // Gradients that are to be moved anyway `stay_partial`, so that they move only once.
+  Grad(int of_count, int wrt_count, bool stay_partial = false)
+      : of_count_(of_count), wrt_count_(wrt_count), stay_partial_(stay_partial) {}
+
+  bool stay_partial() const { return stay_partial_; }
 
   std::span<const VarId> of(const Node& node) const {
     return std::span(node.inputs).first(of_count_);
@@ -30,6 +34,7 @@ class Grad final : public Cloneable<Grad> {
  private:
   int of_count_;
   int wrt_count_;
+  bool stay_partial_;
 };
 
 // The gradient of the var `like`: the sum of the terms that its readers gave, lying as it does.

@@ -13,10 +13,10 @@ using internal::Program;
 
 namespace {
 
-Var Declare(Program& program, Program::Sources& sources, Declaration declaration) {
-  sources.vars.push_back(program.NewVar(declaration.name));
-  sources.declared.push_back(std::move(declaration));
-  return {&program, sources.vars.back()};
+bool Owns(Program& program, Var var, std::string_view role) {
+  if (var.program() == &program) return true;
+  program.status.Update(BadInput(role, var ? " belongs to another graph" : " is a null var"));
+  return false;
 }
 
 }  // namespace
@@ -38,29 +38,43 @@ Graph& Graph::operator=(Graph&&) noexcept = default;
 Graph::~Graph() = default;
 
 Var Graph::Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement) {
-  return Declare(*program_, program_->inputs,
-                 {std::move(name), dtype, std::move(shape), std::move(placement)});
+  return {program_.get(), program_->Declare(program_->inputs, {std::move(name), dtype, std::move(shape), std::move(placement)})};
 }
 
 Var Graph::Param(std::string name, DType dtype, const Shape& shape, ParamOptions options) {
   std::string key = options.key.empty() ? name : std::move(options.key);
-  return Declare(*program_, program_->params,
-                 {std::move(name),
-                  dtype,
-                  {shape.begin(), shape.end()},
-                  std::move(options.placement),
-                  std::move(key),
-                  std::move(options.value)});
+  Declaration param{std::move(name), dtype, {shape.begin(), shape.end()}, std::move(options.placement), std::move(key), std::move(options.value)};
+  return {program_.get(), program_->Declare(program_->params, std::move(param))};
 }
 
 void Graph::Output(std::string name, Var var) {
-  if (var.program() != program_.get()) {
-    program_->status.Update(
-        BadInput("output \"", name, "\" ", var ? "belongs to another graph" : "is a null var"));
-    return;
-  }
+  if (!Owns(*program_, var, absl::StrCat("output \"", name, "\""))) return;
   if (program_->vars[var.id()].name.empty()) var.Named(name);
   program_->outputs.push_back({std::move(name), var.id()});
+}
+
+void Graph::Update(Var param, Var value) {
+  if (!Owns(*program_, param, "the param of an update") ||
+      !Owns(*program_, value, "the value of an update")) {
+    return;
+  }
+  if (const int index = program_->ParamOf(param.id()); index >= 0) {
+    program_->updates.push_back({index, value.id()});
+  } else {
+    program_->status.Update(
+        BadInput("updates: \"", program_->NameOf(param.id()), "\" is not a param"));
+  }
+}
+
+void Graph::Recompute(const std::vector<Var>& from, const std::vector<Var>& to) {
+  const auto ids = [&](const std::vector<Var>& vars) {
+    std::vector<internal::VarId> own;
+    for (const Var& var : vars) {
+      if (Owns(*program_, var, "an end of a recomputed span")) own.push_back(var.id());
+    }
+    return own;
+  };
+  program_->recomputed.push_back({ids(from), ids(to)});
 }
 
 absl::StatusOr<Var> Graph::Find(std::string_view name) const {

@@ -98,6 +98,10 @@ class Graph {
   // Loaded once.
   Var Param(std::string name, DType dtype, const Shape& shape, ParamOptions options = {});
   void Output(std::string name, Var var);
+  // After each run that succeeds, the param has this var's value.
+  void Update(Var param, Var value);
+  // Backward passes compute the values between these vars again, instead of keeping them.
+  void Recompute(const std::vector<Var>& from, const std::vector<Var>& to);
 
   // The var that has this name, or the last of them. `Output` can then fetch it.
   absl::StatusOr<Var> Find(std::string_view name) const;

@@ -74,6 +74,11 @@ class Operator {
   // If this is a fused operator: its first output, spelled out.
   virtual Var Compose(const std::vector<Var>& /*inputs*/) const { return {}; }
 
+  // An operator with state stands for other nodes, params and updates. `Unfold` adds those, before
+  // any var has a shape, and returns its first output. None of the other rules is then used.
+  virtual bool HasState() const { return false; }
+  virtual absl::StatusOr<Var> Unfold(const std::vector<Var>& /*inputs*/) const { return Var(); }
+
   // Emits the node's instructions. By default, `LowerPiece` for each position that takes part.
   virtual void Lower(Lowering& node) const;
   virtual void LowerPiece(Piece& /*piece*/) const {}

@@ -72,27 +72,31 @@ class Solver {
     const std::vector<Split>& splits = node_.in[input].distribution.splits;
     for (int axis = 0; axis < Count(splits); ++axis) {
       const int label = rule_.inputs[input][axis];
+      const MeshAxes over = splits[axis].over;
+      if (label == kWhole || over == 0 || over & used || cuts[label].over != 0) continue;
       Split split = splits[axis];
-      if (label == kWhole || split.over == 0 || split.over & used || cuts[label].over != 0) {
-        continue;
-      }
       const int64_t unit = UnitOf(label, split.length());
-      if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; })) {
-        continue;
+      if (unit > 1) {
+        if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; })) {
+          continue;
+        }
+        for (int64_t& bound : split.bounds) bound /= unit;
       }
-      for (int64_t& bound : split.bounds) bound /= unit;
-      used |= split.over;
+      used |= over;
       cuts[label] = std::move(split);
     }
   }
 
   Distribution Lay(const Cuts& cuts, const Labels& labels, const Shape& shape) const {
-    Distribution result = Distribution::Replicated(shape);
-    result.partial = kept_partial_;
-    for (int axis = 0; axis < Count(labels); ++axis) {
-      if (labels[axis] == kWhole) continue;
-      result.splits[axis] = cuts[labels[axis]];
-      for (int64_t& bound : result.splits[axis].bounds) bound *= UnitOf(labels[axis], shape[axis]);
+    Distribution result{.partial = kept_partial_};
+    result.splits.reserve(shape.size());
+    for (int axis = 0; axis < Count(shape); ++axis) {
+      if (axis >= Count(labels) || labels[axis] == kWhole) {
+        result.splits.push_back(Split::Whole(shape[axis]));
+        continue;
+      }
+      const int64_t unit = UnitOf(labels[axis], shape[axis]);
+      for (int64_t& bound : result.splits.emplace_back(cuts[labels[axis]]).bounds) bound *= unit;
     }
     return result;
   }

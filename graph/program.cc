@@ -29,6 +29,38 @@ VarId Program::NewVar(std::string name) {
   return Count(vars) - 1;
 }
 
+VarId Program::Declare(Sources& sources, Declaration declaration) {
+  sources.vars.push_back(NewVar(declaration.name));
+  sources.declared.push_back(std::move(declaration));
+  return sources.vars.back();
+}
+
+int Program::ParamOf(VarId var) const {
+  const auto found = std::ranges::lower_bound(params.vars, var);
+  return found != params.vars.end() && *found == var ? static_cast<int>(found - params.vars.begin())
+                                                     : kNone;
+}
+
+std::vector<VarId> Program::Results() const {
+  std::vector<VarId> results;
+  results.reserve(outputs.size() + updates.size());
+  for (const Output& output : outputs) results.push_back(output.var);
+  for (const Update& update : updates) {
+    if (applies_updates) results.push_back(update.var);
+  }
+  return results;
+}
+
+void Program::Redirect(std::span<const VarId> replacement) {
+  const auto redirect = [&](VarId& var) { var = var < Count(replacement) ? replacement[var] : var; };
+  for (Output& output : outputs) redirect(output.var);
+  for (Update& update : updates) redirect(update.var);
+  for (Span& span : recomputed) {
+    std::ranges::for_each(span.from, redirect);
+    std::ranges::for_each(span.to, redirect);
+  }
+}
+
 std::string Program::NameOf(VarId var) const {
   return vars[var].name.empty() ? absl::StrCat("%", var) : vars[var].name;
 }

@@ -1,6 +1,7 @@
 // What a graph holds, and what the passes work on: a plain value.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <source_location>
 #include <span>
@@ -36,6 +37,7 @@ struct Node {
   std::source_location where;  // Line 0 if it came from a file.
   // For a node that a pass made: what to call it, in terms of the user's nodes.
   std::shared_ptr<const std::string> purpose;
+  bool backward = false;  // Whether a gradient rule built it.
 };
 
 struct Program {
@@ -52,6 +54,17 @@ struct Program {
     VarId var;
   };
 
+  struct Update {
+    int param;  // Indexes `params`.
+    VarId var;
+  };
+
+  // The nodes that depend on some of `from` and lead to some of `to`.
+  struct Span {
+    std::vector<VarId> from;
+    std::vector<VarId> to;
+  };
+
   std::vector<MeshAxis> mesh;
   std::string weights;
   DimSizes max_sizes;
@@ -60,12 +73,25 @@ struct Program {
   std::vector<VarNode> vars;
   std::vector<Node> nodes;  // Each after those that it reads.
   std::vector<Output> outputs;
+  std::vector<Update> updates;
+  std::vector<Span> recomputed;
+  bool applies_updates = true;  // If not, other runs still change those params.
+  // For inputs that a run is fed as pieces of its caller's choosing.
+  std::map<VarId, Distribution> fed_as;
 
   absl::Status status;  // The first mistake made in building.
   // Once specialised, a node gets its types as it is added, so gradient rules can see shapes.
   bool specialised = false;
 
   VarId NewVar(std::string name = "");
+  VarId Declare(Sources& sources, Declaration declaration);
+  // Its index among the params, or -1.
+  int ParamOf(VarId var) const;
+
+  // What a run computes: the outputs, then the updates.
+  std::vector<VarId> Results() const;
+  // Has the outputs, updates and spans refer to `replacement[var]` in place of each var.
+  void Redirect(std::span<const VarId> replacement);
 
   // "probs (softmax)", with the source line if there is one.
   std::string Label(const Node& node) const;

@@ -7,7 +7,7 @@ const Registry& BuiltinOperators() {
     Registry registry;
     for (const auto add :
          {RegisterClipLoss, RegisterCrossEntropy, RegisterElementwise, RegisterGather,
-          RegisterMatMul, RegisterNorms, RegisterReductions, RegisterShapeOperators,
+          RegisterMatMul, RegisterNorms, RegisterOptimisers, RegisterReductions, RegisterShapeOperators,
           RegisterSoftmax, RegisterSources, RegisterTransfers}) {
       add(registry);
     }

@@ -15,6 +15,7 @@ void RegisterElementwise(Registry& registry);
 void RegisterGather(Registry& registry);
 void RegisterMatMul(Registry& registry);
 void RegisterNorms(Registry& registry);
+void RegisterOptimisers(Registry& registry);
 void RegisterReductions(Registry& registry);
 void RegisterShapeOperators(Registry& registry);
 void RegisterSoftmax(Registry& registry);

@@ -13,6 +13,7 @@ layer_sources = files(
   'matmul/matmul.cc',
   'matmul/packed.cc',
   'norm/norm.cc',
+  'optimiser/optimiser.cc',
   'reduce/emit.cc',
   'reduce/reduce.cc',
   'shape/reshape.cc',
@@ -29,6 +30,7 @@ simd_sources += files(
   'cross_entropy/cpu.cc',
   'elementwise/cpu.cc',
   'norm/cpu.cc',
+  'optimiser/cpu.cc',
   'reduce/cpu.cc',
   'softmax/cpu.cc',
 )
@@ -40,6 +42,7 @@ cuda_sources += files(
   'gather/cuda.cu',
   'matmul/cuda.cu',
   'norm/cuda.cu',
+  'optimiser/cuda.cu',
   'reduce/cuda.cu',
   'softmax/cuda.cu',
   'source/cuda.cu',

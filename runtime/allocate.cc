@@ -1,6 +1,9 @@
 #include "plait/runtime/allocate.h"
 
+#include <algorithm>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -62,47 +65,105 @@ class ArenaSpace {
   std::set<std::pair<int64_t, int64_t>> by_size_;
 };
 
-template <class Visit>
-void ForEachArenaBuffer(const Plan& plan, const Instruction& instruction, const Visit& visit) {
-  for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
-    for (const Operand& operand : *operands) {
-      const Buffer& buffer = plan.buffers[operand.buffer];
-      if (buffer.in_arena() && buffer.bytes > 0) visit(operand.buffer);
+// A buffer's need for room, from the instruction `first` to `last`.
+struct Lease {
+  int buffer;
+  int64_t bytes;
+  int first;
+  int last;
+  int64_t offset = 0;
+};
+
+// For each arena, in the order in which they begin.
+std::vector<std::vector<Lease>> LeasesOf(const Plan& plan) {
+  std::vector<std::vector<Lease>> arenas(plan.topology.size());
+  std::vector<int> lease_of(plan.buffers.size(), kNone);
+  for (int index = 0, now = 0; index < Count(plan.instructions); ++index) {
+    const Instruction& instruction = plan.instructions[index];
+    // The copies of an exchange would no longer be independent if one took another's bytes.
+    if (instruction.exchange == kNone || instruction.exchange != plan.instructions[now].exchange) {
+      now = index;
+    }
+    for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
+      for (const Operand& operand : *operands) {
+        const Buffer& buffer = plan.buffers[operand.buffer];
+        if (!buffer.in_arena() || buffer.bytes == 0) continue;
+        std::vector<Lease>& leases = arenas[buffer.comp_node];
+        if (lease_of[operand.buffer] == kNone) {
+          lease_of[operand.buffer] = Count(leases);
+          const int64_t alignment = plan.topology.devices[buffer.comp_node].alignment();
+          leases.push_back({operand.buffer, RoundUp(buffer.bytes, alignment), now});
+        }
+        leases[lease_of[operand.buffer]].last = now;
+      }
     }
   }
+  return arenas;
+}
+
+struct Packing {
+  int64_t size;
+  int64_t most_live;  // No packing is smaller.
+};
+
+// Places each lease as it begins.
+Packing PackInOrder(std::vector<Lease>& leases) {
+  std::vector<int> endings(leases.size());
+  std::iota(endings.begin(), endings.end(), 0);
+  std::ranges::sort(endings, {}, [&](int index) { return leases[index].last; });
+  ArenaSpace arena;
+  int64_t live = 0;
+  int64_t most_live = 0;
+  auto ending = endings.begin();
+  for (Lease& lease : leases) {
+    for (; leases[*ending].last < lease.first; ++ending) {
+      arena.Release(leases[*ending].offset, leases[*ending].bytes);
+      live -= leases[*ending].bytes;
+    }
+    lease.offset = arena.Take(lease.bytes);
+    most_live = std::max(most_live, live += lease.bytes);
+  }
+  return {arena.size(), most_live};
+}
+
+// Places the largest leases first, each at the lowest offset that is free for all its time. That
+// wastes less, but takes quadratic time. Returns the size.
+int64_t PackBySize(std::vector<Lease>& leases) {
+  std::ranges::stable_sort(leases, std::greater(), &Lease::bytes);
+  int64_t size = 0;
+  // Those that are placed stay sorted by offset.
+  for (auto next = leases.begin(); next != leases.end(); ++next) {
+    int64_t offset = 0;
+    for (const Lease& placed : std::span(leases.begin(), next)) {
+      if (placed.offset >= offset + next->bytes) break;
+      if (placed.first <= next->last && next->first <= placed.last) {
+        offset = std::max(offset, placed.offset + placed.bytes);
+      }
+    }
+    next->offset = offset;
+    size = std::max(size, offset + next->bytes);
+    std::rotate(std::ranges::upper_bound(leases.begin(), next, offset, {}, &Lease::offset), next,
+                next + 1);
+  }
+  return size;
 }
 
 }  // namespace
 
 Plan Allocate(Plan plan) {
-  std::vector<int> uses_left(plan.buffers.size());
-  for (const Instruction& instruction : plan.instructions) {
-    ForEachArenaBuffer(plan, instruction, [&](int id) { ++uses_left[id]; });
-  }
-  std::vector<ArenaSpace> arenas(plan.topology.size());
-  const auto room = [&](const Buffer& buffer) {
-    return RoundUp(buffer.bytes, plan.topology.devices[buffer.comp_node].alignment());
-  };
-  std::vector<bool> placed(plan.buffers.size());
-  std::vector<const Buffer*> dead;
-  int exchange = kNone;
-  for (const Instruction& instruction : plan.instructions) {
-    // The copies of an exchange would no longer be independent if one took another's bytes.
-    if (std::exchange(exchange, instruction.exchange) != instruction.exchange ||
-        exchange == kNone) {
-      for (const Buffer* buffer : dead) {
-        arenas[buffer->comp_node].Release(buffer->offset, room(*buffer));
+  constexpr int kMostToRepack = 4096;
+  for (std::vector<Lease>& leases : LeasesOf(plan)) {
+    auto [size, most_live] = PackInOrder(leases);
+    if (size - most_live > most_live / 20 && Count(leases) <= kMostToRepack) {
+      std::vector<Lease> repacked = leases;
+      if (const int64_t tighter = PackBySize(repacked); tighter < size) {
+        size = tighter;
+        leases = std::move(repacked);
       }
-      dead.clear();
     }
-    ForEachArenaBuffer(plan, instruction, [&](int id) {
-      Buffer& buffer = plan.buffers[id];
-      if (!placed[id]) buffer.offset = arenas[buffer.comp_node].Take(room(buffer));
-      placed[id] = true;
-      if (--uses_left[id] == 0) dead.push_back(&buffer);
-    });
+    for (const Lease& lease : leases) plan.buffers[lease.buffer].offset = lease.offset;
+    plan.arena_bytes.push_back(size);
   }
-  for (const ArenaSpace& arena : arenas) plan.arena_bytes.push_back(arena.size());
   return plan;
 }
 

@@ -9,6 +9,8 @@
 
 namespace plait::internal {
 
+class ProcessGroup;
+
 // Says why, if this machine or this build cannot use the device.
 absl::StatusOr<DeviceInfo> Describe(Device device);
 
@@ -18,6 +20,7 @@ struct CompNodes {
 
   Topology topology;
   std::shared_ptr<Gpus> gpus;  // Null if all are on the CPU.
+  std::shared_ptr<ProcessGroup> group;  // Null if all are in this process.
 };
 
 }  // namespace plait::internal

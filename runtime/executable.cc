@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <map>
+#include <ranges>
 #include <utility>
 
+#include "plait/runtime/processes/letters.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal {
@@ -26,7 +28,7 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
 
   int steps = 0;
   for (std::span<const Instruction> left = plan.instructions; !left.empty();) {
-    const std::span<const Instruction> batch = left.first(BatchSize(left));
+    const std::span<const Instruction> batch = left.first(left[0].route == Route::kMessage ? 1 : BatchSize(left));
     const Instruction& first = batch[0];
     left = left.subspan(batch.size());
     Action action{
@@ -35,9 +37,10 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
         .peer = first.peer,
         .count = first.count,
         .on_gpu = plan.topology.OnGpu(first.comp_node),
-        .peer_on_gpu = first.peer != kNone && plan.topology.DeviceOfQueue(first.peer).is_gpu()};
+        .peer_on_gpu = first.peer != kNone && plan.topology.DeviceOfQueue(first.peer).is_gpu(),
+        .instruction = &first};
     if (first.kind == Instruction::Kind::kRecord) ++self->records_[first.queue];
-    if (first.does_work()) {
+    if (first.does_work() && first.route != Route::kMessage) {
       const std::string& label = plan.labels[first.label];
       ABSL_ASSIGN_OR_RETURN(action.routine, Within(label, self->Prepare(batch, comp_nodes)));
       action.inputs = self->Locate(first.inputs);
@@ -45,7 +48,6 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
       action.scratch = &self->addresses_.back();
       action.scratch_bytes = first.scratch_bytes;
       action.step = {steps++, 0, first.comp_node, first.name(), label};
-      action.instruction = &first;
     }
     self->lists_[action.on_gpu ? plan.topology.size() : first.comp_node].push_back(
         std::move(action));
@@ -53,7 +55,42 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
   for (std::vector<Action>& list : self->lists_) {
     for (Action& action : list) action.step.count = steps;
   }
+  if (plan.topology.processes > 1) self->ListMessages();
   return self;
+}
+
+void Executable::ListMessages() {
+  const Topology& topology = plan_.topology;
+  const int most_in_process = topology.FirstOf(1);
+  messages_.resize(topology.size());
+  // For each comp node, the letters that each record of its message queue stands for.
+  std::vector<std::vector<int>> recorded(topology.size());
+  for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
+    int letters = 0;
+    int exchange = kNone;
+    for (Action& action : lists_[comp_node]) {
+      const Instruction& half = *action.instruction;
+      if (half.queue != topology.MessageQueueOf(comp_node)) continue;
+      if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(letters);
+      if (!half.is_message()) continue;
+      action.letters_of = comp_node;
+      if (std::exchange(exchange, half.exchange) != half.exchange) action.letters = letters;
+      const bool incoming = half.kind == Instruction::Kind::kReceive;
+      const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
+      const int sender = (incoming ? half.peer : comp_node) % most_in_process;
+      const int receiver = (incoming ? comp_node : half.peer) % most_in_process;
+      letters += static_cast<int>(Letters::PartsOf(operand.layout.bytes()));
+      messages_[comp_node].push_back(
+          {incoming, topology.ProcessOf(half.peer), sender * most_in_process + receiver,
+           plan_.AddressOf(operand), operand.layout.bytes(), letters, plan_.labels[half.label]});
+    }
+  }
+  for (Action& action : lists_ | std::views::join) {
+    const bool for_messages = action.peer >= topology.size() && !action.peer_on_gpu;
+    if (action.kind != Instruction::Kind::kWait || !for_messages) continue;
+    action.letters_of = action.peer - topology.size();
+    action.letters = recorded[action.letters_of][action.count - 1];
+  }
 }
 
 // A plan may have thousands of scalars, so those of one GPU share a block.

@@ -37,6 +37,21 @@ class Executable {
     Routine routine;
     Step step;
     const Instruction* instruction;  // The first of the batch.
+    // Before it goes on, so many letters of that comp node's messages must have ended.
+    int letters;
+    int letters_of;
+  };
+
+  // A send or a receive of a CPU comp node. It is started in its place in the list, and goes on
+  // beside the kernels until one needs it or the comp node's next exchange begins.
+  struct Message {
+    bool incoming;
+    int process;
+    int channel;  // Tells apart the pairs of comp nodes of two processes.
+    Address address;
+    int64_t bytes;
+    int letters;  // That the comp node has posted, with this one's.
+    std::string_view label;
   };
 
   static absl::StatusOr<std::unique_ptr<const Executable>> Create(Plan given,
@@ -50,6 +65,7 @@ class Executable {
   // for all GPU queues: fed in the plan's order, a stream never waits for a record yet to come.
   const std::vector<std::vector<Action>>& lists() const { return lists_; }
 
+  const std::vector<std::vector<Message>>& messages() const { return messages_; }  // By comp node.
   int records(int queue) const { return records_[queue]; }
 
   // The slots, with only the constants bound.
@@ -59,12 +75,14 @@ class Executable {
  private:
   absl::Status BindConstants(const CompNodes& comp_nodes);
   absl::StatusOr<Routine> Prepare(std::span<const Instruction> batch, const CompNodes& comp_nodes);
+  void ListMessages();
   const Address* Locate(const std::vector<Operand>& operands);
 
   Plan plan_;
   uint64_t id_;
   std::vector<Address> addresses_;
   std::vector<std::vector<Action>> lists_;
+  std::vector<std::vector<Message>> messages_;
   std::vector<int> records_;
   std::vector<std::byte*> slots_;
   std::vector<Memory> gpu_constants_;

@@ -7,7 +7,7 @@ namespace plait::internal {
 void Outcome::Reset(const RunOptions& options, Clock::time_point start) {
   timeout_ = options.timeout;
   stop_ = options.stop;
-  interruptible_ = timeout_ || stop_.stop_possible();
+  interruptible_ = timeout_ || stop_.stop_possible() || watch_;
   start_ = start;
   Forgive();
 }
@@ -22,8 +22,13 @@ void Outcome::Fail(std::string_view where, const absl::Status& status) {
   if (!failed_.exchange(true)) status_ = Within(where, status);
 }
 
-void Outcome::FailIfInterrupted(std::string_view where) {
-  if (failed_ || !Interrupted()) return;
+absl::Status Outcome::status() const {
+  const std::scoped_lock lock(mutex_);
+  return status_;
+}
+
+void Outcome::FailIfOverdue(std::string_view where) {
+  if (failed_ || !Overdue()) return;
   if (stop_.stop_requested() || !timeout_) {
     return Fail(where, absl::CancelledError("the run was cancelled"));
   }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string_view>
@@ -25,32 +26,38 @@ class Outcome {
 
   void Fail(std::string_view where, const absl::Status& status);
 
+  // For a run that spans processes. It is called whenever the run looks for an interruption, and
+  // says whether any of them has failed.
+  void SetWatch(std::function<bool()> watch) { watch_ = std::move(watch); }
+
   // Whether the run has failed. Being interrupted is a failure at `where`.
   bool Stopped(std::string_view where) {
     if (interruptible_) [[unlikely]] {
-      FailIfInterrupted(where);
+      if (Interrupted()) FailIfOverdue(where);
     }
-    return failed_.load(std::memory_order_relaxed);
+    return failed();
   }
+  bool failed() const { return failed_.load(std::memory_order_relaxed); }
 
   bool interruptible() const { return interruptible_; }
   // Whether the deadline has passed or the caller has cancelled, whatever else has happened.
-  bool Interrupted() const {
+  bool Overdue() const {
     return stop_.stop_requested() || (timeout_ && Clock::now() - start_ >= *timeout_);
   }
+  // Whether waiting for a device has lost its point.
+  bool Interrupted() const { return (watch_ && watch_()) || Overdue(); }
+  void FailIfOverdue(std::string_view where);
 
-  // Read it once the run's threads have finished.
-  const absl::Status& status() const { return status_; }
+  absl::Status status() const;
 
  private:
-  void FailIfInterrupted(std::string_view where);
-
   bool interruptible_ = false;
+  std::function<bool()> watch_;
   std::optional<std::chrono::duration<double>> timeout_;
   Clock::time_point start_;
   std::stop_token stop_;
   std::atomic<bool> failed_ = false;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   absl::Status status_;
 };
 

@@ -9,13 +9,13 @@
 namespace plait::internal {
 
 std::string_view Instruction::name() const {
-  constexpr std::array<std::string_view, 4> kKinds = {"launch", "copy", "record", "wait"};
+  constexpr std::array<std::string_view, 6> kKinds = {"launch", "copy", "record", "wait", "send", "receive"};
   return kind == Kind::kLaunch ? kernel.name() : kKinds[static_cast<size_t>(kind)];
 }
 
 int BatchSize(std::span<const Instruction> instructions) {
   const auto alone = [&](const Instruction& copy) {
-    return copy.route != Route::kTransport || copy.exchange != instructions[0].exchange;
+    return copy.route < Route::kTransport || copy.exchange != instructions[0].exchange;
   };
   const auto end = std::ranges::find_if(instructions, alone);
   return std::max(static_cast<int>(end - instructions.begin()), 1);

@@ -54,6 +54,9 @@ struct Instruction {
     kCopy,    // Moves the bytes of an input, from any comp node, to an output of the same type.
     kRecord,  // Raises this queue's event to `count`.
     kWait,    // Holds this queue until the event of queue `peer` reaches `count`.
+    // The halves of a copy between processes. `peer` is the comp node that has the other half.
+    kSend,
+    kReceive,
   };
 
   Kind kind;
@@ -72,12 +75,13 @@ struct Instruction {
   int peer = kNone;
   int count = 0;
 
-  bool does_work() const { return kind == Kind::kLaunch || kind == Kind::kCopy; }
+  bool does_work() const { return kind != Kind::kRecord && kind != Kind::kWait; }
+  bool is_message() const { return kind == Kind::kSend || kind == Kind::kReceive; }
   std::string_view name() const;
 };
 
-// How many instructions at the front are carried out as one: the copies of an exchange that a
-// transport carries, or else just the first.
+// How many instructions at the front are under way together: the part of an exchange that a
+// transport or messages carry, or else just the first.
 int BatchSize(std::span<const Instruction> instructions);
 
 struct Plan {
@@ -105,6 +109,9 @@ struct Plan {
   // In an order that is right for one thread too: every wait follows its record.
   std::vector<Instruction> instructions;
   std::vector<std::string> labels;
+  // Of the ends and sizes of the copies between all processes, in order. Where it is the same on
+  // each, every send meets its receive.
+  uint64_t traffic_digest = 0;
 
   // Gives a launch so many bytes for each lane, as its last output.
   void AddScratch(Instruction& launch, int64_t bytes);

@@ -18,6 +18,12 @@ PlanBuilder::PlanBuilder(Topology topology, int team)
   plan_.slots = plan_.topology.size();
 }
 
+PlanBuilder PlanBuilder::Counting(Topology topology) {
+  PlanBuilder builder(std::move(topology), /*team=*/1);
+  builder.counting_ = true;
+  return builder;
+}
+
 void PlanBuilder::Label(std::string label) { plan_.labels.push_back(std::move(label)); }
 
 Operand PlanBuilder::New(int comp_node, DType dtype, Shape shape) {
@@ -54,7 +60,7 @@ Operand PlanBuilder::Borrow(int comp_node, const Layout& view, bool given) {
 
 Operand PlanBuilder::Constant(int comp_node, const Tensor& value) {
   Operand operand = Given(comp_node, value.dtype(), value.shape());
-  plan_.constants.push_back({comp_node, SlotOf(operand), value});
+  if (IsLocal(comp_node)) plan_.constants.push_back({comp_node, SlotOf(operand), value});
   return operand;
 }
 
@@ -154,17 +160,35 @@ void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
   std::ranges::stable_sort(hops, {}, [&, size = plan_.topology.size()](const Transfer& hop) {
     return std::pair(RouteOf(hop), (CompNodeOf(hop.from) - CompNodeOf(hop.to) + size) % size);
   });
-  for (const Transfer& hop : hops) {
-    Emit({.kind = Instruction::Kind::kCopy,
-          .comp_node = CompNodeOf(hop.to),
-          .queue = plan_.topology.CopyQueueOf(CompNodeOf(hop.to)),
-          .inputs = {hop.from},
-          .outputs = {hop.to},
-          .route = RouteOf(hop),
-          .exchange = exchanges_});
-  }
+  for (const Transfer& hop : hops) EmitHop(hop);
   exchanges_ += hops.empty() ? 0 : 1;
   for (const auto& [from, to] : landings) CopyWithin(from, to);
+}
+
+void PlanBuilder::EmitHop(const Transfer& hop) {
+  const Topology& topology = plan_.topology;
+  const int sender = CompNodeOf(hop.from);
+  const int receiver = CompNodeOf(hop.to);
+  Instruction copy{.kind = Instruction::Kind::kCopy,
+                   .comp_node = receiver,
+                   .queue = topology.CopyQueueOf(receiver),
+                   .inputs = {hop.from},
+                   .outputs = {hop.to},
+                   .route = RouteOf(hop),
+                   .exchange = exchanges_};
+  if (topology.processes > 1 && topology.ProcessOf(sender) != topology.ProcessOf(receiver)) {
+    constexpr uint64_t kPrime = 0x100000001B3;
+    for (const int64_t fact : {int64_t{sender}, int64_t{receiver}, hop.from.layout.bytes()}) {
+      plan_.traffic_digest = (plan_.traffic_digest + fact + 1) * kPrime;
+    }
+    const bool sends = IsLocal(sender);
+    copy.kind = sends ? Instruction::Kind::kSend : Instruction::Kind::kReceive;
+    copy.comp_node = sends ? sender : receiver;
+    copy.peer = sends ? receiver : sender;
+    copy.queue = topology.MessageQueueOf(copy.comp_node);
+    (sends ? copy.outputs : copy.inputs).clear();
+  }
+  Emit(std::move(copy));
 }
 
 Operand PlanBuilder::Duplicate(const Operand& operand, int comp_node, DType dtype) {
@@ -246,21 +270,34 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
 }
 
 void PlanBuilder::Emit(Instruction instruction) {
-  if (Count(plan_.instructions) > kMaxInstructions) return;
+  count_ += counting_ && instruction.exchange != kNone ? 2 : 1;
+  if (counting_ || count_ > kMaxInstructions || !IsLocal(instruction.comp_node)) return;
   instruction.label = Count(plan_.labels) - 1;
   plan_.instructions.push_back(std::move(instruction));
 }
 
-absl::Status PlanBuilder::status() const {
-  if (Count(plan_.instructions) <= kMaxInstructions) return status_;
-  return PastLimit("the plan is past the limit of ", kMaxInstructions, " instructions");
+bool PlanBuilder::Admits(int64_t instructions) {
+  constexpr int kMostToCount = 4096;  // One by one.
+  if (counting_ ? instructions <= kMostToCount : count_ + instructions <= kMaxInstructions) {
+    return true;
+  }
+  count_ += instructions;
+  return false;
 }
+
+absl::Status PlanBuilder::CheckCount(int64_t instructions) {
+  if (instructions <= kMaxInstructions) return absl::OkStatus();
+  return PastLimit("the plan is past the limit of ", kMaxInstructions,
+                   " instructions; use a smaller mesh or graph");
+}
+
+absl::Status PlanBuilder::status() const { return status_.ok() ? CheckCount(count_) : status_; }
 
 absl::StatusOr<Plan> PlanBuilder::Finish(bool fuse) && {
   ABSL_RETURN_IF_ERROR(status());
   if (fuse) plan_ = Fuse(std::move(plan_));
   plan_ = Synchronise(Allocate(std::move(plan_)));
-  ABSL_RETURN_IF_ERROR(status());
+  ABSL_RETURN_IF_ERROR(CheckCount(Count(plan_.instructions)));
   ABSL_RETURN_IF_ERROR(Verify(plan_));
   return std::move(plan_);
 }

@@ -12,7 +12,7 @@ namespace plait::internal {
 
 // Takes instructions as if one thread were to run them all in order. `Finish` then places the
 // buffers, derives the events and verifies the result, so no caller synchronises by itself. Work
-// whose outputs are all empty is dropped.
+// whose outputs are all empty is dropped, and so is that of other processes.
 class PlanBuilder {
  public:
   static constexpr int kMaxInstructions = 10'000'000;
@@ -28,9 +28,13 @@ class PlanBuilder {
   };
 
   PlanBuilder(Topology topology, int team);
+  // One that keeps no instructions and only counts them, with a wait for each copy that travels.
+  static PlanBuilder Counting(Topology topology);
+  int64_t count() const { return count_; }
 
   int team() const { return plan_.team; }
   bool OnGpu(int comp_node) const { return plan_.topology.OnGpu(comp_node); }
+  bool IsLocal(int comp_node) const { return plan_.topology.IsLocal(comp_node); }
   int CompNodeOf(const Operand& operand) const { return plan_.buffers[operand.buffer].comp_node; }
 
   // Names the instructions that follow, in messages and traces.
@@ -84,6 +88,11 @@ class PlanBuilder {
     Sum(std::array{Summation{std::move(terms), total}});
   }
 
+  // Announces about so many instructions, events included, where their number grows as the square
+  // of the mesh. If this is false, the plan will not be finished and the caller leaves them out.
+  bool Admits(int64_t instructions);
+
+  static absl::Status CheckCount(int64_t instructions);
   // An error once the plan has too many instructions; further ones are dropped.
   absl::Status status() const;
 
@@ -93,9 +102,12 @@ class PlanBuilder {
   Operand Duplicate(const Operand& operand, int comp_node, DType dtype);
   void CopyWithin(const Operand& from, const Operand& to);
   Route RouteOf(const Transfer& transfer) const;
+  void EmitHop(const Transfer& hop);
   void Emit(Instruction instruction);
 
   Plan plan_;
+  bool counting_ = false;
+  int64_t count_ = 0;
   int exchanges_ = 0;
   absl::Status status_;
 };

@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "plait/runtime/processes/traffic.h"
 #include "plait/runtime/status.h"
 #include "plait/runtime/thread_pool.h"
 
@@ -66,15 +67,21 @@ class alignas(kAlignment) RunContext::Event {
 void RunContext::Cursor::Work() noexcept {
   for (; !left_.empty(); left_ = left_.subspan(1)) {
     const Executable::Action& action = left_.front();
-    if (action.kind == Instruction::Kind::kRecord) {
+    const bool waits = action.kind == Instruction::Kind::kWait;
+    // After either of these returns, another thread may have resumed this cursor already.
+    if (waits && context_.events_[action.peer].Park(*this, action.count)) return;
+    if (action.letters > 0 && !context_.traffic_->Await(action.letters_of, action.letters)) {
+      return Resume();
+    }
+    if (action.routine) {
+      context_.Perform(action);
+    } else if (waits) {
+      if (action.peer_on_gpu) context_.streams_->Wait(action.queue, action.peer, action.count);
+    } else if (action.kind == Instruction::Kind::kRecord) {
       if (action.on_gpu) context_.streams_->Record(action.queue, action.count);
       context_.events_[action.queue].Raise(action.count);
-    } else if (action.kind != Instruction::Kind::kWait) {
-      context_.Perform(action);
-    } else if (context_.events_[action.peer].Park(*this, action.count)) {
-      return;  // Another thread may have resumed this cursor already.
-    } else if (action.peer_on_gpu) {
-      context_.streams_->Wait(action.queue, action.peer, action.count);
+    } else {
+      context_.traffic_->Post(action.letters_of, context_.slots_);
     }
   }
   context_.pool_.CountDown(context_.running_);
@@ -84,6 +91,10 @@ RunContext::RunContext(CompNodes comp_nodes, ThreadPool& pool)
     : comp_nodes_(std::move(comp_nodes)), pool_(pool), events_(comp_nodes_.topology.queues()) {
   for (int i = 0; i <= comp_nodes_.topology.size(); ++i) {
     cursors_.push_back(std::make_unique<Cursor>(*this));
+  }
+  if (comp_nodes_.group != nullptr) {
+    traffic_ = std::make_unique<Traffic>(*comp_nodes_.group, outcome_);
+    outcome_.SetWatch([this] { return traffic_->Watch(); });
   }
 }
 
@@ -97,6 +108,7 @@ absl::Status RunContext::Load(const Executable& executable) {
     ABSL_ASSIGN_OR_RETURN(const Memory arena, Hold(i, executable.plan().arena_bytes[i]));
     Bind(i, arena.get());
   }
+  if (traffic_ != nullptr) traffic_->Load(executable);
   if (comp_nodes_.gpus == nullptr) return absl::OkStatus();
   if (streams_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams());
@@ -122,15 +134,18 @@ int64_t RunContext::bytes() const {
 }
 
 absl::Status RunContext::Run(const RunOptions& options, Outcome::Clock::time_point start,
-                             std::span<const GpuStream> callers) {
+                             const absl::Status& readiness, std::span<const GpuStream> callers) {
   options_ = &options;
   outcome_.Reset(options, start);
+  if (traffic_ != nullptr) ABSL_RETURN_IF_ERROR(traffic_->Begin());
+  if (!readiness.ok() && traffic_ == nullptr) return readiness;
+  if (!readiness.ok()) outcome_.Fail("cannot start a run", readiness);
   if (streams_ == nullptr) {
     MoveCursors();
   } else {
     streams_->Run({slots_, callers, options.observers.empty()}, outcome_, [&] { MoveCursors(); });
   }
-  return outcome_.status();
+  return traffic_ == nullptr ? outcome_.status() : traffic_->End();
 }
 
 absl::Status RunContext::Finish(const RunOptions& options) {
@@ -186,6 +201,8 @@ void RunContext::Perform(const Executable::Action& action) noexcept {
                     .queue = action.queue});
     catch_up();
     for (Observer* observer : options_->observers) observer->After(step);
+  } catch (const std::bad_alloc&) {
+    outcome_.Fail(step.node, PastLimit("out of memory"));
   } catch (const std::exception& error) {
     outcome_.Fail(step.node, absl::AbortedError(error.what()));
   } catch (...) {

@@ -10,6 +10,8 @@
 
 namespace plait::internal {
 
+class Traffic;
+
 // Each of an executable's lists has a cursor, which any thread of the pool may move until it must
 // wait. After a failure the cursors skip all work but still record and wait, so every run drains.
 class RunContext {
@@ -32,9 +34,10 @@ class RunContext {
   std::byte* AddressOf(int slot) const { return slots_[slot]; }
 
   // Allocates nothing unless it fails. The timeout counts from `start`. With `callers`, it only
-  // queues the work, in order with those streams, and `Finish` must follow.
+  // queues the work, in order with those streams, and `Finish` must follow. A run that is not ready
+  // still drains, since other processes may have begun it.
   absl::Status Run(const RunOptions& options, Outcome::Clock::time_point start,
-                   std::span<const GpuStream> callers = {});
+                   const absl::Status& readiness = {}, std::span<const GpuStream> callers = {});
   absl::Status Finish(const RunOptions& options);
   bool abandoned() const { return streams_ != nullptr && streams_->abandoned(); }
 
@@ -63,6 +66,7 @@ class RunContext {
 
   const RunOptions* options_ = nullptr;
   Outcome outcome_;
+  std::unique_ptr<Traffic> traffic_;
   std::atomic<int> running_ = 0;
 };
 

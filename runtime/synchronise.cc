@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
+#include <optional>
 #include <utility>
+
+#include <absl/container/inlined_vector.h>
 
 namespace plait::internal {
 namespace {
@@ -14,16 +16,16 @@ struct Dependency {
   int awaited;
 };
 
-// The box of a dense buffer of `shape` that a view is, or else all of the buffer. Collectives read
-// and write boxes side by side; any other view is of a buffer that is complete.
-Box RegionOf(const Layout& view, const Shape& shape) {
-  if (view.strides != Layout::Dense(view.dtype, shape).strides) return Box::Whole(shape);
-  Box box{{}, view.shape};
+// The box of a dense buffer of `shape` that a view is; none stands for all of the buffer.
+// Collectives read and write boxes side by side; any other view is of a buffer that is complete.
+std::optional<Box> RegionOf(const Layout& view, const Shape& shape) {
+  if (view.shape == shape || view.strides != Layout::Dense(view.dtype, shape).strides) return {};
+  Box box{Shape(shape.size()), view.shape};
   int64_t rest = view.offset;
   for (int axis = 0; axis < view.rank(); ++axis) {
-    box.begin.push_back(rest / view.strides[axis]);
+    box.begin[axis] = rest / view.strides[axis];
     rest %= view.strides[axis];
-    if (box.begin[axis] + box.shape[axis] > shape[axis]) return Box::Whole(shape);
+    if (box.begin[axis] + box.shape[axis] > shape[axis]) return {};
   }
   return box;
 }
@@ -39,10 +41,12 @@ bool Overlap(const Box& a, const Box& b) {
 // Which buffer last held each byte of an arena.
 class Occupancy {
  public:
+  using Buffers = absl::InlinedVector<int, 4>;
+
   // Gives the bytes to `buffer`, and returns those that held any of them.
-  std::vector<int> Take(int buffer, int64_t begin, int64_t end) {
+  Buffers Take(int buffer, int64_t begin, int64_t end) {
     holders_.try_emplace(end, std::prev(holders_.upper_bound(end))->second);
-    std::vector<int> former;
+    Buffers former;
     for (auto range = std::prev(holders_.upper_bound(begin)); range->first < end; ++range) {
       if (range->second != kNone) former.push_back(range->second);
     }
@@ -76,46 +80,65 @@ class DependencyFinder {
  private:
   struct Access {
     int instruction;
-    Box region;
+    int region;    // In `regions_`, or kNone for all of the buffer.
+    int previous;  // Of the same kind, to the same buffer, by the same queue.
   };
-  using ByQueue = std::map<int, std::vector<Access>>;
+
+  // The latest accesses of one queue to a buffer.
+  struct Trail {
+    int queue;
+    int read = kNone;
+    int write = kNone;
+  };
 
   struct Uses {
-    ByQueue reads;
-    ByQueue writes;
-    std::vector<int> predecessors;  // The dead buffers whose bytes this one has.
+    absl::InlinedVector<Trail, 2> trails;  // In the order of their queues.
+    Occupancy::Buffers predecessors;       // The dead buffers whose bytes this one has.
   };
 
   void Touch(const Operand& operand, bool writes) {
     const Buffer& buffer = plan_.buffers[operand.buffer];
     if (buffer.given || operand.layout.size() == 0) return;
     Uses& uses = uses_[operand.buffer];
-    Box region = RegionOf(operand.layout, buffer.shape);
+    int region = kNone;
+    if (std::optional<Box> box = RegionOf(operand.layout, buffer.shape)) {
+      region = Count(regions_);
+      regions_.push_back(*std::move(box));
+    }
     if (writes) {
-      if (uses.writes.empty() && buffer.in_arena()) {
+      if (uses.trails.empty() && buffer.in_arena()) {
         uses.predecessors = arenas_[buffer.comp_node].Take(operand.buffer, buffer.offset,
                                                            buffer.offset + buffer.bytes);
       }
       for (const int dead : uses.predecessors) {
-        const Box all = Box::Whole(plan_.buffers[dead].shape);
-        Follow(uses_[dead].reads, all);
-        Follow(uses_[dead].writes, all);
+        Follow(uses_[dead], &Trail::read, kNone);
+        Follow(uses_[dead], &Trail::write, kNone);
       }
-      Follow(uses.reads, region);
+      Follow(uses, &Trail::read, region);
     }
-    Follow(uses.writes, region);
+    Follow(uses, &Trail::write, region);
+
     const int queue = plan_.instructions[now_].queue;
-    (writes ? uses.writes : uses.reads)[queue].push_back({now_, std::move(region)});
+    auto* trail = std::ranges::lower_bound(uses.trails, queue, {}, &Trail::queue);
+    if (trail == uses.trails.end() || trail->queue != queue) {
+      trail = uses.trails.insert(trail, {queue});
+    }
+    const int previous = std::exchange(writes ? trail->write : trail->read, Count(accesses_));
+    accesses_.push_back({now_, region, previous});
   }
 
-  // Waits for the last access of each other queue that overlaps the region.
-  void Follow(const ByQueue& earlier, const Box& region) {
+  // Waits for the last access of that kind, by each other queue, that overlaps the region.
+  void Follow(const Uses& uses, int Trail::* kind, int region) {
     const int own = plan_.instructions[now_].queue;
-    for (const auto& [queue, accesses] : earlier) {
-      int& awaited = awaited_[own][queue];
-      for (const Access& access : std::views::reverse(accesses)) {
-        if (queue == own || awaited >= access.instruction) break;
-        if (Overlap(access.region, region)) found_.push_back({now_, awaited = access.instruction});
+    for (const Trail& trail : uses.trails) {
+      if (trail.queue == own) continue;
+      int& awaited = awaited_[own][trail.queue];
+      for (int at = trail.*kind; at != kNone && accesses_[at].instruction > awaited;
+           at = accesses_[at].previous) {
+        const int other = accesses_[at].region;
+        if (region == kNone || other == kNone || Overlap(regions_[other], regions_[region])) {
+          found_.push_back({now_, awaited = accesses_[at].instruction});
+        }
       }
     }
   }
@@ -123,6 +146,8 @@ class DependencyFinder {
   const Plan& plan_;
   int now_ = 0;
   std::vector<Uses> uses_;  // By buffer.
+  std::vector<Access> accesses_;
+  std::vector<Box> regions_;
   std::vector<Occupancy> arenas_;
   // [a][b] is the latest instruction of queue b that queue a has waited for.
   std::vector<std::vector<int>> awaited_;
@@ -138,6 +163,7 @@ Plan Synchronise(Plan plan) {
   for (const Dependency& dependency : dependencies) awaited[dependency.awaited] = true;
 
   std::vector<Instruction> work = std::exchange(plan.instructions, {});
+  plan.instructions.reserve(work.size() + 2 * dependencies.size());
   std::vector<int> records(plan.topology.queues());
   std::vector<int> count_after(work.size());
   auto next = dependencies.begin();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
@@ -27,17 +28,42 @@ std::string Device::name() const { return is_gpu() ? absl::StrCat("cuda:", gpu) 
 int64_t Device::alignment() const { return is_gpu() ? kGpuAlignment : kAlignment; }
 
 Route Topology::RouteOf(int from, int to) const {
+  if (processes > 1 && ProcessOf(from) != ProcessOf(to)) {
+    return OnGpu(from) ? Route::kTransport : Route::kMessage;
+  }
   if (devices[from] == devices[to]) return Route::kLocal;
   if (OnGpu(from) != OnGpu(to)) return Route::kHost;
   return has_transport ? Route::kTransport : Route::kPeer;
 }
 
+int Topology::FirstOf(int process) const {
+  return process * (size() / processes) + std::min(process, size() % processes);
+}
+
+int Topology::ProcessOf(int comp_node) const {
+  const int share = size() / processes;
+  const int larger = size() % processes;
+  return comp_node < larger * (share + 1) ? comp_node / (share + 1) : (comp_node - larger) / share;
+}
+
 std::vector<Device> Topology::Gpus() const {
   std::vector<Device> gpus;
-  for (const Device& device : devices) {
+  for (int comp_node = FirstOf(rank); comp_node < FirstOf(rank + 1); ++comp_node) {
+    const Device device = devices[comp_node];
     if (device.is_gpu() && std::ranges::count(gpus, device) == 0) gpus.push_back(device);
   }
   return gpus;
+}
+
+std::vector<int> Topology::GpuRanks() const {
+  std::vector<int> ranks(size(), kNone);
+  std::map<std::pair<int, Device>, int> known;
+  for (int comp_node = 0; comp_node < size(); ++comp_node) {
+    if (!OnGpu(comp_node)) continue;
+    ranks[comp_node] =
+        known.try_emplace({ProcessOf(comp_node), devices[comp_node]}, Count(known)).first->second;
+  }
+  return ranks;
 }
 
 std::optional<PitchedRows> PitchedRows::Of(const Layout& from, const Layout& to) {

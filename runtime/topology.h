@@ -33,6 +33,7 @@ enum class Route : uint8_t {
   kPeer,       // Between two GPUs' copy engines, in pitched rows.
   kHost,       // Between the CPU and a GPU, densely.
   kTransport,  // Between two GPUs, densely, with the rest of its exchange in one call.
+  kMessage,    // Between the CPUs of two processes, densely, beside the rest of its exchange.
 };
 
 struct Topology {
@@ -40,17 +41,27 @@ struct Topology {
   bool OnGpu(int comp_node) const { return devices[comp_node].is_gpu(); }
   Route RouteOf(int from, int to) const;
 
+  // Processes have the comp nodes in contiguous blocks, the larger ones first.
+  int ProcessOf(int comp_node) const;
+  int FirstOf(int process) const;
+  bool IsLocal(int comp_node) const { return processes == 1 || ProcessOf(comp_node) == rank; }
+
   // Queue N is comp node N's. On a GPU, what it fetches from other comp nodes has a second queue,
-  // so that copies overlap kernels.
+  // so that copies overlap kernels. So have messages between processes.
   int queues() const { return 2 * size(); }
   int CopyQueueOf(int comp_node) const { return OnGpu(comp_node) ? size() + comp_node : comp_node; }
+  int MessageQueueOf(int comp_node) const { return size() + comp_node; }
   const Device& DeviceOfQueue(int queue) const { return devices[queue % size()]; }
 
-  // Each once, in the order of their first comp nodes. A GPU's place here is its rank.
+  // This process's, each once, in the order of their first comp nodes.
   std::vector<Device> Gpus() const;
+  // For each comp node, the place of its GPU in that order among those of all processes.
+  std::vector<int> GpuRanks() const;
 
   std::vector<Device> devices = {Device()};  // By comp node.
   bool has_transport = false;
+  int processes = 1;
+  int rank = 0;  // Of this process. A plan has only the instructions of its comp nodes.
 };
 
 // A copy that a GPU's copy engine makes well: evenly spaced rows that are not too short.

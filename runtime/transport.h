@@ -14,7 +14,8 @@ struct CUstream_st;
 
 namespace plait::internal {
 
-// It numbers the GPUs by their ranks in the topology. Sessions on the same GPUs share it.
+// It numbers the GPUs by their ranks in the topology, and does this process's part of each message.
+// Sessions of one process on the same GPUs share it.
 class GpuTransport {
  public:
   struct Message {
@@ -25,7 +26,7 @@ class GpuTransport {
     int64_t bytes;
   };
 
-  // Queues the messages on the streams, which are by rank.
+  // Queues the messages on the streams, which are those of this process's ranks.
   using Carry =
       std::function<absl::Status(const Call& call, std::span<CUstream_st* const> streams)>;
 

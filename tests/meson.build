@@ -10,7 +10,7 @@ suite_sources = {
     'runtime/verify_test.cc',
   ],
   'api': ['api/c_api_test.cc'],
-  'comm': ['comm/collectives_test.cc', 'comm/distribution_test.cc', 'comm/redistribute_test.cc'],
+  'comm': ['comm/collectives_test.cc', 'comm/distribution_test.cc', 'comm/processes_test.cc', 'comm/redistribute_test.cc'],
   'fuzz': ['fuzz/fuzz_test.cc', 'fuzz/targets.cc'],
   'graph': [
     'graph/graph_file_test.cc',
@@ -19,8 +19,9 @@ suite_sources = {
     'graph/service_test.cc',
     'graph/session_test.cc',
     'graph/tensor_ref_test.cc',
+    'graph/training_test.cc',
   ],
-  'ops': ['ops/known_values_test.cc', 'ops/large_test.cc', 'ops/table.cc', 'ops/table_test.cc'],
+  'ops': ['ops/fusion_test.cc', 'ops/known_values_test.cc', 'ops/large_test.cc', 'ops/table.cc', 'ops/table_test.cc'],
 }
 if with_cuda
   suite_sources += {
@@ -43,11 +44,14 @@ support = static_library(
   'test-support',
   'main.cc',
   'ops/reference.cc',
+  'support/adversaries.cc',
   'support/array.cc',
   'support/checks.cc',
   'support/file_bytes.cc',
+  'support/processes.cc',
+  'support/random_graph.cc',
   dependencies: [headers, catch2, miniz],
-  override_options: unity,
+  override_options: unity + ['optimization=1'],
 )
 
 tests = executable(

@@ -90,6 +90,10 @@ def main() -> int:
 
     flags = tidy_flags()
     sources = [path for path in files(*args.paths) if Path(path).suffix in BY_SUFFIX]
+    if "tools/bench/first_result.c" in sources:
+        prefix = ["tools/dev", "peers", "python", "-c", "import sys; print(sys.prefix)"]
+        peers = Path(subprocess.check_output(prefix, text=True).strip())
+        flags.append(f"-isystem{next((peers / 'include').rglob('onnxruntime_c_api.h')).parent}")
     checks = [
         ["clang-format", "--dry-run", "--Werror", *cpp],
         ["ruff", "format", "--check", *python],

@@ -1,21 +1,30 @@
+str_format = dependency('absl_str_format', include_type: 'system')
+
 subdir('serve')
 subdir('cli')
 
+# What is timed is in the library, so these are built for a quick build.
+quick = unity + ['optimization=0']
+timing = declare_dependency(
+  link_with: static_library('timing', 'bench/cases.cc', 'bench/table.cc', 'bench/timer.cc', dependencies: headers, override_options: unity + ['optimization=1'], build_by_default: false),
+  dependencies: [highway, onednn, str_format],
+)
+
 bench = static_library(
   'bench',
-  'bench/cpu_cases.cc',
   'bench/gpu_cases.cc',
   'bench/limits.cc',
   'bench/main.cc',
+  'bench/model_cases.cc',
+  'bench/operator_cases.cc',
+  'bench/peers.cc',
   'bench/stopping.cc',
-  dependencies: [headers, onednn],
-  override_options: unity,
+  dependencies: [headers, timing],
+  override_options: quick,
   build_by_default: false,
 )
+executable('plait-bench', link_whole: bench, dependencies: [timing, plait], link_language: 'cpp')
 
-executable(
-  'plait-bench',
-  link_whole: bench,
-  dependencies: [plait, onednn],
-  link_language: 'cpp',
-)
+if mpi.found()
+  executable('plait-bench-mpi', 'bench/mpi.cc', dependencies: [timing, plait, mpi], link_language: 'cpp', override_options: quick)
+endif

@@ -1,6 +1,7 @@
-// Builds sentence-transformers/all-MiniLM-L6-v2 and saves it as a graph file.
+// Builds sentence-transformers/all-MiniLM-L6-v2 and saves it as a graph file: the encoder, or one
+// step of fine-tuning it on pairs of texts.
 //
-//   minilm GRAPH.json
+//   minilm GRAPH.json [train]
 #include <cmath>
 #include <filesystem>
 #include <iostream>
@@ -27,31 +28,41 @@ constexpr int64_t kInnerWidth = 1536;
 // second by its inputs, so a block needs one all-reduce. Plait inserts it.
 class MiniLm {
  public:
-  explicit MiniLm(plait::Graph& graph) : graph_(graph) {}
+  // Towers of one graph share their weights. `tower` starts the names of all else.
+  MiniLm(plait::Graph& graph, const std::string& tower)
+      : graph_(graph), tower_(tower), seq_(tower + "seq") {}
 
-  Var Embed(Var ids, Var attention_mask) {
+  Var Embed(bool recompute) {
+    graph_.SetMaxSize(seq_, kPositions);
+    const Placement by_text = {{"dp", Shard{0}}};
+    const Var ids = graph_.Input(tower_ + "input_ids", DType::kI64, {"batch", seq_}, by_text);
+    const Var attention_mask =
+        graph_.Input(tower_ + "attention_mask", DType::kI64, {"batch", seq_}, by_text);
     const Var padding =
-        reshape(logical_not(attention_mask), {"batch", 1, 1, "seq"}).Named("padding");
+        reshape(logical_not(attention_mask), {"batch", 1, 1, seq_}).Named(tower_ + "padding");
     Var x = Tokens(ids);
     for (int layer = 0; layer < kLayers; ++layer) {
       const std::string name = "encoder.layer." + std::to_string(layer);
+      const Var start = x;
       x = Residual(name + ".attention.output", x, Attention(name + ".attention.self", x, padding),
                    kWidth, kHeadWidth);
       const Var inner = gelu(Expand(name + ".intermediate.dense", x, kInnerWidth, 1));
       x = Residual(name + ".output", x, inner, kInnerWidth, 1);
+      if (recompute) graph_.Recompute({start}, {x});
     }
     return Normalise(MeanOfTokens(x, attention_mask));
   }
 
  private:
   Var Weight(const std::string& name, const plait::Shape& shape, Placement placement = {}) {
+    if (const absl::StatusOr<Var> known = graph_.Find(name); known.ok()) return *known;
     return graph_.Param(name, DType::kF32, shape, {.placement = std::move(placement)});
   }
 
   Var LayerNorm(const std::string& name, Var x) {
     const Var gamma = Weight(name + ".weight", {kWidth});
     const Var beta = Weight(name + ".bias", {kWidth});
-    return layer_norm(x, gamma, beta, {.eps = 1e-12}).Named(name);
+    return layer_norm(x, gamma, beta, {.eps = 1e-12}).Named(tower_ + name);
   }
 
   Var Tokens(Var ids) {
@@ -60,7 +71,7 @@ class MiniLm {
     const Var type =
         slice(Weight("embeddings.token_type_embeddings.weight", {2, kWidth}), {.stop = 1});
     const Var position = slice(
-        Weight("embeddings.position_embeddings.weight", {kPositions, kWidth}), {.stop = "seq"});
+        Weight("embeddings.position_embeddings.weight", {kPositions, kWidth}), {.stop = seq_});
     return LayerNorm("embeddings.LayerNorm", word + type + position);
   }
 
@@ -69,7 +80,7 @@ class MiniLm {
     const Placement by_output = {{"tp", Shard{.axis = 0, .unit = unit}}};
     const Var product =
         matmul(x, Weight(name + ".weight", {width, kWidth}, by_output), {.transpose_b = true});
-    return (product + Weight(name + ".bias", {width}, by_output)).Named(name);
+    return (product + Weight(name + ".bias", {width}, by_output)).Named(tower_ + name);
   }
 
   // Projects `inner`, which is split over tp, back onto x.
@@ -78,25 +89,25 @@ class MiniLm {
     const Var product = matmul(inner, Weight(name + ".dense.weight", {kWidth, width}, by_input),
                                {.transpose_b = true});
     const Var bias = Weight(name + ".dense.bias", {kWidth});
-    return LayerNorm(name + ".LayerNorm", product.Named(name + ".dense") + bias + x);
+    return LayerNorm(name + ".LayerNorm", product.Named(tower_ + name + ".dense") + bias + x);
   }
 
   Var Attention(const std::string& name, Var x, Var padding) {
     const auto heads = [&](const std::string& role) {
       const Var all = Expand(name + role, x, kWidth, kHeadWidth);
-      return transpose(reshape(all, {"batch", "seq", kHeads, kHeadWidth}), {0, 2, 1, 3});
+      return transpose(reshape(all, {"batch", seq_, kHeads, kHeadWidth}), {0, 2, 1, 3});
     };
     const Var query = heads(".query");
     const Var key = heads(".key");
     const Var value = heads(".value");
     const Var scores = matmul(query, key, {.transpose_b = true});
     const Var weights = softmax(scores, padding, {.scale = 1 / std::sqrt(kHeadWidth)});
-    return reshape(transpose(matmul(weights, value), {0, 2, 1, 3}), {"batch", "seq", kWidth})
-        .Named(name);
+    return reshape(transpose(matmul(weights, value), {0, 2, 1, 3}), {"batch", seq_, kWidth})
+        .Named(tower_ + name);
   }
 
   Var MeanOfTokens(Var x, Var attention_mask) {
-    const Var present = reshape(cast(attention_mask, DType::kF32), {"batch", "seq", 1});
+    const Var present = reshape(cast(attention_mask, DType::kF32), {"batch", seq_, 1});
     const Var total = sum(x * present, {.axes = {1}});
     const Var count = sum(present, {.axes = {1}});
     return total / maximum(count, constant(graph_, 1e-9));
@@ -108,22 +119,46 @@ class MiniLm {
   }
 
   plait::Graph& graph_;
+  std::string tower_;
+  std::string seq_;
 };
+
+// Each word is to be nearer to its own definition than to the others of its batch.
+void AddTraining(plait::Graph& graph) {
+  const Var words = MiniLm(graph, "word.").Embed(/*recompute=*/true);
+  const Var definitions = MiniLm(graph, "definition.").Embed(/*recompute=*/true);
+  const plait::Tensor first_log_scale = *plait::Tensor::Of<double>({}, {std::log(20)});
+  const Var scale = exp(graph.Param("log_scale", DType::kF32, {}, {.value = first_log_scale}));
+  const Var loss = clip_loss(words, definitions, scale);
+  std::vector<Var> params;
+  for (const plait::Declaration& param : graph.params()) params.push_back(*graph.Find(param.name));
+  const plait::DescentOptions descent{.lr = 1e-4,
+                                      .weight_decay = 0.01,
+                                      .decay_vectors = false,
+                                      .clip_norm = 1,
+                                      .warmup_steps = 10,
+                                      .total_steps = 300,
+                                      .state_placement = {{"dp", Shard{0}}}};
+  graph.Output("loss", loss);
+  graph.Output("scale", scale);
+  graph.Output("gradient_norm", adamw(loss, params, descent));
+}
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 2) {
-    std::cerr << "usage: minilm GRAPH.json\n";
+  const bool train = argc == 3 && std::string(argv[2]) == "train";
+  if (argc != 2 && !train) {
+    std::cerr << "usage: minilm GRAPH.json [train]\n";
     return 2;
   }
   plait::Graph graph({{"dp", 1}, {"tp", 1}});
   graph.SetWeights(std::filesystem::path(argv[1]).replace_filename("model.safetensors"));
-  graph.SetMaxSize("seq", kPositions);
-  const Placement by_sentence = {{"dp", Shard{0}}};
-  const Var ids = graph.Input("input_ids", DType::kI64, {"batch", "seq"}, by_sentence);
-  const Var mask = graph.Input("attention_mask", DType::kI64, {"batch", "seq"}, by_sentence);
-  graph.Output("embedding", MiniLm(graph).Embed(ids, mask));
+  if (train) {
+    AddTraining(graph);
+  } else {
+    graph.Output("embedding", MiniLm(graph, "").Embed(/*recompute=*/false));
+  }
 
   const absl::Status saved = SaveGraph(graph, argv[1]);
   if (!saved.ok()) std::cerr << saved.message() << '\n';

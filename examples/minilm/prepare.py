@@ -18,11 +18,11 @@ def fetch_weights() -> Path:
     return Path(hf_hub_download(MODEL, "model.safetensors"))
 
 
-def tokenise(sentences: list[str]) -> dict[str, np.ndarray]:
+def tokenise(sentences: list[str], longest: int = 256) -> dict[str, np.ndarray]:
     """The graph's inputs, padded to the longest sentence."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()
-    tokenizer.enable_truncation(256)
+    tokenizer.enable_truncation(longest)
     encoded = tokenizer.encode_batch(sentences)
     return {
         "input_ids": np.array([e.ids for e in encoded], np.int64),

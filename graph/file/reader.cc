@@ -34,7 +34,8 @@ class Reader {
     const std::span<const Json> params = file.List("params");
     const std::span<const Json> nodes = file.List("nodes");
     const std::span<const Json> outputs = file.List("outputs", kRequired);
-    if (json.contains("updates")) return BadInput("this version of Plait cannot apply \"updates\"");
+    const Json* updates = file.Find("updates");
+    const std::span<const Json> spans = file.List("recompute");
     ABSL_RETURN_IF_ERROR(file.Finish());
 
     if (!weights.empty()) graph_.SetWeights(Beside(path_, weights));
@@ -44,6 +45,8 @@ class Reader {
     ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
     ABSL_RETURN_IF_ERROR(ReadEach("nodes", nodes, &Reader::ReadNode));
     ABSL_RETURN_IF_ERROR(ReadEach("outputs", outputs, &Reader::ReadOutput));
+    if (updates != nullptr) ABSL_RETURN_IF_ERROR(Within("updates", ReadUpdates(*updates)));
+    ABSL_RETURN_IF_ERROR(ReadEach("recompute", spans, &Reader::ReadSpan));
     return std::move(graph_);
   }
 
@@ -145,10 +148,7 @@ class Reader {
                       out.size());
     }
 
-    std::vector<Var> inputs;
-    for (const std::string& name : in) {
-      ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(), Find(name));
-    }
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> inputs, FindAll(in));
     const std::vector<Var> outputs = AddNode(std::move(op), inputs, {}, &graph_.program());
     for (size_t i = 0; i < out.size(); ++i) {
       ABSL_RETURN_IF_ERROR(Define(out[i], outputs[i].Named(out[i])));
@@ -171,6 +171,35 @@ class Reader {
     return absl::OkStatus();
   }
 
+  absl::Status ReadUpdates(const Json& updates) {
+    if (!updates.is_object()) return Fields(updates).status();
+    for (const auto& [name, value] : updates.get_ref<const Json::object_t&>()) {
+      const auto named = vars_.find(name);
+      const bool is_param = named != vars_.end() && graph_.program().ParamOf(named->second.id()) >= 0;
+      if (!is_param && IsRemark(name)) continue;
+      if (!is_param) {
+        std::vector<std::string_view> params;
+        for (const Declaration& param : graph_.params()) params.push_back(param.name);
+        return UnknownName("param", name, params);
+      }
+      if (!value.is_string()) return BadInput(name, ": expected a var's name, not ", Quote(value));
+      ABSL_ASSIGN_OR_RETURN(const Var var, Within(name, Find(value.get<std::string>())));
+      graph_.Update(named->second, var);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadSpan(const Json& json) {
+    Fields fields(json);
+    const std::vector<std::string> from = fields.Names("from", kRequired);
+    const std::vector<std::string> to = fields.Names("to", kRequired);
+    ABSL_RETURN_IF_ERROR(fields.Finish());
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> starts, FindAll(from));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> ends, FindAll(to));
+    graph_.Recompute(starts, ends);
+    return absl::OkStatus();
+  }
+
   absl::Status Define(const std::string& name, Var var) {
     if (vars_.emplace(name, var).second) return absl::OkStatus();
     return BadInput("\"", name, "\" is defined twice");
@@ -179,6 +208,14 @@ class Reader {
   absl::StatusOr<Var> Find(const std::string& name) const {
     if (const auto found = vars_.find(name); found != vars_.end()) return found->second;
     return graph_.Find(name);  // For its message.
+  }
+
+  absl::StatusOr<std::vector<Var>> FindAll(const std::vector<std::string>& names) const {
+    std::vector<Var> vars;
+    for (const std::string& name : names) {
+      ABSL_ASSIGN_OR_RETURN(vars.emplace_back(), Find(name));
+    }
+    return vars;
   }
 
   const std::string& path_;

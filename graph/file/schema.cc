@@ -38,8 +38,14 @@ constexpr std::string_view kFixedSchema = R"({
   "outputs": {"description": "The vars that a run returns.", "type": "array", "minItems": 1,
     "items": {"anyOf": [{"$ref": "#/definitions/name"},
       {"type": "object", "required": ["name", "var"], "properties": {
-        "name": {"$ref": "#/definitions/name"}, "var": {"$ref": "#/definitions/name"}}}]}}},
+        "name": {"$ref": "#/definitions/name"}, "var": {"$ref": "#/definitions/name"}}}]}},
+  "updates": {"description": "For params, the vars whose values they take after a run.",
+    "type": "object", "additionalProperties": {"$ref": "#/definitions/name"}},
+  "recompute": {"description": "Spans whose inner values the backward pass computes again.",
+    "type": "array", "items": {"type": "object", "required": ["from", "to"], "properties": {
+      "from": {"$ref": "#/definitions/names"}, "to": {"$ref": "#/definitions/names"}}}}},
 "definitions": {
+  "names": {"type": "array", "minItems": 1, "items": {"$ref": "#/definitions/name"}},
   "name": {"type": "string", "minLength": 1},
   "size": {"type": "integer", "minimum": 0},
   "dim": {"type": ["integer", "string"], "minLength": 1},

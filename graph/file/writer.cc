@@ -57,6 +57,7 @@ class Writer {
     }
     file.push_back(Block("nodes", nodes));
     file.push_back(absl::StrCat(R"("outputs": [)", absl::StrJoin(outputs, ", "), "]"));
+    WriteTraining(file);
     return absl::StrCat("{\n  ", absl::StrJoin(file, ",\n  "), "\n}\n");
   }
 
@@ -64,6 +65,22 @@ class Writer {
   static std::string Block(std::string_view key, const Lines& lines) {
     if (lines.empty()) return absl::StrCat("\"", key, "\": []");
     return absl::StrCat("\"", key, "\": [\n    ", absl::StrJoin(lines, ",\n    "), "\n  ]");
+  }
+
+  void WriteTraining(Lines& file) const {
+    Lines updates;
+    for (const auto& [param, var] : program_.updates) {
+      updates.push_back(absl::StrCat(JsonString(program_.params.declared[param].name), ": ",
+                                     JsonString(names_[var])));
+    }
+    if (!updates.empty()) {
+      file.push_back(absl::StrCat("\"updates\": {\n    ", absl::StrJoin(updates, ",\n    "), "\n  }"));
+    }
+    Lines spans;
+    for (const auto& [from, to] : program_.recomputed) {
+      spans.push_back(absl::StrCat("{", List("from", from).substr(2), List("to", to), "}"));
+    }
+    if (!spans.empty()) file.push_back(Block("recompute", spans));
   }
 
   std::string WeightsFrom(const std::string& path) const {

@@ -8,21 +8,21 @@ namespace plait::internal {
 namespace {
 
 // How the caller holds a value.
-absl::StatusOr<Distribution> AsHeld(const Mesh& mesh, const Attachment& attachment,
+absl::StatusOr<Distribution> AsHeld(const PlanBuilder& plan, const Mesh& mesh, const Attachment& attachment,
                                     const Pieces& value) {
   using Kind = Attachment::Kind;
   Distribution held = value.distribution;
   if (attachment.kind == Kind::kOnHost) held.partial = 0;
   if (!attachment.in_plan()) return held;
-  if (attachment.whole != held.shape()) {
+  if (attachment.whole && attachment.whole != held.shape()) {
     return BadInput("it has shape ", ToString(held.shape()), ", but its memory has ",
-                    ToString(attachment.whole));
+                    ToString(*attachment.whole));
   }
   if (attachment.kind == Kind::kOnGpu) {
-    held = Distribution::Pinned(attachment.whole, attachment.position);
+    held = Distribution::Pinned(held.shape(), attachment.position);
   }
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!held.Includes(position)) continue;
+    if (!held.Includes(position) || !plan.IsLocal(position)) continue;
     const Layout& view = attachment.views[position];
     const DType dtype = held.StorageOf(value.dtype);
     const Shape shape = held.BoxAt(mesh, position).shape;
@@ -38,13 +38,13 @@ absl::StatusOr<Distribution> AsHeld(const Mesh& mesh, const Attachment& attachme
 absl::StatusOr<Pieces> AttachInput(PlanBuilder& plan, const Mesh& mesh,
                                    const Attachment& attachment, Pieces& value, bool needed) {
   Pieces held{value.dtype, {}, std::vector<Operand>(mesh.size())};
-  ABSL_ASSIGN_OR_RETURN(held.distribution, AsHeld(mesh, attachment, value));
+  ABSL_ASSIGN_OR_RETURN(held.distribution, AsHeld(plan, mesh, attachment, value));
   for (int position = 0; position < mesh.size(); ++position) {
     if (!held.distribution.Includes(position)) continue;
     held.at[position] =
-        attachment.in_plan()
+        attachment.in_plan() && plan.IsLocal(position)
             ? plan.Borrow(position, attachment.views[position], /*given=*/true)
-            : plan.Given(position, value.dtype, held.distribution.BoxAt(mesh, position).shape);
+            : plan.Given(position, held.distribution.StorageOf(value.dtype), held.distribution.BoxAt(mesh, position).shape);
   }
   if (needed) value = Redistribute(plan, mesh, held, value.distribution);
   return held;
@@ -52,10 +52,11 @@ absl::StatusOr<Pieces> AttachInput(PlanBuilder& plan, const Mesh& mesh,
 
 absl::StatusOr<Pieces> AttachOutput(PlanBuilder& plan, const Mesh& mesh,
                                     const Attachment& attachment, Pieces value) {
-  ABSL_ASSIGN_OR_RETURN(const Distribution held, AsHeld(mesh, attachment, value));
+  ABSL_ASSIGN_OR_RETURN(const Distribution held, AsHeld(plan, mesh, attachment, value));
   value = Redistribute(plan, mesh, value, held);
   for (int position = 0; position < mesh.size(); ++position) {
     Operand& piece = value.at[position];
+    if (!plan.IsLocal(position)) piece = {};
     if (piece.buffer == kNone) continue;
     const Layout* view = attachment.in_plan() ? &attachment.views[position] : nullptr;
     if (view == nullptr || (view->IsDense() && view->offset == 0)) {

@@ -1,4 +1,8 @@
 #include <algorithm>
+#include <limits>
+#include <queue>
+#include <ranges>
+#include <unordered_map>
 #include <utility>
 
 #include "plait/graph/core_operators.h"
@@ -9,36 +13,76 @@ namespace {
 
 using Role = GradientSum::Role;
 
+// Finds the nodes that may lie between two sets of vars, without a walk over the whole program.
+class Lineage {
+ public:
+  explicit Lineage(const Program& program) : program_(program) {}
+
+  // In order: the ancestors of `to`, back to the first node that reads any of `from`.
+  std::vector<int> Between(std::span<const VarId> from, std::span<const VarId> to) {
+    CatchUp();
+    int earliest = kNever;
+    for (const VarId var : from) earliest = std::min(earliest, vars_[var].first_reader);
+    std::priority_queue<int> pending;
+    for (const VarId var : to) pending.push(vars_[var].maker);
+    std::vector<int> found;
+    while (!pending.empty() && pending.top() >= earliest) {
+      const int index = found.emplace_back(pending.top());
+      while (!pending.empty() && pending.top() == index) pending.pop();
+      for (const VarId input : program_.nodes[index].inputs) pending.push(vars_[input].maker);
+    }
+    std::ranges::reverse(found);
+    return found;
+  }
+
+ private:
+  static constexpr int kNever = std::numeric_limits<int>::max();
+
+  struct Links {
+    int maker = kNone;
+    int first_reader = kNever;
+  };
+
+  void CatchUp() {
+    vars_.resize(program_.vars.size());
+    for (; known_ < Count(program_.nodes); ++known_) {
+      for (const VarId input : program_.nodes[known_].inputs) {
+        vars_[input].first_reader = std::min(vars_[input].first_reader, known_);
+      }
+      for (const VarId output : program_.nodes[known_].outputs) vars_[output].maker = known_;
+    }
+  }
+
+  const Program& program_;
+  int known_ = 0;  // Nodes.
+  std::vector<Links> vars_;
+};
+
 // Appends the reverse pass for one `grad` node to the nodes that came before it.
 class ReversePass {
  public:
   ReversePass(Program& program, const Node& request, const Grad& grad)
-      : program_(program),
-        request_(request),
-        grad_(grad),
-        varies_(program.vars.size()),
-        terms_(program.vars.size()) {}
+      : program_(program), request_(request), grad_(grad) {}
 
-  absl::Status Build() {
+  absl::Status Build(Lineage& lineage) {
     const int forward_nodes = Count(program_.nodes);
-    MarkWhatVaries();
+    const std::vector<int> between = lineage.Between(grad_.wrt(request_), grad_.of(request_));
+    MarkWhatVaries(between);
 
     const std::span<const VarId> of = grad_.of(request_);
     const std::span<const VarId> seeds = grad_.seeds(request_);
     for (int i = 0; i < Count(of); ++i) {
-      if (!varies_[of[i]]) continue;
+      if (!Varies(of[i])) continue;
       const Var seed = seeds.empty() ? Sum(of[i], Role::kOnes) : Handle(seeds[i]);
       terms_[of[i]].push_back(seed);
     }
     Explain(forward_nodes, program_.Label(request_));
 
-    for (int index = forward_nodes - 1; index >= 0; --index) {
-      ABSL_RETURN_IF_ERROR(Differentiate(index));
-    }
+    for (const int index : std::views::reverse(between)) ABSL_RETURN_IF_ERROR(Differentiate(index));
 
     const std::span<const VarId> wrt = grad_.wrt(request_);
     for (int i = 0; i < Count(wrt); ++i) {
-      Sum(wrt[i], Role::kResult);
+      Sum(wrt[i], grad_.stay_partial() ? Role::kInner : Role::kResult);
       program_.nodes.back().outputs = {request_.outputs[i]};
       Explain(Count(program_.nodes) - 1,
               absl::StrCat(program_.NameOf(request_.outputs[i]), " (grad)"));
@@ -49,16 +93,19 @@ class ReversePass {
  private:
   Var Handle(VarId var) const { return {&program_, var}; }
 
+  bool Varies(VarId var) const { return terms_.contains(var); }
+
   bool Flows(const Node& node, int input) const {
-    return varies_[node.inputs[input]] && node.op->UseOf(input) == Operator::Use::kValue;
+    return Varies(node.inputs[input]) && node.op->UseOf(input) == Operator::Use::kValue;
   }
 
-  void MarkWhatVaries() {
-    for (const VarId var : grad_.wrt(request_)) varies_[var] = true;
-    for (const Node& node : program_.nodes) {
-      if (!AnyFlows(node)) continue;
-      for (const VarId output : node.outputs) {
-        varies_[output] = IsFloat(program_.vars[output].dtype);
+  void MarkWhatVaries(std::span<const int> nodes) {
+    terms_.reserve(nodes.size());
+    for (const VarId var : grad_.wrt(request_)) terms_.try_emplace(var);
+    for (const int index : nodes) {
+      if (!AnyFlows(program_.nodes[index])) continue;
+      for (const VarId output : program_.nodes[index].outputs) {
+        if (IsFloat(program_.vars[output].dtype)) terms_.try_emplace(output);
       }
     }
   }
@@ -77,7 +124,7 @@ class ReversePass {
   }
 
   absl::Status Differentiate(int index) {
-    const auto has_terms = [&](VarId var) { return !terms_[var].empty(); };
+    const auto has_terms = [&](VarId var) { return Varies(var) && !terms_[var].empty(); };
     if (std::ranges::none_of(program_.nodes[index].outputs, has_terms) ||
         !AnyFlows(program_.nodes[index])) {
       return absl::OkStatus();
@@ -113,16 +160,19 @@ class ReversePass {
   Program& program_;
   const Node& request_;
   const Grad& grad_;
-  std::vector<bool> varies_;             // By var: whether it depends on some `wrt`.
-  std::vector<std::vector<Var>> terms_;  // By var: what its gradient is the sum of.
+  // For each var that depends on some `wrt`: what its gradient is the sum of.
+  std::unordered_map<VarId, std::vector<Var>> terms_;
 };
 
 }  // namespace
 
 absl::StatusOr<Program> ExpandGradients(Program program) {
+  Lineage lineage(program);
   for (Node& node : std::exchange(program.nodes, {})) {
     if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {
-      ABSL_RETURN_IF_ERROR(ReversePass(program, node, *grad).Build());
+      const size_t first_new = program.nodes.size();
+      ABSL_RETURN_IF_ERROR(ReversePass(program, node, *grad).Build(lineage));
+      for (Node& built : std::span(program.nodes).subspan(first_new)) built.backward = true;
     } else {
       program.nodes.push_back(std::move(node));
     }

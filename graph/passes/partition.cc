@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "plait/graph/core_operators.h"
+#include "plait/graph/passes/forecast.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {
@@ -15,6 +16,10 @@ class Partitioner {
   absl::Status PlaceSources(const Program::Sources& sources, std::string_view kind) {
     for (int i = 0; i < Count(sources.vars); ++i) {
       VarNode& var = program_.vars[sources.vars[i]];
+      if (const auto fed = program_.fed_as.find(sources.vars[i]); fed != program_.fed_as.end()) {
+        var.distribution = fed->second;
+        continue;
+      }
       ABSL_ASSIGN_OR_RETURN(
           var.distribution,
           Within(absl::StrCat(var.name, " (", kind, ")"),
@@ -29,7 +34,7 @@ class Partitioner {
     if (!placed.ok()) return Within(program_.Label(node), placed.status());
     for (int i = 0; i < Count(node.inputs); ++i) {
       if (node.op->UseOf(i) != Operator::Use::kLike) {
-        node.inputs[i] = LyingAs(placed->inputs[i], node.inputs[i], node);
+        node.inputs[i] = LyingAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
       }
     }
     for (int i = 0; i < Count(node.outputs); ++i) {
@@ -39,9 +44,16 @@ class Partitioner {
     return absl::OkStatus();
   }
 
+  void PlaceUpdates() {
+    for (Program::Update& update : program_.updates) {
+      const VarNode param = program_.vars[program_.params.vars[update.param]];
+      update.var = LyingAs(param.distribution, update.var, [&] { return param.name + " (update)"; });
+    }
+  }
+
  private:
   // A var with the value of `var`. A new one is made from whichever copy is cheapest to move.
-  VarId LyingAs(const Distribution& wanted, VarId var, const Node& reader) {
+  VarId LyingAs(const Distribution& wanted, VarId var, absl::FunctionRef<std::string()> reader) {
     const auto lies = [&](VarId id) -> const Distribution& {
       return program_.vars[id].distribution;
     };
@@ -61,7 +73,7 @@ class Partitioner {
          .inputs = {source},
          .outputs = {copy},
          .purpose = std::make_shared<const std::string>(
-             absl::StrCat("moving ", program_.NameOf(var), " for ", program_.Label(reader)))});
+             absl::StrCat("moving ", program_.NameOf(var), " for ", reader()))});
     return copy;
   }
 
@@ -77,9 +89,15 @@ absl::StatusOr<Program> Partition(Program program, const Mesh& mesh) {
   Partitioner partitioner(program, mesh);
   ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.inputs, "input"));
   ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.params, "param"));
-  for (Node& node : std::exchange(program.nodes, {})) {
+  Forecast forecast(program, mesh);
+  std::vector<Node> unplaced = std::exchange(program.nodes, {});
+  program.nodes.reserve(unplaced.size());
+  for (Node& node : unplaced) {
+    const int first_new = Count(program.nodes);
     ABSL_RETURN_IF_ERROR(partitioner.Place(std::move(node)));
+    ABSL_RETURN_IF_ERROR(forecast.Add(std::span(program.nodes).subspan(first_new)));
   }
+  if (program.applies_updates) partitioner.PlaceUpdates();
   return program;
 }
 

@@ -19,6 +19,9 @@ struct Optimisations {
 // The mistakes that show before any dim has a size.
 absl::Status CheckDeclarations(const Program& program);
 
+// Replaces each optimiser by its gradients, state and updates. It comes once placements are final.
+absl::StatusOr<Program> Unfold(Program program);
+
 // Replaces named dims by their sizes and gives every var its type.
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
 
@@ -32,6 +35,9 @@ absl::StatusOr<Program> ExpandGradients(Program program);
 
 // Drops the nodes that repeat another or that no output depends on.
 Program Simplify(Program program);
+
+// Has the backward nodes read fresh copies of the values inside each recomputed span.
+Program Recompute(Program program);
 
 // Gives every var its distribution, and adds a `reshard` wherever a node needs another.
 absl::StatusOr<Program> Partition(Program program, const Mesh& mesh);
@@ -49,6 +55,8 @@ struct Ports {
   std::vector<Port> inputs;
   std::vector<Port> params;
   std::vector<Port> outputs;
+  // For each of the program's. Of the positions that share a param's piece, one has a slot.
+  std::vector<Port> updates;
   std::vector<Memory> derived;  // For each of the plan's, once a session has made them.
 };
 

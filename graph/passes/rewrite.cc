@@ -11,6 +11,13 @@ namespace {
 
 const Grad* AsGrad(const Node& node) { return dynamic_cast<const Grad*>(node.op.get()); }
 
+std::vector<Var> InputsOf(Program& program, const Node& node) {
+  std::vector<Var> inputs;
+  inputs.reserve(node.inputs.size());
+  for (const VarId input : node.inputs) inputs.emplace_back(&program, input);
+  return inputs;
+}
+
 // Fused operators have no second derivatives, but their spelled-out forms do.
 bool DifferentiatesTwice(const Program& program) {
   std::vector<bool> from_gradient(program.vars.size());
@@ -60,7 +67,7 @@ absl::StatusOr<Program> Rewrite(Program program, const Rule& rule) {
     }
     if (differentiated[output]) makers[replacement[output]] = kNone;
   }
-  for (Program::Output& output : program.outputs) output.var = replacement[output.var];
+  program.Redirect(replacement);
   ABSL_RETURN_IF_ERROR(program.status);
   return program;
 }
@@ -76,13 +83,23 @@ absl::StatusOr<Program> Recognise(Program program) {
 }
 
 absl::StatusOr<Program> Compose(Program program) {
-  return Rewrite(std::move(program),
-                 [](Program& within, const Node& node, const Match& /*output*/) {
-                   std::vector<Var> inputs;
-                   inputs.reserve(node.inputs.size());
-                   for (const VarId input : node.inputs) inputs.emplace_back(&within, input);
-                   return node.op->Compose(inputs);
-                 });
+  return Rewrite(std::move(program), [](Program& within, const Node& node, const Match& /*output*/) {
+    return node.op->Compose(InputsOf(within, node));
+  });
+}
+
+absl::StatusOr<Program> Unfold(Program program) {
+  const auto has_state = [](const Node& node) { return node.op->HasState(); };
+  if (std::ranges::none_of(program.nodes, has_state)) return program;
+  const auto unfold = [](Program& within, const Node& node, const Match& /*output*/) {
+    const absl::StatusOr<Var> unfolded = node.op->Unfold(InputsOf(within, node));
+    if (!unfolded.ok()) within.status.Update(Within(within.Label(node), unfolded.status()));
+    return unfolded.value_or(Var());
+  };
+  ABSL_ASSIGN_OR_RETURN(program, Rewrite(std::move(program), unfold));
+  std::erase_if(program.nodes, has_state);
+  ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
+  return program;
 }
 
 }  // namespace plait::internal

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "plait/graph/operator.h"
@@ -12,7 +13,9 @@ namespace {
 // Twice a comp node's fair share of the threads, so that those whose comp nodes are idle or ahead
 // can help it. No more, since each member of a team needs scratch memory.
 int TeamSize(int threads, const Topology& topology) {
-  const int64_t comp_nodes = std::max<int64_t>(std::ranges::count(topology.devices, Device()), 1);
+  const auto first = topology.devices.begin();
+  const int64_t comp_nodes = std::max<int64_t>(
+      std::count(first + topology.FirstOf(topology.rank), first + topology.FirstOf(topology.rank + 1), Device()), 1);
   return std::min(threads, 2 * static_cast<int>(CeilDiv(threads, comp_nodes)));
 }
 
@@ -21,6 +24,7 @@ class Scheduler {
   Scheduler(const Program& program, const Mesh& mesh, const Topology& topology, int threads)
       : program_(program),
         mesh_(mesh),
+        devices_(topology.devices),
         plan_(topology, TeamSize(threads, topology)),
         values_(program.vars.size()),
         reads_left_(program.vars.size()) {}
@@ -44,6 +48,9 @@ class Scheduler {
           Within(name + " (output)", AttachOutput(plan_, mesh_, attachment, values_[var])));
       ports.outputs.push_back(PortOf(name, held, attachment));
     }
+    for (const Program::Update& update : program_.updates) {
+      if (program_.applies_updates) ports.updates.push_back(Store(update));
+    }
     ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish(optimisations.fuse));
     return Scheduled{std::move(plan), std::move(ports)};
   }
@@ -60,7 +67,7 @@ class Scheduler {
   }
 
   void CountReads() {
-    for (const Program::Output& output : program_.outputs) ++reads_left_[output.var];
+    for (const VarId var : program_.Results()) ++reads_left_[var];
     for (const Node& node : std::views::reverse(program_.nodes)) {
       if (!Needed(node)) continue;
       for (const int i : ReadInputs(node)) ++reads_left_[node.inputs[i]];
@@ -87,13 +94,33 @@ class Scheduler {
     return ports;
   }
 
+  Port Store(const Program::Update& update) {
+    const std::string& name = program_.params.declared[update.param].name;
+    plan_.Label(name + " (update)");
+    Pieces value = values_[update.var];
+    const MeshAxes sharded = value.distribution.sharded();
+    std::set<std::pair<Device, int>> stored;
+    for (int position = 0; Operand& piece : value.at) {
+      const bool first = piece.buffer != kNone && plan_.IsLocal(position) &&
+                         stored.emplace(devices_[position], mesh_.RankIn(sharded, position)).second;
+      piece = first ? plan_.Expose(piece) : Operand();
+      ++position;
+    }
+    return PortOf(name, value, {});
+  }
+
   void MarkWeights() {
+    std::set<VarId> changing;
+    for (const Program::Update& update : program_.updates) {
+      changing.insert(program_.params.vars[update.param]);
+    }
     int first_id = 0;
     for (const VarId var : program_.params.vars) {
+      if (changing.contains(var)) continue;
       const Pieces& param = values_[var];
       const MeshAxes sharded = param.distribution.sharded();
       for (int position = 0; position < mesh_.size(); ++position) {
-        if (param.at[position].buffer == kNone || plan_.OnGpu(position)) continue;
+        if (param.at[position].buffer == kNone || plan_.OnGpu(position) || !plan_.IsLocal(position)) continue;
         plan_.MarkWeight(param.at[position], first_id + mesh_.RankIn(sharded, position));
       }
       first_id += mesh_.SizeOf(sharded);
@@ -125,6 +152,7 @@ class Scheduler {
 
   const Program& program_;
   const Mesh& mesh_;
+  const std::vector<Device>& devices_;
   PlanBuilder plan_;
   std::vector<Pieces> values_;   // By var.
   std::vector<int> reads_left_;  // By var.

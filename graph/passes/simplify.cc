@@ -14,7 +14,7 @@ namespace {
 
 void DropDead(Program& program) {
   std::vector<bool> live(program.vars.size());
-  for (const Program::Output& output : program.outputs) live[output.var] = true;
+  for (const VarId var : program.Results()) live[var] = true;
   const auto dead = [&](const Node& node) {
     return std::ranges::none_of(node.outputs, [&](VarId var) { return live[var]; });
   };
@@ -29,7 +29,10 @@ void MergeRepeated(Program& program) {
   std::vector<VarId> replacement(program.vars.size());
   std::iota(replacement.begin(), replacement.end(), 0);
   std::unordered_map<std::string, int> seen;
-  for (Node& node : std::exchange(program.nodes, {})) {
+  std::vector<Node> nodes = std::exchange(program.nodes, {});
+  seen.reserve(nodes.size());
+  program.nodes.reserve(nodes.size());
+  for (Node& node : nodes) {
     for (VarId& input : node.inputs) input = replacement[input];
     // The type tells apart empty literals, whose text does not give their shape.
     std::string key =
@@ -44,7 +47,7 @@ void MergeRepeated(Program& program) {
       replacement[node.outputs[i]] = program.nodes[first->second].outputs[i];
     }
   }
-  for (Program::Output& output : program.outputs) output.var = replacement[output.var];
+  program.Redirect(replacement);
 }
 
 }  // namespace

@@ -64,6 +64,16 @@ absl::Status CheckDeclarations(const Program& program) {
       return BadInput("output \"", output.name, "\" is listed twice");
     }
   }
+  std::set<int> updated;
+  for (const Program::Update& update : program.updates) {
+    if (updated.insert(update.param).second) continue;
+    return BadInput(program.params.declared[update.param].name, " (param): it is updated twice");
+  }
+  for (const Program::Span& span : program.recomputed) {
+    if (span.from.empty() || span.to.empty() || std::ranges::max(span.to) <= std::ranges::min(span.from)) {
+      return BadInput("recompute: a span needs a var in \"from\", and a later one in \"to\"");
+    }
+  }
   return Within("dims", CheckDimNames(program, program.max_sizes));
 }
 
@@ -86,6 +96,14 @@ absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
       return Within(program.Label(node), bound);
     }
     ABSL_RETURN_IF_ERROR(program.Infer(node));
+  }
+  for (const auto& [param, var] : program.updates) {
+    const VarNode& old = program.vars[program.params.vars[param]];
+    const VarNode& next = program.vars[var];
+    if (old.dtype == next.dtype && old.shape == next.shape) continue;
+    return BadInput(old.name, " (param): it is ", old.dtype, ToString(old.shape),
+                    ", but its update ", program.NameOf(var), " is ", next.dtype,
+                    ToString(next.shape));
   }
   program.specialised = true;
   return program;

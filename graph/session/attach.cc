@@ -36,7 +36,7 @@ absl::StatusOr<Attachment> AttachmentOf(const TensorRef& ref, const Topology& to
                                         bool written) {
   using Kind = Attachment::Kind;
   const std::vector<Tensor>& tensors = ref.tensors();
-  if (tensors.empty()) {
+  if (tensors.empty() && !ref.partial()) {
     return written ? absl::StatusOr<Attachment>(Attachment()) : BadInput("it is not fed");
   }
   for (const Tensor& tensor : tensors) {
@@ -47,18 +47,25 @@ absl::StatusOr<Attachment> AttachmentOf(const TensorRef& ref, const Topology& to
   }
 
   if (ref.device().empty()) {
-    if (Count(tensors) != topology.size()) {
-      return BadInput("it has ", tensors.size(), " pieces, but the mesh has ", topology.size(),
-                      " positions");
+    const bool own = ref.partial().has_value();
+    const int first = own ? topology.FirstOf(topology.rank) : 0;
+    const int count = own ? topology.FirstOf(topology.rank + 1) - first : topology.size();
+    if (Count(tensors) != count) {
+      return BadInput("it has ", tensors.size(), " pieces, but ", own ? "this process" : "the mesh",
+                      " has ", count, " positions");
     }
-    Attachment pieces{Kind::kPieces, ref.shape()};
-    for (int i = 0; i < topology.size(); ++i) {
-      pieces.views.push_back(ViewOn(topology.devices[i], tensors[i]));
+    Attachment pieces{Kind::kPieces, {}, std::vector<Layout>(topology.size()), first};
+    if (!own) pieces.whole = ref.shape();
+    for (int i = 0; i < count; ++i) {
+      pieces.views[first + i] = ViewOn(topology.devices[first + i], tensors[i]);
     }
     return pieces;
   }
   ABSL_ASSIGN_OR_RETURN(const Device device, Device::Parse(ref.device()));
   if (!device.is_gpu()) return Attachment{Kind::kOnHost};
+  if (topology.processes > 1) {
+    return BadInput("a mesh that spans processes takes a GPU's memory only as pieces");
+  }
   const auto holder = std::ranges::find(topology.devices, device);
   if (holder == topology.devices.end()) {
     return BadInput("it is on ", ref.device(), ", which the session does not use");
@@ -70,7 +77,7 @@ absl::StatusOr<Attachment> AttachmentOf(const TensorRef& ref, const Topology& to
 }
 
 std::byte* SlotAddress(const TensorRef& ref, const Attachment& attachment, int position) {
-  const Tensor& tensor = ref.tensors()[attachment.kind == Attachment::Kind::kPieces ? position : 0];
+  const Tensor& tensor = ref.tensors()[position - attachment.position];
   return tensor.data() - attachment.views[position].offset * SizeOf(tensor.dtype());
 }
 

@@ -2,15 +2,20 @@
 
 #include <algorithm>
 
+#include <absl/strings/str_join.h>
+
 #include "plait/graph/dims.h"
 #include "plait/graph/session/attach.h"
+#include "plait/graph/session/facts.h"
+#include "plait/graph/session/own_pieces.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal {
 namespace {
 
 absl::StatusOr<Variant> VariantFor(const Engine& engine, const TensorRefs& inputs,
-                                   const TensorRefs* outputs, DimSizes dims) {
+                                   const TensorRefs* outputs, DimSizes dims,
+ const std::map<std::string, Distribution>& measured) {
   const Program& program = engine.program();
   const Topology& topology = engine.target().topology;
   Variant variant;
@@ -20,8 +25,9 @@ absl::StatusOr<Variant> VariantFor(const Engine& engine, const TensorRefs& input
     const TensorRef& ref = given == inputs.end() ? TensorRef() : given->second;
     ABSL_ASSIGN_OR_RETURN(Attachment attachment,
                           Within(input.name + " (input)", AttachmentOf(ref, topology, false)));
+    if (measured.contains(input.name)) attachment.lies = measured.at(input.name);
+    shapes[input.name] = attachment.lies ? attachment.lies->shape() : ref.shape();
     if (attachment.in_plan()) variant.attachments.inputs[input.name] = std::move(attachment);
-    shapes[input.name] = ref.shape();
   }
   ABSL_ASSIGN_OR_RETURN(dims, engine.WithFixedDims(std::move(dims)));
   ABSL_ASSIGN_OR_RETURN(variant.sizes, InferDims(program, shapes, std::move(dims)));
@@ -62,8 +68,29 @@ Binding::~Binding() {
 }
 
 absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
-                           const DimSizes& dims) {
-  ABSL_ASSIGN_OR_RETURN(variant_, VariantFor(*engine_, inputs, outputs, dims));
+                           const DimSizes& dims, Updates updates) {
+  updates_ = engine_->program().updates.empty() ? Updates::kLeftOut : updates;
+  const auto turn = engine_->TakeTurn();
+  ABSL_ASSIGN_OR_RETURN(const auto measured, MeasureOwnPieces(*engine_, inputs));
+  return Agree(Guarded([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(variant_, VariantFor(*engine_, inputs, outputs, dims, measured));
+    variant_.updates = updates_ != Updates::kLeftOut;
+    return BindHere(inputs, outputs);
+  }));
+}
+
+absl::Status Binding::Agree(const absl::Status& status) {
+  ProcessGroup* group = engine_->comp_nodes().group.get();
+  if (group == nullptr) return status;
+  ProcessGroup::Facts facts;
+  if (status.ok()) facts = FactsOf(engine_->number(), variant_, *compiled_);
+  ABSL_RETURN_IF_ERROR(group->Agree(Topic::kBinding, status, facts));
+  group->agreed_run = identity_ =
+      std::hash<std::string>()(absl::StrJoin(facts, "\n", absl::PairFormatter(" ")));
+  return absl::OkStatus();
+}
+
+absl::Status Binding::BindHere(const TensorRefs& inputs, const TensorRefs* outputs) {
   ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(variant_));
   input_refs_ = inputs;
   if (outputs != nullptr) output_refs_ = *outputs;
@@ -87,7 +114,8 @@ absl::Status Binding::BindPorts() {
   for (const Port& port : ports.inputs) {
     ABSL_RETURN_IF_ERROR(Within(port.name + " (input)", BindInput(port)));
   }
-  for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], engine_->params()[i]);
+  const ParamStore::Reading reading(engine_->params());
+  for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], reading.params()[i]);
   for (int i = 0; const Plan::Derived& derived : compiled_->executable->plan().derived) {
     context_->Bind(derived.slot, ports.derived[i++].get());
   }
@@ -107,7 +135,7 @@ absl::Status Binding::BindInput(const Port& port) {
   Errands* again = variant_.attachments.outputs ? &before_ : nullptr;
   if (again != nullptr) ABSL_RETURN_IF_ERROR(CheckWhole(port, whole));
   ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
-                        Scatter(whole, port.dtype, port.distribution, engine_->mesh(), again));
+                        Scatter(whole, port.dtype, port.distribution, engine_->mesh(), engine_->target().topology, again));
   ABSL_ASSIGN_OR_RETURN(inputs_.emplace_back(),
                         Deliver(pieces, engine_->comp_nodes(),
                                 std::bind_front(&RunContext::Hold, context_.get()), again));
@@ -150,30 +178,67 @@ void Binding::BindSlots(const Port& port, const DevicePieces& pieces) {
 
 void Binding::BindAttached(const Port& port, const TensorRef& ref, const Attachment& attachment) {
   for (int position = 0; position < Count(port.slots); ++position) {
-    if (port.slots[position] != kNone) {
+    if (port.slots[position] != kNone && engine_->target().topology.IsLocal(position)) {
       context_->Bind(port.slots[position], SlotAddress(ref, attachment, position));
     }
   }
 }
 
 Errands Binding::Fetching(const Port& port, const OutputBuffers& buffers) const {
-  const CompNodes& comp_nodes = engine_->comp_nodes();
-  Errands errands;
-  for (int position = 0; position < Count(port.slots); ++position) {
-    const Device device = comp_nodes.topology.devices[position];
-    if (!device.is_gpu() || !OutputBuffers::Reads(port, engine_->mesh(), position)) continue;
-    errands.Download(*comp_nodes.gpus, device, context_->AddressOf(port.slots[position]),
-                     buffers.pieces()[position]);
+  std::vector<std::byte*> addresses;
+  for (const int slot : port.slots) {
+    addresses.push_back(slot == kNone ? nullptr : context_->AddressOf(slot));
   }
-  errands.Append(buffers.Assembling(port, engine_->mesh()));
-  return errands;
+  return buffers.Fetching(port, engine_->mesh(), engine_->comp_nodes(), addresses);
 }
 
 absl::Status Binding::RunNow(const RunOptions& options, Outcome::Clock::time_point start) {
-  absl::Status status = before_.Run();
-  if (status.ok()) status = context_->Run(options, start);
+  const auto turn = engine_->TakeTurn();
+  const ProcessGroup* group = engine_->comp_nodes().group.get();
+  if (group != nullptr && group->agreed_run != identity_) {
+    ABSL_RETURN_IF_ERROR(result_.emplace(Agree(absl::OkStatus())));
+  }
+  if (!engine_->program().updates.empty()) {
+    return result_.emplace(RunOnCurrentParams(options, start, before_.Run()));
+  }
+  absl::Status status = context_->Run(options, start, before_.Run());
   if (status.ok()) status = after_.Run();
   return result_.emplace(std::move(status));
+}
+
+absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
+                                         Outcome::Clock::time_point start, absl::Status readiness) {
+  const std::vector<Program::Update>& updates = engine_->program().updates;
+  const Ports& ports = compiled_->ports;
+  const auto allocate = [&](ParamStore::Params params) -> absl::StatusOr<ParamStore::Params> {
+    for (int i = 0; i < Count(updates); ++i) {
+      ABSL_ASSIGN_OR_RETURN(params[updates[i].param],
+                            AllocatePieces(ports.updates[i], engine_->mesh(), engine_->comp_nodes()));
+    }
+    return params;
+  };
+  ParamStore::Step step(engine_->params());
+  if (variant_.updates) readiness.Update(step.Begin(options, start, allocate));
+  {
+    const ParamStore::Reading reading(engine_->params());
+    for (int i = 0; i < Count(updates) && readiness.ok(); ++i) {
+      BindSlots(ports.params[updates[i].param], reading.params()[updates[i].param]);
+      if (variant_.updates) BindSlots(ports.updates[i], step.next()[updates[i].param]);
+    }
+    const absl::Status status = context_->Run(options, start, readiness);
+    if (stranded() && variant_.updates && readiness.ok()) {
+      engine_->comp_nodes().group->KeepForEver(std::make_shared<ParamStore::Params>(step.next()));
+    }
+    ABSL_RETURN_IF_ERROR(status);
+  }
+  ABSL_RETURN_IF_ERROR(after_.Run());
+  if (updates_ == Updates::kApplied) step.Commit();
+  return absl::OkStatus();
+}
+
+bool Binding::stranded() const {
+  const ProcessGroup* group = engine_->comp_nodes().group.get();
+  return group != nullptr && group->abandoned_messages();
 }
 
 absl::Status Binding::Run(const RunOptions& options) {
@@ -206,6 +271,9 @@ absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
         "a run on the caller's streams can have no comp node, and none of the caller's memory, on "
         "the host");
   }
+  if (topology.processes > 1 || !engine_->program().updates.empty()) {
+    return BadInput("a run on the caller's streams cannot span processes, or be of a graph with updates");
+  }
   if (streams.empty()) return BadInput("no stream is given");
   for (const GpuStream& stream : streams) {
     if (std::ranges::count(topology.devices, Device{stream.gpu}) == 0) {
@@ -213,7 +281,7 @@ absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
     }
   }
   if (state_ == State::kStarted) ABSL_RETURN_IF_ERROR(MakeIdle({}));
-  result_ = context_->Run({}, {}, streams);
+  result_ = context_->Run({}, {}, {}, streams);
   state_ = result_->ok() ? State::kEnqueued : State::kIdle;
   return *result_;
 }
@@ -235,29 +303,45 @@ absl::Status Binding::Wait(const RunOptions& options) {
   return result_.value_or(absl::OkStatus());
 }
 
-absl::StatusOr<Tensor> Binding::Fetch(const Port& port, const OutputBuffers& buffers) const {
+absl::StatusOr<const Port*> Binding::Finished(std::string_view name) const {
   if (state_ != State::kIdle || !result_ || !result_->ok()) {
     return absl::FailedPreconditionError("there are no outputs until a run has succeeded");
   }
-  ABSL_RETURN_IF_ERROR(Fetching(port, buffers).Run());
-  return buffers.whole();
+  std::vector<std::string_view> names;
+  for (const auto& [port, buffers] : allocated_) {
+    if (names.emplace_back(port->name) == name) return port;
+  }
+  return UnknownName("allocated output", name, names);
+}
+
+absl::StatusOr<Tensor> Binding::Output(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(const Port* port, Finished(name));
+  const auto turn = engine_->TakeTurn();
+  ABSL_RETURN_IF_ERROR(Fetching(*port, allocated_.at(port)).Run());
+  return allocated_.at(port).whole();
 }
 
 absl::StatusOr<TensorMap> Binding::Outputs() const {
   TensorMap wholes;
   for (const auto& [port, buffers] : allocated_) {
-    ABSL_ASSIGN_OR_RETURN(wholes[port->name], Fetch(*port, buffers));
+    ABSL_ASSIGN_OR_RETURN(wholes[port->name], Output(port->name));
   }
   return wholes;
 }
 
-absl::StatusOr<Tensor> Binding::Output(std::string_view name) const {
-  std::vector<std::string_view> names;
-  for (const auto& [port, buffers] : allocated_) {
-    if (port->name == name) return Fetch(*port, buffers);
-    names.push_back(port->name);
+absl::StatusOr<std::vector<Tensor>> Binding::OwnPieces(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(const Port* port, Finished(name));
+  const auto& [topology, gpus, group] = engine_->comp_nodes();
+  std::vector<Tensor> pieces;
+  for (int position = 0; position < topology.size(); ++position) {
+    if (!topology.IsLocal(position)) continue;
+    const Tensor& piece = pieces.emplace_back(allocated_.at(port).pieces()[position]);
+    if (!topology.OnGpu(position) || piece.size() == 0) continue;
+    ABSL_RETURN_IF_ERROR(gpus->Download(topology.devices[position],
+                                        context_->AddressOf(port->slots[position]), piece.data(),
+                                        piece.layout().bytes()));
   }
-  return UnknownName("allocated output", name, names);
+  return pieces;
 }
 
 }  // namespace plait::internal

@@ -15,6 +15,8 @@ namespace plait::internal {
 // See BoundRun, which is a handle to this.
 class Binding final : ThreadPool::Job {
  public:
+  enum class Updates : uint8_t { kLeftOut, kDiscarded, kApplied };
+
   explicit Binding(std::shared_ptr<Engine> engine)
       : engine_(std::move(engine)), context_(engine_->contexts().Take()) {}
   ~Binding();
@@ -23,7 +25,8 @@ class Binding final : ThreadPool::Job {
 
   // With no `outputs`, it computes them all, and inputs are converted and read now, not at each
   // run.
-  absl::Status Bind(const TensorRefs& inputs, const TensorRefs* outputs, const DimSizes& dims);
+  absl::Status Bind(const TensorRefs& inputs, const TensorRefs* outputs, const DimSizes& dims,
+                    Updates updates);
 
   absl::Status Run(const RunOptions& options);
   absl::Status Start(RunOptions options, std::function<void(const absl::Status&)> on_done);
@@ -32,10 +35,15 @@ class Binding final : ThreadPool::Job {
 
   absl::StatusOr<TensorMap> Outputs() const;
   absl::StatusOr<Tensor> Output(std::string_view name) const;
+  absl::StatusOr<std::vector<Tensor>> OwnPieces(std::string_view name) const;
+
+  // Whether messages that were given up may still use its memory.
+  bool stranded() const;
 
  private:
   enum class State : uint8_t { kIdle, kStarted, kEnqueued };
 
+  absl::Status BindHere(const TensorRefs& inputs, const TensorRefs* outputs);
   absl::Status BindPorts();
   absl::Status BindInput(const Port& port);
   absl::Status BindOutput(const Port& port);
@@ -43,18 +51,23 @@ class Binding final : ThreadPool::Job {
   void BindAttached(const Port& port, const TensorRef& ref, const Attachment& attachment);
   Errands Fetching(const Port& port, const OutputBuffers& buffers) const;
 
-  absl::StatusOr<Tensor> Fetch(const Port& port, const OutputBuffers& buffers) const;
+  absl::StatusOr<const Port*> Finished(std::string_view name) const;
 
   // Ends what was started or queued. Only the latter's failure is returned, since nobody else hears
   // it.
   absl::Status MakeIdle(const RunOptions& options);
   absl::Status RunNow(const RunOptions& options, Outcome::Clock::time_point start);
+  absl::Status RunOnCurrentParams(const RunOptions& options, Outcome::Clock::time_point start,
+                                  absl::Status readiness);
+  absl::Status Agree(const absl::Status& status);
   void Work() noexcept override;
 
   std::shared_ptr<Engine> engine_;
   std::unique_ptr<RunContext> context_;
   Variant variant_;
   std::shared_ptr<const Compiled> compiled_;
+  Updates updates_ = Updates::kLeftOut;
+  size_t identity_ = 0;  // It is the same in processes that have bound the same run.
   TensorRefs input_refs_;
   TensorRefs output_refs_;
 

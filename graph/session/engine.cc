@@ -1,6 +1,6 @@
 #include "plait/graph/session/engine.h"
 
-#include <unistd.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
@@ -9,7 +9,9 @@
 
 #include <absl/strings/str_join.h>
 
+#include "plait/comm/nccl.h"
 #include "plait/graph/dims.h"
+#include "plait/graph/session/facts.h"
 #include "plait/graph/session/weights.h"
 #include "plait/runtime/status.h"
 
@@ -19,10 +21,19 @@ namespace {
 int64_t CacheBytes(const SessionOptions& options, const Topology& topology) {
   if (options.cache_bytes) return *options.cache_bytes;
   int64_t least = options.max_memory > 0 ? options.max_memory : std::numeric_limits<int64_t>::max();
-  for (const Device& device : topology.devices) {
-    least = std::min(least, Describe(device)->memory_bytes);
+  for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
+    if (!topology.IsLocal(comp_node)) continue;
+    least = std::min(least, Describe(topology.devices[comp_node])->memory_bytes);
   }
   return least / 2;
+}
+
+// How many forks lie between this process and the one that first asked. Unlike the process id,
+// it costs a run no system call.
+int Forks() {
+  static int forks = 0;
+  [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
 }
 
 // Plans are small beside arenas.
@@ -32,32 +43,64 @@ int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
                                                        const SessionOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(Target target, Target::For(program, options));
-  ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options));
+  absl::StatusOr<Target> target = Target::For(program, options);
+  absl::StatusOr<Program> unfolded =
+      target.ok() ? Guarded([&] { return Unfold(program); }) : target.status();
+  if (!options.processes || options.processes->size() == 1) {
+    ABSL_RETURN_IF_ERROR(unfolded.status());
+    return Start(*std::move(unfolded), *std::move(target), options, "");
+  }
+
+  ProcessGroup& group = *options.processes->group();
+  const auto turn = group.TakeTurn();
+  ABSL_RETURN_IF_ERROR(
+      group.Agree(Topic::kCompiling, unfolded.status(),
+                  unfolded.ok() ? FactsOf(*unfolded, *target) : ProcessGroup::Facts()));
+  std::vector<std::string> invitations(1);
+  if constexpr (kBuiltWithCuda) {
+    if (target->topology.has_transport) {
+      ABSL_ASSIGN_OR_RETURN(invitations, group.Gather(Topic::kCompiling, NcclInvitation(group.rank())));
+    }
+  }
+  absl::StatusOr<std::shared_ptr<Engine>> engine = Guarded(
+      [&] { return Start(*std::move(unfolded), *std::move(target), options, invitations[0]); });
+  ABSL_RETURN_IF_ERROR(group.Agree(Topic::kLoading, engine.status()));
+  (*engine)->number_ = ++group.sessions;
+  return engine;
+}
+
+absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program unfolded, Target target,
+                                                      const SessionOptions& options,
+                                                      const std::string& invitation) {
+  ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options, invitation));
   target.topology = comp_nodes.topology;
   std::shared_ptr<Engine> engine(
-      new Engine(program, options, std::move(target), std::move(comp_nodes)),
+      new Engine(std::move(unfolded), options, std::move(target), std::move(comp_nodes)),
       [](const Engine* ended) {
         if (!ended->inherited()) delete ended;
       });
+  const Program& program = engine->program_;
+  const Variant fixed{.sizes = options.dims, .updates = !program.updates.empty()};
   // Planning finds mistakes sooner than the params can be read.
   std::optional<Scheduled> first;
   if (DimNames(program).size() == options.dims.size()) {
-    ABSL_ASSIGN_OR_RETURN(first, engine->PlanFor({options.dims}));
+    ABSL_ASSIGN_OR_RETURN(first, engine->PlanFor(fixed));
   }
   ABSL_ASSIGN_OR_RETURN(const Footprint params, FootprintOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
-  ABSL_ASSIGN_OR_RETURN(engine->params_,
+  ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
                         LoadParams(program, engine->mesh(), engine->comp_nodes_, options));
+  engine->params_.Load(std::move(loaded));
   engine->Log(LogLevel::kInfo, absl::StrCat("loaded ", FormatBytes(Total(params)), " of params"));
-  if (first) ABSL_RETURN_IF_ERROR(engine->Load({options.dims}, *std::move(first)).status());
+  if (first) ABSL_RETURN_IF_ERROR(engine->Load(fixed, *std::move(first)).status());
   return engine;
 }
 
 Engine::Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes)
-    : process_(getpid()),
+    : forks_(Forks()),
       program_(std::move(program)),
       fixed_dims_(options.dims),
+      checkpoint_(options.checkpoint),
       target_(std::move(target)),
       comp_nodes_(std::move(comp_nodes)),
       max_memory_(options.max_memory),
@@ -67,7 +110,12 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
       plans_(ShareForPlans(cache_bytes_)),
       contexts_(comp_nodes_, threads_, cache_bytes_ - ShareForPlans(cache_bytes_)) {}
 
-bool Engine::inherited() const { return getpid() != process_; }
+bool Engine::inherited() const { return Forks() != forks_; }
+
+std::unique_lock<std::recursive_mutex> Engine::TakeTurn() const {
+  return comp_nodes_.group == nullptr ? std::unique_lock<std::recursive_mutex>()
+                                      : comp_nodes_.group->TakeTurn();
+}
 
 absl::Status Engine::CheckProcess() const {
   if (!inherited()) return absl::OkStatus();
@@ -86,6 +134,7 @@ absl::StatusOr<DimSizes> Engine::WithFixedDims(DimSizes dims) const {
 
 absl::Status Engine::CheckMemory(std::string_view what, const Footprint& needed) const {
   for (const auto& [device, bytes] : needed) {
+    if (bytes == 0) continue;  // It may be another process's.
     ABSL_ASSIGN_OR_RETURN(const DeviceInfo info, Describe(device));
     // The host holds the whole inputs and outputs even if it is not one of the session's devices.
     const bool bounded =
@@ -104,6 +153,13 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const Variant& variant) const {
   if (const auto& wanted = variant.attachments.outputs) {
     std::erase_if(program.outputs,
                   [&](const Program::Output& output) { return !wanted->contains(output.name); });
+  }
+  program.applies_updates = variant.updates;
+  for (const VarId input : program.inputs.vars) {
+    const auto fed = variant.attachments.inputs.find(program.vars[input].name);
+    if (fed != variant.attachments.inputs.end() && fed->second.lies) {
+      program.fed_as[input] = *fed->second.lies;
+    }
   }
   Optimisations optimisations = target_.optimisations;
   ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), variant.sizes, mesh(), optimisations));
@@ -131,7 +187,7 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const Variant& variant) const {
 
 absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const Variant& variant,
                                                              Scheduled scheduled) {
-  ABSL_RETURN_IF_ERROR(derived_.Supply(scheduled, params_, threads_));
+  ABSL_RETURN_IF_ERROR(derived_.Supply(scheduled, ParamStore::Reading(params_).params(), threads_));
   auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
   ABSL_ASSIGN_OR_RETURN(compiled->executable,
                         Executable::Create(std::move(scheduled.plan), comp_nodes_));

@@ -1,14 +1,14 @@
 // What all runs of a session share.
 #pragma once
 
-#include <sys/types.h>
-
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "plait/graph/session/context_pool.h"
 #include "plait/graph/session/derived.h"
 #include "plait/graph/session/footprint.h"
+#include "plait/graph/session/param_store.h"
 #include "plait/graph/session/plan_cache.h"
 #include "plait/graph/session/session.h"
 #include "plait/graph/session/target.h"
@@ -31,10 +31,16 @@ class Engine {
   const Target& target() const { return target_; }
   const Mesh& mesh() const { return target_.mesh; }
   const CompNodes& comp_nodes() const { return comp_nodes_; }
-  const std::vector<DevicePieces>& params() const { return params_; }
+  ParamStore& params() { return params_; }
   ThreadPool& threads() { return threads_; }
   const PlanCache& plans() const { return plans_; }
   ContextPool& contexts() { return contexts_; }
+
+  const std::string& checkpoint() const { return checkpoint_; }
+  int number() const { return number_; }
+
+  // With other processes, it holds off this one's other threads.
+  std::unique_lock<std::recursive_mutex> TakeTurn() const;
 
   // `dims` and those that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
@@ -49,19 +55,24 @@ class Engine {
  private:
   Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
 
+  static absl::StatusOr<std::shared_ptr<Engine>> Start(Program unfolded, Target target,
+                                                       const SessionOptions& options,
+                                                       const std::string& invitation);
   absl::StatusOr<Scheduled> PlanFor(const Variant& variant) const;
   absl::StatusOr<std::shared_ptr<const Compiled>> Load(const Variant& variant, Scheduled scheduled);
   absl::Status CheckMemory(std::string_view what, const Footprint& needed) const;
 
-  const pid_t process_;
+  const int forks_;
   const Program program_;
   const DimSizes fixed_dims_;
+  const std::string checkpoint_;
   const Target target_;
   const CompNodes comp_nodes_;
   const int64_t max_memory_;
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
-  std::vector<DevicePieces> params_;
+  int number_ = 0;  // Among the sessions of its processes.
+  ParamStore params_;
   DerivedWeights derived_;
   ThreadPool threads_;
   PlanCache plans_;

@@ -21,7 +21,7 @@ template <class Visit>
 void ForEachPiece(const Distribution& lies, const Mesh& mesh, const Topology& topology,
                   const Visit& visit) {
   for (int position = 0; position < mesh.size(); ++position) {
-    if (lies.Includes(position)) visit(topology.devices[position], lies.BoxAt(mesh, position));
+    if (lies.Includes(position) && topology.IsLocal(position)) visit(topology.devices[position], lies.BoxAt(mesh, position));
   }
 }
 
@@ -52,12 +52,14 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
     Grow(total[topology.devices[constant.comp_node]], constant.value.layout().bytes());
   }
   Grow(total[Device()], DerivedWeights::Bytes(plan));
-  for (const Port& port : ports.params) {
-    Grow(total, DistinctPieces(port.dtype, port.distribution, mesh, topology));
+  for (const std::vector<Port>* held : {&ports.params, &ports.updates}) {
+    for (const Port& port : *held) {
+      Grow(total, DistinctPieces(port.dtype, port.distribution, mesh, topology));
+    }
   }
   for (const Port& port : ports.inputs) {
     Footprint input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
-    input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
+    if (topology.processes == 1) input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
     Grow(total, input);
   }
   for (const Port& port : ports.outputs) {
@@ -92,6 +94,7 @@ std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled
     }
   };
   add(scheduled.ports.params, &Position::param_bytes);
+  add(scheduled.ports.updates, &Position::param_bytes);
   add(scheduled.ports.inputs, &Position::input_bytes);
   add(scheduled.ports.outputs, &Position::output_bytes);
   return positions;

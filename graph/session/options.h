@@ -9,6 +9,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "plait/comm/processes.h"
 #include "plait/graph/graph.h"
 #include "plait/runtime/device.h"
 
@@ -28,6 +29,10 @@ struct SessionOptions {
   // Supplies a param that has no value and is not in a weights file.
   std::function<absl::StatusOr<Tensor>(const Declaration&)> missing_param;
   CudaOptions cuda;
+  // A file that `Session::Save` wrote. Every param is taken from it, whatever the graph says.
+  std::string checkpoint;
+  // They share out the mesh's positions, in contiguous blocks.
+  std::optional<Processes> processes;
 
   // False runs each fused operator as its plain, spelled-out twin, and each kernel by itself.
   bool fuse = true;

@@ -14,6 +14,7 @@ namespace plait::internal {
 struct Variant {
   DimSizes sizes;
   Attachments attachments;
+  bool updates = false;
 
   bool operator==(const Variant&) const = default;
 };

@@ -69,6 +69,11 @@ void AppendDevice(std::string* text, const std::pair<const std::string, int64_t>
   absl::StrAppend(text, JsonString(device.first), ": ", device.second);
 }
 
+absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& target) {
+  return Schedule(program, target.mesh, target.Undivided().topology, target.threads, {},
+                  target.optimisations);
+}
+
 // A listing has a line for each item, so a name must not start another.
 void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &name); }
 
@@ -77,8 +82,7 @@ void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &
 absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, const DimSizes& sizes,
                                   Listings listings) {
   ABSL_ASSIGN_OR_RETURN(Program program, Prepare(graph, sizes, target.mesh, target.optimisations));
-  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, Schedule(program, target.mesh, target.topology,
-                                                      target.threads, {}, target.optimisations));
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, ScheduleWhole(program, target));
   Plan& plan = scheduled.plan;
 
   const Footprint footprint = FootprintOf(scheduled, target.mesh);
@@ -134,9 +138,8 @@ absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
                              const std::string& path) {
   return internal::Guarded([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
-    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh));
-    ABSL_ASSIGN_OR_RETURN(const auto scheduled,
-                          Schedule(program, target.mesh, target.topology, target.threads));
+    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh, target.optimisations));
+    ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));
     return internal::WriteFile(path, Picture(scheduled.plan));
   });
 }

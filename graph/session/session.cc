@@ -5,6 +5,7 @@
 
 #include "plait/graph/dims.h"
 #include "plait/graph/session/binding.h"
+#include "plait/graph/session/checkpoint.h"
 #include "plait/runtime/status.h"
 
 namespace plait {
@@ -21,7 +22,7 @@ auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
 }  // namespace
 
 void BoundRun::Release::operator()(internal::Binding* binding) const {
-  if (!binding->engine().inherited()) delete binding;
+  if (!binding->engine().inherited() && !binding->stranded()) delete binding;
 }
 
 absl::Status BoundRun::Run(const RunOptions& options) {
@@ -49,6 +50,10 @@ absl::StatusOr<Tensor> BoundRun::Output(std::string_view name) {
   return InThisProcess(binding_->engine(), [&] { return binding_->Output(name); });
 }
 
+absl::StatusOr<std::vector<Tensor>> BoundRun::OwnPieces(std::string_view name) {
+  return InThisProcess(binding_->engine(), [&] { return binding_->OwnPieces(name); });
+}
+
 const std::vector<Declaration>& Session::inputs() const {
   return engine_->program().inputs.declared;
 }
@@ -63,11 +68,12 @@ std::vector<std::string> Session::outputs() const {
 }
 
 absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                         const DimSizes& dims) const {
+                                         const DimSizes& dims, bool rehearsal) const {
+  using enum internal::Binding::Updates;
   return InThisProcess(*engine_, [&]() -> absl::StatusOr<BoundRun> {
     BoundRun run;
     run.binding_.reset(new internal::Binding(engine_));
-    ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims));
+    ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims, read_only_ ? kLeftOut : rehearsal ? kDiscarded : kApplied));
     return run;
   });
 }
@@ -90,7 +96,9 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, const RunOptions
 absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims) const {
   return internal::Guarded([&]() -> absl::StatusOr<PlanReport> {
     ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
-    return Report(engine_->program(), engine_->target(), sizes, Listings::kNone);
+    internal::Program program = engine_->program();
+    program.applies_updates = updates();
+    return Report(program, engine_->target(), sizes, Listings::kNone);
   });
 }
 
@@ -98,7 +106,7 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
   return InThisProcess(*engine_, [&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
     // Planning comes first, since it refuses sizes that would not fit.
-    ABSL_RETURN_IF_ERROR(engine_->CompileFor({sizes}).status());
+    ABSL_RETURN_IF_ERROR(engine_->CompileFor({.sizes = sizes, .updates = updates()}).status());
     TensorRefs zeros;
     for (const Declaration& input : inputs()) {
       ABSL_ASSIGN_OR_RETURN(const Shape shape, internal::ShapeOf(input.shape, sizes));
@@ -106,7 +114,7 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
       std::memset(tensor.data(), 0, tensor.layout().bytes());
       zeros[input.name] = tensor;
     }
-    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(zeros, nullptr, dims));
+    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(zeros, nullptr, dims, /*rehearsal=*/true));
     return run.Run();
   });
 }
@@ -114,6 +122,22 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
 CacheStats Session::cache_stats() const {
   if (engine_->inherited()) return {};
   return {engine_->plans().count(), engine_->plans().bytes() + engine_->contexts().idle_bytes()};
+}
+
+bool Session::updates() const { return !read_only_ && !engine_->program().updates.empty(); }
+
+Session Session::WithoutUpdates() const {
+  Session reader = *this;
+  reader.read_only_ = true;
+  return reader;
+}
+
+absl::StatusOr<TensorMap> Session::Params() const {
+  return InThisProcess(*engine_, [&] { return FetchParams(*engine_); });
+}
+
+absl::Status Session::Save(const std::string& path, const SaveOptions& options) const {
+  return InThisProcess(*engine_, [&] { return SaveParams(*engine_, path, options); });
 }
 
 absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options) {

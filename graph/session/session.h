@@ -12,6 +12,7 @@
 #include "plait/graph/session/options.h"
 #include "plait/graph/session/report.h"
 #include "plait/graph/session/tensor_ref.h"
+#include "plait/runtime/files/tensor_file.h"
 #include "plait/runtime/observer.h"
 
 namespace plait {
@@ -44,6 +45,8 @@ class BoundRun {
   // The last run's outputs that Plait allocated, whole. The next run overwrites them.
   absl::StatusOr<TensorMap> Outputs();
   absl::StatusOr<Tensor> Output(std::string_view name);
+  // Its piece at each of this process's positions, on the host. It asks nothing of other processes.
+  absl::StatusOr<std::vector<Tensor>> OwnPieces(std::string_view name);
 
  private:
   friend class Session;
@@ -61,6 +64,12 @@ class BoundRun {
 struct CacheStats {
   int plans;
   int64_t bytes;  // Of plans, and of memory that no run is using.
+};
+
+struct SaveOptions {
+  // Leaves out what the graph's weights file does not have, so that this one can take its place.
+  bool weights_only = false;
+  Metadata metadata;
 };
 
 // A graph that is ready to run: its weights loaded, and a plan cached for each recent set of
@@ -87,18 +96,32 @@ class Session {
   absl::StatusOr<PlanReport> Explain(const DimSizes& dims = {}) const;
 
   // Runs on zeros of these sizes, so that a `Run` with them finds its plan and its memory ready.
+  // It changes no param.
   absl::Status WarmUp(const DimSizes& dims = {}) const;
 
   CacheStats cache_stats() const;
+
+  // Whether its runs change params. Such runs take turns.
+  bool updates() const;
+  // A copy whose runs change no param. They wait for none that does, and see the params as they
+  // were before it or after it.
+  Session WithoutUpdates() const;
+
+  // A copy of every param, an optimiser's state included, under its key.
+  absl::StatusOr<TensorMap> Params() const;
+  // Saves those and the other tensors of the weights, complete or not at all. Of several processes,
+  // the first writes.
+  absl::Status Save(const std::string& path, const SaveOptions& options = {}) const;
 
  private:
   friend absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options);
   explicit Session(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
 
   absl::StatusOr<BoundRun> NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                  const DimSizes& dims) const;
+                                  const DimSizes& dims, bool rehearsal = false) const;
 
   std::shared_ptr<internal::Engine> engine_;
+  bool read_only_ = false;
 };
 
 // The session does not refer to the graph afterwards. Mistakes that depend on the size of a named

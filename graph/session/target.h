@@ -11,6 +11,9 @@ namespace plait::internal {
 struct Target {
   static absl::StatusOr<Target> For(const Program& program, const SessionOptions& options);
 
+  // The same, with every comp node in this process.
+  Target Undivided() const;
+
   Mesh mesh;
   Topology topology;
   int threads;
@@ -18,6 +21,8 @@ struct Target {
 };
 
 // Their topology gains a transport if the choice was left open and the GPUs are not peers.
-absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options);
+// GPUs in several processes need the invitation that `NcclInvitation` gave the first.
+absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
+                                        const std::string& invitation);
 
 }  // namespace plait::internal

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,7 +23,7 @@ class TensorRef {
       : shape_(whole.shape()), device_(std::move(device)), tensors_{std::move(whole)} {}
 
   // A piece for each mesh position, on that position's device, as `Session::Explain` gives their
-  // shapes. A position that has none takes `Tensor()`. The pieces of a partial half var are f32.
+  // shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces of a partial half var are f32.
   static TensorRef InPieces(Shape whole, std::vector<Tensor> pieces) {
     TensorRef ref;
     ref.shape_ = std::move(whole);
@@ -30,14 +31,26 @@ class TensorRef {
     return ref;
   }
 
+  // A piece for each of this process's positions, with no word of the whole. Those of an input
+  // are cut along the axes that its placement names, in any sizes; along the mesh axes in
+  // `partial` they are terms that add up to it.
+  static TensorRef OwnPieces(std::vector<Tensor> pieces, std::vector<std::string> partial = {}) {
+    TensorRef ref = InPieces({}, std::move(pieces));
+    ref.partial_ = std::move(partial);
+    return ref;
+  }
+
   const Shape& shape() const { return shape_; }
   const std::string& device() const { return device_; }  // Empty unless it is whole.
   const std::vector<Tensor>& tensors() const { return tensors_; }
+  // It is set only for `OwnPieces`.
+  const std::optional<std::vector<std::string>>& partial() const { return partial_; }
 
  private:
   Shape shape_;
   std::string device_;
   std::vector<Tensor> tensors_;
+  std::optional<std::vector<std::string>> partial_;
 };
 
 using TensorRefs = std::map<std::string, TensorRef, std::less<>>;

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "plait/runtime/cpu/map.h"
+#include "plait/runtime/processes/group.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal {
@@ -26,14 +27,14 @@ bool WritesInPlace(const Layout& whole, const Port& port, const Mesh& mesh, int 
 
 absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
                                    const Distribution& distribution, const Mesh& mesh,
-                                   Errands* again) {
+ const Topology& topology, Errands* again) {
   if (IsFloat(whole.dtype()) && !IsFloat(dtype)) {
     return BadInput("it is declared as ", dtype, " but given as ", whole.dtype());
   }
   HostPieces pieces(mesh.size());
   std::map<Box, int> first_holder;
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!distribution.Includes(position)) continue;
+    if (!distribution.Includes(position) || !topology.IsLocal(position)) continue;
     const auto [entry, is_first] =
         first_holder.emplace(distribution.BoxAt(mesh, position), position);
     if (is_first) {
@@ -74,9 +75,22 @@ absl::StatusOr<DevicePieces> Deliver(
   return delivered;
 }
 
-bool OutputBuffers::Reads(const Port& port, const Mesh& mesh, int position) {
-  const Distribution& lies = port.distribution;
-  return Supplies(lies, mesh, mesh.Peer(lies.partial, position, 0));
+absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
+                                            const CompNodes& comp_nodes) {
+  const Distribution& lies = param.distribution;
+  DevicePieces pieces(mesh.size());
+  std::map<std::pair<Device, Box>, Memory> blocks;
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!lies.Includes(position) || !comp_nodes.topology.IsLocal(position)) continue;
+    const Box box = lies.BoxAt(mesh, position);
+    const int64_t bytes = ElementCount(box.shape) * SizeOf(param.dtype);
+    Memory& block = blocks[{comp_nodes.topology.devices[position], box}];
+    if (block == nullptr && bytes > 0) {
+      ABSL_ASSIGN_OR_RETURN(block, Within(param.name + " (update)", comp_nodes.Allocate(position, bytes)));
+    }
+    pieces[position] = block;
+  }
+  return pieces;
 }
 
 int64_t OutputBuffers::Bytes(const Port& port, const Mesh& mesh) {
@@ -107,6 +121,37 @@ absl::StatusOr<OutputBuffers> OutputBuffers::For(const Tensor& whole, const Port
     }
   }
   return buffers;
+}
+
+Errands OutputBuffers::Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
+                                std::span<std::byte* const> addresses) const {
+  const Distribution& lies = port.distribution;
+  const Topology& topology = comp_nodes.topology;
+  Errands errands;
+  std::vector<ProcessGroup::Parcel> parcels;
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!Supplies(lies, mesh, mesh.Peer(lies.partial, position, 0))) continue;
+    const Tensor& piece = pieces_[position];
+    parcels.push_back({topology.ProcessOf(position), piece.data(), piece.layout().bytes()});
+    if (!topology.IsLocal(position) || piece.size() == 0) continue;
+    if (topology.OnGpu(position)) {
+      errands.Download(*comp_nodes.gpus, topology.devices[position], addresses[position], piece);
+    } else if (addresses[position] != piece.data()) {
+      errands.Copy(*Tensor::Borrow(addresses[position], piece.dtype(), piece.shape()), piece);
+    }
+  }
+  if (ProcessGroup* group = comp_nodes.group.get()) {
+    const ProcessGroup::Facts facts = {
+        {"what they fetch", absl::StrCat(port.name, " ", ToString(lies.shape()))}};
+    errands.Add([=, kept = *this, downloads = std::exchange(errands, {})]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(group->Agree(Topic::kFetching, downloads.Run(), facts));
+      absl::Status status = group->Spread(parcels);
+      if (!status.ok()) group->KeepForEver(std::make_shared<OutputBuffers>(kept));
+      return status;
+    });
+  }
+  errands.Append(Assembling(port, mesh));
+  return errands;
 }
 
 Errands OutputBuffers::Assembling(const Port& port, const Mesh& mesh) const {

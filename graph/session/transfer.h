@@ -14,11 +14,12 @@ namespace plait::internal {
 // Dense tensors, by mesh position.
 using HostPieces = std::vector<Tensor>;
 
-// The pieces of a fed or stored tensor, as `dtype`. Equal pieces share their memory, and one that
-// is dense within `whole` is a view of it. The copies for the others are also added to `again`.
+// This process's pieces of a fed or stored tensor, as `dtype`. Equal pieces share their memory, and
+// one that is dense within `whole` is a view of it. The copies for the others are also added to
+// `again`.
 absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
                                    const Distribution& distribution, const Mesh& mesh,
-                                   Errands* again = nullptr);
+                                   const Topology& topology, Errands* again = nullptr);
 
 // Where each position's device finds its piece.
 using DevicePieces = std::vector<Memory>;
@@ -29,6 +30,10 @@ absl::StatusOr<DevicePieces> Deliver(
     const HostPieces& pieces, const CompNodes& comp_nodes,
     absl::FunctionRef<absl::StatusOr<Memory>(int, int64_t)> allocate, Errands* again = nullptr);
 
+// New memory for this process's pieces of a param. Equal pieces on one device share it.
+absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
+                                            const CompNodes& comp_nodes);
+
 // The host memory of one output. Where it can, a position writes straight into the whole tensor.
 class OutputBuffers {
  public:
@@ -38,13 +43,14 @@ class OutputBuffers {
   const Tensor& whole() const { return whole_; }
   const HostPieces& pieces() const { return pieces_; }
 
-  // Whether assembling reads this position's piece, rather than a replica of it.
-  static bool Reads(const Port& port, const Mesh& mesh, int position);
-
-  // Completes the whole tensor after a run. Partial pieces are added in the order of the mesh.
-  Errands Assembling(const Port& port, const Mesh& mesh) const;
+  // Completes the whole tensor from the pieces at these addresses, which the CPU's are at already.
+  // Partial pieces are added in the order of the mesh. All processes must run the errands.
+  Errands Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
+                   std::span<std::byte* const> addresses) const;
 
  private:
+  Errands Assembling(const Port& port, const Mesh& mesh) const;
+
   Tensor whole_;
   HostPieces pieces_;
 };

@@ -1,11 +1,12 @@
 #include "plait/graph/session/weights.h"
 
+#include <algorithm>
 #include <functional>
+#include <map>
 #include <optional>
 
 #include "plait/graph/attribute.h"
 #include "plait/graph/dims.h"
-#include "plait/runtime/files/tensor_file.h"
 #include "plait/runtime/status.h"
 
 namespace plait::internal {
@@ -26,39 +27,64 @@ bool SplitsAxes(const Shape& stored, const Shape& shape) {
 }
 
 absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& key,
-                                  const Shape& shape) {
+                                  const Shape& shape, bool lazily) {
   ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(key));
   if (!SplitsAxes(stored, shape)) {
     return BadInput("it is declared as ", ToString(shape), " but \"", key, "\" is stored as ",
                     ToString(stored));
   }
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, weights.Read(key));
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, lazily ? weights.Map(key) : weights.Read(key));
+  if (stored == shape) return tensor;
   ABSL_ASSIGN_OR_RETURN(tensor, tensor.To(tensor.dtype()));
   return tensor.View(Layout::Dense(tensor.dtype(), shape));
 }
 
 class ParamLoader {
  public:
-  ParamLoader(const std::string& weights, const SessionOptions& options)
-      : path_(weights), options_(options) {}
+  ParamLoader(const std::string& weights, const Mesh& mesh, const CompNodes& comp_nodes,
+              const SessionOptions& options)
+      : path_(options.checkpoint.empty() ? weights : options.checkpoint),
+        mesh_(mesh),
+        comp_nodes_(comp_nodes),
+        options_(options) {}
 
-  absl::StatusOr<DevicePieces> Load(const Declaration& param, const Mesh& mesh,
-                                    const CompNodes& comp_nodes) {
+  absl::StatusOr<DevicePieces> Load(const Declaration& param, const std::string& key) {
     ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
     ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
-                          Distribution::Resolve(param.placement, mesh, shape));
-    ABSL_ASSIGN_OR_RETURN(const Tensor whole, Find(param, shape));
+                          Distribution::Resolve(param.placement, mesh_, shape));
+    ABSL_ASSIGN_OR_RETURN(const Tensor whole, Find(param, key, shape));
     if (whole.shape() != shape) {
       return BadInput("it is declared as ", ToString(shape), " but given as ",
                       ToString(whole.shape()));
     }
-    ABSL_ASSIGN_OR_RETURN(const HostPieces pieces, Scatter(whole, param.dtype, distribution, mesh));
-    return Deliver(pieces, comp_nodes, std::bind_front(&CompNodes::Allocate, &comp_nodes));
+    ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
+                          Scatter(whole, param.dtype, distribution, mesh_, comp_nodes_.topology));
+    const auto allocate = std::bind_front(&CompNodes::Allocate, &comp_nodes_);
+    ABSL_ASSIGN_OR_RETURN(DevicePieces delivered, Deliver(pieces, comp_nodes_, allocate));
+    if (!lazy() || comp_nodes_.gpus != nullptr) return delivered;
+
+    // A session must not depend on a file that may change under it.
+    std::map<const std::byte*, Memory> copies;
+    for (int position = 0; position < mesh_.size(); ++position) {
+      if (delivered[position] == nullptr) continue;
+      Memory& copy = copies[delivered[position].get()];
+      if (copy == nullptr) {
+        ABSL_ASSIGN_OR_RETURN(copy, AllocateHost(pieces[position].layout().bytes()));
+        std::copy_n(pieces[position].data(), pieces[position].layout().bytes(), copy.get());
+      }
+      delivered[position] = copy;
+    }
+    return delivered;
   }
 
  private:
-  absl::StatusOr<Tensor> Find(const Declaration& param, const Shape& shape) {
-    if (param.value) {
+  // A process reads only its own pieces.
+  bool lazy() const { return comp_nodes_.topology.processes > 1; }
+
+  absl::StatusOr<Tensor> Find(const Declaration& param, const std::string& key,
+                              const Shape& shape) {
+    const bool resuming = !options_.checkpoint.empty();
+    if (param.value && !resuming) {
       if (param.value->size() == 0) return Tensor::Allocate(param.dtype, shape);
       ABSL_ASSIGN_OR_RETURN(const Tensor value, LiteralAs(param.dtype, *param.value));
       return value.View(value.layout().Broadcast(shape));
@@ -70,11 +96,15 @@ class ParamLoader {
     if (!weights_) {
       ABSL_ASSIGN_OR_RETURN(weights_, TensorFile::Open(path_));
     }
-    if (!weights_->Has(param.key) && options_.missing_param) return options_.missing_param(param);
-    return ReadStored(*weights_, param.key, shape);
+    if (!weights_->Has(key) && options_.missing_param && !resuming) {
+      return options_.missing_param(param);
+    }
+    return ReadStored(*weights_, key, shape, lazy());
   }
 
   const std::string& path_;
+  const Mesh& mesh_;
+  const CompNodes& comp_nodes_;
   const SessionOptions& options_;
   std::optional<TensorFile> weights_;
 };
@@ -84,11 +114,45 @@ class ParamLoader {
 absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Mesh& mesh,
                                                      const CompNodes& comp_nodes,
                                                      const SessionOptions& options) {
-  ParamLoader loader(program.weights, options);
+  std::vector<std::string> saved_names;
+  if (!options.checkpoint.empty()) {
+    ABSL_ASSIGN_OR_RETURN(saved_names, SavedNames(program));
+  }
+  ParamLoader loader(program.weights, mesh, comp_nodes, options);
   std::vector<DevicePieces> params;
   for (const Declaration& param : program.params.declared) {
+    const std::string& key = saved_names.empty() ? param.key : saved_names[params.size()];
     ABSL_ASSIGN_OR_RETURN(params.emplace_back(),
-                          Within(param.name + " (param)", loader.Load(param, mesh, comp_nodes)));
+                          Within(param.name + " (param)", loader.Load(param, key)));
+  }
+  return params;
+}
+
+absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program) {
+  std::map<std::string_view, const Declaration*> owners;
+  for (const Declaration& param : program.params.declared) {
+    const Declaration*& owner = owners[param.key];
+    if (owner == nullptr || param.name == param.key) owner = &param;
+  }
+  std::vector<std::string> names;
+  for (const Declaration& param : program.params.declared) {
+    const bool owns = owners[param.key] == &param;
+    if (!owns && !owners.emplace(param.name, &param).second) {
+      return BadInput(param.name, " (param): other params are saved under both its key and its name");
+    }
+    names.push_back(owns ? param.key : param.name);
+  }
+  return names;
+}
+
+absl::StatusOr<TensorMap> WithStoredTensors(TensorMap params, const TensorFile& weights) {
+  for (const std::string& name : weights.names()) {
+    ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(name));
+    if (const auto param = params.find(name); param == params.end()) {
+      ABSL_ASSIGN_OR_RETURN(params[name], weights.Read(name));
+    } else if (SplitsAxes(stored, param->second.shape())) {
+      param->second = param->second.View(Layout::Dense(param->second.dtype(), stored));
+    }
   }
   return params;
 }

@@ -1,5 +1,6 @@
 #include "plait/ops/clip_loss/clip_loss.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 
@@ -72,7 +73,12 @@ Round Circulate(Ring& ring, const std::vector<Round>& chunks,
     results.push_back(start(ring[rank], PairsAt(ring[(rank + 1) % size])));
   }
 
-  for (int step = 0; step < size && plan.status().ok(); ++step) {
+  // A visit is a kernel, and for each part and the result a copy, a wait and a record.
+  const auto has_pairs = [](const Piece& piece) { return PairsAt(piece) > 0; };
+  const int64_t visits = std::ranges::count_if(ring, has_pairs) * size;
+  if (!plan.Admits(visits * (1 + 3 * (Count(chunks) + 1)))) return results;
+
+  for (int step = 0; step < size; ++step) {
     // This step's kernels wait for the results, which so must not queue behind the next chunk.
     if (step > 0) results = RingShift(plan, results);
     const std::vector<Round> here = std::exchange(arriving, advance(arriving, step + 1));

@@ -94,9 +94,10 @@ Tensor Scalar(double value) { return *Tensor::Of<double>({}, {value}); }
 
 }  // namespace
 
-Var ScalarLike(Var like, double value) {
-  return AddNode(std::make_shared<Constant>(Scalar(value), TypeOf(like).dtype), {}, {},
-                 like.program())[0];
+Var ScalarLike(Var like, double value) { return ScalarBeside(like, value, TypeOf(like).dtype); }
+
+Var ScalarBeside(Var other, double value, DType dtype) {
+  return AddNode(std::make_shared<Constant>(Scalar(value), dtype), {}, {}, other.program())[0];
 }
 
 Var ArangeBeside(Var other, int64_t stop) {

@@ -24,6 +24,7 @@ namespace internal {
 
 // For rules that build nodes: a scalar with the dtype of `like`, and `arange`.
 Var ScalarLike(Var like, double value);
+Var ScalarBeside(Var other, double value, DType dtype);
 Var ArangeBeside(Var other, int64_t stop);
 
 }  // namespace internal

@@ -37,20 +37,24 @@ internal::Routine HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t b
   };
 }
 
-// The plan has each copy on its receiver's queue. The transport works on one stream of each GPU,
+// The plan has each whole copy on its receiver's queue. The transport works on one stream of each GPU,
 // the copy queue of its first comp node, so fences hand the copy over to both ends and take it
 // back.
 internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan,
                                 std::span<const Instruction> copies) {
   const Topology& topology = plan.topology;
-  const std::vector<Device> gpus = topology.Gpus();
-  const auto index_in = [](const std::vector<Device>& devices, Device device) {
-    return static_cast<int>(std::ranges::find(devices, device) - devices.begin());
+  const std::vector<int> ranks = topology.GpuRanks();
+  const auto rank_queue = [&](int comp_node) {
+    return topology.CopyQueueOf(
+        static_cast<int>(std::ranges::find(ranks, ranks[comp_node]) - ranks.begin()));
   };
-  std::vector<int> rank_queues(gpus.size());
-  std::ranges::transform(gpus, rank_queues.begin(), [&](Device gpu) {
-    return topology.CopyQueueOf(index_in(topology.devices, gpu));
-  });
+  std::vector<int> rank_queues;  // Of this process's GPUs.
+  for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
+    if (topology.OnGpu(comp_node) && topology.IsLocal(comp_node) &&
+        rank_queue(comp_node) == topology.CopyQueueOf(comp_node)) {
+      rank_queues.push_back(rank_queue(comp_node));
+    }
+  }
 
   std::vector<GpuTransport::Message> messages;
   using Fences = std::map<int, std::vector<int>>;  // For a queue, those that are to follow it.
@@ -60,13 +64,17 @@ internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan,
     if (std::ranges::count(followers, queue) == 0) followers.push_back(queue);
   };
   for (const Instruction& copy : copies) {
-    const Operand& from = copy.inputs[0];
-    const int sender = index_in(gpus, topology.devices[plan.buffers[from.buffer].comp_node]);
-    const int receiver = index_in(gpus, topology.devices[copy.comp_node]);
-    messages.push_back({sender, receiver, plan.AddressOf(from), plan.AddressOf(copy.outputs[0]),
+    // Half of a copy has one operand, and the transport ignores the other address.
+    const Operand& from = (copy.inputs.empty() ? copy.outputs : copy.inputs)[0];
+    const Operand& to = (copy.outputs.empty() ? copy.inputs : copy.outputs)[0];
+    const int sender = copy.inputs.empty() ? copy.peer : plan.buffers[from.buffer].comp_node;
+    const int receiver = copy.outputs.empty() ? copy.peer : copy.comp_node;
+    messages.push_back({ranks[sender], ranks[receiver], plan.AddressOf(from), plan.AddressOf(to),
                         from.layout.bytes()});
-    for (const int rank : {sender, receiver}) add(before[copy.queue], rank_queues[rank]);
-    add(after[rank_queues[receiver]], copy.queue);
+    for (const int end : {sender, receiver}) {
+      if (topology.IsLocal(end)) add(before[copy.queue], rank_queue(end));
+    }
+    add(after[rank_queue(copy.comp_node)], copy.queue);
   }
 
   return [=, carry = transport.Prepare(std::move(messages))](const Call& call) {

@@ -27,14 +27,15 @@ absl::StatusOr<std::unique_ptr<Queues>> Queues::Create(const Topology& topology,
   auto self = std::make_unique<Queues>();
   self->transport_ = transport;
   self->rank_streams_.resize(topology.Gpus().size());
-  const bool one_device =
+  const bool one_device = topology.processes == 1 &&
       std::ranges::count(topology.devices, topology.devices[0]) == topology.size();
   self->capture_ = one_device ? capture : Capture::kNever;
   self->lanes_.resize(topology.queues());
   for (int queue = 0; queue < topology.queues(); ++queue) {
     const Device device = topology.DeviceOfQueue(queue);
     const bool copies = queue >= topology.size();
-    if (!device.is_gpu() || (copies && topology.size() == 1)) continue;
+    const bool local = topology.IsLocal(queue % topology.size());
+    if (!device.is_gpu() || !local || (copies && topology.size() == 1)) continue;
     Lane& lane = self->lanes_[queue] = {device.gpu, device.name()};
     ABSL_ASSIGN_OR_RETURN(lane.stream, Within(lane.name, NewStream(lane.gpu, /*urgent=*/copies)));
     ABSL_ASSIGN_OR_RETURN(lane.fence, NewEvent(lane.gpu));

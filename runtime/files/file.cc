@@ -1,6 +1,7 @@
 #include "plait/runtime/files/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -67,6 +68,14 @@ absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* to) const {
     if (got > 0) done += got;
   }
   return absl::OkStatus();
+}
+
+std::shared_ptr<void> InputFile::Map(int64_t offset, int64_t bytes) const {
+  const int64_t lead = offset % sysconf(_SC_PAGE_SIZE);
+  const size_t length = lead + bytes;
+  void* pages = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor_, offset - lead);
+  if (pages == MAP_FAILED) return nullptr;
+  return {static_cast<char*>(pages) + lead, [=](void* /*first*/) { munmap(pages, length); }};
 }
 
 absl::StatusOr<std::string> ByteSource::ReadText(int64_t offset, int64_t bytes) const {

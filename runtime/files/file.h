@@ -30,6 +30,8 @@ class ByteSource {
   absl::Status Require(int64_t end) const;
   virtual absl::Status Read(int64_t offset, int64_t bytes, void* to) const = 0;
   absl::StatusOr<std::string> ReadText(int64_t offset, int64_t bytes) const;
+  // Memory that reads the file as it is touched, or null if there can be none.
+  virtual std::shared_ptr<void> Map(int64_t /*offset*/, int64_t /*bytes*/) const { return nullptr; }
   // Enough to tell the format, and for `RefuseImpostor`.
   absl::StatusOr<std::string> ReadStart() const;
 
@@ -47,6 +49,7 @@ class InputFile final : public ByteSource {
   ~InputFile() override;
 
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const override;
+  std::shared_ptr<void> Map(int64_t offset, int64_t bytes) const override;
 
  private:
   int descriptor_;

@@ -46,7 +46,7 @@ absl::StatusOr<Layout> LayoutOf(const Json& entry, int64_t bytes) {
   return layout;
 }
 
-absl::Status Save(const std::string& path, const TensorMap& tensors) {
+absl::Status Save(const std::string& path, const TensorMap& tensors, const Metadata& metadata) {
   // The widest types go first, so that every tensor is aligned.
   std::vector<const TensorMap::value_type*> order;
   for (const auto& entry : tensors) order.push_back(&entry);
@@ -54,12 +54,13 @@ absl::Status Save(const std::string& path, const TensorMap& tensors) {
                            [](auto* e) { return SizeOf(e->second.dtype()); });
 
   std::string header = "{";
+  if (!metadata.empty()) absl::StrAppend(&header, "\"", kMetadataKey, "\":", Json(metadata).dump());
   int64_t end = 0;
   for (const auto* entry : order) {
     const auto& [name, tensor] = *entry;
     if (name == kMetadataKey) return BadInput("safetensors reserves the name ", kMetadataKey);
     const int64_t begin = std::exchange(end, end + tensor.layout().bytes());
-    absl::StrAppend(&header, entry == order.front() ? "" : ",", JsonString(name), R"(:{"dtype":")",
+    absl::StrAppend(&header, header == "{" ? "" : ",", JsonString(name), R"(:{"dtype":")",
                     kTypeNames[static_cast<size_t>(tensor.dtype())], R"(","shape":)",
                     ToString(tensor.shape()), R"(,"data_offsets":[)", begin, ",", end, "]}");
   }
@@ -80,7 +81,8 @@ absl::StatusOr<StoredTensors> ListShard(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
   if (!StartsSafetensors(start)) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
-  return ListSafetensors(file);
+  Metadata unused;
+  return ListSafetensors(file, unused);
 }
 
 }  // namespace
@@ -92,7 +94,7 @@ bool StartsSafetensors(std::string_view start) {
          absl::StripLeadingAsciiWhitespace(start.substr(kLengthBytes)).starts_with('{');
 }
 
-absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file) {
+absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file, Metadata& metadata) {
   constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
   int64_t length = 0;
   ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes));
@@ -104,7 +106,12 @@ absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputF
 
   StoredTensors tensors;
   for (const auto& [name, entry] : header.items()) {
-    if (name == kMetadataKey) continue;
+    if (name == kMetadataKey) {
+      for (const auto& [key, text] : entry.items()) {
+        if (text.is_string()) metadata[key] = text;
+      }
+      continue;
+    }
     ABSL_ASSIGN_OR_RETURN(const Shape range, Within(name, SizesAt(entry, "data_offsets")));
     if (range.size() != 2 || range[0] > range[1]) {
       return BadInput(name, ": \"data_offsets\" ", ToString(range), " is not a range");
@@ -138,8 +145,8 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
 
 }  // namespace internal
 
-absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors) {
-  return internal::Within(path, internal::Guarded([&] { return internal::Save(path, tensors); }));
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors, const Metadata& metadata) {
+  return internal::Within(path, internal::Guarded([&] { return internal::Save(path, tensors, metadata); }));
 }
 
 }  // namespace plait

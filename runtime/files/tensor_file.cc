@@ -15,7 +15,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-absl::StatusOr<StoredTensors> List(const std::string& path) {
+absl::StatusOr<StoredTensors> List(const std::string& path, Metadata& metadata) {
   constexpr int64_t kShortestFile = 10;  // Safetensors, with no tensors.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
@@ -23,7 +23,7 @@ absl::StatusOr<StoredTensors> List(const std::string& path) {
     ABSL_ASSIGN_OR_RETURN(StoredTensor stored, LocateNpy(file));
     return StoredTensors{{"", std::move(stored)}};
   }
-  if (StartsSafetensors(start)) return ListSafetensors(file);
+  if (StartsSafetensors(start)) return ListSafetensors(file, metadata);
   // An array may hold any bytes, so the name of an archive's first entry decides.
   const bool zip = start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
   if (!zip || !absl::StrContains(start, ".npy")) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
@@ -59,7 +59,7 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
   TensorFile file;
   file.path_ = path;
   ABSL_ASSIGN_OR_RETURN(file.tensors_,
-                        Within(path, internal::Guarded([&] { return internal::List(path); })));
+                        Within(path, internal::Guarded([&] { return internal::List(path, file.metadata_); })));
   return file;
 }
 
@@ -89,6 +89,14 @@ absl::StatusOr<Shape> TensorFile::ShapeOf(std::string_view name) const {
 absl::StatusOr<Tensor> TensorFile::Read(std::string_view name) const {
   ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
   return Within(stored->file->path(), internal::Load(*stored, *stored->layout));
+}
+
+absl::StatusOr<Tensor> TensorFile::Map(std::string_view name) const {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
+  const internal::Layout& layout = *stored->layout;
+  if (stored->big_endian || stored->offset % SizeOf(layout.dtype) != 0) return Read(name);
+  std::shared_ptr<void> pages = stored->file->Map(stored->offset, layout.bytes());
+  return pages == nullptr ? Read(name) : Tensor::Share(std::move(pages), layout);
 }
 
 }  // namespace plait

@@ -28,6 +28,9 @@ using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
 
 }  // namespace internal
 
+// The text that a safetensors file has beside its tensors.
+using Metadata = std::map<std::string, std::string>;
+
 // An open file, whose tensors are read when asked for. Errors name the file.
 class TensorFile {
  public:
@@ -38,16 +41,22 @@ class TensorFile {
   bool Has(std::string_view name) const { return tensors_.contains(name); }
   absl::StatusOr<Shape> ShapeOf(std::string_view name) const;
   absl::StatusOr<Tensor> Read(std::string_view name) const;
+  // The same, but if the format allows, only the elements that are used are ever read. The tensor
+  // must not be written to, and the file must not be changed in place while it lives.
+  absl::StatusOr<Tensor> Map(std::string_view name) const;
+
+  const Metadata& metadata() const { return metadata_; }
 
  private:
   absl::StatusOr<const internal::StoredTensor*> Find(std::string_view name) const;
 
   std::string path_;
   internal::StoredTensors tensors_;
+  Metadata metadata_;
 };
 
 // The file appears complete or not at all.
-absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors);
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors, const Metadata& metadata = {});
 
 // Writes NAME.npy for each tensor, all or none, and leaves other files alone. NumPy has no bf16,
 // so that is saved as f32. A "/", a "%" or a control character in a name is percent-encoded.

@@ -1,200 +1,54 @@
-// Random graphs on random meshes, with comp nodes delayed at random, against one device.
-// PLAIT_RANDOM_GRAPHS sets how many.
-#include <algorithm>
-#include <chrono>
-#include <cstdlib>
-#include <numeric>
-#include <random>
-#include <thread>
+#include "plait/tests/support/random_graph.h"
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/config.h"
+#include "plait/tests/support/adversaries.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {
 namespace {
 
-// The graph depends on the seed alone, and its placements on the mesh too.
-class RandomGraph {
- public:
-  RandomGraph(unsigned seed, int64_t a, int64_t b)
-      : structure_(seed), layout_(seed), graph_({{"a", a}, {"b", b}}) {
-    values_.push_back(NewInput({Size(), Size(), Size()}));
-    for (int i = 0; i < 10; ++i) {
-      const Value x = values_[values_.size() - 1 - Pick(std::min<int64_t>(std::ssize(values_), 3))];
-      values_.push_back(Grow(x));
-    }
-    const Value last = values_.back();
-    const Value other = values_[Pick(std::ssize(values_))];
-    const std::vector<Var> wrt = inputs_;
-    graph_.Output("y", last.var);
-    for (const Var& gradient :
-         grad({last.var, other.var}, wrt, {NewInput(last.shape).var, NewInput(other.shape).var})) {
-      graph_.Output("d" + std::to_string(graph_.outputs().size()), gradient);
-    }
-  }
-
-  const Graph& graph() const { return graph_; }
-  const TensorMap& feeds() const { return feeds_; }
-
- private:
-  struct Value {
-    Var var;
-    Shape shape;
-  };
-
-  int64_t Pick(int64_t count) { return static_cast<int64_t>(structure_() % count); }
-  int64_t Size() { return Pick(60) == 0 ? 0 : 1 + Pick(6); }
-
-  Placement Place(const Shape& shape, bool may_be_partial = false) {
-    Placement placement;
-    for (const MeshAxis& axis : graph_.mesh()) {
-      const size_t choice = layout_() % (shape.size() + 2);
-      if (choice < shape.size()) placement.axes[axis.name] = Shard{static_cast<int64_t>(choice)};
-      if (choice == shape.size() && may_be_partial) placement.axes[axis.name] = Partial{};
-    }
-    return placement;
-  }
-
-  Var Feed(const Array& values, DType dtype) {
-    const std::string name = "x" + std::to_string(feeds_.size());
-    feeds_[name] = values.ToTensor(dtype);
-    return graph_.Input(name, dtype, {values.shape.begin(), values.shape.end()},
-                        Place(values.shape));
-  }
-
-  Value NewInput(const Shape& shape) {
-    inputs_.push_back(Feed(Random(shape, structure_(), -1, 1), DType::kF32));
-    return {inputs_.back(), shape};
-  }
-
-  // Something that broadcasts to `shape`: an earlier value if one fits.
-  Var Partner(Shape shape) {
-    const Value earlier = values_[Pick(std::ssize(values_))];
-    if (earlier.shape == shape) return earlier.var;
-    shape.erase(shape.begin(), shape.begin() + Pick(std::ssize(shape) + 1));
-    for (int64_t& size : shape) size = Pick(3) == 0 ? 1 : size;
-    return NewInput(shape).var;
-  }
-
-  Value Grow(const Value& x) {
-    Shape shape = x.shape;
-    if (shape.empty()) {
-      const Value matrix = NewInput({Size(), Size()});
-      return {x.var * matrix.var, matrix.shape};
-    }
-    const int64_t axis = Pick(std::ssize(shape));
-    const int64_t length = shape[axis];
-    switch (Pick(16)) {
-      case 0:
-        return {x.var + Partner(shape), shape};
-      case 1:
-        return {x.var * Partner(shape), shape};
-      case 2:
-        return {tanh(x.var), shape};
-      case 3:
-        return {softmax(x.var, {.causal = shape.size() > 1 ? Causal::kBottomRight : Causal::kNone}),
-                shape};
-      case 4:
-        return {rms_norm(x.var, NewInput({shape.back()}).var, {.eps = 0.5}), shape};
-      case 5:
-        return {redistribute(x.var, Place(shape, /*may_be_partial=*/true)), shape};
-      case 6: {
-        const auto device =
-            static_cast<int64_t>(layout_() % (graph_.mesh()[0].size * graph_.mesh()[1].size));
-        const Var replicated = redistribute(Partner(shape), {});
-        return {redistribute(sin(copy(x.var, device)) * replicated, Place(shape)), shape};
-      }
-      case 7: {
-        const int64_t depth = std::exchange(shape.back(), Size());
-        return {matmul(x.var, NewInput({shape.back(), depth}).var, {.transpose_b = true}), shape};
-      }
-      case 8:
-        shape.erase(shape.begin() + axis);
-        return {sum(x.var, {{axis}}), shape};
-      case 9:
-        shape[axis] = 1;
-        return {length == 0 ? sum(x.var, {{axis}, true}) : mean(x.var, {{axis}, true}), shape};
-      case 10: {
-        std::vector<int64_t> perm(shape.size());
-        std::iota(perm.begin(), perm.end(), 0);
-        std::swap(perm[axis], perm.back());
-        std::swap(shape[axis], shape.back());
-        return {transpose(x.var, perm), shape};
-      }
-      case 11:
-        shape = Refactor(ElementCount(shape));
-        return {reshape(x.var, {shape.begin(), shape.end()}), shape};
-      case 12:
-        shape[axis] -= length / 3;
-        return {slice(x.var, {axis, length / 3}), shape};
-      case 13:
-        shape[axis] *= 2;
-        return {concat({x.var, -x.var}, axis), shape};
-      case 14: {
-        shape[axis] = length == 0 ? 0 : Size();
-        const auto bound = static_cast<double>(length);
-        return {gather(x.var, Feed(Random({shape[axis]}, structure_(), -bound, bound), DType::kI32),
-                       {axis}),
-                shape};
-      }
-      default: {
-        const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
-        const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
-        return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
-      }
-    }
-  }
-
-  Shape Refactor(int64_t count) {
-    Shape shape;
-    for (int64_t factors = Pick(4); factors > 0; --factors) {
-      const int64_t size = 1 + Pick(6);
-      if (count % size == 0) count /= shape.emplace_back(size);
-    }
-    shape.insert(shape.begin() + Pick(std::ssize(shape) + 1), count);
-    return shape;
-  }
-
-  std::mt19937 structure_;
-  std::mt19937 layout_;
-  Graph graph_;
-  TensorMap feeds_;
-  std::vector<Var> inputs_;
-  std::vector<Value> values_;
-};
-
-class Delays final : public Observer {
- public:
-  explicit Delays(unsigned seed) : seed_(seed) {}
-  void Before(const Step& step) override {
-    if ((step.index * 2654435761U + seed_) % 61 == 0) {
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
-    }
-  }
-
- private:
-  unsigned seed_;
-};
-
 TEST_CASE("random graphs give the one-device values and gradients on any mesh", "[anywhere]") {
-  const char* asked = std::getenv("PLAIT_RANDOM_GRAPHS");  // NOLINT(concurrency-mt-unsafe)
-  const unsigned count = asked == nullptr ? 1000 : std::stoul(asked);
-  for (unsigned seed = 0; seed < count; ++seed) {
+  for (unsigned seed = 0; seed < RandomGraphCount(); ++seed) {
     INFO("seed " << seed);
-    const RandomGraph single(seed, 1, 1);
-    const RandomGraph split(seed, 2 + seed % 3, 1 + seed / 3 % 3);
-    const Session session = SessionOf(split.graph(), 3);
-    Delays delays(seed);
-    const TensorMap calm = Ok(session.Run(split.feeds()));
-    const TensorMap shaken = Ok(session.Run(split.feeds(), {.observers = {&delays}}));
-    for (const auto& [name, want] :
-         Ok(Ok(Compile(single.graph(), {.threads = 1})).Run(single.feeds()))) {
+    const RandomGraph single = RandomGraph::On(1, 1, seed);
+    const RandomGraph split = RandomGraph::Split(seed);
+    const Session session = SessionOf(split.graph, 3);
+    Hook shaker = Shaker(seed);
+    const TensorMap calm = Ok(session.Run(split.feeds));
+    const TensorMap shaken = Ok(session.Run(split.feeds, {.observers = {&shaker}}));
+    for (const auto& [name, want] : Ok(Ok(Compile(single.graph, {.threads = 1})).Run(single.feeds))) {
       INFO(name);
       CheckClose(calm.at(name), Array::Of(want), 5e-5);
       CHECK(SameBits(calm.at(name), shaken.at(name)));
     }
   }
+}
+
+TEST_CASE("random graphs survive a graph file") {
+  for (unsigned seed = 0; seed < RandomGraphCount(0.1); ++seed) {
+    INFO("seed " << seed);
+    const auto [graph, feeds] = RandomGraph::Split(seed);
+    const std::string text = Ok(FormatGraph(graph));
+    const Graph reread = Ok(ParseGraph(text));
+    CHECK(Ok(FormatGraph(reread)) == text);
+    const TensorMap again = RunOnce(reread, feeds);
+    for (const auto& [name, tensor] : RunOnce(graph, feeds)) CHECK(SameBits(again.at(name), tensor));
+  }
+}
+
+TEST_CASE("random graphs' plans cannot lose a wait or overlap live buffers unnoticed") {
+  Mutations caught;
+  for (unsigned seed = 0; seed < RandomGraphCount(0.03); ++seed) {
+    INFO("seed " << seed);
+    SessionOptions options{.threads = 2};
+    if (PLAIT_CUDA != 0 && seed % 2 == 1) options.devices = {"cuda:0", "cuda:1"};
+    if (seed % 4 == 3) options.cuda.transport = Transport::kNccl;
+    CheckMutationsAreCaught(RandomGraph::On(2, 1 + seed % 2, seed).graph, options, caught);
+  }
+  CHECK(caught.waits > 0);
+  CHECK(caught.overlaps > 0);
 }
 
 }  // namespace

@@ -78,6 +78,8 @@ Table ElementwiseRows() {
       {"sin", {wide}, BUILD(sin(x[0])), EACH(std::sin(v[0]))},
       {"cos", {wide}, BUILD(cos(x[0])), EACH(std::cos(v[0]))},
       {"tanh", {wide}, BUILD(tanh(x[0])), EACH(std::tanh(v[0]))},
+      {"erf", {wide}, BUILD(erf(x[0])), EACH(std::erf(v[0]))},
+      {"pow", {{{5, 1, 19}, 0.5, 2}, {{4, 19}}}, BUILD(pow(x[0], x[1])), EACH(std::pow(v[0], v[1]))},
       {"sigmoid", {wide}, BUILD(sigmoid(x[0])), EACH(Sigmoid(v[0]))},
       {"relu", {wide}, BUILD(relu(x[0])), EACH(std::max(v[0], 0.0))},
       {"relu on integers", {integers[0]}, BUILD(relu(x[0])), EACH(std::max(v[0], 0.0))},
@@ -253,6 +255,13 @@ Row ReshapeRow(const Shape& from, const Shape& to) {
           EXPECT(Array{to, x[0].values})};
 }
 
+// A param of norm 5, for the optimisers. tests/graph/training_test.cc checks their updates.
+Var W(Graph& graph) {
+  if (const absl::StatusOr<Var> known = graph.Find("w"); known.ok()) return *known;
+  return graph.Param("w", DType::kF32, {2},
+                     {.placement = {{"a", Shard{0}}}, .value = *Tensor::Of<float>({2}, {3, 4})});
+}
+
 Table ArrangementRows() {
   const Input cube{{5, 3, 7}};
   const std::vector<Input> parts = {{{2, 3}}, {{2, 0}}, {{2, 4}}};
@@ -279,6 +288,10 @@ Table ArrangementRows() {
        {cube},
        BUILD(slice(x[0], {0, 4, 2})),
        EXPECT(ref::Slice(x[0], 0, 4, 4))},
+      {"expand",
+       {{{5, 1, 7}}},
+       BUILD(expand(x[0], {2, 1, 3, 1})),
+       EXPECT(ref::Map({x[0], Array{{2, 1, 3, 1}, std::vector<double>(6)}}, [](const std::vector<double>& v) { return v[0]; }))},
       {"concat", parts, BUILD(concat(x, -1)), EXPECT(ref::Concat(x, 1))},
       {"gather rows",
        {{{5, 7}}, Ints({3, 4}, -5, 5)},
@@ -302,6 +315,9 @@ Table ArrangementRows() {
        BUILD(constant(g, *Tensor::Of<int64_t>({2}, {3, -4}), DType::kF16)),
        EXPECT(Array{{2}, {3, -4}})},
       {"arange", {}, BUILD(arange(g, 4, DType::kBF16)), EXPECT(Array{{4}, {0, 1, 2, 3}})},
+      {"size", {}, BUILD(size(g, "=3*4-5")), EXPECT(Array{{}, {7}})},
+      {"sgd", {}, BUILD(sgd(sum(W(g) * W(g)), {W(g)}, {})), EXPECT(Array{{}, {10}})},
+      {"adamw", {}, BUILD(adamw(sum(W(g) * W(g)), {W(g)}, {})), EXPECT(Array{{}, {10}})},
       {"copy", {cube}, BUILD(copy(x[0], g.mesh()[0].size - 1)), EXPECT(x[0])},
       {"redistribute",
        {cube},

@@ -8,6 +8,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/tests/support/adversaries.h"
 #include "plait/tests/support/checks.h"
 #include "plait/tests/support/instruction_sets.h"
 
@@ -219,6 +220,17 @@ TEST_CASE("placement does not change an operator's value or gradients", "[anywhe
     const auto pinned = [](const Shape&) { return Placement::Pinned(1); };
     trial.CheckAgree(trial.Run({.mesh = {{"a", 3}, {"b", 1}}, .place = pinned}), want);
   });
+}
+
+TEST_CASE("no operator's plan can lose a wait or overlap live buffers unnoticed") {
+  Mutations caught;
+  unsigned seed = 0;
+  ForEachTrial(std::array{DType::kF32}, [&](const Trial& trial) {
+    TensorMap feeds;
+    CheckMutationsAreCaught(trial.Build(RandomSetting(2, 2, ++seed), feeds), {.threads = 2}, caught);
+  });
+  CHECK(caught.waits > 500);
+  CHECK(caught.overlaps > 1000);
 }
 
 TEST_CASE("a transposed, sliced view is as good an input as its dense copy", "[anywhere]") {

@@ -5,21 +5,12 @@
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/tests/support/adversaries.h"
 #include "plait/tests/support/allocations.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {
 namespace {
-
-// Calls a function before each step.
-class Hook final : public Observer {
- public:
-  explicit Hook(std::function<void(const Step&)> before) : before_(std::move(before)) {}
-  void Before(const Step& step) override { before_(step); }
-
- private:
-  std::function<void(const Step&)> before_;
-};
 
 Graph ShardedBlock(int64_t comp_nodes) {
   Graph graph({{"dp", comp_nodes}});
@@ -54,19 +45,42 @@ TEST_CASE("a failure at any step comes back by name, and the next run works") {
   std::atomic<int> steps = 1;
   for (int victim = 0; victim < steps; ++victim) {
     std::string node;
+    bool refusing = false;
     Hook saboteur([&](const Step& step) {
       if (step.index != victim) return;
       steps = step.count;
       node = step.node;
+      if (refusing) throw std::bad_alloc();
       throw std::runtime_error("injected");
     });
     const absl::Status status = run.Run({.observers = {&saboteur}});
     CheckError(status, {node, "injected"}, absl::StatusCode::kAborted);
+    refusing = true;
+    CheckError(run.Run({.observers = {&saboteur}}), {node, "out of memory"},
+               absl::StatusCode::kResourceExhausted);
     CHECK_FALSE(run.Outputs().ok());
     Ok(run.Run());
     CHECK(SameBits(Ok(run.Outputs()).at("dgamma"), want));
   }
   CHECK(steps > 20);
+}
+
+TEST_CASE("an allocation that is refused fails its call, and the next run works") {
+  const TensorMap inputs = BlockInputs();
+  const Tensor want = RunOnce(ShardedBlock(2), inputs, 1).at("dgamma");
+  // With no room for plans, every run makes its own.
+  const Session session = Ok(Compile(ShardedBlock(2), {.threads = 1, .cache_bytes = 0}));
+  int refusals = 0;
+  for (int64_t spared = 0;; spared += 1 + spared / 200) {
+    RefuseAllocationAfter(spared);
+    const absl::StatusOr<TensorMap> outputs = session.Run(inputs);
+    RefuseAllocationAfter(-1);
+    if (outputs.ok() && SameBits(outputs->at("dgamma"), want) && spared > 1000) break;
+    if (outputs.ok()) continue;  // Some allocations are optional.
+    CheckError(outputs.status(), {"out of memory"}, absl::StatusCode::kResourceExhausted);
+    ++refusals;
+  }
+  CHECK(refusals > 300);
 }
 
 TEST_CASE("a run past its timeout stops, and the next run works") {

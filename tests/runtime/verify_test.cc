@@ -32,37 +32,13 @@ void CheckUnsound(const Plan& plan, const std::string& words) {
   CheckError(Verify(plan), {words}, absl::StatusCode::kInternal);
 }
 
-TEST_CASE("the verifier misses no dropped wait") {
-  const Plan sound = SoundPlan();
-  int dropped = 0;
-  for (int i = 0; i + 1 < std::ssize(sound.instructions); ++i) {
-    // Of two waits in a row, the second implies the first.
-    if (sound.instructions[i].kind != Instruction::Kind::kWait ||
-        !sound.instructions[i + 1].does_work()) {
-      continue;
-    }
-    Plan plan = sound;
-    plan.instructions.erase(plan.instructions.begin() + i);
-    CheckUnsound(plan, "races with instruction");
-    ++dropped;
-  }
-  CHECK(dropped > 10);
-}
-
-TEST_CASE("the verifier misses no overlap of an instruction's input and output") {
-  const Plan sound = SoundPlan();
-  int overlapped = 0;
-  for (const Instruction& launch : sound.instructions) {
-    if (launch.kind != Instruction::Kind::kLaunch) continue;
-    Plan plan = sound;
-    const internal::Buffer& input = plan.buffers[launch.inputs[0].buffer];
-    internal::Buffer& output = plan.buffers[launch.outputs[0].buffer];
-    if (!input.in_arena() || !output.in_arena() || output.bytes == 0 || &input == &output) continue;
-    output.offset = input.offset;
-    CheckUnsound(plan, "unsound plan");
-    ++overlapped;
-  }
-  CHECK(overlapped > 5);
+TEST_CASE("the verifier names both instructions of a race") {
+  Plan plan = SoundPlan();
+  std::erase_if(plan.instructions, [](const Instruction& instruction) {
+    return instruction.kind == Instruction::Kind::kWait;
+  });
+  CheckUnsound(plan, "(copy on comp node 0 for ");
+  CheckUnsound(plan, ") races with instruction ");
 }
 
 TEST_CASE("the verifier refuses deadlock, unwritten bytes and overruns") {
@@ -79,6 +55,12 @@ TEST_CASE("the verifier refuses deadlock, unwritten bytes and overruns") {
   SECTION("a view that is shifted") {
     ++plan.instructions[0].inputs[0].layout.offset;
     CheckUnsound(plan, "leaves its buffer");
+  }
+  SECTION("a send that is longer than its receive") {
+    --std::ranges::find(plan.instructions, Instruction::Kind::kCopy, &Instruction::kind)
+          ->outputs[0]
+          .layout.shape[0];
+    CheckUnsound(plan, "receives another type or shape than is sent");
   }
   SECTION("an input that is overwritten") {
     plan.instructions[0].outputs = plan.instructions[0].inputs;

@@ -35,6 +35,7 @@ def listed(heading):
 def is_claimed(model, operators):
     graph = model.graph
     types = {x.type.tensor_type.elem_type for x in [*graph.input, *graph.output]}
+    types |= {a.i for n in graph.node if n.op_type == "Cast" for a in n.attribute if a.name == "to"}
     opset = max(entry.version for entry in model.opset_import)
     return {n.op_type for n in graph.node} <= operators and types <= DTYPES and 11 <= opset <= 25
 

@@ -22,6 +22,7 @@
 #include "plait/ops/gather/gather.h"
 #include "plait/ops/matmul/matmul.h"
 #include "plait/ops/norm/norm.h"
+#include "plait/ops/optimiser/optimiser.h"
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/softmax/softmax.h"

@@ -10,32 +10,59 @@
 
 namespace plait::bench {
 
+class Peers;
+
+// Plait's side, ready to be timed.
+struct Trial {
+  Timer timer;
+  TensorMap tensors;  // Its inputs and outputs, for a peer to check.
+};
+
+struct Rival {
+  std::string name;
+  double target;  // The most that Plait's figure may be, as a share of this one's.
+  std::function<absl::StatusOr<Timer>(const Trial&)> start;
+};
+
 struct Case {
   std::string name;
-  int comp_nodes;
-  std::function<void(Graph&)> build;
-  std::function<absl::StatusOr<Timer>()> limit;
-  double target;
-  int rounds = 21;
-  int runs_per_round = 1;
+  std::function<absl::StatusOr<Trial>()> start;
+  std::vector<Rival> rivals;
+  int turns = 15;
+  bool in_bytes = false;
 };
+
+// With no peers, the cases that need them are left out, and so are they as rivals.
+std::vector<Case> OperatorCases(Peers* peers);
+std::vector<Case> ModelCases(Peers& peers);
+
+// The streaming cases work on tensors of `mebibytes` each.
+std::vector<Case> GpuCases(const std::string& gpu, int64_t mebibytes);
+
+inline Rival Limit(double target, std::function<absl::StatusOr<Timer>()> limit) {
+  return {"the limit", target, [limit = std::move(limit)](const Trial&) { return limit(); }};
+}
+
+inline Rival Budget(double seconds) {
+  return {"its budget", 1, [=](const Trial&) -> Timer { return [=] { return seconds; }; }};
+}
 
 inline void OutputAll(Graph& graph, const std::vector<Var>& vars) {
   for (const Var& var : vars) graph.Output("y" + std::to_string(graph.outputs().size()), var);
 }
 
-// `share` is 0.5 for the median.
-double Quantile(std::vector<double> values, double share);
+// `inputs`, with random values for the others that the graph has.
+absl::StatusOr<TensorMap> WithRandom(TensorMap inputs, const Graph& graph);
 
-std::vector<Case> CpuCases(const std::string& onnxruntime_script);
+// Warm runs, with inputs and outputs in place.
+absl::StatusOr<Trial> TrialOf(const Graph& graph, const SessionOptions& options = {.threads = kThreads},
+                              TensorMap inputs = {});
 
-// The streaming cases work on tensors of `mebibytes` each.
-std::vector<Case> GpuCases(const std::string& gpu, int64_t mebibytes);
+// The same for a graph that `build` makes, on a mesh whose one axis is "dp".
+std::function<absl::StatusOr<Trial>()> Building(int comp_nodes, std::function<void(Graph&)> build,
+                                                const std::string& device = "cpu");
 
-// A run of the graph on random inputs.
-absl::StatusOr<BoundRun> BindRandom(const Graph& graph, const SessionOptions& options);
-
-// Times a warm run of the graph, on random inputs.
-absl::StatusOr<Timer> TimerOf(const Graph& graph, const SessionOptions& options);
+// Another trial of Plait's, as a rival.
+Rival Itself(std::string name, double target, std::function<absl::StatusOr<Trial>()> start);
 
 }  // namespace plait::bench

@@ -7,6 +7,7 @@ dependencies:
   - huggingface_hub=1.32
   - onnx=1.20
   - onnxruntime=1.24
+  - onnxruntime-cpp=1.24
   - onnxscript=0
   - python=3.12  # geventhttpclient, which tritonclient needs, has no newer build.
   - pytorch-cpu=2.10

@@ -10,7 +10,8 @@ namespace {
 absl::StatusOr<Timer> DeviceCopyLimit(const std::string& gpu, int64_t traffic) {
   Graph graph;
   graph.Output("y", graph.Input("x", DType::kU8, {traffic / 2}));
-  return TimerOf(graph, {.devices = {gpu}});
+  ABSL_ASSIGN_OR_RETURN(const Trial copy, TrialOf(graph, {.devices = {gpu}}));
+  return copy.timer;
 }
 
 // `flops` at cuBLASLt's rate on square matrices.
@@ -19,8 +20,8 @@ absl::StatusOr<Timer> DeviceProductLimit(const std::string& gpu, DType dtype, in
   Graph graph;
   graph.Output(
       "y", matmul(graph.Input("a", dtype, {side, side}), graph.Input("b", dtype, {side, side})));
-  ABSL_ASSIGN_OR_RETURN(const Timer product, TimerOf(graph, {.devices = {gpu}}));
-  return [=]() -> absl::StatusOr<double> {
+  ABSL_ASSIGN_OR_RETURN(const Trial trial, TrialOf(graph, {.devices = {gpu}}));
+  return [=, product = trial.timer]() -> absl::StatusOr<double> {
     ABSL_ASSIGN_OR_RETURN(const double seconds, product());
     return seconds * flops / (2 * static_cast<double>(side * side * side));
   };
@@ -38,7 +39,7 @@ Case RowCase(const std::string& gpu, bool norm, bool backward, DType dtype, int6
   };
   return {absl::StrCat(norm ? "rms_norm " : "softmax ", dtype, " rows of ", width,
                        backward ? " with backward" : ""),
-          1, build, [=] { return DeviceCopyLimit(gpu, (backward ? 5 : 2) * bytes); }, 1 / 0.85};
+          Building(1, build, gpu), {Limit(1 / 0.85, [=] { return DeviceCopyLimit(gpu, (backward ? 5 : 2) * bytes); })}};
 }
 
 Case LossCase(const std::string& gpu, DType dtype, int64_t pairs) {
@@ -52,8 +53,7 @@ Case LossCase(const std::string& gpu, DType dtype, int64_t pairs) {
     OutputAll(graph, grad(loss, {image, text, scale}));
   };
   const auto flops = static_cast<double>(pairs * pairs * kFeatures * 2 * 4);
-  return {absl::StrCat("clip_loss ", dtype, " [", pairs, ", 512] with backward"), 1, build,
-          [=] { return DeviceProductLimit(gpu, dtype, pairs / 2, flops); }, 1 / 0.7};
+  return {absl::StrCat("clip_loss ", dtype, " [", pairs, ", 512] with backward"), Building(1, build, gpu), {Limit(1 / 0.7, [=] { return DeviceProductLimit(gpu, dtype, pairs / 2, flops); })}};
 }
 
 }  // namespace

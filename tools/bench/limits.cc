@@ -3,16 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <chrono>
-#include <cstdio>
 #include <cstring>
 #include <limits>
 #include <thread>
 
 #include <absl/status/status_macros.h>
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_cat.h>
-#include <absl/strings/str_replace.h>
 #include <oneapi/dnnl/dnnl_threadpool.h>
 
 #include "plait/plait.h"
@@ -37,20 +32,15 @@ absl::StatusOr<Tensor> Ones(int64_t count) {
 
 }  // namespace
 
-double SecondsOf(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 absl::StatusOr<Timer> MemcpyLimit(int64_t traffic) {
   const int64_t share = traffic / 2 / kThreads;
   ABSL_ASSIGN_OR_RETURN(const Tensor from, Ones(share * kThreads / SizeOf(DType::kF32)));
   ABSL_ASSIGN_OR_RETURN(const Tensor to, Ones(from.size()));
-  return [=] {
-    return SecondsOnAllThreads(
+  return Repeating([=] {
+    SecondsOnAllThreads(
         [&](int64_t i) { std::memcpy(to.data() + i * share, from.data() + i * share, share); });
-  };
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<Timer> MatMulLimit(double flops) {
@@ -75,20 +65,6 @@ absl::StatusOr<Timer> MatMulLimit(double flops) {
     }
     if (failed) return absl::InternalError("oneDNN's sgemm failed");
     return best * flops / (2.0 * kSize * kSize * kSize);
-  };
-}
-
-Timer PeerLimit(const std::string& script) {
-  const std::string command =
-      absl::StrCat("python '", absl::StrReplaceAll(script, {{"'", R"('\'')"}}), "'");
-  return [=]() -> absl::StatusOr<double> {
-    FILE* output = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
-    if (output == nullptr) return absl::InternalError("cannot start " + command);
-    std::array<char, 64> line{};
-    const bool printed = std::fgets(line.data(), line.size(), output) != nullptr;
-    double seconds = 0;
-    if (pclose(output) == 0 && printed && absl::SimpleAtod(line.data(), &seconds)) return seconds;
-    return absl::InternalError(command + " did not print a time");
   };
 }
 

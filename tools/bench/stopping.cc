@@ -60,7 +60,9 @@ absl::StatusOr<std::optional<double>> DelayAt(BoundRun& run, Seconds moment, boo
 }
 
 absl::Status MeasureStops(const char* name, const Graph& graph) {
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, BindRandom(graph, {.threads = kThreads}));
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, {.threads = kThreads}));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, WithRandom({}, graph));
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, session.Bind(inputs));
   const Seconds span(SecondsOf([&] { run.Run({kLatestStop}).IgnoreError(); }));
   std::vector<double> delays[2];
   for (int i = 0; i < kStops; ++i) {

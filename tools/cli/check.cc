@@ -82,7 +82,7 @@ class Objective {
                                        TensorMap inputs) {
     ABSL_ASSIGN_OR_RETURN(const Graph widened, twins.Widened(request));
     ABSL_ASSIGN_OR_RETURN(Session session, Compile(widened, settings));
-    ABSL_ASSIGN_OR_RETURN(TensorMap values, session.Run(inputs, run));
+    ABSL_ASSIGN_OR_RETURN(TensorMap values, session.WithoutUpdates().Run(inputs, run));
     ABSL_ASSIGN_OR_RETURN(const Graph nudged, twins.Nudged(request, values));
     ABSL_ASSIGN_OR_RETURN(session, Compile(nudged, settings));
     inputs.insert(values.begin(), values.end());
@@ -91,7 +91,7 @@ class Objective {
       ABSL_ASSIGN_OR_RETURN(inputs[Twins::NudgeOf(var)],
                             Tensor::Of(value.shape(), std::vector<float>(value.size())));
     }
-    return Objective{request, run, std::move(session), std::move(inputs), std::move(values)};
+    return Objective{request, run, session.WithoutUpdates(), std::move(inputs), std::move(values)};
   }
 
   // Compares gradient `index` of the request with finite differences along one direction.
@@ -191,7 +191,7 @@ class Findings {
 absl::StatusOr<TensorMap> RunOnce(const Graph& graph, const SessionOptions& settings,
                                   const TensorMap& inputs, const RunOptions& run) {
   ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, settings));
-  return session.Run(inputs, run);
+  return session.WithoutUpdates().Run(inputs, run);
 }
 
 }  // namespace
@@ -200,10 +200,12 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
                              std::optional<double> tolerance) {
   ABSL_ASSIGN_OR_RETURN(std::optional<Session> session, Compile(job.graph(), job.settings()));
   ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, job.ReadInputs());
-  ABSL_ASSIGN_OR_RETURN(const TensorMap on_mesh, session->Run(inputs, run));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_mesh, session->WithoutUpdates().Run(inputs, run));
   session.reset();
+  if (!job.speaks()) return Result();
 
   SessionOptions settings = job.settings();
+  settings.processes.reset();
   settings.devices.resize(1);
   ABSL_ASSIGN_OR_RETURN(const Twins twins, Twins::Of(job.graph()));
   ABSL_ASSIGN_OR_RETURN(const Graph plain, twins.Plain());

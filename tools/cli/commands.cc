@@ -11,6 +11,7 @@
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/plan_text.h"
 #include "plait/tools/cli/profile.h"
+#include "plait/tools/cli/steps.h"
 #include "plait/tools/cli/terminal.h"
 #include "plait/tools/serve/serve.h"
 
@@ -20,12 +21,6 @@ namespace {
 RunOptions RunOptionsOf(const Options& options) {
   RunOptions run;
   if (options.timeout) run.timeout = std::chrono::duration<double>(*options.timeout);
-  return run;
-}
-
-absl::StatusOr<BoundRun> Start(const Job& job) {
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, job.Bind());
-  Inform(absl::StrCat("running as ", job.DescribeMesh(), " on ", job.DescribeDevices()));
   return run;
 }
 
@@ -51,31 +46,35 @@ absl::Status CheckDestinations(const Options& options) {
     return BadUsage("-o ", options.output,
                     ": give a .safetensors file, or a folder for .npy files");
   }
-  if (!options.trace.empty() && options.trace == options.output) {
-    return BadUsage("-o and --trace both name ", options.trace);
+  std::map<std::string, std::string_view> named;
+  for (const auto& [option, path] : {std::pair{"-o", options.output},
+                                     {"--trace", options.trace},
+                                     {"--save", options.save},
+                                     {"--export", options.exported},
+                                     {"--log", options.log}}) {
+    if (path.empty()) continue;
+    if (const auto [other, added] = named.emplace(path, option); !added) {
+      return BadUsage(other->second, " and ", option, " both name ", path);
+    }
+    ABSL_RETURN_IF_ERROR(CheckDestination(path, path == options.output && !IsSafetensors(path)));
   }
-  ABSL_RETURN_IF_ERROR(CheckDestination(options.output, !IsSafetensors(options.output)));
-  return CheckDestination(options.trace, /*is_folder=*/false);
-}
-
-// The session's threads end with it, so none is left for Ctrl-C to reach while files are saved.
-absl::StatusOr<TensorMap> Compute(const Job& job, RunOptions watched) {
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
-  ProgressBar progress("running");
-  if (progress.visible()) watched.observers.push_back(&progress);
-  ABSL_RETURN_IF_ERROR(run.Run(watched));
-  return run.Outputs();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> Run(const Options& options) {
-  ABSL_RETURN_IF_ERROR(CheckDestinations(options));
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
+  if (job.speaks()) ABSL_RETURN_IF_ERROR(CheckDestinations(options));
+  if (!options.exported.empty() && job.graph().weights().empty()) {
+    return BadUsage("--export needs a graph that has a weights file; --save saves all params");
+  }
   Trace trace;
   const std::unique_ptr<Observer> nan_check = NewNanCheck();
   RunOptions watched = RunOptionsOf(options);
   if (!options.trace.empty()) watched.observers.push_back(&trace);
   if (options.stop_at_nan) watched.observers.push_back(nan_check.get());
-  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, Compute(job, std::move(watched)));
+  // The session's threads end with it, so none is left for Ctrl-C to reach while files are saved.
+  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, RunSteps(job, options, std::move(watched)));
+  if (outputs.empty() || !job.speaks()) return "";
 
   Table table;
   for (const std::string& name : job.graph().outputs()) {
@@ -86,8 +85,8 @@ absl::StatusOr<std::string> Run(const Options& options) {
   // The outputs come last, so that no failure follows their replacement.
   if (!options.trace.empty()) ABSL_RETURN_IF_ERROR(trace.Save(options.trace));
   if (!options.output.empty()) {
-    const auto save = IsSafetensors(options.output) ? SaveSafetensors : SaveNpyFolder;
-    ABSL_RETURN_IF_ERROR(save(options.output, outputs));
+    ABSL_RETURN_IF_ERROR(IsSafetensors(options.output) ? SaveSafetensors(options.output, outputs)
+                                                       : SaveNpyFolder(options.output, outputs));
   }
   return Aligned(table);
 }
@@ -95,7 +94,8 @@ absl::StatusOr<std::string> Run(const Options& options) {
 absl::StatusOr<std::string> Bench(const Options& options) {
   using Clock = std::chrono::steady_clock;
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, Start(job));
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, job.Bind());
+  job.Announce("running");
   RunOptions run_options = RunOptionsOf(options);
   const int rounds = options.profile ? 2 * std::min(options.runs, 1 << 29) : options.runs;
   ProgressBar progress("timing");
@@ -146,7 +146,7 @@ absl::StatusOr<std::string> Serve(const Options& options) {
   serve::Options server = options.server;
   if (server.name.empty()) server.name = std::filesystem::path(options.graph).stem();
   const auto announce = [&](const std::string& url) {
-    Inform(absl::StrCat("running as ", job.DescribeMesh(), " on ", job.DescribeDevices()));
+    job.Announce("running");
     Inform(absl::StrCat("serving ", server.name, " at ", url));
   };
   ABSL_RETURN_IF_ERROR(
@@ -202,7 +202,7 @@ absl::StatusOr<std::string> TextOf(const Options& options) {
 absl::StatusOr<Result> Execute(const Options& options) {
   if (options.command == "check") {
     ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-    Inform(absl::StrCat("checking as ", job.DescribeMesh(), " on ", job.DescribeDevices()));
+    job.Announce("checking");
     return Check(job, RunOptionsOf(options), options.tolerance);
   }
   ABSL_ASSIGN_OR_RETURN(std::string text, TextOf(options));

@@ -24,6 +24,17 @@ std::string InputNames(const Graph& graph) {
   return "it has " + absl::StrJoin(graph.inputs(), ", ", append);
 }
 
+// A command that saves where it resumes can be repeated until it ends, from its first try on.
+std::string CheckpointOf(const Options& options) {
+  std::error_code error;
+  if (options.resume.empty() || options.resume != options.save ||
+      std::filesystem::exists(options.resume, error) || error) {
+    return options.resume;
+  }
+  Inform(options.resume + " does not exist yet, so this is the first step");
+  return "";
+}
+
 }  // namespace
 
 absl::StatusOr<Job> Job::Load(const Options& options) {
@@ -36,36 +47,40 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   for (const auto& [name, feed] : job.feeds_) {
     ABSL_ASSIGN_OR_RETURN(shapes[name], feed.file.ShapeOf(feed.tensor));
   }
+  if (options.batch > 0) {
+    ABSL_ASSIGN_OR_RETURN(job.batches_, Batches::Of(job.graph_, options.batch, shapes));
+  }
   ABSL_ASSIGN_OR_RETURN(DimSizes dims, ParseDims(options.dims));
   ABSL_ASSIGN_OR_RETURN(dims, job.graph_.InferDims(shapes, std::move(dims)));
   job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
   job.settings_.cuda = options.cuda;
   job.settings_.fuse = !options.no_fuse;
+  job.settings_.processes = options.processes;
+  job.settings_.checkpoint = CheckpointOf(options);
   if (options.auto_shard) ABSL_RETURN_IF_ERROR(AutoShard(job.graph_, job.settings_.dims));
   job.settings_.log = [](LogLevel level, std::string_view message) {
     if (level == LogLevel::kWarning) Warn(message);
   };
   if (options.devices.empty()) job.ChooseDevices();
 
-  job.random_seed_ = options.random_seed;
-  if (const std::optional<uint64_t> seed = options.random_seed) {
-    // Weights that the graph names need not have been fetched; ones that were asked for must be.
-    std::error_code error;
-    if (options.weights.empty() && !job.graph_.weights().empty() &&
-        !std::filesystem::exists(job.graph_.weights(), error)) {
-      Warn(job.graph_.weights() + " does not exist, so the params are random");
-      job.graph_.SetWeights("");
-    }
-    job.settings_.missing_param = [seed = *seed,
-                                   weights = job.graph_.weights()](const Declaration& param) {
-      if (!weights.empty()) {
-        Warn(weights + " has no \"" + param.key + "\", so that param is random");
-      }
-      return RandomTensor(seed, param, {});
-    };
-  }
+  if (options.random_seed) job.FillAtRandom(options, *options.random_seed);
   if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
   return job;
+}
+
+void Job::FillAtRandom(const Options& options, uint64_t seed) {
+  random_seed_ = seed;
+  // Weights that the graph names need not have been fetched; ones that were asked for must be.
+  std::error_code error;
+  if (options.weights.empty() && !graph_.weights().empty() &&
+      !std::filesystem::exists(graph_.weights(), error)) {
+    if (settings_.checkpoint.empty()) Warn(graph_.weights() + " does not exist, so the params are random");
+    graph_.SetWeights("");
+  }
+  settings_.missing_param = [seed, weights = graph_.weights()](const Declaration& param) {
+    if (!weights.empty()) Warn(weights + " has no \"" + param.key + "\", so that param is random");
+    return RandomTensor(seed, param, {});
+  };
 }
 
 absl::Status Job::AddFeeds(const std::string& option) {
@@ -129,6 +144,14 @@ void Job::ChooseDevices() {
   const auto gpus = std::span(available).subspan(1);
   double positions = 1;  // The mesh is yet to be checked, and may be of any size.
   for (const MeshAxis& axis : graph_.mesh()) positions *= static_cast<double>(axis.size);
+  if (settings_.processes && !gpus.empty() && positions >= 1 && positions < 1e6) {
+    settings_.devices =
+        settings_.processes->DealGpus(static_cast<int>(positions), static_cast<int>(gpus.size()));
+    if (!settings_.devices.empty()) return;
+    Warn("a host has fewer GPUs than processes; if each sees only its own, give --devices cuda:0");
+    settings_.devices = {"cpu"};
+    return;
+  }
   for (const DeviceInfo& gpu : gpus) {
     if (static_cast<double>(settings_.devices.size()) < positions) {
       settings_.devices.push_back(gpu.name);
@@ -144,9 +167,17 @@ void Job::ChooseDevices() {
 
 std::string Job::DescribeDevices() const {
   std::string names = absl::StrJoin(settings_.devices, ",");
+  if (settings_.processes && settings_.processes->size() > 1) {
+    return absl::StrCat(names, " in ", settings_.processes->size(), " processes");
+  }
   if (std::ranges::count(settings_.devices, "cpu") == 0) return names;
   const int threads = settings_.threads > 0 ? settings_.threads : DefaultThreads();
   return absl::StrCat(names, " with ", threads, threads == 1 ? " thread" : " threads");
+}
+
+void Job::Announce(std::string_view doing) const {
+  Inform(absl::StrCat(doing, " as ", DescribeMesh(), " on ", DescribeDevices(),
+                      batches_ ? ", over " + batches_->Describe() : ""));
 }
 
 std::string Job::DescribeMesh() const {
@@ -161,7 +192,9 @@ absl::StatusOr<TensorMap> Job::ReadInputs() const {
   TensorMap inputs;
   for (const Declaration& input : graph_.inputs()) {
     if (const auto feed = feeds_.find(input.name); feed != feeds_.end()) {
-      ABSL_ASSIGN_OR_RETURN(inputs[input.name], feed->second.file.Read(feed->second.tensor));
+      // A batch, or a process, needs only a part.
+      const auto read = batches_ || settings_.processes ? &TensorFile::Map : &TensorFile::Read;
+      ABSL_ASSIGN_OR_RETURN(inputs[input.name], (feed->second.file.*read)(feed->second.tensor));
     } else if (random_seed_) {
       ABSL_ASSIGN_OR_RETURN(inputs[input.name], RandomTensor(*random_seed_, input, settings_.dims));
     } else {

@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "plait/plait.h"
+#include "plait/tools/cli/batches.h"
 #include "plait/tools/cli/options.h"
 
 namespace plait::cli {
@@ -25,6 +26,13 @@ class Job {
   const Graph& graph() const { return graph_; }
   Graph TakeGraph() && { return std::move(graph_); }
   const SessionOptions& settings() const { return settings_; }
+
+  const std::optional<Batches>& batches() const { return batches_; }
+  // Whether this is the process that writes the results.
+  bool speaks() const { return !settings_.processes || settings_.processes->rank() == 0; }
+
+  // Says what it is `doing`, on which mesh and devices.
+  void Announce(std::string_view doing) const;
 
   // "dp=2,tp=3", or "1 device".
   std::string DescribeMesh() const;
@@ -49,10 +57,12 @@ class Job {
   absl::Status AddFeed(const std::string& input, Feed feed);
   void WarnOfIdleAxes() const;
   void ChooseDevices();
+  void FillAtRandom(const Options& options, uint64_t seed);
 
   Graph graph_;
   SessionOptions settings_;
   std::map<std::string, Feed> feeds_;
+  std::optional<Batches> batches_;
   std::optional<uint64_t> random_seed_;
 };
 

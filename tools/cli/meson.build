@@ -11,6 +11,7 @@ cli_options = static_library(
 
 cli = static_library(
   'cli',
+  'batches.cc',
   'check.cc',
   'commands.cc',
   'format.cc',
@@ -21,9 +22,11 @@ cli = static_library(
   'profile.cc',
   'random.cc',
   'slope.cc',
+  'step_log.cc',
+  'steps.cc',
   'terminal.cc',
   'twins.cc',
   link_with: [cli_options, server],
-  dependencies: [headers, json, spdlog, dependency('absl_str_format', include_type: 'system')],
+  dependencies: [headers, json, spdlog, str_format],
   override_options: unity,
 )

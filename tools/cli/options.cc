@@ -19,6 +19,8 @@ constexpr const char* kFooter = R"(Examples:
   plait run graph.json -i inputs.safetensors -o outputs.safetensors
   plait run graph.json -i ids=ids.npy --mesh dp=2,tp=2
   plait run model.onnx -i inputs.npz --mesh tp=2 --auto-shard
+  plait run train.json -i pairs.safetensors --batch 256 --save checkpoint.safetensors
+  mpirun -n 4 plait --mpi run graph.json -i inputs.npz --mesh dp=4
   plait bench graph.json --random 0 --dim batch=8
   plait plan graph.json --dim batch=8 --mesh dp=64
 
@@ -147,12 +149,32 @@ void AddPath(CLI::App& command, const std::string& name, std::string& path, cons
   command.add_option(name, path, help)->check(NotEmpty())->option_text(form);
 }
 
+void AddStepOptions(CLI::App& run, Options& options) {
+  run.add_option("--steps", options.steps,
+                 "Run until so many steps are done, applying updates (default: each batch once)")
+      ->check(CLI::NonNegativeNumber)
+      ->option_text("N");
+  run.add_option("--batch", options.batch, "Walk through the input files, so many rows a step")
+      ->check(Positive())
+      ->option_text("N");
+  AddPath(run, "--save", options.save, "FILE", "Save a checkpoint of all params at the end");
+  run.add_option("--save-every", options.save_every, "Save it after every N steps too")
+      ->check(Positive())
+      ->needs("--save")
+      ->option_text("N");
+  AddPath(run, "--resume", options.resume, "FILE", "Go on from a checkpoint, on any mesh");
+  AddPath(run, "--export", options.exported, "FILE",
+          "Save only what the weights file had, with its new values");
+  AddPath(run, "--log", options.log, "FILE", "Write each step's scalar outputs as CSV");
+}
+
 void AddWorkCommands(CLI::App& app, Options& options) {
   CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
   AddPath(run, "-o,--output", options.output, "OUT",
           "Save the outputs to a .safetensors file, or as .npy files in a folder");
   AddPath(run, "--trace", options.trace, "FILE", "Save a timeline that Perfetto opens");
   run.add_flag("--stop-at-nan", options.stop_at_nan, "Fail at the first node that makes a NaN");
+  AddStepOptions(run, options);
 
   CLI::App& bench = AddGraphCommand(
       app, "bench", "Time warm runs, with inputs and outputs left on their devices", options);
@@ -189,6 +211,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   Options options;
   CLI::App app("Plait runs a dataflow graph, forward and backward, on a mesh of devices.", "plait");
   app.set_version_flag("--version", "plait " + version);
+  app.add_flag("--mpi", options.mpi, "Share the mesh with the other processes that mpirun started");
   app.require_subcommand(0, 1);
 
   AddWorkCommands(app, options);

@@ -15,6 +15,8 @@ namespace plait::cli {
 struct Options {
   std::string command;
   std::string graph;
+  bool mpi = false;
+  std::optional<Processes> processes;  // Once they have been joined.
 
   std::vector<std::string> inputs;
   std::string weights;
@@ -30,6 +32,14 @@ struct Options {
   int threads = 0;
   std::optional<double> timeout;
   int64_t max_memory = 0;
+
+  std::optional<int64_t> steps;
+  int64_t batch = 0;
+  std::string save;
+  int64_t save_every = 0;
+  std::string exported;
+  std::string resume;
+  std::string log;
 
   std::string output;
   std::string trace;

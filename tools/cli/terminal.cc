@@ -15,7 +15,10 @@
 namespace plait::cli {
 namespace {
 
+bool hushed = false;
+
 void Log(spdlog::level::level_enum level, std::string_view message) {
+  if (hushed && level != spdlog::level::err) return;
   static spdlog::logger logger("plait", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   logger.set_pattern(level == spdlog::level::info ? "%n: %v" : "%n: %^%l%$: %v");
   logger.log(level, spdlog::string_view_t(Printable(message)));
@@ -39,6 +42,8 @@ size_t PlainCharacterAt(std::string_view text) {
 
 }  // namespace
 
+void Hush() { hushed = true; }
+
 void Inform(std::string_view message) { Log(spdlog::level::info, message); }
 void Warn(std::string_view message) { Log(spdlog::level::warn, message); }
 void Complain(std::string_view message) { Log(spdlog::level::err, message); }
@@ -55,8 +60,21 @@ std::string Printable(std::string_view text) {
 }
 
 ProgressBar::ProgressBar(std::string title) : title_(std::move(title)) {
-  if (isatty(STDERR_FILENO)) {
+  if (!hushed && isatty(STDERR_FILENO)) {
     painter_ = std::jthread([this](const std::stop_token& stop) { Paint(stop); });
+  }
+}
+
+void ProgressBar::Advance(int64_t total, const std::string& remark) {
+  constexpr std::chrono::seconds kInterval(10);
+  total_ = total;
+  ++done_;
+  if (remark.empty()) return;
+  const std::scoped_lock lock(mutex_);
+  remark_ = remark;
+  if (const auto now = std::chrono::steady_clock::now(); !visible() && now - remarked_ > kInterval) {
+    remarked_ = now;
+    Inform(remark);
   }
 }
 
@@ -75,8 +93,9 @@ void ProgressBar::Paint(const std::stop_token& stop) const {
     std::string bar(kWidth * done / total, '#');
     bar.resize(kWidth, '.');
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    std::fprintf(stderr, "\r%s [%s] %3d%% %.1f s", title_.c_str(), bar.c_str(),
-                 static_cast<int>(100 * done / total), elapsed.count());
+    const std::scoped_lock reading(mutex_);
+    std::fprintf(stderr, "\r%s [%s] %3d%% %.1f s  %s\x1b[K", title_.c_str(), bar.c_str(),
+                 static_cast<int>(100 * done / total), elapsed.count(), Printable(remark_).c_str());
     painted = true;
   }
   if (painted) std::fputs("\r\x1b[K", stderr);

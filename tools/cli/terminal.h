@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -9,6 +11,9 @@
 #include "plait/plait.h"
 
 namespace plait::cli {
+
+// Drops all but errors from now on. Of several processes, only the first speaks.
+void Hush();
 
 void Inform(std::string_view message);
 void Warn(std::string_view message);
@@ -24,18 +29,19 @@ class ProgressBar final : public Observer {
 
   bool visible() const { return painter_.joinable(); }
 
-  void Advance(int total) {
-    total_ = total;
-    ++done_;
-  }
+  // Away from a terminal, a remark is printed now and then.
+  void Advance(int64_t total, const std::string& remark = "");
   void After(const Step& step) override { Advance(step.count); }
 
  private:
   void Paint(const std::stop_token& stop) const;
 
   std::string title_;
-  std::atomic<int> done_ = 0;
-  std::atomic<int> total_ = 1;
+  std::atomic<int64_t> done_ = 0;
+  std::atomic<int64_t> total_ = 1;
+  mutable std::mutex mutex_;
+  std::string remark_;
+  std::chrono::steady_clock::time_point remarked_ = std::chrono::steady_clock::now();
   std::jthread painter_;
 };
 

@@ -54,6 +54,7 @@ absl::StatusOr<Twins> Twins::Of(const Graph& graph) {
   for (const char* list : kEntryLists) {
     for (Json& entry : file[list]) {
       if (entry.contains("placement")) entry["placement"] = Json::object();
+      entry.erase("state_placement");
       if (entry.contains("device")) entry["device"] = 0;
       if (entry.value("op", "") == "grad") {
         twins.requests_.push_back({NamesAt(entry, "of"), NamesAt(entry, "seed"),
@@ -100,6 +101,8 @@ absl::StatusOr<Graph> Twins::Nudged(const GradientRequest& request, const Tensor
   const Json original = InF32(*file_);
   Json file = original;
   file["nodes"] = Json::array();
+  file.erase("updates");
+  file.erase("recompute");
   std::map<std::string, std::string> renamed;
   const auto current = [&](const std::string& var) {
     return renamed.contains(var) ? renamed[var] : var;
@@ -114,7 +117,7 @@ absl::StatusOr<Graph> Twins::Nudged(const GradientRequest& request, const Tensor
       if (entry.value("op", "") == "stop_grad") {
         // Some operators take only pinned vars, and with one position all take them.
         file["inputs"].emplace_back(InputLike(defined[0], values.at(defined[0])))["device"] = 0;
-      } else if (entry.contains("op")) {
+      } else if (entry.contains("op") && !entry.contains("lr")) {  // Optimisers are left out.
         file["nodes"].push_back(std::move(entry));
       }
       for (const std::string& var : defined) {

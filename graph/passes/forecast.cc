@@ -1,0 +1,115 @@
+#include "plait/graph/passes/forecast.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "plait/graph/operator.h"
+
+namespace plait::internal {
+namespace {
+
+// At worst, each input has every position, or every output, talk to every other.
+bool SurelyFits(const Program& program, const Mesh& mesh) {
+  constexpr int64_t kMostPerPair = 8;
+  const int64_t positions = mesh.size();
+  int64_t pairs = 0;
+  for (const Node& node : program.nodes) {
+    pairs += Count(node.inputs) * (positions * positions + Count(node.outputs) - 1);
+  }
+  return pairs * kMostPerPair <= PlanBuilder::kMaxInstructions;
+}
+
+// How many positions hold a piece that has elements.
+int64_t Holders(const Distribution& lies, const Mesh& mesh) {
+  int64_t count = lies.device ? 1 : mesh.SizeOf(~lies.sharded());
+  for (const Split& split : lies.splits) {
+    int pieces = 0;
+    for (int piece = 0; piece < split.pieces(); ++piece) pieces += split.SizeOf(piece) > 0 ? 1 : 0;
+    count *= pieces;
+  }
+  return count;
+}
+
+}  // namespace
+
+Forecast::Forecast(const Program& program, const Mesh& mesh) : program_(program), mesh_(mesh) {
+  if (SurelyFits(program, mesh)) return;
+  read_.resize(program.vars.size());
+  for (const VarId var : program.Results()) read_[var] = true;
+  for (const Node& node : std::views::reverse(program.nodes)) {
+    if (!IsComputed(node)) continue;
+    for (int i = 0; i < Count(node.inputs); ++i) {
+      if (node.op->UseOf(i) != Operator::Use::kLike) read_[node.inputs[i]] = true;
+    }
+  }
+}
+
+absl::Status Forecast::Add(std::span<const Node> nodes) {
+  if (read_.empty() || !IsComputed(nodes.back())) return absl::OkStatus();
+  for (const Node& node : nodes) {
+    if (node.inputs.empty()) continue;  // A constant needs no instruction.
+    const auto [kind, is_new] = kinds_.try_emplace(KindOf(node));
+    if (is_new) kind->second = Rehearse(node);
+    instructions_ += kind->second;
+  }
+  return PlanBuilder::CheckCount(instructions_);
+}
+
+bool Forecast::IsComputed(const Node& node) const {
+  return std::ranges::any_of(node.outputs, [&](VarId var) { return IsRead(var); });
+}
+
+std::string Forecast::KindOf(const Node& node) const {
+  std::string kind = absl::StrCat(node.op->info().name, FormatAttributes(*node.op));
+  for (const auto* vars : {&node.inputs, &node.outputs}) {
+    for (const VarId var : *vars) {
+      const Distribution& lies = program_.vars[var].distribution;
+      absl::StrAppend(&kind, IsRead(var) ? ";" : "!", Holders(lies, mesh_), " ", lies.partial);
+      for (const Split& split : lies.splits) absl::StrAppend(&kind, " ", split.over);
+    }
+  }
+  return kind;
+}
+
+int64_t Forecast::Rehearse(const Node& node) const {
+  // Among pinned vars alone, the size of the mesh makes little difference.
+  const auto pinned = [&](VarId var) { return program_.vars[var].distribution.device.has_value(); };
+  const bool alone =
+      std::ranges::all_of(node.inputs, pinned) && std::ranges::all_of(node.outputs, pinned);
+  const Mesh mesh = alone ? Mesh() : mesh_;
+  // Only concatenations and sums have very many inputs, and take an instruction for each piece.
+  constexpr int kMostPieces = 1 << 16;
+  if (!alone && std::ssize(node.inputs) * mesh.size() > kMostPieces) {
+    int64_t pieces = 0;
+    for (const VarId var : node.inputs) pieces += Holders(program_.vars[var].distribution, mesh);
+    return pieces;
+  }
+
+  PlanBuilder plan = PlanBuilder::Counting({std::vector<Device>(mesh.size())});
+  std::map<VarId, Pieces> values;
+  const auto declare = [&](VarId id) -> Pieces& {
+    const VarNode& var = program_.vars[id];
+    Pieces& value = values[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh.size())};
+    if (alone) value.distribution.device = 0;
+    return value;
+  };
+  Lowering lowering{plan, mesh};
+  for (const VarId id : node.inputs) {
+    Pieces& value = declare(id);
+    const Distribution& lies = value.distribution;
+    for (int position = 0; position < mesh.size(); ++position) {
+      if (!lies.Includes(position)) continue;
+      value.at[position] =
+          plan.New(position, lies.StorageOf(value.dtype), lies.BoxAt(mesh, position).shape);
+    }
+    lowering.inputs.push_back(&value);
+  }
+  for (const VarId id : node.outputs) {
+    lowering.outputs.push_back(&declare(id));
+    lowering.needed.push_back(IsRead(id));
+  }
+  node.op->Lower(lowering);
+  return plan.count();
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,15 @@
+// What processes compare before any data moves.
+#pragma once
+
+#include "plait/graph/session/plan_cache.h"
+#include "plait/graph/session/target.h"
+#include "plait/runtime/processes/group.h"
+
+namespace plait::internal {
+
+// The values of params are not among them.
+ProcessGroup::Facts FactsOf(const Program& program, const Target& target);
+// `session` counts those of the group.
+ProcessGroup::Facts FactsOf(int session, const Variant& variant, const Compiled& compiled);
+
+}  // namespace plait::internal

@@ -1,0 +1,87 @@
+#include "plait/graph/session/own_pieces.h"
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "plait/runtime/files/json.h"
+#include "plait/runtime/processes/group.h"
+#include "plait/runtime/status.h"
+
+namespace plait::internal {
+namespace {
+
+absl::StatusOr<Distribution> LyingIn(const std::vector<Shape>& pieces, const Declaration& input,
+                                     const std::vector<std::string>& partial, const Mesh& mesh) {
+  if (Count(pieces) != mesh.size()) {
+    return BadInput("it has ", pieces.size(), " pieces in all, but the mesh has ", mesh.size(),
+                    " positions");
+  }
+  // Any sizes will do, so the placement only says which axes are cut.
+  Placement cut = input.placement;
+  for (auto& [axis, how] : cut.axes) how = Shard{std::get<Shard>(how).axis};
+  for (const std::string& axis : partial) {
+    if (cut.axes.emplace(axis, Partial{}).second && IsFloat(input.dtype)) continue;
+    return BadInput("it cannot be partial on \"", axis, "\": it is split there, or not a float");
+  }
+  ABSL_ASSIGN_OR_RETURN(Distribution lies,
+                        Distribution::Resolve(cut, mesh, Shape(input.shape.size())));
+  for (int axis = 0; Split& split : lies.splits) {
+    for (int piece = 0; piece < split.pieces(); ++piece) {
+      const Shape& shape = pieces[lies.device.value_or(mesh.Peer(split.over, 0, piece))];
+      split.bounds[piece + 1] = split.bounds[piece] + (axis < Count(shape) ? shape[axis] : 0);
+    }
+    ++axis;
+  }
+  for (int position = 0; position < mesh.size(); ++position) {
+    const Shape fitting = lies.BoxAt(mesh, position).shape;
+    if (!lies.Includes(position) || pieces[position] == fitting) continue;
+    return BadInput("position ", position, " has a piece of shape ", ToString(pieces[position]),
+                    " where the others leave room for ", ToString(fitting));
+  }
+  return lies;
+}
+
+}  // namespace
+
+absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engine& engine,
+                                                                     const TensorRefs& inputs) {
+  std::map<std::string, Distribution> measured;
+  const std::vector<Declaration>& declared = engine.program().inputs.declared;
+  Json own = Json::object();
+  for (int i = 0; i < Count(declared); ++i) {
+    const auto fed = inputs.find(declared[i].name);
+    if (fed == inputs.end() || !fed->second.partial()) continue;
+    Json& entry = own[absl::StrCat(i)] = {{"partial", *fed->second.partial()}};
+    entry["shapes"] = Json::array();
+    for (const Tensor& piece : fed->second.tensors()) entry["shapes"].push_back(piece.shape());
+  }
+  if (own.empty()) return measured;
+
+  std::vector<Json> all = {own};
+  if (ProcessGroup* group = engine.comp_nodes().group.get()) {
+    ABSL_ASSIGN_OR_RETURN(const auto texts, group->Gather(Topic::kMeasuring, own.dump()));
+    all.clear();
+    for (const std::string& text : texts) all.push_back(Json::parse(text));
+  }
+  for (int i = 0; i < Count(declared); ++i) {
+    const std::string key = absl::StrCat(i);
+    const std::string where = declared[i].name + " (input)";
+    std::vector<Shape> pieces;
+    for (const Json& one : all) {
+      if (one.contains(key) != all[0].contains(key) ||
+          (one.contains(key) && one[key]["partial"] != all[0][key]["partial"])) {
+        return BadInput(where, ": ranks 0 and ", &one - all.data(), " feed it in different ways");
+      }
+      if (!one.contains(key)) continue;
+      for (const Json& shape : one[key]["shapes"]) pieces.push_back(shape.get<Shape>());
+    }
+    if (!own.contains(key)) continue;
+    ABSL_ASSIGN_OR_RETURN(
+        measured[declared[i].name],
+        Within(where, LyingIn(pieces, declared[i], own[key]["partial"], engine.mesh())));
+  }
+  return measured;
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "plait/runtime/signature.h"
+
+namespace plait::internal {
+
+// step, norm, weight, gradient, state... -> weight, state...
+// The first is an i64 scalar that counts from 1, and the second an f32 scalar. The rest are dense
+// f32 of one shape. The state is nothing, a momentum, or AdamW's two moments.
+struct DescentKernel {
+  // What all elements share in one step.
+  struct Factors {
+    float gradient;  // For clipping.
+    float rate;
+    float decay;
+    float beta1, beta2;
+    float rest1, rest2;  // 1 - beta.
+    float first, second;  // They undo the moments' bias, and the first includes the rate.
+    float eps;
+  };
+
+  double lr;
+  double weight_decay;
+  double clip_norm;
+  int64_t warmup_steps;
+  int64_t total_steps;
+  double beta1;  // Or the momentum.
+  double beta2;
+  double eps;
+  bool adam;
+
+  constexpr Factors FactorsAt(int64_t step, float norm) const {
+    const auto share = [](int64_t part, int64_t all) {
+      return part <= 0 ? 0 : static_cast<double>(part) / static_cast<double>(all);
+    };
+    double rate = lr;
+    if (step <= warmup_steps) {
+      rate *= share(step, warmup_steps);
+    } else if (total_steps > 0) {
+      rate *= share(total_steps + 1 - step, total_steps - warmup_steps);
+    }
+    const double clip = clip_norm / (norm + 1e-6);
+    const auto f = [](double value) { return static_cast<float>(value); };
+    return {clip_norm == 0 || clip > 1 ? 1 : f(clip),
+            f(rate),
+            f(adam ? 1 - rate * weight_decay : weight_decay),
+            f(beta1), f(beta2), f(1 - beta1), f(1 - beta2),
+            f(rate / (1 - Power(beta1, step))),
+            f(1 / (1 - Power(beta2, step))),
+            f(eps)};
+  }
+
+  std::string_view name() const { return adam ? "adamw" : "sgd"; }
+  Routine ForCpu(const Signature& signature) const;
+  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+
+  static constexpr double Power(double base, int64_t exponent) {
+    double power = 1;
+    for (; exponent > 0; exponent /= 2, base *= base) power *= exponent % 2 == 1 ? base : 1;
+    return power;
+  }
+};
+
+}  // namespace plait::internal

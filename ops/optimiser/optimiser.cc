@@ -1,0 +1,238 @@
+#include "plait/ops/optimiser/optimiser.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "plait/graph/core_operators.h"
+#include "plait/ops/builtin.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/optimiser/kernels.h"
+#include "plait/ops/reduce/reduce.h"
+#include "plait/ops/source/source.h"
+#include "plait/ops/transfer/transfer.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// One param's step. It is done where the gradient lies.
+class Descend final : public Cloneable<Descend> {
+ public:
+  explicit Descend(const DescentKernel& kernel) : kernel_(kernel) {}
+
+  OperatorInfo info() const override { return {"descend", "step, norm, weight, gradient, state?..."}; }
+  // No param is updated twice, so no two of these have the same inputs.
+  int OutputCount(int inputs) const override { return inputs - 3; }
+
+  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+    return Types(OutputCount(in.size()), in[2]);
+  }
+
+  absl::StatusOr<Placed> Place(const Placing& node) const override {
+    const Distribution& lies = node.in[3].distribution;
+    Placed placed{std::vector(node.in.size(), lies), std::vector(node.out.size(), lies)};
+    placed.inputs[0] = placed.inputs[1] = Distribution{.device = lies.device};
+    return placed;
+  }
+
+  void LowerPiece(Piece& piece) const override {
+    std::vector<Operand> inputs;
+    std::vector<Operand> outputs;
+    for (int i = 0; i < piece.input_count(); ++i) {
+      inputs.push_back(piece.plan().Dense(piece.input(i)));
+      if (i < OutputCount(piece.input_count())) outputs.push_back(piece.NewOutput(i));
+    }
+    piece.plan().Launch(kernel_, std::move(inputs), std::move(outputs));
+  }
+
+ private:
+  DescentKernel kernel_;
+};
+
+Placement StatePlacement(const Declaration& param, const Placement& further) {
+  Placement placement = param.placement;
+  const auto has_sizes = [](const auto& entry) {
+    return !std::get<Shard>(entry.second).sizes.empty();
+  };
+  if (placement.device || std::ranges::any_of(placement.axes, has_sizes)) return placement;
+  for (const auto& [mesh_axis, how] : further.axes) {
+    const Shard& shard = std::get<Shard>(how);
+    if (ResolveAxis(shard.axis, Count(param.shape)).ok()) placement.axes.emplace(mesh_axis, shard);
+  }
+  return placement;
+}
+
+// The params that an optimiser adds, which start at zero and are named after one that it moves.
+class State {
+ public:
+  State(Program& program, Declaration like) : program_(program), like_(std::move(like)) {}
+
+  Var Add(std::string_view role) {
+    Declaration state = like_;
+    state.name = state.key = absl::StrCat("optimiser.", like_.name, ".", role);
+    state.value = *Tensor::Of<int64_t>({}, {0});
+    return {&program_, program_.Declare(program_.params, std::move(state))};
+  }
+
+  static void Update(Var param, Var value) {
+    Program& program = *param.program();
+    program.updates.push_back({program.ParamOf(param.id()), value.id()});
+  }
+
+ private:
+  Program& program_;
+  Declaration like_;
+};
+
+class Optimiser final : public Cloneable<Optimiser> {
+ public:
+  Optimiser(DescentOptions descent, SgdOptions sgd) : descent_(std::move(descent)), sgd_(sgd) {}
+  Optimiser(DescentOptions descent, AdamWOptions adam)
+      : descent_(std::move(descent)), adam_(adam), is_adam_(true) {}
+
+  OperatorInfo info() const override {
+    if (is_adam_) {
+      return {"adamw", "loss, params...", "Updates the params by AdamW. Gives their gradients' norm."};
+    }
+    return {"sgd", "loss, params...", "Updates the params by SGD. Gives their gradients' norm."};
+  }
+
+  Attributes attributes() override {
+    Attributes all = {{"lr", &descent_.lr, Attribute::kRequired}};
+    if (is_adam_) {
+      all.insert(all.end(), {{"beta1", &adam_.beta1}, {"beta2", &adam_.beta2}, {"eps", &adam_.eps}});
+    } else {
+      all.push_back({"momentum", &sgd_.momentum});
+    }
+    all.insert(all.end(), {{"weight_decay", &descent_.weight_decay},
+                           {"decay_vectors", &descent_.decay_vectors},
+                           {"clip_norm", &descent_.clip_norm},
+                           {"warmup_steps", &descent_.warmup_steps},
+                           {"total_steps", &descent_.total_steps},
+                           {"state_placement", &descent_.state_placement}});
+    return all;
+  }
+
+  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override { return Types(1); }
+  absl::StatusOr<Placed> Place(const Placing& /*node*/) const override {
+    return absl::InternalError("optimisers must be unfolded before partitioning");
+  }
+
+  bool HasState() const override { return true; }
+
+  absl::StatusOr<Var> Unfold(const std::vector<Var>& in) const override {
+    Program& program = *in[0].program();
+    ABSL_RETURN_IF_ERROR(CheckOptions());
+    const std::span<const Var> params = std::span(in).subspan(1);
+    std::vector<Declaration> states;
+    for (const Var& param : params) {
+      const int index = program.ParamOf(param.id());
+      if (index < 0 || !IsFloat(program.params.declared[index].dtype)) {
+        return BadInput(program.NameOf(param.id()), " is not a param of a float type");
+      }
+      const Declaration& declared = program.params.declared[index];
+      states.push_back({declared.name, DType::kF32, declared.shape,
+                        StatePlacement(declared, descent_.state_placement)});
+    }
+
+    std::vector<Var> gradients =
+        AddNode(std::make_shared<Grad>(1, Count(params), /*stay_partial=*/true), in, {});
+    Var squares;
+    for (int i = 0; i < Count(params); ++i) {
+      gradients[i] = cast(redistribute(gradients[i], states[i].placement), DType::kF32);
+      Var own = sum(gradients[i] * gradients[i]);
+      if (states[i].placement.device) own = redistribute(own, {});
+      squares = squares ? squares + own : own;
+    }
+    const Var norm = sqrt(squares);
+
+    const Var steps = State(program, {states[0].name, DType::kI64}).Add("steps");
+    const Var step = steps + ScalarBeside(steps, 1, DType::kI64);
+    State::Update(steps, step);
+    const Var clipped_by = descent_.clip_norm > 0 ? norm : ScalarBeside(norm, 0, DType::kF32);
+    for (int i = 0; i < Count(params); ++i) {
+      Step(params[i], states[i], {step, clipped_by, params[i], gradients[i]});
+    }
+    return norm;
+  }
+
+ private:
+  absl::Status CheckOptions() const {
+    const auto in_range = [](std::string_view name, double value, double end) {
+      if (value >= 0 && value < end) return absl::OkStatus();
+      return BadInput(name, " cannot be ", value, end == 1 ? " (valid: 0 up to 1)" : "");
+    };
+    ABSL_RETURN_IF_ERROR(in_range("lr", descent_.lr, HUGE_VAL));
+    ABSL_RETURN_IF_ERROR(in_range("weight_decay", descent_.weight_decay, HUGE_VAL));
+    ABSL_RETURN_IF_ERROR(in_range("clip_norm", descent_.clip_norm, HUGE_VAL));
+    ABSL_RETURN_IF_ERROR(in_range("momentum", sgd_.momentum, 1));
+    ABSL_RETURN_IF_ERROR(in_range("beta1", adam_.beta1, 1));
+    ABSL_RETURN_IF_ERROR(in_range("beta2", adam_.beta2, 1));
+    ABSL_RETURN_IF_ERROR(in_range("eps", adam_.eps, HUGE_VAL));
+    if (descent_.warmup_steps < 0 ||
+        (descent_.total_steps != 0 && descent_.total_steps <= descent_.warmup_steps)) {
+      return BadInput("cannot warm up for ", descent_.warmup_steps, " steps of ",
+                      descent_.total_steps);
+    }
+    const auto is_even_shard = [](const auto& entry) {
+      const auto* shard = std::get_if<Shard>(&entry.second);
+      return shard != nullptr && *shard == Shard{shard->axis};
+    };
+    if (!descent_.state_placement.device &&
+        std::ranges::all_of(descent_.state_placement.axes, is_even_shard)) {
+      return absl::OkStatus();
+    }
+    return BadInput("state_placement takes only shards, with no unit or sizes");
+  }
+
+  // A param of a half type would lose small steps, so what rounding takes off is kept beside it.
+  void Step(Var param, const Declaration& like, std::vector<Var> inputs) const {
+    Program& program = *param.program();
+    const DType dtype = program.params.declared[program.ParamOf(param.id())].dtype;
+    State state(program, like);
+    const Var remainder = IsHalf(dtype) ? state.Add("remainder") : Var();
+    if (remainder) inputs[2] = remainder + cast(redistribute(param, like.placement), DType::kF32);
+    if (is_adam_ || sgd_.momentum != 0) inputs.push_back(state.Add("momentum"));
+    if (is_adam_) inputs.push_back(state.Add("variance"));
+
+    const bool decays = descent_.decay_vectors || like.shape.size() > 1;
+    const DescentKernel kernel{descent_.lr, decays ? descent_.weight_decay : 0, descent_.clip_norm,
+                               descent_.warmup_steps, descent_.total_steps,
+                               is_adam_ ? adam_.beta1 : sgd_.momentum, adam_.beta2, adam_.eps, is_adam_};
+    const std::vector<Var> next = AddNode(std::make_shared<Descend>(kernel), inputs, {});
+    for (int i = 1; i < Count(next); ++i) State::Update(inputs[3 + i], next[i]);
+    const Var rounded = remainder ? cast(next[0], dtype) : next[0];
+    State::Update(param, rounded);
+    if (remainder) State::Update(remainder, next[0] - cast(rounded, DType::kF32));
+  }
+
+  DescentOptions descent_;
+  SgdOptions sgd_;
+  AdamWOptions adam_;
+  bool is_adam_ = false;
+};
+
+Var Optimise(const Optimiser& optimiser, const Arg& loss, std::vector<Var> params) {
+  params.insert(params.begin(), loss);
+  return AddNode(optimiser.Clone(), params, loss.where)[0];
+}
+
+}  // namespace
+
+void RegisterOptimisers(Registry& registry) {
+  registry.Add(Optimiser({}, SgdOptions()));
+  registry.Add(Optimiser({}, AdamWOptions()));
+}
+
+}  // namespace internal
+
+Var sgd(Arg loss, const std::vector<Var>& params, DescentOptions descent, SgdOptions options) {
+  return Optimise(internal::Optimiser(std::move(descent), options), loss, params);
+}
+
+Var adamw(Arg loss, const std::vector<Var>& params, DescentOptions descent, AdamWOptions options) {
+  return Optimise(internal::Optimiser(std::move(descent), options), loss, params);
+}
+
+}  // namespace plait

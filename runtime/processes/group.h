@@ -1,0 +1,86 @@
+// The processes that run a mesh together, and what they settle outside a run.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "plait/runtime/processes/round.h"
+
+namespace plait::internal {
+
+// Every process must make the same calls in the same order, and each call returns the same failure
+// to all. Once one has not answered, the group is lost and every call fails.
+class ProcessGroup {
+ public:
+  using Seconds = std::chrono::duration<double>;
+  // Each has a name, for when the processes differ in it.
+  using Facts = std::vector<std::pair<std::string, std::string>>;
+
+  struct Parcel {
+    int owner;
+    std::byte* data;
+    int64_t bytes;
+  };
+
+  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(std::unique_ptr<Wire> wire,
+                                                            Seconds patience);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  // Those that have this process's host, and those that have its cores too; itself included.
+  int HostRankOf(int rank) const;
+  int HostSizeOf(int rank) const;
+  int sharing_cores() const { return sharing_cores_; }
+
+  // Holds off the process's other threads. All that follows needs it.
+  std::unique_lock<std::recursive_mutex> TakeTurn() { return std::unique_lock(turn_); }
+
+  // Everyone's text, by rank.
+  absl::StatusOr<std::vector<std::string>> Gather(Topic topic, absl::StatusOr<std::string> text);
+  absl::Status Agree(Topic topic, const absl::Status& status, const Facts& facts = {});
+  // Fills in everyone's copy of each parcel from its owner's. All must just have agreed.
+  absl::Status Spread(std::span<const Parcel> parcels);
+  // Tells the others of a failure that they have not heard of, and closes the wire.
+  absl::Status Leave(const absl::Status& status);
+
+  // The processes' last agreement on what to run.
+  size_t agreed_run = 0;
+  int sessions = 0;
+
+  // For the traffic of a run.
+  Wire& wire() { return *wire_; }
+  Round& round() { return round_; }
+  Seconds patience() const { return patience_; }
+  // Of a round that has ended.
+  absl::Status Conclude();
+  // Gives up on the others, for good. Memory that a message was under way for must not be freed.
+  absl::Status Lose(const absl::Status& why);
+  void KeepForEver(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
+  absl::Status Unanswered(std::span<const int> ranks, Seconds waited) const;
+  const absl::Status& lost() const { return lost_; }
+  bool abandoned_messages() const { return absl::IsUnavailable(lost_); }
+
+ private:
+  ProcessGroup(std::unique_ptr<Wire> wire, Seconds patience);
+
+  std::unique_ptr<Wire> wire_;
+  const int rank_;
+  const int size_;
+  const Seconds patience_;
+  std::vector<std::string> hosts_;  // By rank.
+  int sharing_cores_ = 1;
+
+  std::recursive_mutex turn_;
+  Round round_;
+  bool all_know_of_failure_ = false;
+  absl::Status lost_;
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
+}  // namespace plait::internal

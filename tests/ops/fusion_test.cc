@@ -1,0 +1,116 @@
+// Fusion, packing and the choice of shards must change no result.
+#include <algorithm>
+#include <array>
+#include <numbers>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "plait/tests/ops/reference.h"
+#include "plait/tests/support/adversaries.h"
+#include "plait/tests/support/checks.h"
+#include "plait/tests/support/instruction_sets.h"
+
+namespace plait::test {
+namespace {
+
+Var Weight(Graph& graph, const Shape& shape) {
+  const auto serial = static_cast<unsigned>(graph.params().size());
+  return graph.Param("w" + std::to_string(serial), DType::kF32, shape,
+                     {.value = Random(shape, serial, -0.3, 0.3).ToTensor()});
+}
+
+// A transformer's block as exporters spell it, with the gradient of its input.
+Graph SpelledOutBlock(int64_t length, std::vector<MeshAxis> mesh = {}) {
+  Graph g(std::move(mesh));
+  const Var x = g.Input("x", DType::kF32, {3, length, 72});
+  const ReduceOptions last{{-1}, true};
+  const Var centred = x - mean(x, last);
+  const Var normal = centred / sqrt(mean(centred * centred, last) + constant(g, 1e-5)) * Weight(g, {72}) + Weight(g, {72});
+  const auto heads = [&] {
+    const Var all = matmul(normal, Weight(g, {72, 72})) + Weight(g, {72});
+    return transpose(reshape(all, {3, length, 4, 18}), {0, 2, 1, 3});
+  };
+  const Var query = heads();
+  const Var key = heads();
+  const Var bias = constant(g, Random({3, 1, 1, length}, 9).ToTensor());
+  const Var weights = softmax(matmul(query, key, {.transpose_b = true}) / constant(g, 4) + bias);
+  const Var mixed = reshape(transpose(matmul(weights, heads()), {0, 2, 1, 3}), {3, length, 72});
+  const Var middle = matmul(mixed, Weight(g, {72, 72})) + x;
+  const Var inner = matmul(middle, Weight(g, {72, 200})) + Weight(g, {200});
+  const Var active = inner * (erf(inner / constant(g, std::numbers::sqrt2)) + constant(g, 1)) * constant(g, 0.5);
+  const Var y = matmul(active, Weight(g, {72, 200}), {.transpose_b = true}) + middle;
+  g.Output("y", y * sigmoid(y));
+  g.Output("dx", grad(sum(y), {x})[0]);
+  return g;
+}
+
+void CheckAgree(const TensorMap& got, const TensorMap& want) {
+  for (const auto& [name, tensor] : want) CheckClose(got.at(name), Array::Of(tensor), 1e-5);
+}
+
+TEST_CASE("spelled-out operators are fused, and kernels chained") {
+  const PlanReport fused = Ok(Explain(SpelledOutBlock(40), {}, Listings::kAll));
+  for (const char* op : {"layer_norm(", "biased_softmax(", "gelu(", "silu("}) {
+    CHECK(fused.nodes.find(op) != std::string::npos);
+  }
+  CHECK(fused.instructions.find("matmul+add") != std::string::npos);
+  const PlanReport plain = Ok(Explain(SpelledOutBlock(40), {.fuse = false}, Listings::kAll));
+  CHECK(plain.nodes.find("softmax") == std::string::npos);
+  CHECK(plain.instructions.find('+') == std::string::npos);
+}
+
+TEST_CASE("a fused block gives what its twins do, at odd sizes and on every instruction set") {
+  for (const int64_t length : {1, 17, 131}) {
+    INFO("length " << length);
+    const Graph graph = SpelledOutBlock(length);
+    const TensorMap inputs = {{"x", Random({3, length, 72}, 1).ToTensor()}};
+    const TensorMap want = Ok(Ok(Compile(graph, {.threads = 1, .fuse = false})).Run(inputs));
+    Hook shaker = Shaker(1);
+    ForEachInstructionSet([&] {
+      CheckAgree(Ok(Ok(Compile(graph, {.threads = 3})).Run(inputs, {.observers = {&shaker}})), want);
+    });
+  }
+}
+
+TEST_CASE("packed products match the reference at the edges of their tiles") {
+  for (const auto& [m, k, n] : {std::array<int64_t, 3>{1, 1, 9}, {7, 385, 65}, {13, 800, 17}, {150, 33, 530}}) {
+    for (const bool transposed : {false, true}) {
+      const Array a = Array::Of(Random({m, k}, 1).ToTensor());
+      const Array b = Array::Of(Random(transposed ? Shape{n, k} : Shape{k, n}, 2).ToTensor());
+      Graph graph;
+      graph.Output("c", matmul(constant(graph, a.ToTensor()),
+                               graph.Param("b", DType::kF32, b.shape, {.value = b.ToTensor()}),
+                               {.transpose_b = transposed}));
+      const Array want = reference::MatMul(a, b, {.transpose_b = transposed});
+      ForEachInstructionSet([&] { CheckClose(RunOnce(graph).at("c"), want, 3e-6); });
+    }
+  }
+}
+
+TEST_CASE("chosen shards keep heads whole, and cost two all-reduces each way", "[anywhere]") {
+  Graph graph = SpelledOutBlock(5, {{"dp", 2}, {"tp", 2}});
+  Ok(AutoShard(graph));
+  CHECK(graph.inputs()[0].placement == Placement{{"dp", Shard{0}}});
+  const auto query = std::ranges::find(graph.params(), std::vector<Dim>{72, 72}, &Declaration::shape);
+  CHECK(query->placement == Placement{{"tp", Shard{1, 18}}});
+  CHECK(Ok(Explain(graph)).moved_bytes == int64_t{4} * 2 * (3 * 5 * 72 * 4));
+  const TensorMap inputs = {{"x", Random({3, 5, 72}, 1).ToTensor()}};
+  CheckAgree(RunOnce(graph, inputs), RunOnce(SpelledOutBlock(5), inputs));
+}
+
+TEST_CASE("a dim may be a formula of others") {
+  const auto value_of = [](const std::string& formula) -> absl::StatusOr<TensorMap> {
+    Graph graph;
+    graph.Input("x", DType::kF32, {"n"});
+    graph.Output("y", size(graph, formula));
+    const absl::StatusOr<Session> session = Compile(graph);
+    return session.ok() ? session->Run({{"x", Random({7}, 1).ToTensor()}}) : session.status();
+  };
+  CheckClose(Ok(value_of("=2 + n * (n - 4) / 2")).at("y"), {{}, {12}});
+  CheckClose(Ok(value_of("=max(min(n, 5), 3)")).at("y"), {{}, {5}});
+  CheckError(value_of("=n / (n - 7)").status(), {"divides by 0"});
+  CheckError(value_of("=n +").status(), {"expected", "at its end"});
+}
+
+}  // namespace
+}  // namespace plait::test

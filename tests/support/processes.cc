@@ -1,0 +1,103 @@
+#include "plait/tests/support/processes.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <tuple>
+
+#include "plait/runtime/processes/group.h"
+#include "plait/runtime/status.h"
+
+namespace plait::test {
+namespace {
+
+struct PostOffice {
+  struct Message {
+    const std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    int64_t bytes = -1;  // Until it is sent.
+    int64_t room = 0;
+    bool delivered = false;
+  };
+
+  struct Channel {
+    std::map<int, Message> messages;
+    int sent = 0;
+    int awaited = 0;
+  };
+
+  std::mutex mutex;
+  std::map<std::tuple<int, int, int>, Channel> channels;
+  std::vector<Message*> requests;
+};
+
+class ThreadWire final : public internal::Wire {
+ public:
+  ThreadWire(std::shared_ptr<PostOffice> office, int rank, int size)
+      : office_(std::move(office)), rank_(rank), size_(size) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  void MakePrivate() override {}
+  void Close() override {}
+  std::string fault() const override { return ""; }
+  void Abandon(Request& /*request*/) override {}
+
+  Request Send(int to, int tag, const std::byte* data, int64_t bytes) override {
+    const std::scoped_lock lock(office_->mutex);
+    PostOffice::Channel& channel = office_->channels[{rank_, to, tag}];
+    PostOffice::Message& message = channel.messages[channel.sent++];
+    message.from = data;
+    message.bytes = bytes;
+    office_->requests.push_back(&message);
+    return office_->requests.size() - 1;
+  }
+
+  Request Receive(int from, int tag, std::byte* data, int64_t room) override {
+    const std::scoped_lock lock(office_->mutex);
+    PostOffice::Channel& channel = office_->channels[{from, rank_, tag}];
+    PostOffice::Message& message = channel.messages[channel.awaited++];
+    message.to = data;
+    message.room = room;
+    office_->requests.push_back(&message);
+    return office_->requests.size() - 1;
+  }
+
+  int64_t Test(Request& request) override {
+    const std::scoped_lock lock(office_->mutex);
+    PostOffice::Message& message = *office_->requests[request];
+    if (message.bytes < 0 || message.to == nullptr) return kPending;
+    if (message.bytes > message.room) return kBroken;
+    if (!std::exchange(message.delivered, true)) std::copy_n(message.from, message.bytes, message.to);
+    return message.bytes;
+  }
+
+ private:
+  std::shared_ptr<PostOffice> office_;
+  int rank_;
+  int size_;
+};
+
+}  // namespace
+
+std::vector<absl::Status> InProcesses(int count,
+                                      const std::function<absl::Status(const Processes&)>& body,
+                                      ProcessOptions options) {
+  const auto office = std::make_shared<PostOffice>();
+  std::vector<absl::Status> statuses(count);
+  std::vector<std::jthread> threads(count);
+  for (int rank = 0; rank < count; ++rank) {
+    threads[rank] = std::jthread([&, rank] {
+      statuses[rank] = internal::Guarded([&]() -> absl::Status {
+        auto wire = std::make_unique<ThreadWire>(office, rank, count);
+        ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(std::move(wire), options.patience));
+        return body(Processes(std::move(group)));
+      });
+    });
+  }
+  threads.clear();
+  return statuses;
+}
+
+}  // namespace plait::test

@@ -1,0 +1,201 @@
+"""Meshes that span processes, under mpirun. All traffic stays on loopback or in new namespaces."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import time
+import unittest
+
+import numpy as np
+from cli_test import PLAIT
+from safetensors.numpy import load_file, save_file
+from training_test import CLASSIFIER, TRAIN, W, WithAClassifier, X
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+LOOPBACK = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
+ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+RUN = ["run", "graph.json", "-i", "data.safetensors", "-o", "out.safetensors", "--mesh", "dp=3"]
+PLAIT_MPI = [str(PLAIT), "--mpi"]
+# A rank leaves its process id in a file.
+RANK = 'echo $$ > "pid$OMPI_COMM_WORLD_RANK"; exec "$@"'
+
+
+@unittest.skipUnless(
+    shutil.which("mpirun") and (PLAIT.parent / "comm/libplait-mpi.so").exists(), "it needs MPI"
+)
+class UnderMpirun(WithAClassifier):
+    def start(self, *commands, launcher=(*MPIRUN, *LOOPBACK)):
+        """One command for each rank."""
+        ranks = [word for c in commands for word in [":", "-n", "1", "sh", "-c", RANK, "sh", *c]]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        job = subprocess.Popen([*launcher, *ranks[1:]], cwd=self.folder, env=ENVIRONMENT, **pipes)
+        self.addCleanup(lambda: (job.terminate(), job.communicate()) if job.poll() is None else None)
+        return job
+
+    def finish(self, job, status=0):
+        out, errors = job.communicate(timeout=300)
+        if status is None:
+            self.assertNotEqual(job.returncode, 0, errors)
+        else:
+            self.assertEqual(job.returncode, status, errors)
+        return out, errors
+
+    def together(self, *arguments, status=0):
+        return self.finish(self.start(*([*PLAIT_MPI, *a] for a in arguments)), status)
+
+    def check_logits(self):
+        got = load_file(self.folder / "out.safetensors")["logits"]
+        np.testing.assert_allclose(got, X @ W, atol=1e-5)
+
+
+class Running(UnderMpirun):
+    def test_the_first_writes_the_results_and_a_spare_process_idles(self):
+        for count in [2, 4]:
+            out, _ = self.together(*[[*RUN, "--shard", "w=dp:1"]] * count)
+            self.assertEqual(out.count("logits"), 1)
+            self.check_logits()
+
+    def test_bench_and_check(self):
+        job = ["graph.json", "-i", "data.safetensors"]
+        self.assertEqual(self.together(*[["bench", *job, "--json"]] * 2)[0].count("median_ms"), 1)
+        self.assertIn("2 passed, 0 unsure, 0 failed", self.together(*[["check", *job]] * 2)[0])
+
+    def test_training_ends_where_one_process_does(self):
+        self.optimise("sgd", lr=0.01, momentum=0.9, state_placement={"dp": {"shard": 0}})
+        self.plait(*TRAIN, "--steps", "5", "--save", "one.st")
+        self.together(*[[*TRAIN, "--steps", "5", "--save", "two.st"]] * 2)
+        got = load_file(self.folder / "two.st")
+        for name, want in load_file(self.folder / "one.st").items():
+            np.testing.assert_allclose(got[name], want, atol=1e-6)
+
+    def test_each_process_reads_only_its_own_shards(self):
+        names = [f"v{i}" for i in range(16)]
+        save_file(dict.fromkeys(names, np.ones((4, 1 << 20), "f4")), self.folder / "large.st")
+        halves = {"dtype": "f32", "shape": [4, 1 << 20], "placement": {"dp": {"shard": 0}}}
+        self.graph(
+            mesh=CLASSIFIER["mesh"],
+            weights="large.st",
+            inputs=[{"name": name, **halves} for name in names[:8]],
+            params=[{"name": name, **halves} for name in names[8:]],
+            nodes=[{"op": "sum", "in": [name], "out": [f"sum.{name}"]} for name in names],
+            outputs=[f"sum.{name}" for name in names],
+        )
+        peak = (
+            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+            "print('peak', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        command = ["python", "-c", peak, *PLAIT_MPI, "run", "graph.json", "-i", "large.st"]
+        out, _ = self.finish(self.start(command, command))
+        self.assertEqual(out.count("4.1943e+06"), 16)
+        peaks = [int(kibibytes) >> 10 for kibibytes in re.findall(r"peak (\d+)", out)]
+        self.assertEqual([128 < peak < 200 for peak in peaks], [True, True], peaks)
+
+    @unittest.skipUnless(os.sysconf("SC_PHYS_PAGES") > 4 << 20, "it needs 16 GiB")
+    def test_a_message_of_over_2_gib_arrives(self):
+        count = (1 << 28) + 5
+        self.graph(
+            mesh=CLASSIFIER["mesh"],
+            nodes=[
+                {"op": "arange", "stop": 2, "out": ["two"]},
+                {"op": "reshape", "in": ["two"], "out": ["column"], "shape": [2, 1]},
+                {"op": "copy", "in": ["column"], "out": ["here"], "device": 1},
+                {"op": "arange", "stop": count // 2 + 1, "out": ["steps"]},
+                {"op": "add", "in": ["steps", "here"], "out": ["large"]},
+                {"op": "copy", "in": ["large"], "out": ["there"], "device": 0},
+                {"op": "sum", "in": ["there"], "out": ["total"]},
+            ],
+            outputs=["total"],
+        )
+        self.together(*[["run", "graph.json", "-o", "out.safetensors"]] * 2)
+        self.assertEqual(load_file(self.folder / "out.safetensors")["total"], (count // 2 + 1) ** 2)
+
+    def test_a_host_program_gives_its_own_communicator_and_pieces(self):
+        out, _ = self.finish(self.start(*[[str(PLAIT.parent / "examples/example-processes")]] * 2))
+        self.assertEqual(sorted(out.splitlines()), ["rank 0: 1.05261", "rank 1: 0.525648 1.38734"])
+
+    def test_plait_starts_without_mpi(self):
+        self.assertNotIn("libmpi", subprocess.check_output(["ldd", PLAIT], text=True))
+
+    def test_three_hosts_meet_over_tcp(self):
+        """Each rank has a namespace, inside one for the test. mpirun is reached over the bridge."""
+        sandbox = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
+        setup = (
+            "mount -t tmpfs none /run && ip link set lo up && ip link add hub type bridge && "
+            "ip addr add 10.9.0.9/24 dev hub && ip link set hub up && for i in 1 2 3; do "
+            "ip netns add h$i && ip link add p$i type veth peer name eth0 netns h$i && "
+            "ip link set p$i master hub up && ip -n h$i addr add 10.9.0.$i/24 dev eth0 && "
+            "ip -n h$i link set eth0 up && ip -n h$i link set lo up || exit; done"
+        )
+        if not (shutil.which("unshare") and shutil.which("ip")):
+            self.skipTest("it needs unshare and ip")
+        trial = subprocess.run([*sandbox, "sh", "-c", setup], capture_output=True, text=True)
+        if trial.returncode != 0:
+            self.skipTest(f"it may not create network namespaces: {trial.stderr}")
+        script = (
+            f"{setup}; export PMIX_MCA_ptl_tcp_remote_connections=1 PMIX_MCA_ptl_tcp_if_include=hub; "
+            '"$@" && cat /proc/net/dev'
+        )
+        tcp = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "10.9.0.0/24"]
+        run = [*PLAIT_MPI, *RUN, "--shard", "w=dp:1"]
+        ranks = [["ip", "netns", "exec", f"h{i}", *run] for i in [1, 2, 3]]
+        job = self.start(*ranks, launcher=[*sandbox, "sh", "-c", script, "sh", *MPIRUN, *tcp])
+        out, _ = self.finish(job)
+        self.check_logits()
+        sent = [int(count) for count in re.findall(r"p\d: +(\d+)", out)]
+        self.assertEqual([count > X.nbytes // 3 for count in sent], [True] * 3, out)
+
+
+class Failing(UnderMpirun):
+    def setUp(self):
+        super().setUp()
+        (self.folder / "out.safetensors").write_text("old")
+
+    def tearDown(self):
+        self.assertEqual(self.read("out.safetensors"), b"old")
+
+    def test_each_hears_what_differs(self):
+        other = (self.folder / "graph.json").read_text()
+        (self.folder / "dtype.json").write_text(other.replace('"i64"', '"i32"'))
+        (self.folder / "nodes.json").write_text(other.replace('"cross_entropy"', '"cross_entropy", "reduction": "none"'))
+        save_file({"x": X[:4], "labels": np.zeros(4, "i8")}, self.folder / "four.st")
+        for old, new, words in [
+            ("dp=3", "dp=4", "meshes: rank 0 has {dp=3}, but rank 2 has {dp=4}"),
+            ("graph.json", "dtype.json", "labels i32"),
+            ("graph.json", "nodes.json", "differ in their graphs' nodes"),
+            ("data.safetensors", "four.st", "shape of x: rank 0 has [10, 300], but rank 2 has [4, 300]"),
+            ("data.safetensors", "none.st", "none.st: cannot open"),
+        ]:
+            odd = [new if word == old else word for word in RUN]
+            self.assertEqual(self.together(RUN, RUN, odd, status=2)[1].count(words), 3, words)
+
+    def test_bad_data_in_one_shard_reaches_all(self):
+        save_file({"x": X, "labels": np.arange(10) * 23}, self.folder / "data.safetensors")
+        _, errors = self.together(RUN, RUN, RUN, status=2)
+        self.assertEqual(errors.count("rank 2: loss (cross_entropy)"), 3)
+
+    def signal_rank_2(self, number):
+        endless = [*PLAIT_MPI, *RUN, *"--shard w=dp:1 --steps 99999999 --timeout 3 --log log".split()]
+        job = self.start(endless, endless, endless)
+        while job.poll() is None and not (self.folder / "log").exists():
+            time.sleep(0.01)
+        os.kill(int(self.read("pid2")), number)
+        return self.finish(job, status=None)[1]
+
+    def test_a_rank_that_stalls_is_named(self):
+        self.assertIn("rank 2 did not answer", self.signal_rank_2(signal.SIGSTOP))
+
+    def test_a_rank_that_dies_ends_the_job(self):
+        self.assertIn("rank 2", self.signal_rank_2(signal.SIGKILL))
+
+    def test_a_rank_that_starts_mpi_but_never_arrives_is_named(self):
+        command = [*PLAIT_MPI, *RUN, "--timeout", "2"]
+        start = "import ctypes, time; ctypes.CDLL('libmpi.so').MPI_Init(None, None); time.sleep(200)"
+        late = ["python", "-c", start]
+        self.assertIn("rank 2 did not answer", self.finish(self.start(command, command, late), None)[1])
+
+    def test_a_rank_that_never_starts_mpi_ends_the_job(self):
+        command = [*PLAIT_MPI, *RUN, "--timeout", "1"]
+        _, errors = self.finish(self.start(command, ["sleep", "200"]), status=None)
+        self.assertIn("MPI has not started in time", errors)

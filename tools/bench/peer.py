@@ -1,0 +1,91 @@
+"""A peer of plait-bench: peer.py NAME SCRATCH
+
+It answers each line of its input with one: `model NAME` with a path, `load WORK` once its results
+agree with Plait's, and `time` with seconds. "Processes" answers `seconds|bytes plait|onnxruntime`.
+"""
+
+import importlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+ROOT = Path(__file__).resolve().parents[2]
+TURN = 0.05
+MODULES = {"PyTorch": "peer_pytorch", "Gloo": "peer_gloo", "ONNX Runtime": "peer_onnxruntime"}
+
+
+def model(name: str, scratch: Path) -> str:
+    if name == "minilm":
+        return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    if name == "minilm_weights":
+        return str(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"))
+    path = scratch / f"{name}.onnx"
+    if not path.exists():
+        importlib.import_module("peer_pytorch").export_gpt2(path)
+    return str(path)
+
+
+def turn_of(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    total = 0.0
+    while total < TURN:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+        total += times[-1]
+    return statistics.median_low(times)
+
+
+def first_result(program: str, scratch: Path) -> dict[str, float]:
+    """A child's peak of memory starts from its parent's, so this process loads no library."""
+    minilm = model("minilm", scratch)
+    if program == "plait":
+        options = "--random 0 --dim batch_size=1,sequence_length=128 --threads 2 --devices cpu"
+        command = [str(ROOT / "build/plait"), "run", minilm, *options.split()]
+    else:
+        command = [str(scratch / "first_result"), minilm]
+        if not Path(command[0]).exists():
+            header = next(Path(sys.prefix, "include").rglob("onnxruntime_c_api.h"))
+            library = f"{sys.prefix}/lib"
+            source = ["-x", "c", ROOT / "tools/bench/first_result.c", f"-I{header.parent}"]
+            link = [f"-L{library}", f"-Wl,-rpath,{library}", "-lonnxruntime", "-o", command[0]]
+            subprocess.run([*os.environ["CXX"].split(), *map(str, source), *link], check=True)
+    start = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    child = subprocess.Popen(command, env={}, stdout=quiet, stderr=quiet)
+    _, status, used = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode != 0:
+        sys.exit(f"{command} failed")
+    return {"seconds": time.perf_counter() - start, "bytes": used.ru_maxrss * 1024}
+
+
+def main() -> None:
+    name, scratch = sys.argv[1], Path(sys.argv[2])
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Libraries print.
+    forms: list[Callable[[], object]] = []
+    for line in sys.stdin:
+        request, _, what = line.strip().partition(" ")
+        answer: object = "ready"
+        if request == "model":
+            answer = model(what, scratch)
+        elif request == "load":
+            peer = importlib.import_module(MODULES[name])
+            forms = peer.load(what, scratch / "trial.safetensors", lambda m: model(m, scratch))
+            forms = [min(forms, key=lambda form: min(turn_of(form) for _ in range(2)))]
+        elif request == "time":
+            answer = turn_of(forms[0])
+        else:
+            answer = first_result(what, scratch)[request]
+        print(answer, file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""PyTorch's side of each case."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+torch.set_num_threads(2)
+Results = dict[str, torch.Tensor]
+
+
+def export_gpt2(path: Path) -> None:
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    forward = model.forward
+    model.forward = lambda input_ids: forward(input_ids, use_cache=False).logits
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            (torch.zeros(2, 7, dtype=torch.int64),),
+            path,
+            input_names=["input_ids"],
+            output_names=["logits"],
+            dynamic_shapes=[{0: "batch", 1: "seq"}],
+            verbose=False,
+        )
+
+
+def clip_loss(t: Results) -> Results:
+    image, text, scale = (x.detach().requires_grad_() for x in [t["image"], t["text"], torch.tensor(0.1)])
+    logits = (scale * image) @ text.T
+    labels = torch.arange(len(logits))
+    loss = (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+    results = [loss, *torch.autograd.grad(loss, [image, text, scale])]
+    return {f"y{i}": result for i, result in enumerate(results)}
+
+
+def minilm_backward(t: Results, attention: str) -> Callable[[], Results]:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model: Any = AutoModel.from_pretrained(name, add_pooling_layer=False, attn_implementation=attention)
+    weights = dict(model.eval().named_parameters())
+
+    def run() -> Results:
+        mask = t["attention_mask"]
+        tokens = model(t["input_ids"], attention_mask=mask).last_hidden_state
+        embedding = F.normalize((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+        gradients = torch.autograd.grad(embedding, list(weights.values()), t["seed"])
+        return {f"d.{name}": g for name, g in zip(weights, gradients, strict=True)}
+
+    return run
+
+
+def load(work: str, trial: Path, _model: object) -> list[Callable[[], Results]]:
+    """The ways to do the work. Outputs are bound wherever PyTorch has a form for that."""
+    t = {name: tensor.clone() for name, tensor in load_file(trial).items()}
+    y = {name: torch.empty_like(t[name]) for name in ["y0", "y1"] if name in t}
+    forms: dict[str, Callable[[], Results]] = {
+        "rms_norm": lambda: {"y0": F.rms_norm(t["x"], t["gamma"].shape, t["gamma"], 1e-5)},
+        "softmax": lambda: {"y0": torch.softmax(t["x"], -1, out=y["y0"])},
+        "sum0": lambda: {"y0": torch.sum(t["x"], 0, out=y["y0"])},
+        "sum1": lambda: {"y0": torch.sum(t["x"], 1, out=y["y0"])},
+        "all_gather": lambda: {name: torch.cat([t["a"], t["b"]], out=y[name]) for name in y},
+        "clip_loss": lambda: clip_loss(t),
+    }
+    ways = [forms[work]] if work in forms else [minilm_backward(t, a) for a in ["eager", "sdpa"]]
+    for way in ways:
+        results = way()
+        floor = 1e-3 * max(result.abs().max() for result in results.values())
+        for name, result in results.items():
+            tolerance = 2e-2 if result.dtype == torch.bfloat16 else 1e-3
+            error = (result.float() - t[name].float()).abs().max()
+            assert error <= tolerance * max(result.abs().max(), floor), f"{name} is off by {error}"
+    return ways

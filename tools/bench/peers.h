@@ -1,0 +1,47 @@
+// PyTorch, Gloo and ONNX Runtime, each in a process of peer.py.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdio>
+#include <map>
+#include <string>
+
+#include "plait/tools/bench/cases.h"
+
+namespace plait::bench {
+
+// A peer is stopped between its turns, or its idle threads would spin through Plait's.
+class Peers {
+ public:
+  // `scratch` is a folder for models and tensors.
+  Peers(std::string root, std::string scratch) : root_(std::move(root)), scratch_(std::move(scratch)) {}
+  Peers(const Peers&) = delete;
+  Peers& operator=(const Peers&) = delete;
+  ~Peers();
+
+  const std::string& root() const { return root_; }
+
+  // It does the `work` that peer.py knows by that name, once its results agree with the trial's.
+  Rival Doing(const std::string& peer, const std::string& work, double target);
+
+  Timer Asking(const std::string& peer, const std::string& request);
+
+  // The path of a model that peer.py fetches or exports.
+  absl::StatusOr<std::string> Model(const std::string& name) { return Ask("PyTorch", "model " + name); }
+
+ private:
+  struct Child {
+    pid_t id = 0;
+    FILE* line = nullptr;
+  };
+
+  absl::StatusOr<Child> Launch(const std::string& peer) const;
+  absl::StatusOr<std::string> Ask(const std::string& peer, const std::string& request);
+
+  std::string root_;
+  std::string scratch_;
+  std::map<std::string, Child> children_;
+};
+
+}  // namespace plait::bench

@@ -1,0 +1,13 @@
+// Timing cases, and printing them as a Markdown table.
+#pragma once
+
+#include "plait/tools/bench/cases.h"
+
+namespace plait::bench {
+
+void PrintHeading();
+
+// Plait and its rivals take turns, so that all meet the same noise. There is a row for each rival.
+absl::Status Measure(const Case& work, bool print = true);
+
+}  // namespace plait::bench

@@ -1,0 +1,45 @@
+#include "plait/tools/cli/step_log.h"
+
+#include <filesystem>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
+
+#include "plait/tools/cli/terminal.h"
+
+namespace plait::cli {
+
+void StepLog::Open(const std::map<std::string, double>& scalars) {
+  std::string header = "step";
+  for (const auto& [name, value] : scalars) {
+    const std::string text = Printable(name);
+    const bool plain = text.find_first_of(",\"") == std::string::npos;
+    absl::StrAppend(&header, ",", plain ? text : '"' + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + '"');
+  }
+  // A run that was killed has logged steps that its checkpoint lacks, the last maybe in part.
+  size_t length = 0;
+  std::string line;
+  if (std::ifstream old(path_); kept_ > 0 && std::getline(old, line) && line == header) {
+    length = line.size() + 1;
+    for (int64_t step = 0; std::getline(old, line) && !old.eof(); length += line.size() + 1) {
+      if (!absl::SimpleAtoi(line.substr(0, line.find(',')), &step) || step > kept_) break;
+    }
+  }
+  std::error_code absent;
+  std::filesystem::resize_file(path_, length, absent);
+  file_.open(path_, std::ios::app);
+  if (length == 0) file_ << header << '\n';
+}
+
+absl::Status StepLog::Add(int64_t step, const std::map<std::string, double>& scalars) {
+  if (path_.empty()) return absl::OkStatus();
+  if (!file_.is_open()) Open(scalars);
+  file_ << step;
+  for (const auto& [name, value] : scalars) file_ << absl::StrFormat(",%.9g", value);
+  file_ << '\n' << std::flush;
+  return file_ ? absl::OkStatus() : absl::UnavailableError(path_ + ": cannot write the log");
+}
+
+}  // namespace plait::cli

@@ -1,0 +1,12 @@
+// The steps of `plait run`: its batches, updates, log and checkpoints.
+#pragma once
+
+#include "plait/tools/cli/job.h"
+
+namespace plait::cli {
+
+// The outputs of the last step, or of all batches if there are no updates. There are none if a
+// checkpoint has done every step.
+absl::StatusOr<TensorMap> RunSteps(const Job& job, const Options& options, RunOptions watched);
+
+}  // namespace plait::cli
