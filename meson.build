@@ -142,7 +142,7 @@ meson.override_dependency('plait', plait)
 # A subproject is the library alone, and needs none of the programs' dependencies.
 if not meson.is_subproject()
   subdir('tools')
-  command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: true)
+  command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: true, install_rpath: '$ORIGIN/../' + get_option('libdir'))
   subdir('tools/package')
   subdir('examples')
   subdir('tests')

@@ -101,6 +101,13 @@ int RadixOf(int count) {
 // share finish it between them, and then each team swaps shares. That moves as few bytes as one
 // large team would, in N log N copies instead of N^2.
 void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<const Operand> sums) {
+  // Two places move as many bytes if each adds it all, in one exchange instead of two.
+  constexpr int64_t kMostBytesToAddTwice = 64 << 10;
+  if (Count(terms) == 2 && terms[0].layout.bytes() <= kMostBytesToAddTwice) {
+    const std::vector<Operand> both(terms.begin(), terms.end());
+    return plan.Sum(
+        std::array{PlanBuilder::Summation{both, sums[0]}, PlanBuilder::Summation{both, sums[1]}});
+  }
   const int radix = RadixOf(Count(terms));
   const int teams = Count(terms) / radix;
   const int64_t length = terms[0].shape()[0];

@@ -88,8 +88,8 @@ std::optional<std::vector<Address>> AsAllGather(const Messages& messages, int ra
   return rows;
 }
 
-// One thread drives every rank of this process, so each use of NCCL is a group. The communicators do not block,
-// which leaves it to this class to wait for them, and to give up.
+// One thread drives every rank of this process, so each use of NCCL is a group. The communicators
+// do not block, which leaves it to this class to wait for them, and to give up.
 class NcclTransport final : public GpuTransport {
  public:
   // With an `id`, the GPUs are the ranks from `first` on of a communicator that spans processes.
@@ -266,7 +266,8 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> g
   for (const Device& gpu : gpus) {
     ABSL_RETURN_IF_ERROR(Within(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
   }
-  if (transport == nullptr) entry = transport = std::make_shared<NcclTransport>(gpus, 0, Count(gpus), std::nullopt);
+  if (transport == nullptr)
+    entry = transport = std::make_shared<NcclTransport>(gpus, 0, Count(gpus), std::nullopt);
   if (!transport->connected()) ABSL_RETURN_IF_ERROR(transport->Connect());
   return transport;
 }

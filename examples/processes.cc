@@ -1,4 +1,5 @@
-// A contrastive loss over the pairs of two processes, neither of which knows how many the other has.
+// A contrastive loss over the pairs of two processes, neither of which knows how many the other
+// has.
 //
 //   mpirun -n 2 example-processes
 #include <mpi.h>

@@ -38,12 +38,19 @@ Graph& Graph::operator=(Graph&&) noexcept = default;
 Graph::~Graph() = default;
 
 Var Graph::Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement) {
-  return {program_.get(), program_->Declare(program_->inputs, {std::move(name), dtype, std::move(shape), std::move(placement)})};
+  return {program_.get(),
+          program_->Declare(program_->inputs,
+                            {std::move(name), dtype, std::move(shape), std::move(placement)})};
 }
 
 Var Graph::Param(std::string name, DType dtype, const Shape& shape, ParamOptions options) {
   std::string key = options.key.empty() ? name : std::move(options.key);
-  Declaration param{std::move(name), dtype, {shape.begin(), shape.end()}, std::move(options.placement), std::move(key), std::move(options.value)};
+  Declaration param{std::move(name),
+                    dtype,
+                    {shape.begin(), shape.end()},
+                    std::move(options.placement),
+                    std::move(key),
+                    std::move(options.value)};
   return {program_.get(), program_->Declare(program_->params, std::move(param))};
 }
 

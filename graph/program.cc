@@ -52,7 +52,9 @@ std::vector<VarId> Program::Results() const {
 }
 
 void Program::Redirect(std::span<const VarId> replacement) {
-  const auto redirect = [&](VarId& var) { var = var < Count(replacement) ? replacement[var] : var; };
+  const auto redirect = [&](VarId& var) {
+    var = var < Count(replacement) ? replacement[var] : var;
+  };
   for (Output& output : outputs) redirect(output.var);
   for (Update& update : updates) redirect(update.var);
   for (Span& span : recomputed) {

@@ -7,8 +7,8 @@ const Registry& BuiltinOperators() {
     Registry registry;
     for (const auto add :
          {RegisterClipLoss, RegisterCrossEntropy, RegisterElementwise, RegisterGather,
-          RegisterMatMul, RegisterNorms, RegisterOptimisers, RegisterReductions, RegisterShapeOperators,
-          RegisterSoftmax, RegisterSources, RegisterTransfers}) {
+          RegisterMatMul, RegisterNorms, RegisterOptimisers, RegisterReductions,
+          RegisterShapeOperators, RegisterSoftmax, RegisterSources, RegisterTransfers}) {
       add(registry);
     }
     return registry;

@@ -1,6 +1,7 @@
 #include "plait/runtime/call.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "plait/runtime/outcome.h"
@@ -13,7 +14,8 @@ namespace {
 using RangeBody = absl::FunctionRef<void(int64_t, int64_t, int)>;
 
 // A loop that idle threads may join. Each claims a share of the ranges that are left, so that
-// it streams through neighbouring memory at first and all finish together at last.
+// it streams through neighbouring memory at first and all finish together at last. Odd lanes work
+// from the far end, so that a thread tends to get the part that the last kernel left in its cache.
 class SharedLoop final : public ThreadPool::Job {
  public:
   SharedLoop(const Call& call, int64_t count, int64_t grain, RangeBody body)
@@ -37,11 +39,13 @@ class SharedLoop final : public ThreadPool::Job {
  private:
   void TakeRanges(int lane) {
     while (true) {
-      const int64_t share =
-          std::max<int64_t>((ranges_ - next_range_) / (int64_t{2} * call_.team), 1);
-      const int64_t first = next_range_.fetch_add(share);
+      int64_t share = std::max<int64_t>((ranges_ - taken_) / (int64_t{2} * call_.team), 1);
+      share = std::min(share, ranges_ - taken_.fetch_add(share));
+      if (share <= 0) return;
+      const int64_t passed = taken_from_end_[lane % 2].fetch_add(share);
+      const int64_t first = lane % 2 == 0 ? passed : ranges_ - passed - share;
       for (int64_t range = first; range < first + share; ++range) {
-        if (range >= ranges_ || call_.stopped()) return;
+        if (call_.stopped()) return;
         body_(range * grain_, std::min((range + 1) * grain_, count_), lane);
       }
     }
@@ -52,7 +56,8 @@ class SharedLoop final : public ThreadPool::Job {
   const int64_t grain_;
   const int64_t ranges_;
   const RangeBody body_;
-  std::atomic<int64_t> next_range_ = 0;
+  std::atomic<int64_t> taken_ = 0;
+  std::array<std::atomic<int64_t>, 2> taken_from_end_{};
   std::atomic<int> next_lane_ = 1;
   std::atomic<int> helping_ = 0;
 };

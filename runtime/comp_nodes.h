@@ -19,7 +19,7 @@ struct CompNodes {
   absl::StatusOr<Memory> Allocate(int comp_node, int64_t bytes) const;
 
   Topology topology;
-  std::shared_ptr<Gpus> gpus;  // Null if all are on the CPU.
+  std::shared_ptr<Gpus> gpus;           // Null if all are on the CPU.
   std::shared_ptr<ProcessGroup> group;  // Null if all are in this process.
 };
 

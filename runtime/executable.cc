@@ -28,7 +28,8 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
 
   int steps = 0;
   for (std::span<const Instruction> left = plan.instructions; !left.empty();) {
-    const std::span<const Instruction> batch = left.first(left[0].route == Route::kMessage ? 1 : BatchSize(left));
+    const std::span<const Instruction> batch =
+        left.first(left[0].route == Route::kMessage ? 1 : BatchSize(left));
     const Instruction& first = batch[0];
     left = left.subspan(batch.size());
     Action action{
@@ -80,9 +81,9 @@ void Executable::ListMessages() {
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;
       const int receiver = (incoming ? comp_node : half.peer) % most_in_process;
       letters += static_cast<int>(Letters::PartsOf(operand.layout.bytes()));
-      messages_[comp_node].push_back(
-          {incoming, topology.ProcessOf(half.peer), sender * most_in_process + receiver,
-           plan_.AddressOf(operand), operand.layout.bytes(), letters, plan_.labels[half.label]});
+      messages_[comp_node].push_back({incoming, topology.ProcessOf(half.peer),
+                                      sender * most_in_process + receiver, plan_.AddressOf(operand),
+                                      operand.layout.bytes(), letters, plan_.labels[half.label]});
     }
   }
   for (Action& action : lists_ | std::views::join) {

@@ -9,7 +9,8 @@
 namespace plait::internal {
 
 std::string_view Instruction::name() const {
-  constexpr std::array<std::string_view, 6> kKinds = {"launch", "copy", "record", "wait", "send", "receive"};
+  constexpr std::array<std::string_view, 6> kKinds = {"launch", "copy", "record",
+                                                      "wait",   "send", "receive"};
   return kind == Kind::kLaunch ? kernel.name() : kKinds[static_cast<size_t>(kind)];
 }
 

@@ -162,7 +162,8 @@ class Verifier {
     if (from.dtype != to.dtype || from.shape != to.shape) {
       return Fault("receives another type or shape than is sent");
     }
-    const int other = copy.is_message() ? copy.peer : plan_.buffers[copy.inputs[0].buffer].comp_node;
+    const int other =
+        copy.is_message() ? copy.peer : plan_.buffers[copy.inputs[0].buffer].comp_node;
     if (copy.route != plan_.topology.RouteOf(other, copy.comp_node) ||
         plan_.topology.IsLocal(other) == copy.is_message()) {
       return Fault("takes a route that does not join its ends");

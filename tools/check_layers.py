@@ -23,6 +23,10 @@ def may_include(path: str, header: str) -> bool:
     for rank, layer in enumerate(LAYERS):
         if path.startswith(f"{layer}/"):
             return target.startswith(tuple(f"{below}/" for below in LAYERS[: rank + 1]))
+    if path.startswith("tools/cli/") and target.startswith("tools/serve/"):
+        return True
+    if path.startswith("examples/") and target.endswith(".cuh"):
+        return True
     # Programs have their own folder and the public headers.
     return header.removeprefix("plait/") in PUBLIC or Path(target).parent == Path(path).parent
 

@@ -47,8 +47,12 @@ def plait(*args: object) -> None:
 
 def write_task(folder: Path, pairs: list[tuple[str, str]]) -> list[object]:
     """Returns the arguments that train on the pairs."""
-    subprocess.run([ROOT / "build/examples/example-minilm", folder / "train.json", "train"], check=True)
-    inputs = {f"{tower}.{n}": x for tower, named in tokenise(pairs).items() for n, x in named.items()}
+    subprocess.run(
+        [ROOT / "build/examples/example-minilm", folder / "train.json", "train"], check=True
+    )
+    inputs = {
+        f"{tower}.{n}": x for tower, named in tokenise(pairs).items() for n, x in named.items()
+    }
     save_file(inputs, folder / "pairs.safetensors")
     weights = prepare.fetch_weights()
     return [folder / "train.json", "-i", folder / "pairs.safetensors", "--weights", weights]
@@ -74,13 +78,21 @@ def draw(losses: list[float]) -> str:
     parts = ['<rect width="640" height="270" fill="white"/><text x="8" y="16">loss</text>']
     for level in np.linspace(0, top, 5):
         y = 230 - 200 * level / top
-        parts.append(f'<path d="M44 {y:g}h580" stroke="#ddd"/><text x="8" y="{y + 4:g}">{level:g}</text>')
+        parts.append(
+            f'<path d="M44 {y:g}h580" stroke="#ddd"/><text x="8" y="{y + 4:g}">{level:g}</text>'
+        )
     for step in range(0, len(losses) + 1, 50):
         x = 44 + 580 * step / len(losses)
         parts.append(f'<text x="{x:.0f}" y="246" text-anchor="middle">{step}</text>')
     parts.append('<text x="334" y="264" text-anchor="middle">step</text>')
-    for values, style in [(losses, 'stroke="#a5c8e4"'), (means, 'stroke="#1f77b4" stroke-width="2"')]:
-        points = (f"{44 + 580 * (i + 1) / len(losses):.0f},{230 - 200 * v / top:.0f}" for i, v in enumerate(values))
+    for values, style in [
+        (losses, 'stroke="#a5c8e4"'),
+        (means, 'stroke="#1f77b4" stroke-width="2"'),
+    ]:
+        points = (
+            f"{44 + 580 * (i + 1) / len(losses):.0f},{230 - 200 * v / top:.0f}"
+            for i, v in enumerate(values)
+        )
         parts.append(f'<polyline fill="none" {style} points="{" ".join(points)}"/>')
     size = 'width="640" height="270" font-family="sans-serif" font-size="12"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
@@ -93,7 +105,9 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     pairs = read_pairs()
     held_out, training = pairs[:HELD_OUT], pairs[HELD_OUT : HELD_OUT + BATCH * STEPS]
-    checkpoint, tuned, log = (folder / n for n in ["checkpoint.safetensors", "model.safetensors", "log.csv"])
+    checkpoint, tuned, log = (
+        folder / n for n in ["checkpoint.safetensors", "model.safetensors", "log.csv"]
+    )
     before = retrieval(folder, prepare.fetch_weights(), held_out)
     saving = ["--save", checkpoint, "--save-every", 50, "--resume", checkpoint, "--export", tuned]
     plait(*write_task(folder, training), "--batch", BATCH, "--log", log, *saving, *sys.argv[2:])

@@ -175,7 +175,8 @@ class Reader {
     if (!updates.is_object()) return Fields(updates).status();
     for (const auto& [name, value] : updates.get_ref<const Json::object_t&>()) {
       const auto named = vars_.find(name);
-      const bool is_param = named != vars_.end() && graph_.program().ParamOf(named->second.id()) >= 0;
+      const bool is_param =
+          named != vars_.end() && graph_.program().ParamOf(named->second.id()) >= 0;
       if (!is_param && IsRemark(name)) continue;
       if (!is_param) {
         std::vector<std::string_view> params;

@@ -74,7 +74,8 @@ class Writer {
                                      JsonString(names_[var])));
     }
     if (!updates.empty()) {
-      file.push_back(absl::StrCat("\"updates\": {\n    ", absl::StrJoin(updates, ",\n    "), "\n  }"));
+      file.push_back(
+          absl::StrCat("\"updates\": {\n    ", absl::StrJoin(updates, ",\n    "), "\n  }"));
     }
     Lines spans;
     for (const auto& [from, to] : program_.recomputed) {

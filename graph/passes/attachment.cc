@@ -8,8 +8,8 @@ namespace plait::internal {
 namespace {
 
 // How the caller holds a value.
-absl::StatusOr<Distribution> AsHeld(const PlanBuilder& plan, const Mesh& mesh, const Attachment& attachment,
-                                    const Pieces& value) {
+absl::StatusOr<Distribution> AsHeld(const PlanBuilder& plan, const Mesh& mesh,
+                                    const Attachment& attachment, const Pieces& value) {
   using Kind = Attachment::Kind;
   Distribution held = value.distribution;
   if (attachment.kind == Kind::kOnHost) held.partial = 0;
@@ -41,10 +41,10 @@ absl::StatusOr<Pieces> AttachInput(PlanBuilder& plan, const Mesh& mesh,
   ABSL_ASSIGN_OR_RETURN(held.distribution, AsHeld(plan, mesh, attachment, value));
   for (int position = 0; position < mesh.size(); ++position) {
     if (!held.distribution.Includes(position)) continue;
-    held.at[position] =
-        attachment.in_plan() && plan.IsLocal(position)
-            ? plan.Borrow(position, attachment.views[position], /*given=*/true)
-            : plan.Given(position, held.distribution.StorageOf(value.dtype), held.distribution.BoxAt(mesh, position).shape);
+    held.at[position] = attachment.in_plan() && plan.IsLocal(position)
+                            ? plan.Borrow(position, attachment.views[position], /*given=*/true)
+                            : plan.Given(position, held.distribution.StorageOf(value.dtype),
+                                         held.distribution.BoxAt(mesh, position).shape);
   }
   if (needed) value = Redistribute(plan, mesh, held, value.distribution);
   return held;

@@ -22,9 +22,9 @@ struct Attachment {
   bool operator==(const Attachment&) const = default;
 
   Kind kind = Kind::kDetached;
-  std::optional<Shape> whole;  // An output that is given as this process's pieces has none.
-  std::vector<Layout> views;  // By mesh position, from the start of the slot.
-  int position = kNone;  // Of the first tensor.
+  std::optional<Shape> whole;        // An output that is given as this process's pieces has none.
+  std::vector<Layout> views;         // By mesh position, from the start of the slot.
+  int position = kNone;              // Of the first tensor.
   std::optional<Distribution> lies;  // Of an input whose pieces decide that.
 };
 

@@ -34,7 +34,8 @@ class Partitioner {
     if (!placed.ok()) return Within(program_.Label(node), placed.status());
     for (int i = 0; i < Count(node.inputs); ++i) {
       if (node.op->UseOf(i) != Operator::Use::kLike) {
-        node.inputs[i] = LyingAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
+        node.inputs[i] =
+            LyingAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
       }
     }
     for (int i = 0; i < Count(node.outputs); ++i) {
@@ -47,7 +48,8 @@ class Partitioner {
   void PlaceUpdates() {
     for (Program::Update& update : program_.updates) {
       const VarNode param = program_.vars[program_.params.vars[update.param]];
-      update.var = LyingAs(param.distribution, update.var, [&] { return param.name + " (update)"; });
+      update.var =
+          LyingAs(param.distribution, update.var, [&] { return param.name + " (update)"; });
     }
   }
 
@@ -68,12 +70,11 @@ class Partitioner {
     const VarId copy = copies.emplace_back(program_.NewVar());
     program_.vars[copy] = {
         {program_.vars[var]}, program_.NameOf(var) + std::string(copies.size() - 1, '\''), wanted};
-    program_.nodes.push_back(
-        {.op = reshard_,
-         .inputs = {source},
-         .outputs = {copy},
-         .purpose = std::make_shared<const std::string>(
-             absl::StrCat("moving ", program_.NameOf(var), " for ", reader()))});
+    program_.nodes.push_back({.op = reshard_,
+                              .inputs = {source},
+                              .outputs = {copy},
+                              .purpose = std::make_shared<const std::string>(absl::StrCat(
+                                  "moving ", program_.NameOf(var), " for ", reader()))});
     return copy;
   }
 

@@ -83,9 +83,10 @@ absl::StatusOr<Program> Recognise(Program program) {
 }
 
 absl::StatusOr<Program> Compose(Program program) {
-  return Rewrite(std::move(program), [](Program& within, const Node& node, const Match& /*output*/) {
-    return node.op->Compose(InputsOf(within, node));
-  });
+  return Rewrite(std::move(program),
+                 [](Program& within, const Node& node, const Match& /*output*/) {
+                   return node.op->Compose(InputsOf(within, node));
+                 });
 }
 
 absl::StatusOr<Program> Unfold(Program program) {

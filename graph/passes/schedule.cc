@@ -14,8 +14,10 @@ namespace {
 // can help it. No more, since each member of a team needs scratch memory.
 int TeamSize(int threads, const Topology& topology) {
   const auto first = topology.devices.begin();
-  const int64_t comp_nodes = std::max<int64_t>(
-      std::count(first + topology.FirstOf(topology.rank), first + topology.FirstOf(topology.rank + 1), Device()), 1);
+  const int64_t comp_nodes =
+      std::max<int64_t>(std::count(first + topology.FirstOf(topology.rank),
+                                   first + topology.FirstOf(topology.rank + 1), Device()),
+                        1);
   return std::min(threads, 2 * static_cast<int>(CeilDiv(threads, comp_nodes)));
 }
 
@@ -120,7 +122,8 @@ class Scheduler {
       const Pieces& param = values_[var];
       const MeshAxes sharded = param.distribution.sharded();
       for (int position = 0; position < mesh_.size(); ++position) {
-        if (param.at[position].buffer == kNone || plan_.OnGpu(position) || !plan_.IsLocal(position)) continue;
+        if (param.at[position].buffer == kNone || plan_.OnGpu(position) || !plan_.IsLocal(position))
+          continue;
         plan_.MarkWeight(param.at[position], first_id + mesh_.RankIn(sharded, position));
       }
       first_id += mesh_.SizeOf(sharded);

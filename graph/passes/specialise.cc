@@ -70,7 +70,8 @@ absl::Status CheckDeclarations(const Program& program) {
     return BadInput(program.params.declared[update.param].name, " (param): it is updated twice");
   }
   for (const Program::Span& span : program.recomputed) {
-    if (span.from.empty() || span.to.empty() || std::ranges::max(span.to) <= std::ranges::min(span.from)) {
+    if (span.from.empty() || span.to.empty() ||
+        std::ranges::max(span.to) <= std::ranges::min(span.from)) {
       return BadInput("recompute: a span needs a var in \"from\", and a later one in \"to\"");
     }
   }

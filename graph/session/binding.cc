@@ -15,7 +15,7 @@ namespace {
 
 absl::StatusOr<Variant> VariantFor(const Engine& engine, const TensorRefs& inputs,
                                    const TensorRefs* outputs, DimSizes dims,
- const std::map<std::string, Distribution>& measured) {
+                                   const std::map<std::string, Distribution>& measured) {
   const Program& program = engine.program();
   const Topology& topology = engine.target().topology;
   Variant variant;
@@ -135,7 +135,8 @@ absl::Status Binding::BindInput(const Port& port) {
   Errands* again = variant_.attachments.outputs ? &before_ : nullptr;
   if (again != nullptr) ABSL_RETURN_IF_ERROR(CheckWhole(port, whole));
   ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
-                        Scatter(whole, port.dtype, port.distribution, engine_->mesh(), engine_->target().topology, again));
+                        Scatter(whole, port.dtype, port.distribution, engine_->mesh(),
+                                engine_->target().topology, again));
   ABSL_ASSIGN_OR_RETURN(inputs_.emplace_back(),
                         Deliver(pieces, engine_->comp_nodes(),
                                 std::bind_front(&RunContext::Hold, context_.get()), again));
@@ -212,8 +213,9 @@ absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
   const Ports& ports = compiled_->ports;
   const auto allocate = [&](ParamStore::Params params) -> absl::StatusOr<ParamStore::Params> {
     for (int i = 0; i < Count(updates); ++i) {
-      ABSL_ASSIGN_OR_RETURN(params[updates[i].param],
-                            AllocatePieces(ports.updates[i], engine_->mesh(), engine_->comp_nodes()));
+      ABSL_ASSIGN_OR_RETURN(
+          params[updates[i].param],
+          AllocatePieces(ports.updates[i], engine_->mesh(), engine_->comp_nodes()));
     }
     return params;
   };
@@ -272,7 +274,8 @@ absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
         "the host");
   }
   if (topology.processes > 1 || !engine_->program().updates.empty()) {
-    return BadInput("a run on the caller's streams cannot span processes, or be of a graph with updates");
+    return BadInput(
+        "a run on the caller's streams cannot span processes, or be of a graph with updates");
   }
   if (streams.empty()) return BadInput("no stream is given");
   for (const GpuStream& stream : streams) {

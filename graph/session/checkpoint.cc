@@ -45,7 +45,8 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
     ABSL_ASSIGN_OR_RETURN(const auto buffers, OutputBuffers::For(whole, port, engine.mesh()));
     std::vector<std::byte*> addresses;
     for (const Memory& piece : reading.params()[i]) addresses.push_back(piece.get());
-    ABSL_RETURN_IF_ERROR(buffers.Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
+    ABSL_RETURN_IF_ERROR(
+        buffers.Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
     wholes[names[i++]] = whole;
   }
   return wholes;

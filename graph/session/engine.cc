@@ -59,7 +59,8 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
   std::vector<std::string> invitations(1);
   if constexpr (kBuiltWithCuda) {
     if (target->topology.has_transport) {
-      ABSL_ASSIGN_OR_RETURN(invitations, group.Gather(Topic::kCompiling, NcclInvitation(group.rank())));
+      ABSL_ASSIGN_OR_RETURN(invitations,
+                            group.Gather(Topic::kCompiling, NcclInvitation(group.rank())));
     }
   }
   absl::StatusOr<std::shared_ptr<Engine>> engine = Guarded(

@@ -21,7 +21,8 @@ template <class Visit>
 void ForEachPiece(const Distribution& lies, const Mesh& mesh, const Topology& topology,
                   const Visit& visit) {
   for (int position = 0; position < mesh.size(); ++position) {
-    if (lies.Includes(position) && topology.IsLocal(position)) visit(topology.devices[position], lies.BoxAt(mesh, position));
+    if (lies.Includes(position) && topology.IsLocal(position))
+      visit(topology.devices[position], lies.BoxAt(mesh, position));
   }
 }
 
@@ -59,7 +60,8 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
   }
   for (const Port& port : ports.inputs) {
     Footprint input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
-    if (topology.processes == 1) input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
+    if (topology.processes == 1)
+      input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
     Grow(total, input);
   }
   for (const Port& port : ports.outputs) {

@@ -12,7 +12,8 @@
 namespace plait::internal {
 
 // A run reads one generation of the params, which nothing changes, and writes the next. So readers
-// never wait, and a failed run leaves no trace. Two generations take turns, unless a reader lingers.
+// never wait, and a failed run leaves no trace. Two generations take turns, unless a reader
+// lingers.
 class ParamStore {
  public:
   using Params = std::vector<DevicePieces>;

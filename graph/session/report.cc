@@ -138,7 +138,8 @@ absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
                              const std::string& path) {
   return internal::Guarded([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
-    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh, target.optimisations));
+    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh,
+                                                      target.optimisations));
     ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));
     return internal::WriteFile(path, Picture(scheduled.plan));
   });

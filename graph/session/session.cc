@@ -73,7 +73,10 @@ absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorR
   return InThisProcess(*engine_, [&]() -> absl::StatusOr<BoundRun> {
     BoundRun run;
     run.binding_.reset(new internal::Binding(engine_));
-    ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims, read_only_ ? kLeftOut : rehearsal ? kDiscarded : kApplied));
+    ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims,
+                                            read_only_  ? kLeftOut
+                                            : rehearsal ? kDiscarded
+                                                        : kApplied));
     return run;
   });
 }

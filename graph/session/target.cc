@@ -43,7 +43,8 @@ absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions
 // Processes that may use the same cores share them.
 int ThreadsOf(const SessionOptions& options) {
   if (options.threads > 0) return options.threads;
-  return std::max(DefaultThreads() / (options.processes ? options.processes->group()->sharing_cores() : 1), 1);
+  return std::max(
+      DefaultThreads() / (options.processes ? options.processes->group()->sharing_cores() : 1), 1);
 }
 
 }  // namespace
@@ -81,7 +82,8 @@ absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions&
     std::shared_ptr<GpuTransport> transport;
     if (!invitation.empty()) {
       ABSL_ASSIGN_OR_RETURN(transport, JoinNccl(comp_nodes.topology, invitation));
-    } else if (has_transport || (options.cuda.transport == Transport::kAuto && !Gpus::ArePeers(gpus))) {
+    } else if (has_transport ||
+               (options.cuda.transport == Transport::kAuto && !Gpus::ArePeers(gpus))) {
       absl::StatusOr<std::shared_ptr<GpuTransport>> nccl = OpenNccl(gpus);
       if (has_transport) ABSL_RETURN_IF_ERROR(nccl.status());
       has_transport = nccl.ok();

@@ -23,7 +23,8 @@ class TensorRef {
       : shape_(whole.shape()), device_(std::move(device)), tensors_{std::move(whole)} {}
 
   // A piece for each mesh position, on that position's device, as `Session::Explain` gives their
-  // shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces of a partial half var are f32.
+  // shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces of a
+  // partial half var are f32.
   static TensorRef InPieces(Shape whole, std::vector<Tensor> pieces) {
     TensorRef ref;
     ref.shape_ = std::move(whole);

@@ -27,7 +27,7 @@ bool WritesInPlace(const Layout& whole, const Port& port, const Mesh& mesh, int 
 
 absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
                                    const Distribution& distribution, const Mesh& mesh,
- const Topology& topology, Errands* again) {
+                                   const Topology& topology, Errands* again) {
   if (IsFloat(whole.dtype()) && !IsFloat(dtype)) {
     return BadInput("it is declared as ", dtype, " but given as ", whole.dtype());
   }
@@ -86,7 +86,8 @@ absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
     const int64_t bytes = ElementCount(box.shape) * SizeOf(param.dtype);
     Memory& block = blocks[{comp_nodes.topology.devices[position], box}];
     if (block == nullptr && bytes > 0) {
-      ABSL_ASSIGN_OR_RETURN(block, Within(param.name + " (update)", comp_nodes.Allocate(position, bytes)));
+      ABSL_ASSIGN_OR_RETURN(block,
+                            Within(param.name + " (update)", comp_nodes.Allocate(position, bytes)));
     }
     pieces[position] = block;
   }

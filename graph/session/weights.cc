@@ -138,7 +138,8 @@ absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program) {
   for (const Declaration& param : program.params.declared) {
     const bool owns = owners[param.key] == &param;
     if (!owns && !owners.emplace(param.name, &param).second) {
-      return BadInput(param.name, " (param): other params are saved under both its key and its name");
+      return BadInput(param.name,
+                      " (param): other params are saved under both its key and its name");
     }
     names.push_back(owns ? param.key : param.name);
   }

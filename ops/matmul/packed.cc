@@ -82,10 +82,11 @@ Routine PackedMatMulKernel::ForCpu(const Signature& signature) {
       cpu::StridedMatrix part = a;
       part.first = cpu::At(call.input<float>(0), at[0]) + row * a.row_step;
       part.rows = std::min(rows, c.rows - row);
-      cpu::MultiplyPanels({part, cpu::At(call.input<float>(1), at[1]) + column * a.columns,
-                      std::min(columns, c.columns - column),
-                      reinterpret_cast<float*>(call.output(0) + at[2]) + row * c.row_step + column,
-                      c.row_step});
+      cpu::MultiplyPanels(
+          {part, cpu::At(call.input<float>(1), at[1]) + column * a.columns,
+           std::min(columns, c.columns - column),
+           reinterpret_cast<float*>(call.output(0) + at[2]) + row * c.row_step + column,
+           c.row_step});
     };
     const int64_t each = down * across;
     call.ParallelFor(batch.size() * each, grain, [&](int64_t begin, int64_t end, int /*lane*/) {

@@ -32,33 +32,46 @@ float RowMean(const T* x, int64_t width) {
 template <class T>
 struct Forward {
   void operator()(const Call& call) const {
-    rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-      Row(call, row, At(call.input<T>(0), at[0]));
-    });
+    rows.ForEachBlock(call,
+                      [&](int64_t first, int64_t count, const Walk::Offsets& at, int /*lane*/) {
+                        Block(call, first, count, At(call.input<T>(0), at[0]));
+                      });
   }
 
-  void Row(const Call& call, int64_t row, const T* x) const {
+  void Block(const Call& call, int64_t first, int64_t count, const T* block) const {
     const int64_t width = rows.length();
+    const int64_t step = rows.step(0);
     const float* gamma = call.input<float>(1);
     const float* beta = kernel.centered ? call.input<float>(2) : nullptr;
-    Vec mean = hn::Zero(kFloats);
-    if (kernel.centered) mean = Splat(call.output<float>(2)[row] = RowMean(x, width));
-    const double variance = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
-      const Vec deviation = Keep(hn::Sub(Read(x + i, lanes), mean), hn::Zero(kFloats), lanes);
-      return hn::Mul(deviation, deviation);
-    });
-    call.output<float>(1)[row] = 1 / std::sqrt(static_cast<float>(variance + kernel.eps));
-    const Vec rstd = Splat(call.output<float>(1)[row]);
+    float* rstds = call.output<float>(1) + first;
+    float* means = kernel.centered ? call.output<float>(2) + first : nullptr;
+    for (int64_t r = 0; means != nullptr && r < count; ++r) {
+      means[r] = RowMean(At(block, r * step), width);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      const T* x = At(block, r * step);
+      const Vec mean = Splat(means == nullptr ? 0 : means[r]);
+      const double variance = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
+        const Vec deviation = Keep(hn::Sub(Read(x + i, lanes), mean), hn::Zero(kFloats), lanes);
+        return hn::Mul(deviation, deviation);
+      });
+      rstds[r] = 1 / std::sqrt(static_cast<float>(variance + kernel.eps));
+    }
 
     const Vec offset = Splat(kernel.gamma_offset);
     const int64_t ahead = rows.look_ahead(0);
-    T* out = call.output<T>(0) + row * width;
-    Generate(out, width, rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
-      PrefetchAt(x + i, ahead);
-      const Vec normal = hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd);
-      const Vec scaled = hn::Mul(normal, hn::Add(Read(gamma + i, lanes), offset));
-      return beta == nullptr ? scaled : hn::Add(scaled, Read(beta + i, lanes));
-    });
+    T* out = call.output<T>(0) + first * width;
+    for (int64_t r = 0; r < count; ++r) {
+      const T* x = At(block, r * step);
+      const Vec mean = Splat(means == nullptr ? 0 : means[r]);
+      const Vec rstd = Splat(rstds[r]);
+      Generate(out + r * width, width, rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
+        PrefetchAt(x + i, ahead);
+        const Vec normal = hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd);
+        const Vec scaled = hn::Mul(normal, hn::Add(Read(gamma + i, lanes), offset));
+        return beta == nullptr ? scaled : hn::Add(scaled, Read(beta + i, lanes));
+      });
+    }
   }
 
   NormKernel kernel;
@@ -128,7 +141,7 @@ struct Backward {
 
 Routine PrepareForward(const NormKernel& kernel, const Signature& signature) {
   return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
-    return Forward<T>{kernel, Rows(std::span(signature.inputs).first(1))};
+    return Forward<T>{kernel, Rows(std::span(signature.inputs).first(1), /*work=*/2)};
   });
 }
 

@@ -29,7 +29,8 @@ void Descend(const Call& call, int states, DescentKernel::Factors f, int64_t beg
       }
       return Write(hn::NegMulAdd(push, Splat(f.rate), weight), out[0] + i, lanes);
     }
-    const Vec m = hn::MulAdd(Read(in[2] + i, lanes), Splat(f.beta1), hn::Mul(gradient, Splat(f.rest1)));
+    const Vec m =
+        hn::MulAdd(Read(in[2] + i, lanes), Splat(f.beta1), hn::Mul(gradient, Splat(f.rest1)));
     const Vec v = hn::MulAdd(Read(in[3] + i, lanes), Splat(f.beta2),
                              hn::Mul(hn::Mul(gradient, Splat(f.rest2)), gradient));
     const Vec spread = hn::Add(hn::Sqrt(hn::Mul(v, Splat(f.second))), Splat(f.eps));

@@ -40,7 +40,8 @@ __global__ void Descend(const __grid_constant__ DescentArguments a) {
 cuda::Routine DescentKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
   return [kernel = *this, states = Count(signature.outputs) - 1,
           count = signature.outputs[0].size()](const cuda::Stream& stream) {
-    cuda::DescentArguments a{kernel, states, count, stream.input<int64_t>(0), stream.input<float>(1)};
+    cuda::DescentArguments a{kernel, states, count, stream.input<int64_t>(0),
+                             stream.input<float>(1)};
     for (int k = 0; k < 2 + states; ++k) a.in[k] = stream.input<float>(2 + k);
     for (int k = 0; k < 1 + states; ++k) a.out[k] = stream.output<float>(k);
     // Each thread works out the factors, so it is given many elements.

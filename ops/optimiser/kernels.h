@@ -14,7 +14,7 @@ struct DescentKernel {
     float rate;
     float decay;
     float beta1, beta2;
-    float rest1, rest2;  // 1 - beta.
+    float rest1, rest2;   // 1 - beta.
     float first, second;  // They undo the moments' bias, and the first includes the rate.
     float eps;
   };
@@ -44,7 +44,10 @@ struct DescentKernel {
     return {clip_norm == 0 || clip > 1 ? 1 : f(clip),
             f(rate),
             f(adam ? 1 - rate * weight_decay : weight_decay),
-            f(beta1), f(beta2), f(1 - beta1), f(1 - beta2),
+            f(beta1),
+            f(beta2),
+            f(1 - beta1),
+            f(1 - beta2),
             f(rate / (1 - Power(beta1, step))),
             f(1 / (1 - Power(beta2, step))),
             f(eps)};

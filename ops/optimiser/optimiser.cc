@@ -21,7 +21,9 @@ class Descend final : public Cloneable<Descend> {
  public:
   explicit Descend(const DescentKernel& kernel) : kernel_(kernel) {}
 
-  OperatorInfo info() const override { return {"descend", "step, norm, weight, gradient, state?..."}; }
+  OperatorInfo info() const override {
+    return {"descend", "step, norm, weight, gradient, state?..."};
+  }
   // No param is updated twice, so no two of these have the same inputs.
   int OutputCount(int inputs) const override { return inputs - 3; }
 
@@ -93,7 +95,8 @@ class Optimiser final : public Cloneable<Optimiser> {
 
   OperatorInfo info() const override {
     if (is_adam_) {
-      return {"adamw", "loss, params...", "Updates the params by AdamW. Gives their gradients' norm."};
+      return {"adamw", "loss, params...",
+              "Updates the params by AdamW. Gives their gradients' norm."};
     }
     return {"sgd", "loss, params...", "Updates the params by SGD. Gives their gradients' norm."};
   }
@@ -101,7 +104,8 @@ class Optimiser final : public Cloneable<Optimiser> {
   Attributes attributes() override {
     Attributes all = {{"lr", &descent_.lr, Attribute::kRequired}};
     if (is_adam_) {
-      all.insert(all.end(), {{"beta1", &adam_.beta1}, {"beta2", &adam_.beta2}, {"eps", &adam_.eps}});
+      all.insert(all.end(),
+                 {{"beta1", &adam_.beta1}, {"beta2", &adam_.beta2}, {"eps", &adam_.eps}});
     } else {
       all.push_back({"momentum", &sgd_.momentum});
     }
@@ -197,9 +201,15 @@ class Optimiser final : public Cloneable<Optimiser> {
     if (is_adam_) inputs.push_back(state.Add("variance"));
 
     const bool decays = descent_.decay_vectors || like.shape.size() > 1;
-    const DescentKernel kernel{descent_.lr, decays ? descent_.weight_decay : 0, descent_.clip_norm,
-                               descent_.warmup_steps, descent_.total_steps,
-                               is_adam_ ? adam_.beta1 : sgd_.momentum, adam_.beta2, adam_.eps, is_adam_};
+    const DescentKernel kernel{descent_.lr,
+                               decays ? descent_.weight_decay : 0,
+                               descent_.clip_norm,
+                               descent_.warmup_steps,
+                               descent_.total_steps,
+                               is_adam_ ? adam_.beta1 : sgd_.momentum,
+                               adam_.beta2,
+                               adam_.eps,
+                               is_adam_};
     const std::vector<Var> next = AddNode(std::make_shared<Descend>(kernel), inputs, {});
     for (int i = 1; i < Count(next); ++i) State::Update(inputs[3 + i], next[i]);
     const Var rounded = remainder ? cast(next[0], dtype) : next[0];

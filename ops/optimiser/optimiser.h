@@ -17,7 +17,8 @@ struct DescentOptions {
   // and is 0 after that many.
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
-  // State lies as its param does, and is also split in this way over mesh axes that the param is not.
+  // State lies as its param does, and is also split in this way over mesh axes that the param is
+  // not.
   Placement state_placement;
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "plait/ops/softmax/kernels.h"
@@ -17,7 +18,7 @@ namespace {
 struct Problem {
   Problem(const SoftmaxParameters& given, const Signature& signature)
       : parameters(given),
-        rows(signature.inputs),
+        rows(signature.inputs, /*work=*/4),
         queries(given.diagonal ? signature.outputs[0].shape.end()[-2] : 1) {}
 
   // How many keys causality leaves to a row. They are the first ones.
@@ -52,13 +53,14 @@ HWY_INLINE Vec Masked(Vec logit, const M* mask, int64_t i, Lanes lanes) {
   }
 }
 
-// `work` holds the row in whole vectors: first its logits, then their exponentials. Lambdas take
-// copies, since the compiler must assume that a store changes anything that is referred to.
+// The three passes over a row. `work` holds it in whole vectors: first its logits, then their
+// exponentials. Lambdas take copies, since the compiler must assume that a store changes anything
+// that is referred to.
+
+// Returns the largest.
 template <class T, class M>
-void ForwardRow(const Problem& problem, int64_t visible, const T* x, const M* mask, float* work,
-                T* y) {
-  const auto keep_logit = [=, scale = Splat(problem.parameters.scale)](int64_t i,
-                                                                       auto lanes) PLAIT_SIMD {
+HWY_INLINE float KeepLogits(const T* x, const M* mask, Vec scale, int64_t visible, float* work) {
+  const auto keep_logit = [=](int64_t i, auto lanes) PLAIT_SIMD {
     const Vec logit =
         Keep(Masked(hn::Mul(Read(x + i, lanes), scale), mask, i, lanes), Splat(-kInfinity), lanes);
     hn::Store(logit, kFloats, work + i);
@@ -75,30 +77,72 @@ void ForwardRow(const Problem& problem, int64_t visible, const T* x, const M* ma
   ForEachVector(paired, visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
     even = hn::Max(even, keep_logit(i, lanes));
   });
-  const Vec largest = hn::MaxOfLanes(kFloats, hn::Max(even, odd));
+  return hn::ReduceMax(kFloats, hn::Max(even, odd));
+}
 
+// Returns their sum. It has the most arithmetic, so it fetches what the other passes will need.
+HWY_INLINE float Exponentiate(float* work, int64_t visible, Vec largest, const std::byte* next_x,
+                              const std::byte* y, int64_t width) {
   const int64_t padded = RoundUp(visible, kLanes);
-  const int64_t ahead = problem.rows.look_ahead(0);
-  const auto total = static_cast<float>(SumOf(padded, [=](int64_t i, auto /*lanes*/) PLAIT_SIMD {
-    PrefetchAt(x + i, ahead);
+  hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
+  const auto weigh = [=](int64_t i) PLAIT_SIMD {
+    PrefetchAt(next_x, i * width);
+    PrefetchAt(y, i * width);
     const Vec weight = BoundedExp(hn::Sub(hn::Load(kFloats, work + i), largest));
     hn::Store(weight, kFloats, work + i);
     return weight;
-  }));
-  hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
-  if (std::isnan(total)) [[unlikely]] {
-    for (int64_t i = 0; i < padded; ++i) {
-      bool hidden = i >= visible || problem.parameters.clears_nan;
-      if constexpr (std::is_same_v<M, uint8_t>) hidden = hidden || mask[i] != 0;
-      work[i] = hidden ? 0 : total;
+  };
+  constexpr int64_t kBlock = 32 * kLanes;  // As in SumOf, which short rows would feel.
+  double total = 0;
+  for (int64_t i = 0; i < padded;) {
+    Vec sum = hn::Zero(kFloats);
+    for (const int64_t end = std::min(i + kBlock, padded); i < end; i += kLanes) {
+      sum = hn::Add(sum, weigh(i));
     }
+    total += hn::ReduceSum(kFloats, sum);
   }
+  return static_cast<float>(total);
+}
 
+template <class T>
+HWY_INLINE void Normalise(const float* work, int64_t visible, float total, const Rows& rows, T* y) {
   const Vec factor = Splat(total > 0 ? 1 / total : 1);
-  const Rows& rows = problem.rows;
+  const int64_t padded = RoundUp(visible, kLanes);
   Generate(y, rows.length(), rows.stream(), [=](int64_t i, auto /*lanes*/) PLAIT_SIMD {
     return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
   });
+}
+
+template <class T, class M>
+void ForwardBlock(const Problem& problem, int64_t first, int64_t count, const T* x, const M* mask,
+                  float* work, T* y) {
+  const Rows& rows = problem.rows;
+  const int64_t stride = RoundUp(rows.length(), kLanes) + kLanes;
+  const int64_t x_step = rows.step(0);
+  const int64_t mask_step = rows.step(1);
+  const Vec scale = Splat(problem.parameters.scale);
+  std::array<int64_t, Rows::kLargestBlock> visible;
+  std::array<float, Rows::kLargestBlock> largest;
+  std::array<float, Rows::kLargestBlock> totals;
+  for (int64_t r = 0; r < count; ++r) {
+    visible[r] = problem.Visible(first + r);
+    largest[r] = KeepLogits(At(x, r * x_step), At(mask, r * mask_step), scale, visible[r],
+                            work + r * stride);
+  }
+  for (int64_t r = 0; r < count; ++r) {
+    const auto* next_x = reinterpret_cast<const std::byte*>(x) + r * x_step + rows.look_ahead(0);
+    const auto* own_y = reinterpret_cast<const std::byte*>(y + r * rows.length());
+    totals[r] = Exponentiate(work + r * stride, visible[r], Splat(largest[r]), next_x,
+                             rows.stream() ? next_x : own_y, sizeof(T));
+  }
+  for (int64_t r = 0; r < count; ++r, work += stride) {
+    for (int64_t i = 0; std::isnan(totals[r]) && i < RoundUp(visible[r], kLanes); ++i) {
+      bool hidden = i >= visible[r] || problem.parameters.clears_nan;
+      if constexpr (std::is_same_v<M, uint8_t>) hidden = hidden || At(mask, r * mask_step)[i] != 0;
+      work[i] = hidden ? 0 : totals[r];
+    }
+    Normalise(work, visible[r], totals[r], rows, y + r * rows.length());
+  }
 }
 
 // dx = scale y (dy - sum(y dy)). Where y is 0 the entry was hidden, and its dy does not count.
@@ -126,11 +170,12 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
 template <class T, class M>
 Routine ForwardRoutine(const Problem& problem) {
   return [problem](const Call& call) {
-    problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int lane) {
-      ForwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
-                 std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
-                 call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
-    });
+    problem.rows.ForEachBlock(
+        call, [&](int64_t row, int64_t count, const Walk::Offsets& at, int lane) {
+          ForwardBlock(problem, row, count, At(call.input<T>(0), at[0]),
+                       std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
+                       call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
+        });
   };
 }
 
@@ -162,7 +207,8 @@ HWY_AFTER_NAMESPACE();
 namespace plait::internal {
 
 int64_t SoftmaxKernel::ScratchBytes(const Signature& signature) {
-  return (signature.outputs[0].shape.back() + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
+  const int64_t length = signature.outputs[0].shape.back();
+  return cpu::Rows::BlockOf(length) * (length + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
 }
 
 PLAIT_DISPATCH_ROUTINE(SoftmaxKernel, PrepareForward)

@@ -36,9 +36,12 @@ struct Tiling {
     int64_t row_parts = CeilDiv(m, kLongest);
     int64_t column_parts = CeilDiv(n, kLongest);
     // While threads would idle, and a tile is worth sharing, cut the longer side once more.
-    while (row_parts * column_parts % problem.min_tiles != 0 &&
-           row_parts * column_parts < 8 * problem.min_tiles &&
-           (m / row_parts) * (n / column_parts) * k >= kLeastSharedWork) {
+    // Several tiles each let a fast core make up for a slow one.
+    const int64_t enough = problem.min_tiles == 1 ? 1 : 3 * problem.min_tiles;
+    while (
+        (row_parts * column_parts % problem.min_tiles != 0 || row_parts * column_parts < enough) &&
+        row_parts * column_parts < 8 * problem.min_tiles &&
+        (m / row_parts) * (n / column_parts) * k >= kLeastSharedWork) {
       ++(m / row_parts > n / column_parts ? row_parts : column_parts);
     }
     rows = Cut::Into(row_parts, m, 8);

@@ -1,10 +1,11 @@
 #include "plait/runtime/cpu/map.h"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
 #include "plait/runtime/cpu/convert.h"
-#include "plait/runtime/cpu/walk.h"
+#include "plait/runtime/cpu/rows.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/runtime/cpu/map.cc"
@@ -92,12 +93,34 @@ class MapRoutine {
   bool write_in_place_;
 };
 
+// For rows that `function` can take where they are, such as a tile's beside a bias.
+template <class T>
+Routine MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
+  return [rows = Rows(operands), function, inputs = Count(operands) - 1](const Call& call) {
+    Inputs firsts{};
+    for (int k = 0; k < inputs; ++k) firsts[k] = call.input(k);
+    std::byte* output = call.output(0);
+    rows.ForEach(call, [&](int64_t /*row*/, const Walk::Offsets& at, int /*lane*/) {
+      std::array<const T*, kMaxInputs> in;
+      for (int k = 0; k < kMaxInputs; ++k)
+        in[k] = reinterpret_cast<const T*>(firsts[k] + at[k + 1]);
+      function(in.data(), reinterpret_cast<T*>(output + at[0]), rows.length());
+    });
+  };
+}
+
 }  // namespace
 
 template <class T>
 Routine Map(const Signature& signature, BlockFunction<T> function) {
   std::vector<Layout> operands = signature.outputs;
   operands.insert(operands.end(), signature.inputs.begin(), signature.inputs.end());
+  operands = MergeAxes(operands);
+  const auto in_place = [](const Layout& operand) {
+    return operand.dtype == DTypeOf<T>() && operand.strides.back() == 1 &&
+           operand.shape.back() <= GrainFor(1);
+  };
+  if (std::ranges::all_of(operands, in_place)) return MapRows<T>(operands, function);
   return MapRoutine<T>(operands, function);
 }
 

@@ -13,15 +13,18 @@ std::vector<Layout> RowStarts(std::span<const Layout> inputs) {
 
 }  // namespace
 
-Rows::Rows(std::span<const Layout> inputs)
+int64_t Rows::BlockOf(int64_t length) {
+  constexpr int64_t kBlockElements = 1024;
+  return std::clamp<int64_t>(kBlockElements / std::max<int64_t>(length, 1), 1, kLargestBlock);
+}
+
+Rows::Rows(std::span<const Layout> inputs, int64_t work)
     : walk_(RowStarts(inputs)),
       length_(inputs[0].shape.back()),
-      grain_(GrainFor(length_)),
+      grain_(GrainFor(length_ * work)),
+      block_(BlockOf(length_)),
       stream_(inputs[0].bytes() >= kStreamingBytes) {
-  // The next row, or a later one if rows are too short to hide the memory's latency.
-  constexpr int64_t kLeastElements = 512;
-  const int64_t rows = CeilDiv(kLeastElements, std::max<int64_t>(length_, 1));
-  for (size_t k = 0; k < inputs.size(); ++k) look_ahead_[k] = rows * walk_.step()[k];
+  for (size_t k = 0; k < inputs.size(); ++k) look_ahead_[k] = block_ * walk_.step()[k];
 }
 
 }  // namespace plait::internal::cpu

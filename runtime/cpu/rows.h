@@ -1,6 +1,8 @@
 // What kernels that work a row at a time have in common.
 #pragma once
 
+#include <utility>
+
 #include <hwy/cache_control.h>
 
 #include "plait/runtime/cpu/machine.h"
@@ -12,7 +14,13 @@ namespace plait::internal::cpu {
 // The rows, along the last axis, of inputs that have one shape and dense rows.
 class Rows {
  public:
-  explicit Rows(std::span<const Layout> inputs);
+  static constexpr int64_t kLargestBlock = 16;
+
+  // An element takes as long as `work` do in a kernel that only streams.
+  explicit Rows(std::span<const Layout> inputs, int64_t work = 1);
+
+  // How many rows of this length make a block.
+  static int64_t BlockOf(int64_t length);
 
   int64_t count() const { return walk_.size(); }
   int64_t length() const { return length_; }
@@ -20,6 +28,21 @@ class Rows {
   bool stream() const { return stream_; }
   // How far past an address in a row of an input lies the one that is worth prefetching.
   int64_t look_ahead(int input) const { return look_ahead_[input]; }
+
+  // From one row of a block to the next, in bytes.
+  int64_t step(int input) const { return walk_.step()[input]; }
+
+  // Calls `visit(first, count, offsets, lane)` for blocks of rows that fit in the first cache. A
+  // short row's passes each wait for the one before, unless each goes over a whole block.
+  template <class Visit>
+  void ForEachBlock(const Call& call, const Visit& visit) const {
+    call.ParallelFor(count(), grain_, [&](int64_t begin, int64_t end, int lane) {
+      walk_.ForEachRun(begin, end, block_, [&](const Walk::Offsets& at, int64_t rows) {
+        visit(std::exchange(begin, begin + rows), rows, at, lane);
+      });
+      if (stream_) hwy::FlushStream();
+    });
+  }
 
   // Calls `visit(row, offsets, lane)` for each row. Runs of `grain` rows go to one thread.
   template <class Visit>
@@ -40,6 +63,7 @@ class Rows {
   Walk walk_;
   int64_t length_;
   int64_t grain_;
+  int64_t block_;
   bool stream_;
   Walk::Offsets look_ahead_{};
 };

@@ -197,7 +197,7 @@ HWY_INLINE Vec BoundedExp(Vec x) {
   // A minimax fit of e^r for |r| <= ln(2) / 2.
   const Vec e_to_r =
       Polynomial(r, 1.0F, 0.999999706F, 0.499991481F, 0.166676377F, 0.0418981309F, 0.00829029547F);
-  return hn::IfThenZeroElse(hn::Lt(x, Splat(-86.9F)), hn::Mul(e_to_r, two_to_n));
+  return hn::MaskedMul(hn::Not(hn::Lt(x, Splat(-86.9F))), e_to_r, two_to_n);
 }
 
 // The larger of the two, or NaN if either is.

@@ -37,8 +37,8 @@ internal::Routine HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t b
   };
 }
 
-// The plan has each whole copy on its receiver's queue. The transport works on one stream of each GPU,
-// the copy queue of its first comp node, so fences hand the copy over to both ends and take it
+// The plan has each whole copy on its receiver's queue. The transport works on one stream of each
+// GPU, the copy queue of its first comp node, so fences hand the copy over to both ends and take it
 // back.
 internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan,
                                 std::span<const Instruction> copies) {

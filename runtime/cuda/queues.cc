@@ -27,7 +27,8 @@ absl::StatusOr<std::unique_ptr<Queues>> Queues::Create(const Topology& topology,
   auto self = std::make_unique<Queues>();
   self->transport_ = transport;
   self->rank_streams_.resize(topology.Gpus().size());
-  const bool one_device = topology.processes == 1 &&
+  const bool one_device =
+      topology.processes == 1 &&
       std::ranges::count(topology.devices, topology.devices[0]) == topology.size();
   self->capture_ = one_device ? capture : Capture::kNever;
   self->lanes_.resize(topology.queues());

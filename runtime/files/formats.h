@@ -16,7 +16,8 @@ absl::StatusOr<StoredTensor> LocateNpy(const std::shared_ptr<const ByteSource>& 
 absl::StatusOr<StoredTensors> ListNpz(const std::shared_ptr<const InputFile>& file);
 // Whether a file that starts so is a safetensors file.
 bool StartsSafetensors(std::string_view start);
-absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file, Metadata& metadata);
+absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file,
+                                              Metadata& metadata);
 // A .safetensors.index.json, which says in which file each tensor is.
 absl::StatusOr<StoredTensors> ListShards(const InputFile& index);
 

@@ -94,7 +94,8 @@ bool StartsSafetensors(std::string_view start) {
          absl::StripLeadingAsciiWhitespace(start.substr(kLengthBytes)).starts_with('{');
 }
 
-absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file, Metadata& metadata) {
+absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file,
+                                              Metadata& metadata) {
   constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
   int64_t length = 0;
   ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes));
@@ -145,8 +146,10 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
 
 }  // namespace internal
 
-absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors, const Metadata& metadata) {
-  return internal::Within(path, internal::Guarded([&] { return internal::Save(path, tensors, metadata); }));
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors,
+                             const Metadata& metadata) {
+  return internal::Within(
+      path, internal::Guarded([&] { return internal::Save(path, tensors, metadata); }));
 }
 
 }  // namespace plait

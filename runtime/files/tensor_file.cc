@@ -58,8 +58,9 @@ using internal::Within;
 absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
   TensorFile file;
   file.path_ = path;
-  ABSL_ASSIGN_OR_RETURN(file.tensors_,
-                        Within(path, internal::Guarded([&] { return internal::List(path, file.metadata_); })));
+  ABSL_ASSIGN_OR_RETURN(
+      file.tensors_,
+      Within(path, internal::Guarded([&] { return internal::List(path, file.metadata_); })));
   return file;
 }
 

@@ -56,7 +56,8 @@ class TensorFile {
 };
 
 // The file appears complete or not at all.
-absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors, const Metadata& metadata = {});
+absl::Status SaveSafetensors(const std::string& path, const TensorMap& tensors,
+                             const Metadata& metadata = {});
 
 // Writes NAME.npy for each tensor, all or none, and leaves other files alone. NumPy has no bf16,
 // so that is saved as f32. A "/", a "%" or a control character in a name is percent-encoded.

@@ -22,7 +22,8 @@ std::string Whereabouts() {
   gethostname(host.data(), host.size() - 1);
   cpu_set_t cores{};
   sched_getaffinity(0, sizeof(cores), &cores);
-  return std::string(host.data()) + '\0' + std::string(reinterpret_cast<char*>(&cores), sizeof(cores));
+  return std::string(host.data()) + '\0' +
+         std::string(reinterpret_cast<char*>(&cores), sizeof(cores));
 }
 
 }  // namespace
@@ -42,7 +43,8 @@ absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(std::unique_ptr
                                       });
   ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Topic::kJoining, Whereabouts()));
   group->wire_->MakePrivate();
-  for (const std::string& place : places) group->hosts_.push_back(place.substr(0, place.find('\0')));
+  for (const std::string& place : places)
+    group->hosts_.push_back(place.substr(0, place.find('\0')));
   group->sharing_cores_ = static_cast<int>(std::ranges::count(places, places[group->rank_]));
   return group;
 }
@@ -81,7 +83,8 @@ absl::Status ProcessGroup::Agree(Topic topic, const absl::Status& status, const 
   }
   using Text = absl::StatusOr<std::string>;
   ABSL_ASSIGN_OR_RETURN(const auto texts, Gather(topic, status.ok() ? Text(own) : Text(status)));
-  const auto other = std::ranges::find_if(texts, [&](const auto& text) { return text != texts[0]; });
+  const auto other =
+      std::ranges::find_if(texts, [&](const auto& text) { return text != texts[0]; });
   if (other == texts.end()) return absl::OkStatus();
 
   std::vector<std::string_view> first = absl::StrSplit(texts[0], '\0');

@@ -7,7 +7,10 @@
 
 namespace plait::internal {
 
-int64_t Letters::PartsOf(int64_t bytes) { return CeilDiv(bytes, Wire::kLongestMessage); }
+// Past 4 KiB MPI first asks the receiver, which takes longer than a few short messages do.
+static int64_t PartLength(int64_t bytes) { return bytes <= 9000 ? 3000 : Wire::kLongestMessage; }
+
+int64_t Letters::PartsOf(int64_t bytes) { return CeilDiv(bytes, PartLength(bytes)); }
 
 void Letters::Clear() {
   letters_.clear();
@@ -16,15 +19,15 @@ void Letters::Clear() {
 }
 
 void Letters::Send(int to, int tag, const std::byte* data, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += Wire::kLongestMessage) {
-    const int64_t part = std::min(bytes - at, Wire::kLongestMessage);
+  for (int64_t at = 0; at < bytes; at += PartLength(bytes)) {
+    const int64_t part = std::min(bytes - at, PartLength(bytes));
     letters_.push_back({wire_->Send(to, tag, data + at, part), to, /*incoming=*/false});
   }
 }
 
 void Letters::Receive(int from, int tag, std::byte* data, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += Wire::kLongestMessage) {
-    const int64_t part = std::min(bytes - at, Wire::kLongestMessage);
+  for (int64_t at = 0; at < bytes; at += PartLength(bytes)) {
+    const int64_t part = std::min(bytes - at, PartLength(bytes));
     letters_.push_back({wire_->Receive(from, tag, data + at, part), from, /*incoming=*/true});
   }
 }

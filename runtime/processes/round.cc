@@ -14,9 +14,9 @@ constexpr int kTextTag = 1;
 
 std::string_view Doing(int32_t topic) {
   constexpr std::array<std::string_view, 9> kWords = {
-      "joining",          "compiling a graph", "loading params",
-      "binding its own pieces", "binding inputs",    "running",
-      "fetching a tensor", "agreeing on a status", "leaving"};
+      "joining",        "compiling a graph", "loading params",    "binding its own pieces",
+      "binding inputs", "running",           "fetching a tensor", "agreeing on a status",
+      "leaving"};
   return topic >= 0 && topic < Count(kWords) ? kWords[topic] : "of another version";
 }
 

@@ -72,14 +72,16 @@ TEST_CASE("processes that differ each hear how, and can go on", "[threads]") {
     return InProcesses(3, [&](const Processes& processes) {
       const bool odd = processes.rank() == 2;
       const Graph usual = PairLoss(3);
-      const absl::StatusOr<Session> session = Compile(odd ? graph : usual, {.processes = processes});
+      const absl::StatusOr<Session> session =
+          Compile(odd ? graph : usual, {.processes = processes});
       absl::Status status = session.status();
       if (session.ok()) status = session->Run(odd ? inputs : ThreePairs()).status();
       Ok(Among(processes, usual).Run(ThreePairs()));
       return status;
     });
   };
-  CheckAll(differing(PairLoss(4), ThreePairs()), {"meshes: rank 0 has {dp=3}, but rank 2 has {dp=4}"});
+  CheckAll(differing(PairLoss(4), ThreePairs()),
+           {"meshes: rank 0 has {dp=3}, but rank 2 has {dp=4}"});
   CheckAll(differing(PairLoss(3, DType::kF16), ThreePairs()), {"inputs", "image f32", "image f16"});
   Graph longer = PairLoss(3);
   longer.Output("more", exp(Ok(longer.Find("each"))));
@@ -144,7 +146,8 @@ TEST_CASE("a process that stalls is named, with the node, and the others refuse 
   });
   CheckAll({statuses[0], statuses[1]}, {"each (clip_loss", "rank 2 did not answer"},
            absl::StatusCode::kUnavailable);
-  CheckAll({later[0], later[1]}, {"no longer work together", "rank 2"}, absl::StatusCode::kUnavailable);
+  CheckAll({later[0], later[1]}, {"no longer work together", "rank 2"},
+           absl::StatusCode::kUnavailable);
   CHECK_FALSE(statuses[2].ok());
 }
 

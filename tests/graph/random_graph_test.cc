@@ -18,7 +18,8 @@ TEST_CASE("random graphs give the one-device values and gradients on any mesh", 
     Hook shaker = Shaker(seed);
     const TensorMap calm = Ok(session.Run(split.feeds));
     const TensorMap shaken = Ok(session.Run(split.feeds, {.observers = {&shaker}}));
-    for (const auto& [name, want] : Ok(Ok(Compile(single.graph, {.threads = 1})).Run(single.feeds))) {
+    for (const auto& [name, want] :
+         Ok(Ok(Compile(single.graph, {.threads = 1})).Run(single.feeds))) {
       INFO(name);
       CheckClose(calm.at(name), Array::Of(want), 5e-5);
       CHECK(SameBits(calm.at(name), shaken.at(name)));
@@ -34,7 +35,8 @@ TEST_CASE("random graphs survive a graph file") {
     const Graph reread = Ok(ParseGraph(text));
     CHECK(Ok(FormatGraph(reread)) == text);
     const TensorMap again = RunOnce(reread, feeds);
-    for (const auto& [name, tensor] : RunOnce(graph, feeds)) CHECK(SameBits(again.at(name), tensor));
+    for (const auto& [name, tensor] : RunOnce(graph, feeds))
+      CHECK(SameBits(again.at(name), tensor));
   }
 }
 

@@ -17,7 +17,8 @@ Tensor Number(double value) { return Array{{}, {value}}.ToTensor(); }
 Graph Swapper(const Tensor& first) {
   Graph graph({{"dp", 3}});
   const Var id = graph.Input("id", DType::kI64, {});
-  const Var a = graph.Param("a", DType::kF32, {4}, {.placement = {{"dp", Shard{0}}}, .value = first});
+  const Var a =
+      graph.Param("a", DType::kF32, {4}, {.placement = {{"dp", Shard{0}}}, .value = first});
   const Var b = graph.Param("b", DType::kF32, {4}, {.value = Number(10)});
   graph.Update(a, b);
   graph.Update(b, a + gather(constant(graph, Array{{2}, {1, 1}}.ToTensor()), id));
@@ -66,7 +67,8 @@ TEST_CASE("runs that update take turns, and readers see whole steps", "[threads]
   const Session session = SessionOf(graph, 3);
   std::atomic<int> faults = 0;
   std::vector<std::jthread> threads;
-  for (const Session& mine : {session, session, session.WithoutUpdates(), session.WithoutUpdates()}) {
+  for (const Session& mine :
+       {session, session, session.WithoutUpdates(), session.WithoutUpdates()}) {
     threads.emplace_back([&faults, mine] {
       for (int step = 0; step < 100; ++step) {
         const absl::StatusOr<TensorMap> outputs = mine.Run({});
@@ -109,7 +111,8 @@ struct Recipe {
 Graph Regression(const Recipe& recipe, std::vector<MeshAxis> mesh) {
   Graph graph(std::move(mesh));
   const Var x = redistribute(constant(graph, Random({5, 3, 7}, 1).ToTensor()), {{"dp", Shard{0}}});
-  const Var w = graph.Param("w", DType::kF32, {3, 7}, {{{"tp", Shard{1}}}, "", Random({3, 7}, 2).ToTensor()});
+  const Var w =
+      graph.Param("w", DType::kF32, {3, 7}, {{{"tp", Shard{1}}}, "", Random({3, 7}, 2).ToTensor()});
   const Var b = graph.Param("b", DType::kF32, {}, {.value = Number(0.5)});
   const Var y = x * w + b;
   const Var loss = sum(y * y) * constant(graph, 0.5);
@@ -165,8 +168,13 @@ void CheckTrained(const TensorMap& params, std::vector<double> want) {
 
 Recipe FullAdamW() {
   return {true,
-          {.lr = 0.06, .weight_decay = 0.1, .decay_vectors = false, .clip_norm = 9,
-           .warmup_steps = 2, .total_steps = 5, .state_placement = {{"dp", Shard{0}}}}};
+          {.lr = 0.06,
+           .weight_decay = 0.1,
+           .decay_vectors = false,
+           .clip_norm = 9,
+           .warmup_steps = 2,
+           .total_steps = 5,
+           .state_placement = {{"dp", Shard{0}}}}};
 }
 std::vector<double> FullAdamWRates() { return {0.03, 0.06, 0.06, 0.04, 0.02, 0}; }
 
@@ -202,7 +210,8 @@ TEST_CASE("a param of a half type does not lose small steps", "[anywhere]") {
   CheckClose(Train(SessionOf(graph), 64).at("w"), {{3}, std::vector(3, 1 - 0x1p-6)}, 0);
 }
 
-TEST_CASE("training goes on from a checkpoint on another mesh, and in other processes", "[threads]") {
+TEST_CASE("training goes on from a checkpoint on another mesh, and in other processes",
+          "[threads]") {
   const ScratchFolder folder;
   const Session first = SessionOf(Regression(FullAdamW(), {{"dp", 2}, {"tp", 3}}));
   Train(first, 2);
@@ -241,7 +250,8 @@ TEST_CASE("a saved file has the stored shapes, the unused tensors and both param
   const TensorFile weights = Ok(TensorFile::Open(folder / "new.safetensors"));
   CHECK(weights.names() == std::vector<std::string>{"unused", "w"});
   CHECK(weights.metadata() == Metadata{{"format", "pt"}});
-  CheckClose(Ok(weights.Map("w")), Array::Tabulate({2, 6}, [&](const Index& i) { return -stored[i]; }));
+  CheckClose(Ok(weights.Map("w")),
+             Array::Tabulate({2, 6}, [&](const Index& i) { return -stored[i]; }));
 }
 
 TEST_CASE("recomputed spans give the same bits in less workspace", "[anywhere]") {

@@ -25,7 +25,9 @@ Graph SpelledOutBlock(int64_t length, std::vector<MeshAxis> mesh = {}) {
   const Var x = g.Input("x", DType::kF32, {3, length, 72});
   const ReduceOptions last{{-1}, true};
   const Var centred = x - mean(x, last);
-  const Var normal = centred / sqrt(mean(centred * centred, last) + constant(g, 1e-5)) * Weight(g, {72}) + Weight(g, {72});
+  const Var normal =
+      centred / sqrt(mean(centred * centred, last) + constant(g, 1e-5)) * Weight(g, {72}) +
+      Weight(g, {72});
   const auto heads = [&] {
     const Var all = matmul(normal, Weight(g, {72, 72})) + Weight(g, {72});
     return transpose(reshape(all, {3, length, 4, 18}), {0, 2, 1, 3});
@@ -37,7 +39,8 @@ Graph SpelledOutBlock(int64_t length, std::vector<MeshAxis> mesh = {}) {
   const Var mixed = reshape(transpose(matmul(weights, heads()), {0, 2, 1, 3}), {3, length, 72});
   const Var middle = matmul(mixed, Weight(g, {72, 72})) + x;
   const Var inner = matmul(middle, Weight(g, {72, 200})) + Weight(g, {200});
-  const Var active = inner * (erf(inner / constant(g, std::numbers::sqrt2)) + constant(g, 1)) * constant(g, 0.5);
+  const Var active =
+      inner * (erf(inner / constant(g, std::numbers::sqrt2)) + constant(g, 1)) * constant(g, 0.5);
   const Var y = matmul(active, Weight(g, {72, 200}), {.transpose_b = true}) + middle;
   g.Output("y", y * sigmoid(y));
   g.Output("dx", grad(sum(y), {x})[0]);
@@ -67,13 +70,15 @@ TEST_CASE("a fused block gives what its twins do, at odd sizes and on every inst
     const TensorMap want = Ok(Ok(Compile(graph, {.threads = 1, .fuse = false})).Run(inputs));
     Hook shaker = Shaker(1);
     ForEachInstructionSet([&] {
-      CheckAgree(Ok(Ok(Compile(graph, {.threads = 3})).Run(inputs, {.observers = {&shaker}})), want);
+      CheckAgree(Ok(Ok(Compile(graph, {.threads = 3})).Run(inputs, {.observers = {&shaker}})),
+                 want);
     });
   }
 }
 
 TEST_CASE("packed products match the reference at the edges of their tiles") {
-  for (const auto& [m, k, n] : {std::array<int64_t, 3>{1, 1, 9}, {7, 385, 65}, {13, 800, 17}, {150, 33, 530}}) {
+  for (const auto& [m, k, n] :
+       {std::array<int64_t, 3>{1, 1, 9}, {7, 385, 65}, {13, 800, 17}, {150, 33, 530}}) {
     for (const bool transposed : {false, true}) {
       const Array a = Array::Of(Random({m, k}, 1).ToTensor());
       const Array b = Array::Of(Random(transposed ? Shape{n, k} : Shape{k, n}, 2).ToTensor());
@@ -91,7 +96,8 @@ TEST_CASE("chosen shards keep heads whole, and cost two all-reduces each way", "
   Graph graph = SpelledOutBlock(5, {{"dp", 2}, {"tp", 2}});
   Ok(AutoShard(graph));
   CHECK(graph.inputs()[0].placement == Placement{{"dp", Shard{0}}});
-  const auto query = std::ranges::find(graph.params(), std::vector<Dim>{72, 72}, &Declaration::shape);
+  const auto query =
+      std::ranges::find(graph.params(), std::vector<Dim>{72, 72}, &Declaration::shape);
   CHECK(query->placement == Placement{{"tp", Shard{1, 18}}});
   CHECK(Ok(Explain(graph)).moved_bytes == int64_t{4} * 2 * (3 * 5 * 72 * 4));
   const TensorMap inputs = {{"x", Random({3, 5, 72}, 1).ToTensor()}};

@@ -227,7 +227,8 @@ TEST_CASE("no operator's plan can lose a wait or overlap live buffers unnoticed"
   unsigned seed = 0;
   ForEachTrial(std::array{DType::kF32}, [&](const Trial& trial) {
     TensorMap feeds;
-    CheckMutationsAreCaught(trial.Build(RandomSetting(2, 2, ++seed), feeds), {.threads = 2}, caught);
+    CheckMutationsAreCaught(trial.Build(RandomSetting(2, 2, ++seed), feeds), {.threads = 2},
+                            caught);
   });
   CHECK(caught.waits > 500);
   CHECK(caught.overlaps > 1000);

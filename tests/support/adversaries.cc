@@ -34,7 +34,8 @@ void Poison(const internal::LiveStep& step) {
   for (const Operand& output : step.instruction.outputs) {
     const internal::Buffer& buffer = step.plan.buffers[output.buffer];
     const auto uses = [&](const Instruction& other) { return Uses(other, output.buffer); };
-    if (!buffer.in_arena() || !uses(step.instruction) || std::ranges::any_of(earlier, uses)) continue;
+    if (!buffer.in_arena() || !uses(step.instruction) || std::ranges::any_of(earlier, uses))
+      continue;
     std::memset(step.slots[buffer.slot] + buffer.offset, 0xFF, buffer.bytes);
   }
 }
@@ -80,7 +81,8 @@ bool IsNeeded(const Plan& plan, const Instruction& wait) {
     if (other.queue == wait.queue && &other > &wait && !superseded) note(1, other);
   }
   const auto clashes = [&](int side) {
-    return std::ranges::any_of(written[side], [&](auto byte) { return touched[1 - side].contains(byte); });
+    return std::ranges::any_of(written[side],
+                               [&](auto byte) { return touched[1 - side].contains(byte); });
   };
   return clashes(0) || clashes(1);
 }
@@ -108,7 +110,8 @@ int OverlapLiveBuffers(Plan& plan) {
     for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
       for (const Operand& operand : *operands) {
         auto& [first, last] = lives[operand.buffer];
-        if (operand.layout.size() > 0) std::tie(first, last) = std::pair(first < 0 ? now : first, now);
+        if (operand.layout.size() > 0)
+          std::tie(first, last) = std::pair(first < 0 ? now : first, now);
       }
     }
     ++now;
@@ -119,7 +122,8 @@ int OverlapLiveBuffers(Plan& plan) {
     for (size_t b = a + 1; b < lives.size(); ++b) {
       const internal::Buffer& host = plan.buffers[a];
       internal::Buffer& guest = plan.buffers[b];
-      const bool together = std::max(lives[a].first, lives[b].first) <= std::min(lives[a].second, lives[b].second);
+      const bool together =
+          std::max(lives[a].first, lives[b].first) <= std::min(lives[a].second, lives[b].second);
       if (!host.in_arena() || host.slot != guest.slot || lives[a].first < 0 || !together) continue;
       const int64_t own = std::exchange(guest.offset, host.offset);
       if (Verify(plan).ok()) FAIL("b" << b << " may lie on b" << a << "\n" << Listing(plan));

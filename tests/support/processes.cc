@@ -69,7 +69,8 @@ class ThreadWire final : public internal::Wire {
     PostOffice::Message& message = *office_->requests[request];
     if (message.bytes < 0 || message.to == nullptr) return kPending;
     if (message.bytes > message.room) return kBroken;
-    if (!std::exchange(message.delivered, true)) std::copy_n(message.from, message.bytes, message.to);
+    if (!std::exchange(message.delivered, true))
+      std::copy_n(message.from, message.bytes, message.to);
     return message.bytes;
   }
 
@@ -91,7 +92,8 @@ std::vector<absl::Status> InProcesses(int count,
     threads[rank] = std::jthread([&, rank] {
       statuses[rank] = internal::Guarded([&]() -> absl::Status {
         auto wire = std::make_unique<ThreadWire>(office, rank, count);
-        ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(std::move(wire), options.patience));
+        ABSL_ASSIGN_OR_RETURN(auto group,
+                              internal::ProcessGroup::Join(std::move(wire), options.patience));
         return body(Processes(std::move(group)));
       });
     });

@@ -48,7 +48,9 @@ FAMILIES = {
         {"d_model": 48, "d_kv": 4, "d_ff": 96, "num_layers": 2, "num_heads": 6, "vocab_size": 99},
         "google/flan-t5-small",
     ),
-    "clip_text": Family(hf.CLIPTextModel, {**TEXT, "eos_token_id": 1, "bos_token_id": 0}, keeps=QUICK_GELU),
+    "clip_text": Family(
+        hf.CLIPTextModel, {**TEXT, "eos_token_id": 1, "bos_token_id": 0}, keeps=QUICK_GELU
+    ),
     "clip_vision": Family(hf.CLIPVisionModel, IMAGE, image_size=16, keeps=QUICK_GELU),
     "vit": Family(hf.ViTModel, IMAGE, image_size=16),
     "dinov2": Family(hf.Dinov2Model, IMAGE, "facebook/dinov2-small", image_size=16),

@@ -13,7 +13,16 @@ from cli_test import PLAIT
 from safetensors.numpy import load_file, save_file
 from training_test import CLASSIFIER, TRAIN, W, WithAClassifier, X
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1"]
+MPIRUN = [
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "pml",
+    "ob1",
+]
 LOOPBACK = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"]
 ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 RUN = ["run", "graph.json", "-i", "data.safetensors", "-o", "out.safetensors", "--mesh", "dp=3"]
@@ -31,7 +40,9 @@ class UnderMpirun(WithAClassifier):
         ranks = [word for c in commands for word in [":", "-n", "1", "sh", "-c", RANK, "sh", *c]]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         job = subprocess.Popen([*launcher, *ranks[1:]], cwd=self.folder, env=ENVIRONMENT, **pipes)
-        self.addCleanup(lambda: (job.terminate(), job.communicate()) if job.poll() is None else None)
+        self.addCleanup(
+            lambda: (job.terminate(), job.communicate()) if job.poll() is None else None
+        )
         return job
 
     def finish(self, job, status=0):
@@ -134,8 +145,8 @@ class Running(UnderMpirun):
         if trial.returncode != 0:
             self.skipTest(f"it may not create network namespaces: {trial.stderr}")
         script = (
-            f"{setup}; export PMIX_MCA_ptl_tcp_remote_connections=1 PMIX_MCA_ptl_tcp_if_include=hub; "
-            '"$@" && cat /proc/net/dev'
+            f"{setup}; export PMIX_MCA_ptl_tcp_remote_connections=1; "
+            'PMIX_MCA_ptl_tcp_if_include=hub "$@" && cat /proc/net/dev'
         )
         tcp = ["--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "10.9.0.0/24"]
         run = [*PLAIT_MPI, *RUN, "--shard", "w=dp:1"]
@@ -158,13 +169,19 @@ class Failing(UnderMpirun):
     def test_each_hears_what_differs(self):
         other = (self.folder / "graph.json").read_text()
         (self.folder / "dtype.json").write_text(other.replace('"i64"', '"i32"'))
-        (self.folder / "nodes.json").write_text(other.replace('"cross_entropy"', '"cross_entropy", "reduction": "none"'))
+        (self.folder / "nodes.json").write_text(
+            other.replace('"cross_entropy"', '"cross_entropy", "reduction": "none"')
+        )
         save_file({"x": X[:4], "labels": np.zeros(4, "i8")}, self.folder / "four.st")
         for old, new, words in [
             ("dp=3", "dp=4", "meshes: rank 0 has {dp=3}, but rank 2 has {dp=4}"),
             ("graph.json", "dtype.json", "labels i32"),
             ("graph.json", "nodes.json", "differ in their graphs' nodes"),
-            ("data.safetensors", "four.st", "shape of x: rank 0 has [10, 300], but rank 2 has [4, 300]"),
+            (
+                "data.safetensors",
+                "four.st",
+                "shape of x: rank 0 has [10, 300], but rank 2 has [4, 300]",
+            ),
             ("data.safetensors", "none.st", "none.st: cannot open"),
         ]:
             odd = [new if word == old else word for word in RUN]
@@ -176,7 +193,11 @@ class Failing(UnderMpirun):
         self.assertEqual(errors.count("rank 2: loss (cross_entropy)"), 3)
 
     def signal_rank_2(self, number):
-        endless = [*PLAIT_MPI, *RUN, *"--shard w=dp:1 --steps 99999999 --timeout 3 --log log".split()]
+        endless = [
+            *PLAIT_MPI,
+            *RUN,
+            *["--shard", "w=dp:1", "--steps", "99999999", "--timeout", "3", "--log", "log"],
+        ]
         job = self.start(endless, endless, endless)
         while job.poll() is None and not (self.folder / "log").exists():
             time.sleep(0.01)
@@ -191,9 +212,13 @@ class Failing(UnderMpirun):
 
     def test_a_rank_that_starts_mpi_but_never_arrives_is_named(self):
         command = [*PLAIT_MPI, *RUN, "--timeout", "2"]
-        start = "import ctypes, time; ctypes.CDLL('libmpi.so').MPI_Init(None, None); time.sleep(200)"
+        start = (
+            "import ctypes, time; ctypes.CDLL('libmpi.so').MPI_Init(None, None); time.sleep(200)"
+        )
         late = ["python", "-c", start]
-        self.assertIn("rank 2 did not answer", self.finish(self.start(command, command, late), None)[1])
+        self.assertIn(
+            "rank 2 did not answer", self.finish(self.start(command, command, late), None)[1]
+        )
 
     def test_a_rank_that_never_starts_mpi_ends_the_job(self):
         command = [*PLAIT_MPI, *RUN, "--timeout", "1"]

@@ -15,7 +15,7 @@ CASES = sorted(Path(onnx.__file__).parent.glob("backend/test/data/node/*"))
 MANUAL = (ROOT / "docs/onnx.md").read_text()
 DTYPES = {1, 2, 6, 7, 9, 10, 16}
 
-# Plait plans before it runs, so these inputs, which tests feed, must be constants as in real models.
+# Plait plans before it runs, so these inputs, which tests feed, must be constants, as in models.
 DECIDE_SHAPES = {
     **dict.fromkeys(["Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze", "CumSum"], [1]),
     **dict.fromkeys(["ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"], [1]),

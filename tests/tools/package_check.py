@@ -54,6 +54,21 @@ class Package(unittest.TestCase):
         printed = run(self.prefix / "bin/plait", "run", ROOT / "examples/contrastive.json")
         self.assertIn("0.98853", printed)
 
+    def test_it_has_the_optional_parts(self):
+        def field(number, *parts):
+            body = b"".join(parts)
+            return bytes([number << 3 | 2, len(body)]) + body
+
+        three_floats = field(2, field(1, b"\x08\x01", field(2, field(1, b"\x08\x03"))))
+        node = field(1, field(1, b"x"), field(2, b"y"), field(4, b"Relu"))
+        ports = field(11, field(1, b"x"), three_floats) + field(12, field(1, b"y"), three_floats)
+        model = self.scratch / "relu.onnx"
+        model.write_bytes(b"\x08\x08" + field(7, node, ports) + field(8, b"\x10\x12"))
+        self.assertRegex(
+            run(self.prefix / "bin/plait", "run", model, "--random", "0"), r"y +f32\[3\]"
+        )
+        self.assertIn("libmpi.so", run("objdump", "-p", self.prefix / "lib/libplait-mpi.so"))
+
     def test_the_library_has_a_soname_and_exports_only_its_own_names(self):
         library = self.prefix / "lib/libplait.so"
         self.assertRegex(run("objdump", "-p", library), r"SONAME +libplait\.so\.0\n")

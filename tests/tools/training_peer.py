@@ -31,7 +31,9 @@ def train_in_pytorch(inputs):
         {"params": [p for p in params if p.ndim < 2], "weight_decay": 0},
     ]
     optimiser = torch.optim.AdamW(groups, lr=1e-4)
-    rate = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda i: min((i + 1) / 10, (300 - i) / 290))
+    rate = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda i: min((i + 1) / 10, (300 - i) / 290)
+    )
     losses = []
     for step in range(STEPS):
         rows = slice(step * BATCH, (step + 1) * BATCH)

@@ -62,7 +62,8 @@ class Steps(WithAClassifier):
 
     def test_training_walks_round_the_rows_and_logs_each_loss(self):
         self.optimise("sgd", lr=0.01, momentum=0.5)
-        self.plait(*TRAIN, *"--steps 5 --log log.csv --save all.st --export new.st".split())
+        files = ["--log", "log.csv", "--save", "all.st", "--export", "new.st"]
+        self.plait(*TRAIN, "--steps", "5", *files)
         w, momentum, losses = W.astype("f8"), 0, []
         for first in [0, 4, 8, 0, 4]:
             loss, gradient = loss_and_gradient(w, slice(first, first + 4))
@@ -91,12 +92,15 @@ class Steps(WithAClassifier):
         steps = [*TRAIN, "--steps", "400", "--threads", "2"]
         self.plait(*steps, "--save", "whole.st", "--log", "whole.csv")
         # It saves at every step, which is most of its time.
-        command = [*steps, *"--save ck.st --save-every 1 --resume ck.st --log log.csv".split()]
+        saving = ["--save", "ck.st", "--save-every", "1", "--resume", "ck.st"]
+        command = [*steps, *saving, "--log", "log.csv"]
         log = self.folder / "log.csv"
         for rows in range(10, 300, 30):
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             with subprocess.Popen([PLAIT, *command], cwd=self.folder, env=NO_GPUS, **quiet) as run:
-                while run.poll() is None and (not log.exists() or self.read(log).count(b"\n") < rows):
+                while run.poll() is None and (
+                    not log.exists() or self.read(log).count(b"\n") < rows
+                ):
                     time.sleep(0.001)
                 time.sleep(random.random() / 500)
                 run.kill()
@@ -140,6 +144,8 @@ class Steps(WithAClassifier):
 
         def workspace(**fields):
             self.graph(**{**graph, **fields})
-            return json.loads(self.plait("plan", "graph.json", "--json", *dims).stdout)["workspace_bytes"]
+            return json.loads(self.plait("plan", "graph.json", "--json", *dims).stdout)[
+                "workspace_bytes"
+            ]
 
         self.assertLessEqual(3 * workspace(), workspace(recompute=[]))

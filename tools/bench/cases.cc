@@ -48,7 +48,8 @@ absl::StatusOr<Trial> TrialOf(const Graph& graph, const SessionOptions& options,
   for (int i = 0; i < 2; ++i) ABSL_RETURN_IF_ERROR(bound.Run());
   ABSL_ASSIGN_OR_RETURN(TensorMap outputs, bound.Outputs());
   trial.tensors.merge(outputs);
-  trial.timer = Repeating([run = std::make_shared<BoundRun>(std::move(bound))] { return run->Run(); });
+  trial.timer =
+      Repeating([run = std::make_shared<BoundRun>(std::move(bound))] { return run->Run(); });
   return trial;
 }
 
@@ -62,7 +63,8 @@ std::function<absl::StatusOr<Trial>()> Building(int comp_nodes, std::function<vo
 }
 
 Rival Itself(std::string name, double target, std::function<absl::StatusOr<Trial>()> start) {
-  return {std::move(name), target, [start = std::move(start)](const Trial&) -> absl::StatusOr<Timer> {
+  return {std::move(name), target,
+          [start = std::move(start)](const Trial&) -> absl::StatusOr<Timer> {
             ABSL_ASSIGN_OR_RETURN(const Trial other, start());
             return other.timer;
           }};

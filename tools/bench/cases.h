@@ -55,7 +55,8 @@ inline void OutputAll(Graph& graph, const std::vector<Var>& vars) {
 absl::StatusOr<TensorMap> WithRandom(TensorMap inputs, const Graph& graph);
 
 // Warm runs, with inputs and outputs in place.
-absl::StatusOr<Trial> TrialOf(const Graph& graph, const SessionOptions& options = {.threads = kThreads},
+absl::StatusOr<Trial> TrialOf(const Graph& graph,
+                              const SessionOptions& options = {.threads = kThreads},
                               TensorMap inputs = {});
 
 // The same for a graph that `build` makes, on a mesh whose one axis is "dp".

@@ -24,7 +24,9 @@ def main() -> None:
     bottom = TOP + ROW * len(rows)
     width, height = LABELS + BARS + 50, bottom + 26
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    parts.append(text(12, 24, "Plait's speed on 2 CPU cores, as a multiple of", 'font-weight="bold"'))
+    parts.append(
+        text(12, 24, "Plait's speed on 2 CPU cores, as a multiple of", 'font-weight="bold"')
+    )
     for i, (peer, colour) in enumerate(PEERS.items()):
         parts.append(f'<rect x="{360 + 130 * i}" y="14" width="12" height="12" fill="{colour}"/>')
         parts.append(text(378 + 130 * i, 24, peer))

@@ -39,7 +39,8 @@ Case RowCase(const std::string& gpu, bool norm, bool backward, DType dtype, int6
   };
   return {absl::StrCat(norm ? "rms_norm " : "softmax ", dtype, " rows of ", width,
                        backward ? " with backward" : ""),
-          Building(1, build, gpu), {Limit(1 / 0.85, [=] { return DeviceCopyLimit(gpu, (backward ? 5 : 2) * bytes); })}};
+          Building(1, build, gpu),
+          {Limit(1 / 0.85, [=] { return DeviceCopyLimit(gpu, (backward ? 5 : 2) * bytes); })}};
 }
 
 Case LossCase(const std::string& gpu, DType dtype, int64_t pairs) {
@@ -53,7 +54,9 @@ Case LossCase(const std::string& gpu, DType dtype, int64_t pairs) {
     OutputAll(graph, grad(loss, {image, text, scale}));
   };
   const auto flops = static_cast<double>(pairs * pairs * kFeatures * 2 * 4);
-  return {absl::StrCat("clip_loss ", dtype, " [", pairs, ", 512] with backward"), Building(1, build, gpu), {Limit(1 / 0.7, [=] { return DeviceProductLimit(gpu, dtype, pairs / 2, flops); })}};
+  return {absl::StrCat("clip_loss ", dtype, " [", pairs, ", 512] with backward"),
+          Building(1, build, gpu),
+          {Limit(1 / 0.7, [=] { return DeviceProductLimit(gpu, dtype, pairs / 2, flops); })}};
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ absl::Status Main(std::vector<std::string> args) {
   if (args[0] == "avx2") hwy::DisableTargets(HWY_AVX2 - 1);  // Better targets have lower bits.
   const std::vector<DeviceInfo> devices = AvailableDevices();
   if (args[0] == "cpu" || args[0] == "avx2") {
-    std::printf("On %d threads of: %s\n\n", kThreads, devices[0].description.c_str());
+    std::printf("%d threads in use; cpu: %s\n\n", kThreads, devices[0].description.c_str());
     if (args[2].empty()) return MeasureAll(OperatorCases(nullptr), args[1]);
     Peers peers(args[2], args[3]);
     std::vector<Case> cases = OperatorCases(&peers);

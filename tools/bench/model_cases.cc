@@ -14,7 +14,8 @@ absl::StatusOr<TensorMap> Text(const Graph& graph, int64_t batch, int64_t length
   for (const Declaration& input : graph.inputs()) {
     if (IsFloat(input.dtype)) continue;
     std::vector<int64_t> values(batch * length, input.name == "attention_mask" ? 1 : 0);
-    for (int64_t i = 0; input.name == "input_ids" && i < batch * length; ++i) values[i] = i * 7919 % 30000;
+    for (int64_t i = 0; input.name == "input_ids" && i < batch * length; ++i)
+      values[i] = 1 + i * 7919 % 30000;
     ABSL_ASSIGN_OR_RETURN(inputs[input.name], Tensor::Of({batch, length}, std::move(values)));
   }
   return inputs;
@@ -89,23 +90,32 @@ Case FirstResult(Peers& peers, const std::string& name, const std::string& figur
 std::vector<Case> ModelCases(Peers& peers) {
   std::vector<Case> cases;
   for (const auto& [batch, length] : {std::pair{1, 16}, {1, 128}, {8, 128}, {2, 512}, {3, 37}}) {
-    cases.push_back({absl::StrCat("MiniLM at ", batch, "×", length), Inference(peers, "minilm", batch, length),
+    cases.push_back({absl::StrCat("MiniLM at ", batch, "×", length),
+                     Inference(peers, "minilm", batch, length),
                      {peers.Doing("ONNX Runtime", "minilm", 1 / 1.15)}});
   }
-  cases.push_back({"distilgpt2 on 256 tokens", Inference(peers, "distilgpt2", 1, 256),
-                   {peers.Doing("ONNX Runtime", "distilgpt2", 1 / 1.1)}, 9});
+  cases.push_back({"distilgpt2 on 256 tokens",
+                   Inference(peers, "distilgpt2", 1, 256),
+                   {peers.Doing("ONNX Runtime", "distilgpt2", 1 / 1.1)},
+                   9});
   for (const char* axis : {"dp", "tp"}) {
-    cases.push_back({absl::StrCat("MiniLM at 8×128 on ", axis, "=2"), Inference(peers, "minilm", 8, 128, axis),
+    cases.push_back({absl::StrCat("MiniLM at 8×128 on ", axis, "=2"),
+                     Inference(peers, "minilm", 8, 128, axis),
                      {Itself("one comp node", 1.1, Inference(peers, "minilm", 8, 128))}});
   }
-  cases.insert(cases.end(),
-               {{"MiniLM forward and backward at 16×64", Training(peers, 16, 64),
-                 {peers.Doing("PyTorch", "minilm_backward", 1 / 1.5)}, 9},
-                {"MiniLM forward and backward at 64×128, recomputing", Training(peers, 64, 128, true),
-                 {Itself("keeping all values", 1.4, Training(peers, 64, 128))}, 3},
-                FirstResult(peers, "MiniLM, process start to first result", "seconds"),
-                FirstResult(peers, "MiniLM, peak memory", "bytes"),
-                {"planning MiniLM for a new shape", [&] { return NewShapes(peers); }, {Budget(0.01)}}});
+  cases.insert(
+      cases.end(),
+      {{"MiniLM forward and backward at 16×64",
+        Training(peers, 16, 64),
+        {peers.Doing("PyTorch", "minilm_backward", 1 / 1.5)},
+        9},
+       {"MiniLM forward and backward at 64×128, recomputing",
+        Training(peers, 64, 128, true),
+        {Itself("keeping all values", 1.4, Training(peers, 64, 128))},
+        3},
+       FirstResult(peers, "MiniLM, process start to first result", "seconds"),
+       FirstResult(peers, "MiniLM, peak memory", "bytes"),
+       {"planning MiniLM for a new shape", [&] { return NewShapes(peers); }, {Budget(0.01)}}});
   return cases;
 }
 

@@ -25,27 +25,35 @@ Timer Together(int calls, std::function<absl::Status()> work) {
   };
 }
 
-absl::StatusOr<Trial> Shared(const Processes& processes, const Graph& graph, int calls) {
-  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, {.threads = 1, .processes = processes}));
-  ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, WithRandom({}, graph));
-  ABSL_ASSIGN_OR_RETURN(BoundRun bound, session.Bind(inputs));
-  ABSL_RETURN_IF_ERROR(bound.Run());
-  return Trial{Together(calls, [run = std::make_shared<BoundRun>(std::move(bound))] { return run->Run(); })};
+absl::StatusOr<Trial> Timed(absl::StatusOr<BoundRun> bound, int calls) {
+  ABSL_RETURN_IF_ERROR(bound.status());
+  ABSL_RETURN_IF_ERROR(bound->Run());
+  return Trial{Together(
+      calls, [run = std::make_shared<BoundRun>(*std::move(bound))] { return run->Run(); })};
+}
+
+absl::StatusOr<Tensor> Ones(int64_t count) {
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(DType::kF32, {count}));
+  std::fill_n(tensor.data<float>(), count, 1.0F);
+  return tensor;
 }
 
 // Each process gives `bytes`.
 Case Collective(const Processes& processes, bool reduces, int bytes) {
   const int count = bytes / 4;
   const int calls = bytes > 1 << 20 ? 3 : 5000;
-  const auto start = [=] {
+  const auto start = [=]() -> absl::StatusOr<Trial> {
     Graph graph({{"dp", 2}});
-    const Var x = graph.Input("x", DType::kF32, {2, count}, {{"dp", Shard{0}}});
-    graph.Output("y", redistribute(reduces ? sum(x, {{0}}) : x, {}));
-    return Shared(processes, graph, calls);
+    const Placement lies = reduces ? Placement() : Placement{{"dp", Shard{0}}};
+    graph.Output("y", redistribute(graph.Input("x", DType::kF32, {"count"}, lies), {}));
+    ABSL_ASSIGN_OR_RETURN(const Session session,
+                          Compile(graph, {.threads = 1, .processes = processes}));
+    ABSL_ASSIGN_OR_RETURN(const Tensor own, Ones(count));
+    const std::vector<std::string> partial(reduces ? 1 : 0, "dp");
+    return Timed(session.Bind({{"x", TensorRef::OwnPieces({own}, partial)}}, {{"y", {}}}), calls);
   };
   const auto rival = [=](const Trial&) -> absl::StatusOr<Timer> {
-    ABSL_ASSIGN_OR_RETURN(const Tensor memory, Tensor::Allocate(DType::kF32, {3, count}));
-    std::fill_n(memory.data<float>(), memory.size(), 1.0F);
+    ABSL_ASSIGN_OR_RETURN(const Tensor memory, Ones(int64_t{3} * count));
     return Together(calls, [=] {
       auto* from = memory.data<float>();
       if (reduces) {
@@ -56,8 +64,10 @@ Case Collective(const Processes& processes, bool reduces, int bytes) {
       return absl::OkStatus();
     });
   };
-  return {absl::StrCat(reduces ? "all-reduce of " : "all_gather of 2 × ", FormatBytes(bytes)), start,
-          {{reduces ? "MPI_Allreduce" : "MPI_Allgather", bytes > 1 << 20 ? 1.15 : 2, rival}}};
+  return {absl::StrCat(reduces ? "all-reduce of " : "all_gather of 2 × ", FormatBytes(bytes)),
+          start,
+          {{reduces ? "MPI_Allreduce" : "MPI_Allgather", bytes > 1 << 20 ? 1.15 : 2, rival}},
+          41};
 }
 
 // MPI's own barrier would spin.
@@ -74,6 +84,12 @@ Case Loss(const Processes& processes) {
   const Var image = graph->Input("image", DType::kF32, {8192, 512}, {{"dp", Shard{0}}});
   const Var text = graph->Input("text", DType::kF32, {8192, 512}, {{"dp", Shard{0}}});
   OutputAll(*graph, grad(clip_loss(image, text, constant(*graph, 0.1)), {image, text}));
+  const auto start = [=]() -> absl::StatusOr<Trial> {
+    ABSL_ASSIGN_OR_RETURN(const Session session,
+                          Compile(*graph, {.threads = 1, .processes = processes}));
+    ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, WithRandom({}, *graph));
+    return Timed(session.Bind(inputs), 1);
+  };
   const auto alone = [=](const Trial&) -> absl::StatusOr<Timer> {
     ABSL_ASSIGN_OR_RETURN(const Trial first, processes.rank() == 0 ? TrialOf(*graph) : Trial());
     return [timer = first.timer] {
@@ -82,8 +98,10 @@ Case Loss(const Processes& processes) {
       return seconds;
     };
   };
-  return {"clip_loss [8192, 512] with backward", [=] { return Shared(processes, *graph, 1); },
-          {{"two comp nodes in one process", 1.15, alone}}, 7};
+  return {"clip_loss [8192, 512] with backward",
+          start,
+          {{"two comp nodes in one process", 1.15, alone}},
+          7};
 }
 
 absl::Status MeasureProcesses() {

@@ -55,7 +55,8 @@ std::function<absl::StatusOr<Trial>()> Planning(int nodes) {
     const auto graph = std::make_shared<Graph>(std::vector<MeshAxis>{{"dp", 2}});
     const Var x = Rows(*graph, "x", {64, 64});
     Var y = x;
-    for (int i = 0; i < nodes; i += 4) y = softmax(transpose(sin(y) + y, {i % 40 == 0, i % 40 != 0}));
+    for (int i = 0; i < nodes; i += 4)
+      y = softmax(transpose(sin(y) + y, {i % 40 == 0, i % 40 != 0}));
     OutputAll(*graph, grad(sum(y), {x}));
     return Trial{Repeating([=] { return Explain(*graph).status(); })};
   };
@@ -73,11 +74,14 @@ void AddRowCases(Peers& peers, std::vector<Case>& cases) {
                                      {{333, 77}, DType::kF32}}) {
     for (const std::string work : {"rms_norm", "softmax"}) {
       const auto build = [=, dims = std::vector<Dim>(shape.begin(), shape.end())](Graph& g) {
-        work == "softmax" ? OutputAll(g, {softmax(Rows(g, "x", dims, dtype))}) : RmsNorm(g, dims, dtype);
+        work == "softmax" ? OutputAll(g, {softmax(Rows(g, "x", dims, dtype))})
+                          : RmsNorm(g, dims, dtype);
       };
-      cases.push_back({absl::StrCat(work, " ", dtype, ToString(shape)), Building(1, build),
+      cases.push_back({absl::StrCat(work, " ", dtype, ToString(shape)),
+                       Building(1, build),
                        {peers.Doing("PyTorch", work, 1 / 1.25)}});
-      if (dtype == DType::kF32) cases.back().rivals.push_back(peers.Doing("ONNX Runtime", work, 1 / 1.25));
+      if (dtype == DType::kF32)
+        cases.back().rivals.push_back(peers.Doing("ONNX Runtime", work, 1 / 1.25));
     }
   }
 }
@@ -98,19 +102,31 @@ std::vector<Case> OperatorCases(Peers* peers) {
            {"masked softmax [8, 16, 512, 512]", Building(1, MaskedSoftmax), {Passes(2, 1.3)}}};
   for (const int64_t axis : {0, 1}) {
     const auto build = [=](Graph& g) { OutputAll(g, {sum(Rows(g, "x", {8192, 4096}), {{axis}})}); };
-    cases.push_back({absl::StrCat("sum [8192, 4096] over axis ", axis), Building(1, build), {Passes(1, 1.1)}});
+    cases.push_back(
+        {absl::StrCat("sum [8192, 4096] over axis ", axis), Building(1, build), {Passes(1, 1.1)}});
     also("PyTorch", absl::StrCat("sum", axis), 1);
   }
-  cases.push_back({"all_gather of 2 × 32 MiB", Building(2, [](Graph& g) { AllGather(g, 32 << 20); }), {Passes(2, 1.1)}});
+  cases.push_back({"all_gather of 2 × 32 MiB",
+                   Building(2, [](Graph& g) { AllGather(g, 32 << 20); }),
+                   {Passes(2, 1.1)}});
   also("PyTorch", "all_gather", 1);
-  cases.push_back({"all_gather of 2 × 4 KiB", Building(2, [](Graph& g) { AllGather(g, 4096); }), {Budget(5e-6)}});
+  cases.push_back({"all_gather of 2 × 4 KiB",
+                   Building(2, [](Graph& g) { AllGather(g, 4096); }),
+                   {Budget(5e-6)}});
   also("Gloo", "all_gather", 1.0 / 20);
-  cases.push_back({"clip_loss [8192, 512] with backward", Building(2, ClipLoss),
-                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); })}, 5});
+  cases.push_back({"clip_loss [8192, 512] with backward",
+                   Building(2, ClipLoss),
+                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); })},
+                   5});
   also("PyTorch", "clip_loss", 1 / 1.7);
-  cases.push_back({"planning 100,000 nodes", Planning(100'000), {Itself("10,000 nodes", 15, Planning(10'000))}, 3});
+  cases.push_back({"planning 100,000 nodes",
+                   Planning(100'000),
+                   {Itself("10,000 nodes", 15, Planning(10'000))},
+                   3});
   if (peers == nullptr) return cases;
-  cases.push_back({"chain of 1,000 softmaxes of 16", Building(1, Chain), {peers->Doing("ONNX Runtime", "chain", 1.0 / 3)}});
+  cases.push_back({"chain of 1,000 softmaxes of 16",
+                   Building(1, Chain),
+                   {peers->Doing("ONNX Runtime", "chain", 1.0 / 3)}});
   AddRowCases(*peers, cases);
   return cases;
 }

@@ -14,8 +14,12 @@ def small_model(work: str, tensors: dict[str, np.ndarray]) -> bytes:
         nodes = [helper.make_node("RMSNormalization", ["x", "gamma"], ["y0"], epsilon=1e-5)]
     else:
         names = ["x", *(f"v{i}" for i in range(999 if work == "chain" else 0)), "y0"]
-        nodes = [helper.make_node("Softmax", [a], [b]) for a, b in zip(names, names[1:], strict=False)]
-    ports = {n: helper.make_tensor_value_info(n, TensorProto.FLOAT, x.shape) for n, x in tensors.items()}
+        nodes = [
+            helper.make_node("Softmax", [a], [b]) for a, b in zip(names, names[1:], strict=False)
+        ]
+    ports = {
+        n: helper.make_tensor_value_info(n, TensorProto.FLOAT, x.shape) for n, x in tensors.items()
+    }
     output = ports.pop("y0")
     graph = helper.make_graph(nodes, work, list(ports.values()), [output])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)

@@ -32,7 +32,9 @@ def export_gpt2(path: Path) -> None:
 
 
 def clip_loss(t: Results) -> Results:
-    image, text, scale = (x.detach().requires_grad_() for x in [t["image"], t["text"], torch.tensor(0.1)])
+    image, text, scale = (
+        x.detach().requires_grad_() for x in [t["image"], t["text"], torch.tensor(0.1)]
+    )
     logits = (scale * image) @ text.T
     labels = torch.arange(len(logits))
     loss = (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
@@ -46,7 +48,9 @@ def minilm_backward(t: Results, attention: str) -> Callable[[], Results]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    model: Any = AutoModel.from_pretrained(name, add_pooling_layer=False, attn_implementation=attention)
+    model: Any = AutoModel.from_pretrained(
+        name, add_pooling_layer=False, attn_implementation=attention
+    )
     weights = dict(model.eval().named_parameters())
 
     def run() -> Results:

@@ -15,7 +15,8 @@ namespace plait::bench {
 class Peers {
  public:
   // `scratch` is a folder for models and tensors.
-  Peers(std::string root, std::string scratch) : root_(std::move(root)), scratch_(std::move(scratch)) {}
+  Peers(std::string root, std::string scratch)
+      : root_(std::move(root)), scratch_(std::move(scratch)) {}
   Peers(const Peers&) = delete;
   Peers& operator=(const Peers&) = delete;
   ~Peers();
@@ -28,7 +29,9 @@ class Peers {
   Timer Asking(const std::string& peer, const std::string& request);
 
   // The path of a model that peer.py fetches or exports.
-  absl::StatusOr<std::string> Model(const std::string& name) { return Ask("PyTorch", "model " + name); }
+  absl::StatusOr<std::string> Model(const std::string& name) {
+    return Ask("PyTorch", "model " + name);
+  }
 
  private:
   struct Child {

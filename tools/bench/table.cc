@@ -40,9 +40,11 @@ absl::Status Measure(const Case& work, bool print) {
     std::vector<double> ratios = figures[0];
     for (int turn = 0; turn < work.turns; ++turn) ratios[turn] /= figures[side][turn];
     const double ratio = Quantile(ratios, 0.5);
-    absl::PrintF("| %s | %s | %s | %s | **%.2f** | %.2f–%.2f | %.2f%s |\n", work.name,
-                 FigureOf(figures[0], work.in_bytes), rival.name, FigureOf(figures[side], work.in_bytes),
-                 ratio, Quantile(ratios, 0.25), Quantile(ratios, 0.75), rival.target,
+    const int digits = ratio < 0.05 ? 4 : 2;
+    absl::PrintF("| %s | %s | %s | %s | **%.*f** | %.*f–%.*f | %.2f%s |\n", work.name,
+                 FigureOf(figures[0], work.in_bytes), rival.name,
+                 FigureOf(figures[side], work.in_bytes), digits, ratio, digits,
+                 Quantile(ratios, 0.25), digits, Quantile(ratios, 0.75), rival.target,
                  ratio > rival.target ? ", missed" : "");
   }
   std::fflush(stdout);

@@ -25,14 +25,15 @@ absl::StatusOr<Batches> Batches::Of(const Graph& graph, int64_t size,
                       " has ", batches.rows_);
     }
     if (!first.named() && rows % size != 0) {
-      return BadUsage("--batch: ", input.name, " always takes ", size, " rows, which do not divide ",
-                      rows, "; give its first dim a name");
+      return BadUsage("--batch: ", input.name, " always takes ", size,
+                      " rows, which do not divide ", rows, "; give its first dim a name");
     }
     batches.walked_.push_back(input.name);
     batches.rows_ = std::exchange(rows, std::min(rows, size));
   }
   if (batches.rows_ == 0) {
-    return BadUsage("--batch needs an input file with rows, for an input whose first dim has a name");
+    return BadUsage(
+        "--batch needs an input file with rows, for an input whose first dim has a name");
   }
   for (const Declaration& input : graph.inputs()) {
     if (!shapes.contains(input.name) && !input.shape.empty() && input.shape[0].named() &&

@@ -19,7 +19,8 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
   constexpr std::chrono::seconds kStartUp(10);
   ProcessOptions joining;
   if (options.timeout) {
-    joining.patience = std::chrono::duration<double>(std::clamp(*options.timeout, kShortestPatience, 1e9));
+    joining.patience =
+        std::chrono::duration<double>(std::clamp(*options.timeout, kShortestPatience, 1e9));
   }
   std::promise<void> joined;
   const std::jthread watchdog([&, news = joined.get_future()] {

@@ -27,7 +27,8 @@ Table ShardTable(const Graph& graph) {
   Table table;
   for (const auto* declarations : {&graph.inputs(), &graph.params()}) {
     for (const Declaration& declared : *declarations) {
-      if (!declared.placement.axes.empty()) table.push_back({declared.name, ToString(declared.placement)});
+      if (!declared.placement.axes.empty())
+        table.push_back({declared.name, ToString(declared.placement)});
     }
   }
   if (!table.empty()) table.insert(table.begin(), {"input or param", "lies as"});
@@ -86,9 +87,10 @@ Table TotalTable(const PlanReport& report, const Job& job) {
 
 std::string PlanText(const PlanReport& report, const Job& job) {
   std::vector<std::string> parts = {
-      PrintableLines(report.nodes),   PrintableLines(report.instructions),
-      Aligned(OutputTable(report)), Aligned(ShardTable(job.graph())),   Aligned(MoveTable(report)),
-      Aligned(PositionTable(report)), Aligned(TotalTable(report, job))};
+      PrintableLines(report.nodes),    PrintableLines(report.instructions),
+      Aligned(OutputTable(report)),    Aligned(ShardTable(job.graph())),
+      Aligned(MoveTable(report)),      Aligned(PositionTable(report)),
+      Aligned(TotalTable(report, job))};
   std::erase(parts, "");
   return absl::StrJoin(parts, "\n");
 }

@@ -16,7 +16,8 @@ void StepLog::Open(const std::map<std::string, double>& scalars) {
   for (const auto& [name, value] : scalars) {
     const std::string text = Printable(name);
     const bool plain = text.find_first_of(",\"") == std::string::npos;
-    absl::StrAppend(&header, ",", plain ? text : '"' + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + '"');
+    absl::StrAppend(&header, ",",
+                    plain ? text : '"' + absl::StrReplaceAll(text, {{"\"", "\"\""}}) + '"');
   }
   // A run that was killed has logged steps that its checkpoint lacks, the last maybe in part.
   size_t length = 0;

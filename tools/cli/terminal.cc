@@ -72,7 +72,8 @@ void ProgressBar::Advance(int64_t total, const std::string& remark) {
   if (remark.empty()) return;
   const std::scoped_lock lock(mutex_);
   remark_ = remark;
-  if (const auto now = std::chrono::steady_clock::now(); !visible() && now - remarked_ > kInterval) {
+  if (const auto now = std::chrono::steady_clock::now();
+      !visible() && now - remarked_ > kInterval) {
     remarked_ = now;
     Inform(remark);
   }

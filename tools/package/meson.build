@@ -12,9 +12,10 @@ shared = shared_library(
   version: meson.project_version(),
   soversion: soversion,
   install: true,
+  install_rpath: '$ORIGIN',  # For the optional parts.
 )
 
-alias_target('installable', shared, command_line)
+alias_target('installable', shared, command_line, parts)
 
 # The public headers, and those that they or a custom kernel include.
 install_headers(config_header, '../api/c_api.h', '../api/custom.h', '../api/plait.h', subdir: 'plait')
