@@ -162,7 +162,7 @@ if not meson.is_subproject()
     build_by_default: false,
   )
   if with_cuda
-    executable('plait-emulated', link_whole: cli, link_args: finds_parts, dependencies: emulators['plain'])
+    executable('plait-emulated', link_whole: cli, build_rpath: ':'.join(part_folders), dependencies: emulators['plain'])
     executable('plait-bench-emulated', link_whole: bench, dependencies: [timing, emulators['plain']])
   endif
 endif

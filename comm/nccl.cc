@@ -133,7 +133,8 @@ class NcclTransport final : public GpuTransport {
     }
     ncclUniqueId id;
     if (id_) {
-      id = *std::exchange(id_, std::nullopt);
+      id = *id_;
+      id_.reset();
     } else if (SpansProcesses()) {
       return absl::UnavailableError(
           "a failed run has closed NCCL between the processes; compile the graph again");
@@ -266,8 +267,9 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> g
   for (const Device& gpu : gpus) {
     ABSL_RETURN_IF_ERROR(Within(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
   }
-  if (transport == nullptr)
+  if (transport == nullptr) {
     entry = transport = std::make_shared<NcclTransport>(gpus, 0, Count(gpus), std::nullopt);
+  }
   if (!transport->connected()) ABSL_RETURN_IF_ERROR(transport->Connect());
   return transport;
 }
@@ -287,7 +289,7 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
   ncclUniqueId id;
   invitation.copy(id.internal, sizeof(id.internal));
   const std::vector<int> ranks = topology.GpuRanks();
-  const auto transport = std::make_shared<NcclTransport>(
+  std::shared_ptr<GpuTransport> transport = std::make_shared<NcclTransport>(
       gpus, ranks[topology.FirstOf(topology.rank)], std::ranges::max(ranks) + 1, id);
   const std::scoped_lock turn(GpuTransport::Turn());
   ABSL_RETURN_IF_ERROR(transport->Connect());

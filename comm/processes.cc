@@ -9,15 +9,15 @@ namespace plait {
 
 absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t bytes,
                                             ProcessOptions options) {
-  using namespace internal;
-  return Guarded([&]() -> absl::StatusOr<Processes> {
-    Library part("libplait-mpi.so", "PlaitOpenMpi1");
+  return internal::Guarded([&]() -> absl::StatusOr<Processes> {
+    internal::Library part("libplait-mpi.so", "PlaitOpenMpi1");
     const auto open = part.Find<decltype(PlaitOpenMpi1)>("PlaitOpenMpi1");
-    ABSL_RETURN_IF_ERROR(Within("this needs Plait's optional MPI part", part.status()));
+    ABSL_RETURN_IF_ERROR(internal::Within("this needs Plait's optional MPI part", part.status()));
     const char* why = nullptr;
-    std::unique_ptr<Wire> wire(open(communicator, bytes, &why));
+    std::unique_ptr<internal::Wire> wire(open(communicator, bytes, &why));
     if (wire == nullptr) return absl::FailedPreconditionError(why);
-    ABSL_ASSIGN_OR_RETURN(auto group, ProcessGroup::Join(std::move(wire), options.patience));
+    ABSL_ASSIGN_OR_RETURN(auto group,
+                          internal::ProcessGroup::Join(std::move(wire), options.patience));
     return Processes(std::move(group));
   });
 }

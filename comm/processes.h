@@ -27,7 +27,7 @@ class Processes {
   template <class Communicator>
   static absl::StatusOr<Processes> Join(Communicator communicator, ProcessOptions options = {}) {
     // NOLINTNEXTLINE(bugprone-sizeof-expression): Open MPI's handles are pointers.
-    return JoinAt(&communicator, sizeof(communicator), options);
+    return JoinAt(static_cast<const void*>(&communicator), sizeof(communicator), options);
   }
   // For a program that does not use MPI itself: starts it, and joins all that mpirun started.
   static absl::StatusOr<Processes> Start(ProcessOptions options = {}) {

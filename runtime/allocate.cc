@@ -1,6 +1,7 @@
 #include "plait/runtime/allocate.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -126,10 +127,19 @@ Packing PackInOrder(std::vector<Lease>& leases) {
   return {arena.size(), most_live};
 }
 
-// Places the largest leases first, each at the lowest offset that is free for all its time. That
+// No one order packs best, so these are tried in turn.
+using Weight = double (*)(const Lease&);
+constexpr std::array<Weight, 3> kWeights = {
+    [](const Lease& lease) { return static_cast<double>(lease.bytes); },
+    [](const Lease& lease) {
+      return static_cast<double>(lease.bytes) * (lease.last - lease.first + 1);
+    },
+    [](const Lease& lease) { return static_cast<double>(lease.last - lease.first); }};
+
+// Places the weightiest leases first, each at the lowest offset that is free for all its time. That
 // wastes less, but takes quadratic time. Returns the size.
-int64_t PackBySize(std::vector<Lease>& leases) {
-  std::ranges::stable_sort(leases, std::greater(), &Lease::bytes);
+int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
+  std::ranges::stable_sort(leases, std::greater(), weight);
   int64_t size = 0;
   // Those that are placed stay sorted by offset.
   for (auto next = leases.begin(); next != leases.end(); ++next) {
@@ -154,9 +164,10 @@ Plan Allocate(Plan plan) {
   constexpr int kMostToRepack = 4096;
   for (std::vector<Lease>& leases : LeasesOf(plan)) {
     auto [size, most_live] = PackInOrder(leases);
-    if (size - most_live > most_live / 20 && Count(leases) <= kMostToRepack) {
+    for (const Weight weight : kWeights) {
+      if (size - most_live <= most_live / 20 || Count(leases) > kMostToRepack) break;
       std::vector<Lease> repacked = leases;
-      if (const int64_t tighter = PackBySize(repacked); tighter < size) {
+      if (const int64_t tighter = PackByWeight(repacked, weight); tighter < size) {
         size = tighter;
         leases = std::move(repacked);
       }

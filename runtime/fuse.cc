@@ -113,8 +113,9 @@ class Chain {
   }
 
   static bool Reshape(ChainKernel::Stage& stage, const Shape& shape) {
-    if (!stage.tiling.reshapes || stage.signature.outputs[0].size() != ElementCount(shape))
+    if (!stage.tiling.reshapes || stage.signature.outputs[0].size() != ElementCount(shape)) {
       return false;
+    }
     for (auto* layouts : {&stage.signature.inputs, &stage.signature.outputs}) {
       for (Layout& layout : *layouts) {
         const std::optional<Layout> reshaped = layout.Reshape(shape);

@@ -242,8 +242,9 @@ class Verifier {
       if (parts_[part].begin[axis] >= history.reach[axis]) return 0;
     }
     int64_t count = 0;
-    for (const int other : history.first_writes)
+    for (const int other : history.first_writes) {
       count += SharedElements(parts_[other], parts_[part]);
+    }
     return count;
   }
 

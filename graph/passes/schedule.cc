@@ -122,8 +122,10 @@ class Scheduler {
       const Pieces& param = values_[var];
       const MeshAxes sharded = param.distribution.sharded();
       for (int position = 0; position < mesh_.size(); ++position) {
-        if (param.at[position].buffer == kNone || plan_.OnGpu(position) || !plan_.IsLocal(position))
+        if (param.at[position].buffer == kNone || plan_.OnGpu(position) ||
+            !plan_.IsLocal(position)) {
           continue;
+        }
         plan_.MarkWeight(param.at[position], first_id + mesh_.RankIn(sharded, position));
       }
       first_id += mesh_.SizeOf(sharded);

@@ -187,6 +187,7 @@ void Binding::BindAttached(const Port& port, const TensorRef& ref, const Attachm
 
 Errands Binding::Fetching(const Port& port, const OutputBuffers& buffers) const {
   std::vector<std::byte*> addresses;
+  addresses.reserve(port.slots.size());
   for (const int slot : port.slots) {
     addresses.push_back(slot == kNone ? nullptr : context_->AddressOf(slot));
   }

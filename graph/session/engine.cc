@@ -158,9 +158,8 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const Variant& variant) const {
   program.applies_updates = variant.updates;
   for (const VarId input : program.inputs.vars) {
     const auto fed = variant.attachments.inputs.find(program.vars[input].name);
-    if (fed != variant.attachments.inputs.end() && fed->second.lies) {
-      program.fed_as[input] = *fed->second.lies;
-    }
+    if (fed == variant.attachments.inputs.end()) continue;
+    if (const auto& lies = fed->second.lies) program.fed_as[input] = *lies;
   }
   Optimisations optimisations = target_.optimisations;
   ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), variant.sizes, mesh(), optimisations));

@@ -31,8 +31,10 @@ std::vector<std::string> Described(const std::vector<Declaration>& sources) {
 
 ProcessGroup::Facts FactsOf(const Program& program, const Target& target) {
   std::vector<std::string> axes;
+  axes.reserve(program.mesh.size());
   for (const auto& [name, size] : program.mesh) axes.push_back(absl::StrCat(name, "=", size));
   std::vector<std::string> devices;
+  devices.reserve(target.topology.size());
   for (const Device& device : target.topology.devices) devices.push_back(device.name());
   std::vector<std::string> nodes = absl::StrSplit(Listing(program), '\n', absl::SkipEmpty());
   std::vector<std::string> results;

@@ -21,8 +21,9 @@ template <class Visit>
 void ForEachPiece(const Distribution& lies, const Mesh& mesh, const Topology& topology,
                   const Visit& visit) {
   for (int position = 0; position < mesh.size(); ++position) {
-    if (lies.Includes(position) && topology.IsLocal(position))
+    if (lies.Includes(position) && topology.IsLocal(position)) {
       visit(topology.devices[position], lies.BoxAt(mesh, position));
+    }
   }
 }
 
@@ -60,8 +61,9 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
   }
   for (const Port& port : ports.inputs) {
     Footprint input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
-    if (topology.processes == 1)
+    if (topology.processes == 1) {
       input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
+    }
     Grow(total, input);
   }
   for (const Port& port : ports.outputs) {

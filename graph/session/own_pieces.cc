@@ -51,8 +51,10 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engin
   Json own = Json::object();
   for (int i = 0; i < Count(declared); ++i) {
     const auto fed = inputs.find(declared[i].name);
-    if (fed == inputs.end() || !fed->second.partial()) continue;
-    Json& entry = own[absl::StrCat(i)] = {{"partial", *fed->second.partial()}};
+    if (fed == inputs.end()) continue;
+    const auto& partial = fed->second.partial();
+    if (!partial) continue;
+    Json& entry = own[absl::StrCat(i)] = {{"partial", *partial}};
     entry["shapes"] = Json::array();
     for (const Tensor& piece : fed->second.tensors()) entry["shapes"].push_back(piece.shape());
   }

@@ -75,7 +75,9 @@ absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions&
   const std::vector<Device> gpus = topology.Gpus();
   for (const Device& gpu : gpus) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
   CompNodes comp_nodes{std::move(topology)};
-  if (comp_nodes.topology.processes > 1) comp_nodes.group = options.processes->group();
+  if (options.processes && options.processes->size() > 1) {
+    comp_nodes.group = options.processes->group();
+  }
   if constexpr (kBuiltWithCuda) {
     if (gpus.empty()) return comp_nodes;
     bool& has_transport = comp_nodes.topology.has_transport;

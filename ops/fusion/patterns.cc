@@ -55,8 +55,9 @@ Scaled Unscale(const Match& y) {
 // Norms.
 
 bool IsRowMean(const Match& y) {
-  if (!y.is("mean") || y.rank() == 0 || y.rank() != y[0].rank() || y.dtype() != y[0].dtype())
+  if (!y.is("mean") || y.rank() == 0 || y.rank() != y[0].rank() || y.dtype() != y[0].dtype()) {
     return false;
+  }
   const auto& axes = y.attribute<std::optional<std::vector<int64_t>>>("axes");
   return axes && axes->size() == 1 && (axes->front() == -1 || axes->front() == y.rank() - 1);
 }
@@ -85,8 +86,9 @@ Var BareNorm(const Match& x, const Match& spread) {
 // A norm takes in its gamma, and then its beta, as the nodes that apply them are met.
 Var NormTimes(const Match& x, const Match& factor) {
   if (factor.is("rsqrt")) return BareNorm(x, factor[0]);
-  if (factor.is("div") && NumberOf(factor[0]) == 1 && factor[1].is("sqrt"))
+  if (factor.is("div") && NumberOf(factor[0]) == 1 && factor[1].is("sqrt")) {
     return BareNorm(x, factor[1][0]);
+  }
   if (x.is("rms_norm") && IsRow(x[1], 1) && !x.attribute<bool>("zero_centered") &&
       factor.shape() == x[1].shape()) {
     return x.With({x[0].var(), factor.var()});
@@ -131,10 +133,12 @@ Var SpelledGelu(const Match& y) {
     if (!Near(whole.scale * x.scale * gate.scale, 0.5)) return Var();
     return EitherWay(gate.x, "add", [&](const Match& one, const Match& curve) {
       if (NumberOf(one) != 1) return Var();
-      if (curve.is("erf") && IsMultiple(curve[0], x.x, 1 / std::numbers::sqrt2))
+      if (curve.is("erf") && IsMultiple(curve[0], x.x, 1 / std::numbers::sqrt2)) {
         return gelu(x.x.var());
-      if (curve.is("tanh") && IsGeluCubic(curve[0], x.x))
+      }
+      if (curve.is("tanh") && IsGeluCubic(curve[0], x.x)) {
         return gelu(x.x.var(), {.approximate = true});
+      }
       return Var();
     });
   });
@@ -191,8 +195,9 @@ Var RecogniseSoftmax(const Match& y) {
     const Scaled queries = Unscale(scores[0]);
     const Scaled keys = Unscale(scores[1]);
     scale *= queries.scale * keys.scale;
-    if (queries.x != scores[0] || keys.x != scores[1])
+    if (queries.x != scores[0] || keys.x != scores[1]) {
       x = scores.With({queries.x.var(), keys.x.var()});
+    }
   }
   if (bias) return BiasedSoftmax(x, bias, {scale});
   return x.id() == y[0].var().id() ? Var() : softmax(x, {.scale = scale});

@@ -118,8 +118,9 @@ void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand
   const Operand x = left.AsMatrices(plan, batch, sizes, rows, depth);
   const Operand y = right.AsMatrices(plan, batch, sizes, depth, columns);
   const Operand z = product.AsMatrices(plan, batch, sizes, rows, columns);
-  if (PaysToPack(plan, x, y, z))
+  if (PaysToPack(plan, x, y, z)) {
     return plan.Launch(PackedMatMulKernel{}, {x, Packed(plan, y)}, {z});
+  }
   plan.Launch(MatMulKernel{}, {x, y}, {z});
 }
 

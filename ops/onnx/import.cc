@@ -83,8 +83,9 @@ class Importer {
     for (const ModelNode& node : model_.nodes) {
       if (!AllRules().contains(node.op)) missing.insert(node.op);
     }
-    if (!missing.empty())
+    if (!missing.empty()) {
       Refuse("these operators are not supported: ", absl::StrJoin(missing, ", "));
+    }
     if (model_.opset < kFirstOpset || model_.opset > kLastOpset) {
       Refuse("it has opset ", model_.opset, ", and Plait reads ", kFirstOpset, " to ", kLastOpset);
     }
@@ -118,8 +119,9 @@ class Importer {
     Values results = AllRules().at(node.op)(step);
     if (node.op == "Split") SeparateProjections(node, results);
     for (const auto& [name, value] : node.attributes) {
-      if (!step.asked.contains(name))
+      if (!step.asked.contains(name)) {
         Refuse("attribute ", name, " is not supported in opset ", model_.opset);
+      }
     }
 
     for (const Node& added : std::span(program.nodes).subspan(first_node)) {
@@ -130,8 +132,9 @@ class Importer {
       if (!step.wants(i)) continue;
       if (i >= Count(results)) Refuse("output ", i, " is not supported");
       const Value& result = results[i];
-      if (!result.elements() && !result.tensor() && result.var().id() >= first_var)
+      if (!result.elements() && !result.tensor() && result.var().id() >= first_var) {
         result.var().Named(node.outputs[i]);
+      }
       Define(node.outputs[i], result);
       makers_[node.outputs[i]] = &node;
     }

@@ -48,8 +48,9 @@ Values Split(Step& n) {
   if (count != Count(n.node.outputs)) Refuse("num_outputs is not the number of its outputs");
   Sizes lengths(count, (n[0].size(axis) + count - 1) / count);
   if (n.has(1)) lengths = n[1].ToSizes();
-  if (const std::optional<Shape> given = n.Find<Shape>("split"))
+  if (const std::optional<Shape> given = n.Find<Shape>("split")) {
     lengths.assign(given->begin(), given->end());
+  }
   Values parts;
   Size begin = 0;
   for (const Size& length : lengths) {
@@ -61,8 +62,9 @@ Values Split(Step& n) {
 
 // x at the coordinates, which are for its leading axes and broadcast together.
 Value Picked(const Value& x, const Values& coordinates) {
-  if (coordinates.empty() || Count(coordinates) > x.rank())
+  if (coordinates.empty() || Count(coordinates) > x.rank()) {
     Refuse("its indices do not suit the data's rank");
+  }
   std::optional<Value> flat;
   for (int axis = 0; const Value& coordinate : coordinates) {
     // The lookup counts negative ones from the end, and refuses those out of range.
@@ -91,8 +93,9 @@ Value GatherNd(Step& n) {
   const int64_t depth = ids.size(-1).number().value_or(0);
   const int batch = ids.Axis(n.Int("batch_dims", 0));
   Values coordinates;
-  for (int axis = 0; axis < batch; ++axis)
+  for (int axis = 0; axis < batch; ++axis) {
     coordinates.push_back(Along(n.graph, ids.size(axis), axis, rank));
+  }
   for (int64_t k = 0; k < std::min<int64_t>(depth, kMaxRank + 1); ++k) {
     coordinates.push_back(
         Reshaped(Sliced(ids, -1, k, k + 1), {ids.shape().begin(), ids.shape().end() - 1}));

@@ -133,13 +133,15 @@ Values Attention(Step& n) {
   if (scale == 0) Refuse("with no scale, the size of a head must be a number");
 
   Value scores = Scaled(Multiplied(q, for_each_head(k), false, true), scale);
-  if (const double cap = n.Float("softcap", 0); cap != 0)
+  if (const double cap = n.Float("softcap", 0); cap != 0) {
     scores = Scaled(Unary(tanh, Scaled(scores, 1 / cap)), cap);
+  }
   const Value hidden = q.Scalar(-std::numeric_limits<double>::infinity());
   std::optional<Value> bias;
-  if (n.has(3))
+  if (n.has(3)) {
     bias =
         n[3].dtype() == DType::kBool ? Where(n[3], q.Scalar(0), hidden) : CastTo(q.dtype(), n[3]);
+  }
   if (n.Flag("is_causal")) {
     const Value last_seen =
         Unsqueezed(Value::Arange(n.graph, q.size(2)) + Integer(n.graph, past), 1);

@@ -15,9 +15,8 @@
 namespace plait::internal::onnx {
 namespace {
 
-const Sizes& ElementsOf(const Value& x) {
-  return x.elements().value();
-}  // NOLINT(*-optional-access)
+// NOLINTNEXTLINE(*-optional-access)
+const Sizes& ElementsOf(const Value& x) { return x.elements().value(); }
 bool IsKnown(const Value& x) { return x.elements().has_value(); }
 
 // How many elements a shape has, if they are few enough to follow.
@@ -123,8 +122,9 @@ Value CastTo(DType dtype, const Value& x) {
   if (dtype == x.dtype()) return x;
   if (!IsGraphType(dtype)) Refuse("it computes in ", dtype, ", which Plait does not");
   if (IsKnown(x) && dtype == DType::kBool) return Not(Not(x));
-  if (IsKnown(x) && IsTracked(dtype))
+  if (IsKnown(x) && IsTracked(dtype)) {
     return Value::Known(x.graph(), dtype, x.shape(), ElementsOf(x));
+  }
   // A shape may be worked out by way of floats.
   if (x.number() ||
       (x.fixed() && TrackedCount(x.shape()) && (IsTracked(dtype) || !IsGraphType(x.dtype())))) {
@@ -135,8 +135,9 @@ Value CastTo(DType dtype, const Value& x) {
 
 Value Reshaped(const Value& x, const Sizes& shape) {
   if (shape == x.shape()) return x;
-  if (IsKnown(x) && TrackedCount(shape))
+  if (IsKnown(x) && TrackedCount(shape)) {
     return Value::Known(x.graph(), x.dtype(), shape, ElementsOf(x));
+  }
   return Value::Computed(reshape(x.var(), DimsOf(shape)), x.dtype(), shape, {x});
 }
 
@@ -194,8 +195,9 @@ Value Joined(const Values& parts, int64_t axis) {
   for (const Value& part : parts) length = length + part.size(axis);
   if (first.Axis(axis) == 0 && TrackedCount(shape) && std::ranges::all_of(parts, IsKnown)) {
     Sizes elements;
-    for (const Value& part : parts)
+    for (const Value& part : parts) {
       std::ranges::copy(ElementsOf(part), std::back_inserter(elements));
+    }
     return Value::Known(first.graph(), first.dtype(), shape, elements);
   }
   std::vector<Var> vars;
@@ -214,8 +216,9 @@ Value Gathered(const Value& table, const Value& ids, int64_t axis) {
   const Sizes& from = ElementsOf(table);
   Sizes elements;
   for (const int64_t id : ids.ToIntegers()) {
-    if (id < -Count(from) || id >= Count(from))
+    if (id < -Count(from) || id >= Count(from)) {
       Refuse("id ", id, " is out of range for an axis of ", from.size());
+    }
     elements.push_back(from[id < 0 ? id + Count(from) : id]);
   }
   return Value::Known(table.graph(), table.dtype(), shape, elements);

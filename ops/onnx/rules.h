@@ -26,8 +26,9 @@ struct Step {
   std::optional<T> Find(std::string_view name) {
     const auto found = node.attributes.find(name);
     if (found == node.attributes.end()) return std::nullopt;
-    if (!std::holds_alternative<T>(found->second))
+    if (!std::holds_alternative<T>(found->second)) {
       Refuse("attribute ", name, " has the wrong type");
+    }
     asked.insert(found->first);
     return std::get<T>(found->second);
   }

@@ -16,10 +16,12 @@ Value Literal(Step& n) {
     return stored(TensorOf(*value, n.path), DTypeOfCode(value->type));
   }
   if (const auto value = n.Find<int64_t>("value_int")) return Integer(n.graph, *value);
-  if (const auto value = n.Find<double>("value_float"))
+  if (const auto value = n.Find<double>("value_float")) {
     return stored(Tensor::Of<double>({}, {*value}), DType::kF32);
-  if (const auto list = n.Find<Shape>("value_ints"))
+  }
+  if (const auto list = n.Find<Shape>("value_ints")) {
     return stored(Tensor::Of({Count(*list)}, *list), DType::kI64);
+  }
   if (const auto list = n.Find<std::vector<double>>("value_floats")) {
     return stored(Tensor::Of({Count(*list)}, *list), DType::kF32);
   }
@@ -83,11 +85,13 @@ Value Squeeze(Step& n) {
   const std::optional<Shape> axes = n.Ints("axes", 13, 1);
   Sizes shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
-    if (!axes && !x.size(axis).number())
+    if (!axes && !x.size(axis).number()) {
       Refuse("with no axes, its rank would depend on a named dim");
+    }
     const auto names = [&](int64_t named) { return x.Axis(named) == axis; };
-    if (axes ? std::ranges::none_of(*axes, names) : x.size(axis) != 1)
+    if (axes ? std::ranges::none_of(*axes, names) : x.size(axis) != 1) {
       shape.push_back(x.size(axis));
+    }
   }
   return Reshaped(x, shape);
 }
@@ -124,8 +128,9 @@ Value Tile(const Step& n) {
 }
 
 Values Dropout(Step& n) {
-  if (n.has(2) && n[2].number() != 0 && (!n.has(1) || n[1].number() != 0))
+  if (n.has(2) && n[2].number() != 0 && (!n.has(1) || n[1].number() != 0)) {
     Refuse("training mode is not supported");
+  }
   n.Ignore("ratio");
   n.Ignore("seed");
   return {n[0], Expanded(Value::Known(n.graph, DType::kBool, {}, {1}), n[0].shape())};

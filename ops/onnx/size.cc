@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "plait/graph/formula.h"
@@ -46,8 +47,7 @@ Dim Size::dim() const {
 
 std::string Size::Text() const {
   std::string text;
-  for (auto term = terms_.rbegin(); term != terms_.rend(); ++term) {
-    const auto& [atoms, factor] = *term;
+  for (const auto& [atoms, factor] : std::views::reverse(terms_)) {
     std::string product = factor == 1 && !atoms.empty() ? "" : absl::StrCat(factor);
     for (const Atom& atom : atoms) absl::StrAppend(&product, product.empty() ? "" : "*", atom.text);
     absl::StrAppend(&text, text.empty() || factor < 0 ? "" : "+", product);
@@ -62,8 +62,9 @@ bool Size::NeverNegative(int substitutions) const {
            const auto& [atoms, factor] = term;
            if (atoms.size() != 1 || atoms[0].clamped == nullptr) return false;
            Size bound = *atoms[0].clamped;
-           if (factor < 0)
+           if (factor < 0) {
              std::erase_if(bound.terms_, [](const auto& part) { return part.second < 0; });
+           }
            return (*this + (bound - Of(atoms[0])) * factor).NeverNegative(substitutions - 1);
          });
 }

@@ -47,8 +47,9 @@ Tensor ReadExternal(const StoredValue& stored, const Layout& layout,
   const std::string& location = stored.external.at("location");
   const auto file = Must(Within(location, InputFile::Open(ExternalPath(location, model_path))));
   const int64_t offset = number("offset", 0);
-  if (number("length", layout.bytes()) != layout.bytes())
+  if (number("length", layout.bytes()) != layout.bytes()) {
     Refuse("its external length does not suit its shape");
+  }
   if (file->size() < kTellingBytes) {
     const absl::Status kind = RefuseImpostor(Must(file->ReadText(0, file->size())));
     if (kind.message().find("LFS") != std::string::npos) Must(Within(location, kind));

@@ -42,8 +42,9 @@ Value Value::Stored(Graph& graph, const std::string& name, const Tensor& tensor,
 }
 
 Value Value::Known(Graph& graph, DType dtype, Sizes shape, Sizes elements) {
-  if (Product(shape, 0, Count(shape)) != Count(elements))
+  if (Product(shape, 0, Count(shape)) != Count(elements)) {
     Refuse("a shape does not hold its elements");
+  }
   return Value(
       {&graph, dtype, std::move(shape), Numbers(elements).has_value(), {}, std::move(elements)});
 }
@@ -70,8 +71,9 @@ Var Value::Materialise() const {
   if (!IsGraphType(dtype())) Refuse("it computes in ", dtype(), ", which Plait does not");
   const State& state = *state_;
   // A graph file could not tell the shape of an empty literal.
-  if (std::ranges::count(shape(), 0) > 0)
+  if (std::ranges::count(shape(), 0) > 0) {
     return expand(constant(graph(), 0, dtype()), DimsOf(shape()));
+  }
   if (state.tensor && !state.param.empty()) {
     return graph().Param(state.param, dtype(), state.tensor->shape(), {.value = state.tensor});
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "plait/graph/core_operators.h"
@@ -63,6 +64,24 @@ Placement StatePlacement(const Declaration& param, const Placement& further) {
     if (ResolveAxis(shard.axis, Count(param.shape)).ok()) placement.axes.emplace(mesh_axis, shard);
   }
   return placement;
+}
+
+// Sums that are partial on the same mesh axes are added before any moves.
+Var NormOf(const std::vector<Var>& gradients, const std::vector<Declaration>& states) {
+  std::map<std::string, Var> sums;
+  for (int i = 0; i < Count(gradients); ++i) {
+    Placement kind = states[i].placement;
+    for (auto& [mesh_axis, how] : kind.axes) how = Partial{};
+    const Var own = sum(gradients[i] * gradients[i]);
+    Var& total = sums[ToString(kind)];
+    total = total ? total + own : own;
+  }
+  Var squares;
+  for (const auto& [kind, total] : sums) {
+    const Var whole = redistribute(total, {});
+    squares = squares ? squares + whole : whole;
+  }
+  return sqrt(squares);
 }
 
 // The params that an optimiser adds, which start at zero and are named after one that it moves.
@@ -142,14 +161,10 @@ class Optimiser final : public Cloneable<Optimiser> {
 
     std::vector<Var> gradients =
         AddNode(std::make_shared<Grad>(1, Count(params), /*stay_partial=*/true), in, {});
-    Var squares;
     for (int i = 0; i < Count(params); ++i) {
       gradients[i] = cast(redistribute(gradients[i], states[i].placement), DType::kF32);
-      Var own = sum(gradients[i] * gradients[i]);
-      if (states[i].placement.device) own = redistribute(own, {});
-      squares = squares ? squares + own : own;
     }
-    const Var norm = sqrt(squares);
+    const Var norm = NormOf(gradients, states);
 
     const Var steps = State(program, {states[0].name, DType::kI64}).Add("steps");
     const Var step = steps + ScalarBeside(steps, 1, DType::kI64);

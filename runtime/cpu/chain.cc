@@ -189,7 +189,9 @@ absl::StatusOr<Routine> ChainKernel::ForCpu(const Signature& /*signature*/) cons
     if (rest == 0) continue;
     chain.short_bits[axis] = Count(kinds);
     for (int kind = 0; kind < chain.short_bits[axis]; ++kind) {
-      kinds.emplace_back(Shape(kinds[kind]))[axis] = rest;
+      Shape shorter = kinds[kind];
+      shorter[axis] = rest;
+      kinds.push_back(std::move(shorter));
     }
   }
   for (const Shape& tile : kinds) {

@@ -102,8 +102,9 @@ Routine MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
     std::byte* output = call.output(0);
     rows.ForEach(call, [&](int64_t /*row*/, const Walk::Offsets& at, int /*lane*/) {
       std::array<const T*, kMaxInputs> in;
-      for (int k = 0; k < kMaxInputs; ++k)
+      for (int k = 0; k < kMaxInputs; ++k) {
         in[k] = reinterpret_cast<const T*>(firsts[k] + at[k + 1]);
+      }
       function(in.data(), reinterpret_cast<T*>(output + at[0]), rows.length());
     });
   };

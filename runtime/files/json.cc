@@ -43,7 +43,7 @@ std::string LineAndColumn(std::string_view text, size_t at) {
 // The last byte of the string or the comment that starts at `at`, or else the end of the text.
 size_t EndOfAside(std::string_view text, size_t at) {
   if (text[at] == '"') {
-    while (++at < text.size() && text[at] != '"') at += text[at] == '\\' ? 1 : 0;
+    for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
   } else if (text.substr(at).starts_with("/*")) {
     at = std::min(text.find("*/", at + 2), text.size()) + 1;
   } else {

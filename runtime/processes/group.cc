@@ -43,8 +43,9 @@ absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(std::unique_ptr
                                       });
   ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Topic::kJoining, Whereabouts()));
   group->wire_->MakePrivate();
-  for (const std::string& place : places)
+  for (const std::string& place : places) {
     group->hosts_.push_back(place.substr(0, place.find('\0')));
+  }
   group->sharing_cores_ = static_cast<int>(std::ranges::count(places, places[group->rank_]));
   return group;
 }

@@ -31,6 +31,7 @@ absl::Status Traffic::Begin() {
   waiting_ = overdue_ = std::nullopt;
   last_watch_ = {};
   failed_elsewhere_ = false;
+  moving_ = true;
   group_.round().Open(Topic::kRunning);
   return absl::OkStatus();
 }
@@ -68,7 +69,7 @@ bool Traffic::Await(int comp_node, int letters) {
 
 bool Traffic::Watch() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock && given_up_.ok() && last_watch_.waited() > kWatchInterval) {
+  if (lock && moving_ && given_up_.ok() && last_watch_.waited() > kWatchInterval) {
     last_watch_ = {};
     waiting_.reset();
     PollAll();
@@ -77,6 +78,7 @@ bool Traffic::Watch() {
 }
 
 absl::Status Traffic::End() {
+  moving_ = false;
   ShareNews();
   group_.round().Announce(absl::OkStatus());
   for (int poll = 1; given_up_.ok() && !PollAll(); ++poll) {

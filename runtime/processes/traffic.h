@@ -52,6 +52,7 @@ class Traffic {
   Vigil last_watch_;
   std::optional<Vigil> waiting_;
   std::optional<Vigil> overdue_;
+  bool moving_ = false;  // Between `Begin` and `End`.
   bool failed_elsewhere_ = false;
   absl::Status given_up_;
 };

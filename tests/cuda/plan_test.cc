@@ -124,9 +124,9 @@ TEST_CASE("the verifier misses no dropped wait between a GPU's two queues, or be
 }
 
 TEST_CASE("a library or a function that is missing is named") {
-  CheckError(internal::cuda::Library("libplait-absent.so.1", "plait_absent").status(),
+  CheckError(internal::Library("libplait-absent.so.1", "plait_absent").status(),
              {"libplait-absent.so.1", "LD_LIBRARY_PATH"}, absl::StatusCode::kUnavailable);
-  internal::cuda::Library present("libm.so.6", "plait_absent");
+  internal::Library present("libm.so.6", "plait_absent");
   CHECK(present.Find<double(double)>("sqrt")(4) == 2);
   CHECK(present.Find<void()>("plait_absent") == nullptr);
   CheckError(present.status(), {"libm.so.6", "plait_absent"}, absl::StatusCode::kUnavailable);

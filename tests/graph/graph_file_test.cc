@@ -1,3 +1,4 @@
+#include <absl/strings/str_cat.h>
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/tests/support/checks.h"
@@ -73,7 +74,7 @@ absl::Status Fate(const std::string& text) {
 
 TEST_CASE("a syntax error is placed where an editor shows it") {
   for (const std::string ending : {"\n", "\r\n", "\r"}) {
-    CheckError(Fate("{" + ending + ending + R"("图像": ?})"), {"line 3, column 7"});
+    CheckError(Fate(absl::StrCat("{", ending, ending, R"("图像": ?})")), {"line 3, column 7"});
   }
   CheckError(Fate("\xEF\xBB\xBF{?"), {"line 1, column 2"});
   CheckError(Fate(Utf16(u"{\r\n\"𝑥\" 1}")), {"line 2, column 5", "expected ':'"});

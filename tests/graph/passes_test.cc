@@ -1,3 +1,8 @@
+#include "plait/graph/passes/passes.h"
+
+#include <algorithm>
+#include <map>
+
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/tests/support/checks.h"
@@ -96,6 +101,45 @@ TEST_CASE("gradients reach inner vars, and an unused var gets zeros") {
   CheckClose(got.at("1"), {{3}, {2, 8, 18}});
   CheckClose(got.at("2"), {{2}, {0, 0}});
   CHECK(Ok(Explain(graph)).outputs[2].placement == Placement::Pinned(1));
+}
+
+// The most bytes that are between their first use and their last at one time.
+int64_t LargestLiveSet(const internal::Plan& plan) {
+  std::map<int, std::pair<size_t, size_t>> lives;
+  for (size_t now = 0; now < plan.instructions.size(); ++now) {
+    for (const auto& operands : {plan.instructions[now].inputs, plan.instructions[now].outputs}) {
+      for (const auto& operand : operands) {
+        lives.try_emplace(operand.buffer, now, now).first->second.second = now;
+      }
+    }
+  }
+  std::vector<int64_t> live(plan.instructions.size());
+  for (const auto& [id, life] : lives) {
+    for (size_t now = life.first; now <= life.second && plan.buffers[id].in_arena(); ++now) {
+      live[now] += plan.buffers[id].bytes;
+    }
+  }
+  return std::ranges::max(live);
+}
+
+TEST_CASE("MiniLM's workspace is within a tenth of its largest set of live buffers") {
+  Graph graph = Ok(LoadGraph("examples/minilm/graph.json"));
+  for (const bool backward : {false, true}) {
+    if (backward) {
+      std::vector<Var> params;
+      for (const Declaration& param : graph.params()) params.push_back(Ok(graph.Find(param.name)));
+      for (const Var& gradient : grad(sum(Ok(graph.Find("embedding"))), params)) {
+        graph.Output("d" + std::to_string(graph.outputs().size()), gradient);
+      }
+    }
+    const internal::Mesh mesh = Ok(internal::Mesh::Create(graph.mesh()));
+    for (const auto& [batch, length] : {std::pair{1, 16}, {3, 37}, {8, 128}, {2, 512}}) {
+      const auto program = Ok(Prepare(graph.program(), {{"batch", batch}, {"seq", length}}, mesh));
+      const internal::Plan plan = Ok(Schedule(program, mesh, {}, 2)).plan;
+      INFO(batch << " x " << length << (backward ? " with gradients" : ""));
+      CHECK(100 * plan.arena_bytes[0] / LargestLiveSet(plan) < 110);
+    }
+  }
 }
 
 TEST_CASE("a deep chain needs no deep recursion and no growing workspace") {

@@ -35,8 +35,9 @@ TEST_CASE("random graphs survive a graph file") {
     const Graph reread = Ok(ParseGraph(text));
     CHECK(Ok(FormatGraph(reread)) == text);
     const TensorMap again = RunOnce(reread, feeds);
-    for (const auto& [name, tensor] : RunOnce(graph, feeds))
+    for (const auto& [name, tensor] : RunOnce(graph, feeds)) {
       CHECK(SameBits(again.at(name), tensor));
+    }
   }
 }
 

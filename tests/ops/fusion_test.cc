@@ -99,7 +99,7 @@ TEST_CASE("chosen shards keep heads whole, and cost two all-reduces each way", "
   const auto query =
       std::ranges::find(graph.params(), std::vector<Dim>{72, 72}, &Declaration::shape);
   CHECK(query->placement == Placement{{"tp", Shard{1, 18}}});
-  CHECK(Ok(Explain(graph)).moved_bytes == int64_t{4} * 2 * (3 * 5 * 72 * 4));
+  CHECK(Ok(Explain(graph)).moved_bytes == int64_t{3} * 5 * 72 * 4 * 2 * 4);
   const TensorMap inputs = {{"x", Random({3, 5, 72}, 1).ToTensor()}};
   CheckAgree(RunOnce(graph, inputs), RunOnce(SpelledOutBlock(5), inputs));
 }

@@ -258,13 +258,6 @@ Row ReshapeRow(const Shape& from, const Shape& to) {
           EXPECT(Array{to, x[0].values})};
 }
 
-// A param of norm 5, for the optimisers. tests/graph/training_test.cc checks their updates.
-Var W(Graph& graph) {
-  if (const absl::StatusOr<Var> known = graph.Find("w"); known.ok()) return *known;
-  return graph.Param("w", DType::kF32, {2},
-                     {.placement = {{"a", Shard{0}}}, .value = *Tensor::Of<float>({2}, {3, 4})});
-}
-
 Table ArrangementRows() {
   const Input cube{{5, 3, 7}};
   const std::vector<Input> parts = {{{2, 3}}, {{2, 0}}, {{2, 4}}};
@@ -313,6 +306,20 @@ Table ArrangementRows() {
        {{{5, 7}}, Ints({0})},
        BUILD(gather(x[0], x[1])),
        EXPECT(ref::Gather(x[0], x[1], 0))},
+  };
+}
+
+// A param of norm 5, for the optimisers. tests/graph/training_test.cc checks their updates.
+Var W(Graph& graph) {
+  if (const absl::StatusOr<Var> known = graph.Find("w"); known.ok()) return *known;
+  return graph.Param("w", DType::kF32, {2},
+                     {.placement = {{"a", Shard{0}}}, .value = *Tensor::Of<float>({2}, {3, 4})});
+}
+
+Table OtherRows() {
+  const Input cube{{5, 3, 7}};
+  const std::vector<Input> parts = {{{2, 3}}, {{2, 0}}, {{2, 4}}};
+  return {
       {"stop_grad", {cube}, BUILD(stop_grad(x[0])), EXPECT(x[0]), EACH(0 * v[0])},
       {"constant",
        {},
@@ -353,8 +360,8 @@ Table ArrangementRows() {
 
 std::vector<Row> OperatorTable() {
   Table all;
-  for (const Table& rows :
-       {ElementwiseRows(), ReductionRows(), MatMulRows(), FusedRows(), ArrangementRows()}) {
+  for (const Table& rows : {ElementwiseRows(), ReductionRows(), MatMulRows(), FusedRows(),
+                            ArrangementRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -34,8 +34,9 @@ void Poison(const internal::LiveStep& step) {
   for (const Operand& output : step.instruction.outputs) {
     const internal::Buffer& buffer = step.plan.buffers[output.buffer];
     const auto uses = [&](const Instruction& other) { return Uses(other, output.buffer); };
-    if (!buffer.in_arena() || !uses(step.instruction) || std::ranges::any_of(earlier, uses))
+    if (!buffer.in_arena() || !uses(step.instruction) || std::ranges::any_of(earlier, uses)) {
       continue;
+    }
     std::memset(step.slots[buffer.slot] + buffer.offset, 0xFF, buffer.bytes);
   }
 }
@@ -110,8 +111,9 @@ int OverlapLiveBuffers(Plan& plan) {
     for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
       for (const Operand& operand : *operands) {
         auto& [first, last] = lives[operand.buffer];
-        if (operand.layout.size() > 0)
+        if (operand.layout.size() > 0) {
           std::tie(first, last) = std::pair(first < 0 ? now : first, now);
+        }
       }
     }
     ++now;

@@ -69,8 +69,9 @@ class ThreadWire final : public internal::Wire {
     PostOffice::Message& message = *office_->requests[request];
     if (message.bytes < 0 || message.to == nullptr) return kPending;
     if (message.bytes > message.room) return kBroken;
-    if (!std::exchange(message.delivered, true))
+    if (!std::exchange(message.delivered, true)) {
       std::copy_n(message.from, message.bytes, message.to);
+    }
     return message.bytes;
   }
 

@@ -104,6 +104,27 @@ class Limits(InAFolder):
         np.save(self.folder / "x.npy", np.zeros([1] * 9))
         self.assertIn("rank 9", self.plait("run", "graph.json", "-i", "x.npy", status=2).stderr)
 
+    def test_mesh_positions(self):
+        self.graph(**{**GRAPH, "mesh": [{"name": "dp", "size": 1025}]})
+        self.assertIn("limit of 1024", self.refusal())
+
+    def test_instructions_of_a_long_chain_or_of_one_ring(self):
+        rows = {"name": "v0", "dtype": "f32", "shape": [1024, 2], "placement": {"dp": {"shard": 0}}}
+        chain = [{"op": "sin", "in": [f"v{i}"], "out": [f"v{i + 1}"]} for i in range(10_000)]
+        ring = [
+            {"op": "constant", "value": 1, "out": ["scale"]},
+            {"op": "clip_loss", "in": ["v0", "v0", "scale"], "out": ["loss"]},
+            {"op": "grad", "of": ["loss"], "wrt": ["v0"], "out": ["dv"]},
+        ]
+        mesh = [{"name": "dp", "size": 1024}]
+        for nodes in [chain, ring]:
+            self.graph(mesh=mesh, inputs=[rows], nodes=nodes, outputs=nodes[-1]["out"])
+            self.assertIn("limit of 10000000 instructions", self.refusal())
+
+    def test_memory_of_a_run(self):
+        self.graph(inputs=[{"name": "x", "dtype": "f32", "shape": [1 << 45]}], outputs=["x"])
+        self.assertIn("past the memory limit", self.refusal())
+
     def test_a_file_within_the_limits_that_memory_cannot_hold(self):
         (self.folder / "graph.json").write_text("[" + "{}," * 10_000_000 + "0]")
         self.assertIn("out of memory", self.refusal(memory=1 << 29))

@@ -1,6 +1,6 @@
 """Compares MiniLM, with its published weights, against PyTorch: run, and served to tritonclient.
 
-usage: tools/dev build && tools/dev peers python tests/tools/minilm_peer.py
+usage: tools/dev test-peers minilm
 """
 
 import copy
@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import tritonclient.http as triton
+from mpi_test import LOOPBACK, MPIRUN, PLAIT_MPI
 from safetensors.numpy import load_file, save_file
 from transformers import AutoModel
 
@@ -47,12 +48,12 @@ def embed(model, inputs):
     return torch.nn.functional.normalize((tokens * mask).sum(1) / mask.sum(1))
 
 
-def run(graph, inputs, mesh):
+def run(graph, inputs, mesh, plait=(ROOT / "build/plait",)):
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "graph.json").write_text(json.dumps(graph))
         save_file(inputs, f"{scratch}/in.safetensors")
         options = f"run graph.json -i in.safetensors -o out.safetensors --mesh {mesh}".split()
-        command = [ROOT / "build/plait", *options, "--weights", prepare.fetch_weights()]
+        command = [*plait, *options, "--weights", prepare.fetch_weights()]
         subprocess.run(command, cwd=scratch, check=True, capture_output=True)
         return load_file(f"{scratch}/out.safetensors")
 
@@ -93,6 +94,14 @@ class MiniLm(unittest.TestCase):
             error = np.abs(run(GRAPH, inputs, mesh)["embedding"] - want).max()
             print(f"embeddings on {mesh}: off by {error:.2g}")
             self.assertLessEqual(error, 1e-5)
+
+    def test_two_processes_give_what_one_does(self):
+        inputs = prepare.tokenise(QUESTIONS)
+        together = [*MPIRUN, *LOOPBACK, "-n", "2", *PLAIT_MPI]
+        want = run(GRAPH, inputs, "tp=2")["embedding"]
+        got = run(GRAPH, inputs, "tp=2", together)["embedding"]
+        print(f"two processes: off by {np.abs(got - want).max():.2g}")
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-6)
 
     def test_tritonclient_gets_the_embeddings_from_the_server(self):
         graph, weights = ROOT / "examples/minilm/graph.json", prepare.fetch_weights()
@@ -143,7 +152,3 @@ class MiniLm(unittest.TestCase):
             )
             print(f"{len(want)} gradients on {mesh}: the worst uses {worst:.1%} of its tolerance")
             self.assertLessEqual(worst, 1)
-
-
-if __name__ == "__main__":
-    unittest.main()

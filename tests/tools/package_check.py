@@ -76,6 +76,7 @@ class Package(unittest.TestCase):
         self.assertIn("plait_run_bind", names)
         for name in names:
             self.assertRegex(name, "^(plait_|_Z(NK?|T[ISV]N)5plait)")
+            self.assertNotRegex(name, "^_Z[A-Z]+5plait8internal(6Engine|10RunContext|3cpu|4onnx)")
 
     def test_what_it_bundles_comes_with_its_license(self):
         licenses = self.prefix / "share/licenses"
@@ -160,7 +161,7 @@ class Package(unittest.TestCase):
         cuda = Path(os.environ["CUDA_HOME"])
         program, kernel = self.scratch / "with_cuda", self.scratch / "running_sum.o"
         nvcc = [cuda / "bin/nvcc", "-std=c++20", "--expt-relaxed-constexpr", "-arch=sm_80"]
-        run(*nvcc, f"-I{self.prefix}/include", "-c", "running_sum.cu", "-o", kernel)
+        run(*nvcc, *self.flags("plait", ["--cflags"]), "-c", "running_sum.cu", "-o", kernel)
         cudart = [f"-L{cuda}/lib64", f"-L{cuda}/lib", "-lcudart_static"]
         sources = ["-DRUNNING_SUM_CUDA", "custom_operator.cc", kernel]
         run("c++", "-std=c++20", *sources, "-o", program, *self.flags("plait"), *cudart)

@@ -136,6 +136,14 @@ class Steps(WithAClassifier):
             self.assertIn(words, self.plait(*arguments, "--save", "ck.st", status=2).stderr)
         self.assertEqual(self.read("ck.st"), before)
 
+    def test_weights_that_could_not_be_saved_again_are_refused_before_any_step(self):
+        weights = self.folder / "weights.safetensors"
+        weights.write_bytes(weights.read_bytes().replace(b'"I64"', b'"C64"'))
+        self.plait(*TRAIN)
+        done = self.plait(*TRAIN, "--save", "ck.st", "--log", "log.csv", status=2)
+        self.assertIn('unused: Plait cannot read the dtype "C64"', done.stderr)
+        self.assertFalse((self.folder / "log.csv").exists())
+
     def test_recomputing_its_blocks_cuts_minilms_workspace_threefold(self):
         path = self.folder / "train.json"
         subprocess.run([PLAIT.parent / "examples/example-minilm", path, "train"], check=True)

@@ -59,16 +59,18 @@ absl::Status SaveGraph(const Graph& graph, const std::string& path) {
 absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
   return Guarded([&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(graph.program().status);
-    if (!graph.weights().empty())
+    if (!graph.weights().empty()) {
       return internal::BadInput("the graph has weights already, in ", graph.weights());
+    }
     TensorMap values;
     std::vector<Declaration*> moved;
     for (Declaration& param : graph.program().params.declared) {
       // A scalar that fills a param is shorter as it is.
       if (!param.value || param.value->shape().empty()) continue;
       ABSL_ASSIGN_OR_RETURN(const Tensor value, internal::LiteralAs(param.dtype, *param.value));
-      if (!values.emplace(param.key, value).second)
+      if (!values.emplace(param.key, value).second) {
         return internal::BadInput("two params have the key \"", param.key, "\"");
+      }
       moved.push_back(&param);
     }
     if (moved.empty()) return absl::OkStatus();

@@ -14,8 +14,9 @@ absl::StatusOr<TensorMap> Text(const Graph& graph, int64_t batch, int64_t length
   for (const Declaration& input : graph.inputs()) {
     if (IsFloat(input.dtype)) continue;
     std::vector<int64_t> values(batch * length, input.name == "attention_mask" ? 1 : 0);
-    for (int64_t i = 0; input.name == "input_ids" && i < batch * length; ++i)
+    for (int64_t i = 0; input.name == "input_ids" && i < batch * length; ++i) {
       values[i] = 1 + i * 7919 % 30000;
+    }
     ABSL_ASSIGN_OR_RETURN(inputs[input.name], Tensor::Of({batch, length}, std::move(values)));
   }
   return inputs;

@@ -55,8 +55,9 @@ std::function<absl::StatusOr<Trial>()> Planning(int nodes) {
     const auto graph = std::make_shared<Graph>(std::vector<MeshAxis>{{"dp", 2}});
     const Var x = Rows(*graph, "x", {64, 64});
     Var y = x;
-    for (int i = 0; i < nodes; i += 4)
+    for (int i = 0; i < nodes; i += 4) {
       y = softmax(transpose(sin(y) + y, {i % 40 == 0, i % 40 != 0}));
+    }
     OutputAll(*graph, grad(sum(y), {x}));
     return Trial{Repeating([=] { return Explain(*graph).status(); })};
   };
@@ -80,8 +81,9 @@ void AddRowCases(Peers& peers, std::vector<Case>& cases) {
       cases.push_back({absl::StrCat(work, " ", dtype, ToString(shape)),
                        Building(1, build),
                        {peers.Doing("PyTorch", work, 1 / 1.25)}});
-      if (dtype == DType::kF32)
+      if (dtype == DType::kF32) {
         cases.back().rivals.push_back(peers.Doing("ONNX Runtime", work, 1 / 1.25));
+      }
     }
   }
 }

@@ -18,8 +18,9 @@ Timer Repeating(std::function<absl::Status()> work) {
     constexpr double kTurn = 0.05;
     std::vector<double> times;
     absl::Status status;
-    for (double total = 0; total < kTurn && status.ok(); total += times.back()) {
-      times.push_back(SecondsOf([&] { status = work(); }));
+    double total = 0;
+    while (total < kTurn && status.ok()) {
+      total += times.emplace_back(SecondsOf([&] { status = work(); }));
     }
     ABSL_RETURN_IF_ERROR(status);
     return Quantile(std::move(times), 0.5);

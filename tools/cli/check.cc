@@ -161,7 +161,7 @@ class Objective {
 
 // Of the two directions, a failure counts; otherwise the surer one does.
 absl::StatusOr<Finding> CheckGradient(const Objective& objective, size_t index) {
-  ABSL_ASSIGN_OR_RETURN(const Finding uphill, objective.Compare(index, /*uphill=*/true));
+  ABSL_ASSIGN_OR_RETURN(Finding uphill, objective.Compare(index, /*uphill=*/true));
   ABSL_ASSIGN_OR_RETURN(const Finding random, objective.Compare(index, /*uphill=*/false));
   if (uphill.verdict == Verdict::kFailed) return uphill;
   return random.verdict == Verdict::kFailed || random.verdict < uphill.verdict ? random : uphill;

@@ -61,12 +61,23 @@ absl::Status CheckDestinations(const Options& options) {
   return absl::OkStatus();
 }
 
+// Saving copies the tensors of the weights that no param uses, so it must be able to read them.
+absl::Status CheckKeptTensors(const Job& job, const Options& options) {
+  const std::string& weights = job.graph().weights();
+  if (!options.exported.empty() && weights.empty()) {
+    return BadUsage("--export needs a graph that has a weights file; --save saves all params");
+  }
+  const bool saves_them = !options.save.empty() && job.settings().checkpoint.empty();
+  if (weights.empty() || (options.exported.empty() && !saves_them)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(weights));
+  for (const std::string& name : file.names()) ABSL_RETURN_IF_ERROR(file.ShapeOf(name).status());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::string> Run(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   if (job.speaks()) ABSL_RETURN_IF_ERROR(CheckDestinations(options));
-  if (!options.exported.empty() && job.graph().weights().empty()) {
-    return BadUsage("--export needs a graph that has a weights file; --save saves all params");
-  }
+  ABSL_RETURN_IF_ERROR(CheckKeptTensors(job, options));
   Trace trace;
   const std::unique_ptr<Observer> nan_check = NewNanCheck();
   RunOptions watched = RunOptionsOf(options);
@@ -114,8 +125,8 @@ absl::StatusOr<std::string> Bench(const Options& options) {
     return absl::StrCat(R"({"runs": )", times.size(), R"(, "median_ms": )", median,
                         R"(, "min_ms": )", times.front(), R"(, "max_ms": )", times.back(), "}\n");
   }
-  const std::string summary = absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ",
-                                           times.back(), ", ", times.size(), " runs)\n");
+  std::string summary = absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ",
+                                     times.back(), ", ", times.size(), " runs)\n");
   if (!options.profile) return summary;
 
   // Watching slows a run, so these are not the ones that were timed.

@@ -56,6 +56,7 @@ size_t WidthOf(const std::string& text) {
   std::wstring wide(text.size(), L'\0');
   std::mbstate_t state{};
   const char* bytes = text.c_str();
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it has a state of its own.
   const bool decoded = std::mbsrtowcs(wide.data(), &bytes, wide.size(), &state) <= wide.size();
   const int width = decoded ? wcswidth(wide.data(), wide.size()) : -1;
   uselocale(outer);

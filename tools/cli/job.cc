@@ -74,8 +74,9 @@ void Job::FillAtRandom(const Options& options, uint64_t seed) {
   std::error_code error;
   if (options.weights.empty() && !graph_.weights().empty() &&
       !std::filesystem::exists(graph_.weights(), error)) {
-    if (settings_.checkpoint.empty())
+    if (settings_.checkpoint.empty()) {
       Warn(graph_.weights() + " does not exist, so the params are random");
+    }
     graph_.SetWeights("");
   }
   settings_.missing_param = [seed, weights = graph_.weights()](const Declaration& param) {

@@ -27,8 +27,9 @@ Table ShardTable(const Graph& graph) {
   Table table;
   for (const auto* declarations : {&graph.inputs(), &graph.params()}) {
     for (const Declaration& declared : *declarations) {
-      if (!declared.placement.axes.empty())
+      if (!declared.placement.axes.empty()) {
         table.push_back({declared.name, ToString(declared.placement)});
+      }
     }
   }
   if (!table.empty()) table.insert(table.begin(), {"input or param", "lies as"});
@@ -76,8 +77,9 @@ Table TotalTable(const PlanReport& report, const Job& job) {
       {"workspace", FormatBytes(report.workspace_bytes)},
   };
   for (const auto& [device, bytes] : report.device_bytes) {
-    if (report.device_bytes.size() > 1)
+    if (report.device_bytes.size() > 1) {
       table.push_back({"memory on " + device, FormatBytes(bytes)});
+    }
   }
   table.push_back({"memory in all", FormatBytes(report.memory_bytes)});
   return table;

@@ -106,8 +106,9 @@ class Stepper {
 
   absl::Status SaveCheckpoint() const {
     Metadata place;
-    if (session_.updates())
+    if (session_.updates()) {
       place = {{kStepKey, absl::StrCat(step_)}, {kRowKey, absl::StrCat(row_)}};
+    }
     return session_.Save(options_.save, {.metadata = std::move(place)});
   }
 

@@ -1,12 +1,26 @@
 # What `meson install` installs, besides the command line.
 soversion = meson.project_version().split('.')[0]
-exports = files('../api/exports.map')
+
+# The public headers, and those that they or a custom kernel include.
+installed = files('../api/c_api.h', '../api/custom.h', '../api/plait.h')
+install_headers(config_header, installed, subdir: 'plait')
+foreach header : fs.read('headers.txt').split()
+  installed += files(meson.project_source_root() / header)
+  install_headers(installed[-1], subdir: 'plait' / fs.parent(header))
+endforeach
+
+exports = custom_target(
+  input: ['exports.py', installed],
+  output: 'exports.map',
+  command: [import('python').find_installation(), '@INPUT@'],
+  capture: true,
+)
 
 shared = shared_library(
   'plait',
   link_whole: core,
   dependencies: [implementation, kernels],
-  link_args: '-Wl,--version-script=' + exports[0].full_path(),
+  link_args: '-Wl,--version-script=' + exports.full_path(),
   link_depends: exports,
   link_language: 'cpp',
   version: meson.project_version(),
@@ -16,12 +30,6 @@ shared = shared_library(
 )
 
 alias_target('installable', shared, command_line, parts)
-
-# The public headers, and those that they or a custom kernel include.
-install_headers(config_header, '../api/c_api.h', '../api/custom.h', '../api/plait.h', subdir: 'plait')
-foreach header : fs.read('headers.txt').split()
-  install_headers(meson.project_source_root() / header, subdir: 'plait' / fs.parent(header))
-endforeach
 
 abseil_flags = run_command('pkg-config', '--libs-only-l', abseil_names, check: true).stdout().strip()
 libdir = get_option('libdir')

@@ -1,0 +1,29 @@
+"""Prints the shared library's version script: exports.py HEADER...
+
+It exports the C API, and the classes and functions that these headers define or declare.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+NAMESPACES = ["5plait", "5plait6custom", "5plait8internal", "5plait8internal4cuda"]
+# At the left margin: a class with a body, or a function.
+CLASS = re.compile(r"^(?:class|struct) (\w+)[^;\n]*\{", re.MULTILINE)
+FUNCTION = re.compile(r"^(?!class |struct )\w[^(\n=]*?(\w+)\(", re.MULTILINE)
+
+
+def main() -> None:
+    text = "".join(Path(header).read_text() for header in sys.argv[1:])
+    patterns = ["plait_*"]
+    for namespace in NAMESPACES:
+        for name in sorted({*CLASS.findall(text)}):
+            starts = ["_ZN", "_ZNK", "_ZT[ISV]N"]
+            patterns += [f"{start}{namespace}{len(name)}{name}*" for start in starts]
+        for name in sorted({*FUNCTION.findall(text)}):
+            patterns.append(f"_ZN{namespace}{len(name)}{name}[BEI]*")
+    print("{ global:", *(f"  {pattern};" for pattern in patterns), "local: *; };", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
