@@ -230,7 +230,7 @@ absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
     }
     const absl::Status status = context_->Run(options, start, readiness);
     if (stranded() && variant_.updates && readiness.ok()) {
-      engine_->comp_nodes().group->KeepForEver(std::make_shared<ParamStore::Params>(step.next()));
+      KeepForEver(std::make_shared<ParamStore::Params>(step.next()));
     }
     ABSL_RETURN_IF_ERROR(status);
   }

@@ -14,7 +14,7 @@ bool IsReshard(const Node& node) { return dynamic_cast<const Reshard*>(node.op.g
 struct Demand {
   explicit Demand(const Program& program) : reader(program.vars.size()) {
     std::vector<bool> read(program.vars.size());
-    for (const Program::Output& output : program.outputs) read[output.var] = true;
+    for (const VarId var : program.Results()) read[var] = true;
     for (const Node& node : std::views::reverse(program.nodes)) {
       if (std::ranges::none_of(node.outputs, [&](VarId var) { return read[var]; })) continue;
       computed.push_back(&node);

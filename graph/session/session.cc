@@ -6,6 +6,7 @@
 #include "plait/graph/dims.h"
 #include "plait/graph/session/binding.h"
 #include "plait/graph/session/checkpoint.h"
+#include "plait/runtime/processes/group.h"
 #include "plait/runtime/status.h"
 
 namespace plait {
@@ -22,7 +23,9 @@ auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
 }  // namespace
 
 void BoundRun::Release::operator()(internal::Binding* binding) const {
-  if (!binding->engine().inherited() && !binding->stranded()) delete binding;
+  if (binding->engine().inherited()) return;
+  std::unique_ptr<internal::Binding> owned(binding);
+  if (binding->stranded()) internal::KeepForEver(std::move(owned));
 }
 
 absl::Status BoundRun::Run(const RunOptions& options) {

@@ -147,7 +147,7 @@ Errands OutputBuffers::Fetching(const Port& port, const Mesh& mesh, const CompNo
     errands.Add([=, kept = *this, downloads = std::exchange(errands, {})]() -> absl::Status {
       ABSL_RETURN_IF_ERROR(group->Agree(Topic::kFetching, downloads.Run(), facts));
       absl::Status status = group->Spread(parcels);
-      if (!status.ok()) group->KeepForEver(std::make_shared<OutputBuffers>(kept));
+      if (!status.ok()) KeepForEver(std::make_shared<OutputBuffers>(kept));
       return status;
     });
   }

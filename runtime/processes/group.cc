@@ -28,6 +28,13 @@ std::string Whereabouts() {
 
 }  // namespace
 
+void KeepForEver(std::shared_ptr<const void> memory) {
+  static std::mutex mutex;
+  static auto& kept = *new std::vector<std::shared_ptr<const void>>;
+  const std::scoped_lock lock(mutex);
+  kept.push_back(std::move(memory));
+}
+
 ProcessGroup::ProcessGroup(std::unique_ptr<Wire> wire, Seconds patience)
     : wire_(std::move(wire)),
       rank_(wire_->rank()),
@@ -37,10 +44,11 @@ ProcessGroup::ProcessGroup(std::unique_ptr<Wire> wire, Seconds patience)
 
 absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(std::unique_ptr<Wire> wire,
                                                                  Seconds patience) {
-  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(wire), patience),
-                                      [](const ProcessGroup* ended) {
-                                        if (!ended->abandoned_messages()) delete ended;
-                                      });
+  const auto release = [](const ProcessGroup* ended) {
+    std::unique_ptr<const ProcessGroup> owned(ended);
+    if (ended->abandoned_messages()) KeepForEver(std::move(owned));
+  };
+  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(wire), patience), release);
   ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Topic::kJoining, Whereabouts()));
   group->wire_->MakePrivate();
   for (const std::string& place : places) {

@@ -14,6 +14,9 @@
 
 namespace plait::internal {
 
+// For memory that an abandoned message may still use.
+void KeepForEver(std::shared_ptr<const void> memory);
+
 // Every process must make the same calls in the same order, and each call returns the same failure
 // to all. Once one has not answered, the group is lost and every call fails.
 class ProcessGroup {
@@ -59,9 +62,8 @@ class ProcessGroup {
   Seconds patience() const { return patience_; }
   // Of a round that has ended.
   absl::Status Conclude();
-  // Gives up on the others, for good. Memory that a message was under way for must not be freed.
+  // Gives up on the others, for good.
   absl::Status Lose(const absl::Status& why);
-  void KeepForEver(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
   absl::Status Unanswered(std::span<const int> ranks, Seconds waited) const;
   const absl::Status& lost() const { return lost_; }
   bool abandoned_messages() const { return absl::IsUnavailable(lost_); }
@@ -80,7 +82,6 @@ class ProcessGroup {
   Round round_;
   bool all_know_of_failure_ = false;
   absl::Status lost_;
-  std::vector<std::shared_ptr<void>> kept_;
 };
 
 }  // namespace plait::internal

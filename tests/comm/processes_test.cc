@@ -130,16 +130,20 @@ TEST_CASE("a failure at any step of one process reaches all, and the next run wo
 
 TEST_CASE("a process that stalls is named, with the node, and the others refuse more runs",
           "[threads]") {
+  std::latch stalled(1);
   std::latch given_up(2);
   std::vector<absl::Status> later(3);
   const std::vector<absl::Status> statuses = InProcesses(3, [&](const Processes& processes) {
     const bool stalls = processes.rank() == 2;
     Hook staller([&](const Step& step) {
-      if (stalls && step.index == 0) given_up.wait();
+      if (step.index != 0) return;
+      stalled.count_down();
+      given_up.wait();
     });
     BoundRun run = Ok(Among(processes, PairLoss(3)).Bind(ThreePairs()));
-    absl::Status status = run.Run({50ms, {&staller}});
-    if (stalls) return status;
+    if (stalls) return run.Run({.observers = {&staller}});
+    stalled.wait();
+    absl::Status status = run.Run({50ms});
     later[processes.rank()] = run.Run();
     given_up.count_down();
     return status;

@@ -201,6 +201,8 @@ TEST_CASE("state that is split over dp takes less memory and no more traffic") {
   // Two moments, each with room for its update, keep 7 of 21 values.
   CHECK(whole.positions[0].param_bytes - split.positions[0].param_bytes == int64_t{2} * 2 * 14 * 4);
   CHECK(split.moved_bytes <= whole.moved_bytes + 64);
+  CHECK(split.moves.back().node.ends_with("w (update)"));
+  CHECK(split.moves.back().from == Placement{{"dp", Shard{0}}});
 }
 
 TEST_CASE("a param of a half type does not lose small steps", "[anywhere]") {

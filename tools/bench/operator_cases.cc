@@ -119,7 +119,7 @@ std::vector<Case> OperatorCases(Peers* peers) {
   cases.push_back({"clip_loss [8192, 512] with backward",
                    Building(2, ClipLoss),
                    {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); })},
-                   5});
+                   9});
   also("PyTorch", "clip_loss", 1 / 1.7);
   cases.push_back({"planning 100,000 nodes",
                    Planning(100'000),

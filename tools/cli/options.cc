@@ -35,6 +35,13 @@ CLI::Validator Positive() {
           ""};
 }
 
+CLI::Validator NotNegative() {
+  return {[](const std::string& text) {
+            return text.starts_with('-') ? "expected a count, not " + text : "";
+          },
+          ""};
+}
+
 // An unset shell variable gives an empty path, which must not pass for no option at all.
 CLI::Validator NotEmpty() {
   return {[](const std::string& text) { return text.empty() ? "the path is empty" : ""; }, ""};
@@ -152,7 +159,7 @@ void AddPath(CLI::App& command, const std::string& name, std::string& path, cons
 void AddStepOptions(CLI::App& run, Options& options) {
   run.add_option("--steps", options.steps,
                  "Run until so many steps are done, applying updates (default: each batch once)")
-      ->check(CLI::NonNegativeNumber)
+      ->check(NotNegative())
       ->option_text("N");
   run.add_option("--batch", options.batch, "Walk through the input files, so many rows a step")
       ->check(Positive())
