@@ -222,14 +222,19 @@ absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
   };
   ParamStore::Step step(engine_->params());
   if (variant_.updates) readiness.Update(step.Begin(options, start, allocate));
+  // A process that has no room for the updates could not receive them, even to drain.
+  if (ProcessGroup* group = engine_->comp_nodes().group.get()) {
+    readiness = group->Agree(Topic::kAgreeing, readiness);
+  }
+  ABSL_RETURN_IF_ERROR(readiness);
   {
     const ParamStore::Reading reading(engine_->params());
-    for (int i = 0; i < Count(updates) && readiness.ok(); ++i) {
+    for (int i = 0; i < Count(updates); ++i) {
       BindSlots(ports.params[updates[i].param], reading.params()[updates[i].param]);
       if (variant_.updates) BindSlots(ports.updates[i], step.next()[updates[i].param]);
     }
-    const absl::Status status = context_->Run(options, start, readiness);
-    if (stranded() && variant_.updates && readiness.ok()) {
+    const absl::Status status = context_->Run(options, start);
+    if (stranded() && variant_.updates) {
       KeepForEver(std::make_shared<ParamStore::Params>(step.next()));
     }
     ABSL_RETURN_IF_ERROR(status);

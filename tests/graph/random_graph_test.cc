@@ -50,7 +50,7 @@ TEST_CASE("random graphs' plans cannot lose a wait or overlap live buffers unnot
     if (seed % 4 == 3) options.cuda.transport = Transport::kNccl;
     CheckMutationsAreCaught(RandomGraph::On(2, 1 + seed % 2, seed).graph, options, caught);
   }
-  CHECK(caught.waits > 0);
+  CHECK(caught.confirmed > 0);
   CHECK(caught.overlaps > 0);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <set>
 #include <thread>
 
@@ -57,39 +58,40 @@ void AddBytes(const Plan& plan, const std::vector<Operand>& operands, Bytes& byt
   }
 }
 
-// Whether the work that only this wait orders has a byte in common, which one side writes.
-bool IsNeeded(const Plan& plan, const Instruction& wait) {
-  const auto same_kind = [&](const Instruction& other) {
-    return other.kind == Kind::kWait && other.queue == wait.queue && other.peer == wait.peer;
-  };
-  int known = 0;
-  for (const Instruction& other : std::span(plan.instructions.data(), &wait)) {
-    if (same_kind(other)) known = std::max(known, other.count);
-  }
-  std::array<Bytes, 2> touched;
-  std::array<Bytes, 2> written;
-  const auto note = [&](int side, const Instruction& work) {
-    AddBytes(plan, work.inputs, touched[side]);
-    AddBytes(plan, work.outputs, touched[side]);
-    AddBytes(plan, work.outputs, written[side]);
-  };
-  int recorded = 0;
-  bool superseded = false;
-  for (const Instruction& other : plan.instructions) {
-    if (other.queue == wait.peer && other.kind == Kind::kRecord) recorded = other.count;
-    if (other.queue == wait.peer && recorded >= known && recorded < wait.count) note(0, other);
-    superseded = superseded || (&other > &wait && same_kind(other));
-    if (other.queue == wait.queue && &other > &wait && !superseded) note(1, other);
-  }
-  const auto clashes = [&](int side) {
-    return std::ranges::any_of(written[side],
-                               [&](auto byte) { return touched[1 - side].contains(byte); });
-  };
-  return clashes(0) || clashes(1);
+bool Clash(const Plan& plan, const Instruction& writer, const Instruction& other) {
+  Bytes written;
+  Bytes touched;
+  AddBytes(plan, writer.outputs, written);
+  AddBytes(plan, other.inputs, touched);
+  AddBytes(plan, other.outputs, touched);
+  return std::ranges::any_of(written, [&](auto byte) { return touched.contains(byte); });
 }
 
-int DropEachWait(Plan& plan) {
-  int caught = 0;
+// Whether, without this wait, no chain of others orders some work of its two queues that clashes.
+bool IsNeeded(const Plan& plan, const Instruction& wait) {
+  // How many of the peer's records each queue, and each record, is known to follow.
+  std::vector<int> known(plan.topology.queues());
+  std::map<std::pair<int, int>, int> known_at;
+  std::vector<std::pair<int, const Instruction*>> peers_work;  // With the records before it.
+  for (const Instruction& now : plan.instructions) {
+    int& own = known[now.queue];
+    if (now.kind == Kind::kRecord) {
+      if (now.queue == wait.peer) own = now.count;
+      known_at[{now.queue, now.count}] = own;
+    } else if (now.kind == Kind::kWait) {
+      if (&now != &wait) own = std::max(own, known_at[{now.peer, now.count}]);
+    } else if (now.queue == wait.peer && own < wait.count) {
+      peers_work.emplace_back(own, &now);
+    } else if (now.queue == wait.queue && &now > &wait) {
+      for (const auto& [after, work] : peers_work) {
+        if (after >= own && (Clash(plan, *work, now) || Clash(plan, now, *work))) return true;
+      }
+    }
+  }
+  return false;
+}
+
+void DropEachWait(Plan& plan, Mutations& caught) {
   for (auto at = plan.instructions.begin(); at != plan.instructions.end(); ++at) {
     if (at->kind != Kind::kWait) continue;
     const Instruction wait = *at;
@@ -100,9 +102,9 @@ int DropEachWait(Plan& plan) {
       FAIL("without instruction " << at - plan.instructions.begin() << ": " << verdict << "\n"
                                   << Listing(plan));
     }
-    caught += verdict.ok() ? 0 : 1;
+    if (verdict.ok()) continue;
+    if (++caught.waits % 100 == 1 && IsNeeded(plan, *at)) ++caught.confirmed;
   }
-  return caught;
 }
 
 int OverlapLiveBuffers(Plan& plan) {
@@ -153,7 +155,7 @@ void CheckMutationsAreCaught(const Graph& graph, const SessionOptions& options, 
   Plan plan = Ok(Schedule(Ok(Prepare(graph.program(), {}, target.mesh)), target.mesh,
                           target.topology, target.threads))
                   .plan;
-  caught.waits += DropEachWait(plan);
+  DropEachWait(plan, caught);
   caught.overlaps += OverlapLiveBuffers(plan);
 }
 

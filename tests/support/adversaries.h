@@ -24,6 +24,7 @@ Hook Shaker(unsigned seed);
 
 struct Mutations {
   int waits = 0;
+  int confirmed = 0;  // Of a sample of those, the ones that are needed byte by byte too.
   int overlaps = 0;
 };
 
