@@ -7,7 +7,7 @@
 namespace plait::internal {
 namespace {
 
-// How long a process has to answer once a run is past its deadline, or cancelled.
+// How long a process has to answer once a run is past its deadline, cancelled or out of patience.
 constexpr std::chrono::seconds kGrace(1);
 constexpr std::chrono::microseconds kWatchInterval(250);
 constexpr int kPollsAtOnce = 32;
@@ -119,14 +119,20 @@ void Traffic::KeepWaiting() {
   }
   outcome_.FailIfOverdue(where);
   if (!waiting_) waiting_.emplace();
-  if (!overdue_ && (outcome_.Overdue() || round.heard_of_deadline())) overdue_.emplace();
+  const bool impatient = waiting_->waited() > group_.patience();
+  if (impatient && !outcome_.failed()) {
+    outcome_.Fail(where, absl::DeadlineExceededError("another process kept it waiting too long"));
+  }
+  if (!overdue_ && (impatient || outcome_.Overdue() || round.heard_of_deadline())) {
+    overdue_.emplace();
+  }
 
   const bool broken = round.broken() || (stuck != lanes_.end() && stuck->letters.broken());
   const bool late = overdue_ && std::min(overdue_->waited(), waiting_->waited()) > kGrace;
-  if (!broken && !late && waiting_->waited() <= group_.patience()) return waiting_->Pause();
+  if (!broken && !late) return waiting_->Pause();
+  // Those that were only waiting too have said so by now.
   std::vector<int> silent = round.Silent();
-  // Unless all have had a reason to announce, the silent ones may only be waiting too.
-  if (stuck != lanes_.end() && (silent.empty() || !late)) silent = {stuck->letters.awaited()};
+  if (stuck != lanes_.end() && (silent.empty() || broken)) silent = {stuck->letters.awaited()};
   GiveUp(Within(where, group_.Unanswered(silent, waiting_->waited())));
 }
 

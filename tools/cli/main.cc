@@ -3,8 +3,7 @@
 #include <cstdio>
 #include <exception>
 #include <future>
-
-#include <absl/status/status_macros.h>
+#include <thread>
 
 #include "plait/plait.h"
 #include "plait/tools/cli/commands.h"
@@ -33,26 +32,8 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
   return processes;
 }
 
-absl::StatusOr<Result> ExecuteTogether(Options options) {
-  if (options.command != "run" && options.command != "bench" && options.command != "check") {
-    return absl::InvalidArgumentError("--mpi goes with run, bench and check");
-  }
-  ABSL_ASSIGN_OR_RETURN(const Processes processes, JoinProcesses(options));
-  if (processes.rank() > 0) Hush();
-  options.processes = processes;
-  const absl::StatusOr<Result> result = Execute(options);
-  ABSL_RETURN_IF_ERROR(processes.Leave(result.status()));
-  return processes.rank() == 0 ? result : Result();
-}
-
-int Main(int argc, char** argv) {
-  // A file size limit is then an error from `write`, which leaves the old file whole.
-  std::signal(SIGXFSZ, SIG_IGN);
-  const std::variant<Options, int> parsed = ParseOptions(argc, argv, std::string(Version()));
-  if (const int* status = std::get_if<int>(&parsed)) return *status;
-
-  const auto& options = std::get<Options>(parsed);
-  const absl::StatusOr<Result> result = options.mpi ? ExecuteTogether(options) : Execute(options);
+// Prints the result or the error, and returns the exit status.
+int Conclude(const absl::StatusOr<Result>& result) {
   if (!result.ok()) {
     Complain(result.status().message());
     const bool bad_input =
@@ -64,6 +45,41 @@ int Main(int argc, char** argv) {
   }
   Complain("cannot write to standard output");
   return kExitFailure;
+}
+
+// mpirun ends all processes once one exits with a failure, so each must have had its say by then.
+int ExecuteTogether(Options options) {
+  if (options.command != "run" && options.command != "bench" && options.command != "check") {
+    return Conclude(absl::InvalidArgumentError("--mpi goes with run, bench and check"));
+  }
+  const absl::StatusOr<Processes> processes = JoinProcesses(options);
+  absl::StatusOr<Result> result = Result();
+  if (processes.ok()) {
+    if (processes->rank() > 0) Hush();
+    options.processes = *processes;
+    result = Execute(options);
+  } else {
+    result = processes.status();
+  }
+  if (result.ok()) {
+    if (const absl::Status left = processes->Leave(); !left.ok()) return Conclude(left);
+    return Conclude(processes->rank() == 0 ? result : Result());
+  }
+  const int status = Conclude(result);
+  if (processes.ok()) processes->Leave(result.status()).IgnoreError();
+  // Processes that have lost one of their number cannot wait for each other.
+  if (absl::IsUnavailable(result.status())) std::this_thread::sleep_for(std::chrono::seconds(2));
+  return status;
+}
+
+int Main(int argc, char** argv) {
+  // A file size limit is then an error from `write`, which leaves the old file whole.
+  std::signal(SIGXFSZ, SIG_IGN);
+  const std::variant<Options, int> parsed = ParseOptions(argc, argv, std::string(Version()));
+  if (const int* status = std::get_if<int>(&parsed)) return *status;
+
+  const auto& options = std::get<Options>(parsed);
+  return options.mpi ? ExecuteTogether(options) : Conclude(Execute(options));
 }
 
 }  // namespace
