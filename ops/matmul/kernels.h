@@ -22,7 +22,7 @@ struct PackKernel {
 
 // MatMulKernel, with a second input that is the first N rows of a packed one.
 struct PackedMatMulKernel {
-  static constexpr int64_t kThin = 128;  // A side that is no longer stays in the cache.
+  static constexpr int64_t kThin = 128;  // A side up to this long stays in the cache.
 
   static std::string_view name() { return "matmul"; }
   static Tiling TilingFor(const Signature& signature);
