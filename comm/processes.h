@@ -47,7 +47,7 @@ class Processes {
   absl::Status Agree(const absl::Status& status) const;
 
   // The last call, before MPI is finalized; after `Start` it does that too. The others hear of
-  // `status` whatever they are doing, unless they gave it.
+  // it, and of `status`, whatever they are doing.
   absl::Status Leave(const absl::Status& status = {}) const;
 
   // Internal.

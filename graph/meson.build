@@ -27,6 +27,7 @@ layer_sources = files(
   'registry.cc',
   'session/attach.cc',
   'session/binding.cc',
+  'session/binding_runs.cc',
   'session/checkpoint.cc',
   'session/context_pool.cc',
   'session/derived.cc',

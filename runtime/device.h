@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "plait/runtime/status_fwd.h"
+
 namespace plait {
 
 struct DeviceInfo {
@@ -45,7 +47,10 @@ struct GpuStream {
 // The CPU threads that the affinity mask and the cgroup's quota allow.
 int DefaultThreads();
 
-// "12 B", "3.5 MiB".
+// Whether memory was lacking, rather than a limit passed, so that the same call may yet succeed.
+bool IsOutOfMemory(const absl::Status& status);
+
+// Internal. "12 B", "3.5 MiB".
 std::string FormatBytes(int64_t bytes);
 
 }  // namespace plait

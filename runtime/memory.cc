@@ -17,7 +17,7 @@ absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
   const bool huge = bytes >= 2 * kHugePage;
   const int64_t alignment = huge ? kHugePage : kAlignment;
   void* block = std::aligned_alloc(alignment, RoundUp(std::max<int64_t>(bytes, 1), alignment));
-  if (block == nullptr) return PastLimit("cannot allocate ", FormatBytes(bytes));
+  if (block == nullptr) return PastLimit("out of memory: cannot allocate ", FormatBytes(bytes));
   if (huge) madvise(block, bytes, MADV_HUGEPAGE);
   return Memory(static_cast<std::byte*>(block), std::free);
 }
@@ -25,6 +25,12 @@ absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
 }  // namespace plait::internal
 
 namespace plait {
+
+// Only the code and the message of a status reach other processes, and callers in C.
+bool IsOutOfMemory(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) &&
+         status.message().find("out of memory") != std::string_view::npos;
+}
 
 std::string FormatBytes(int64_t bytes) {
   auto value = static_cast<double>(bytes);

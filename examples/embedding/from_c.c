@@ -23,7 +23,7 @@ int main(int argc, char** argv) {
   plait_session* session = NULL;
   plait_run* run = NULL;
   int failed = Failed(plait_session_open(argc == 2 ? argv[1] : "scores.json", NULL, &session)) ||
-               Failed(plait_run_bind(session, &input, 1, &output, 1, &run));
+               Failed(plait_run_bind(session, &input, 1, &output, 1, NULL, &run));
 
   /* Each execution reads the array as it is then. */
   for (int step = 0; step < 2 && !failed; ++step) {

@@ -8,6 +8,23 @@
 namespace plait::internal {
 namespace {
 
+// Under a key that several params share goes the one that is trained.
+absl::Status KeepWeights(const Engine& engine, const TensorFile& weights, TensorMap& params) {
+  const Program& program = engine.program();
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, SavedNames(program));
+  TensorMap trained;
+  for (const Program::Update& update : program.updates) {
+    const Declaration& param = program.params.declared[update.param];
+    if (trained.emplace(param.key, params.at(names[update.param])).second) continue;
+    engine.Log(LogLevel::kWarning,
+               absl::StrCat(param.name, " (param) is left out of the weights, since another ",
+                            "param that is trained has the key \"", param.key, "\""));
+  }
+  for (const auto& [key, tensor] : trained) params[key] = tensor;
+  std::erase_if(params, [&](const auto& param) { return !weights.Has(param.first); });
+  return absl::OkStatus();
+}
+
 absl::Status WriteParams(const Engine& engine, TensorMap params, const std::string& path,
                          const SaveOptions& options) {
   const std::string& own = engine.program().weights;
@@ -18,15 +35,23 @@ absl::Status WriteParams(const Engine& engine, TensorMap params, const std::stri
   const std::string& source =
       options.weights_only || engine.checkpoint().empty() ? own : engine.checkpoint();
   Metadata metadata = options.metadata;
+  if (!options.weights_only) metadata[kCheckpointKey] = kCheckpointVersion;
   if (!source.empty()) {
-    ABSL_ASSIGN_OR_RETURN(const TensorFile weights, TensorFile::Open(source));
-    if (options.weights_only) {
-      std::erase_if(params, [&](const auto& param) { return !weights.Has(param.first); });
-    }
+    ABSL_ASSIGN_OR_RETURN(const TensorFile weights, engine.OpenSource(source));
+    if (options.weights_only) ABSL_RETURN_IF_ERROR(KeepWeights(engine, weights, params));
     ABSL_ASSIGN_OR_RETURN(params, WithStoredTensors(std::move(params), weights));
-    metadata.insert(weights.metadata().begin(), weights.metadata().end());
+    // What Plait has noted there is true of that file only.
+    for (const auto& entry : weights.metadata()) {
+      if (!entry.first.starts_with("plait.")) metadata.insert(entry);
+    }
   }
   return SaveSafetensors(path, params, metadata);
+}
+
+absl::StatusOr<OutputBuffers> RoomFor(const Port& port, const Mesh& mesh) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor whole,
+                        Tensor::Allocate(port.dtype, port.distribution.shape()));
+  return OutputBuffers::For(whole, port, mesh);
 }
 
 }  // namespace
@@ -38,16 +63,17 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
   const ParamStore::Reading reading(engine.params());
   TensorMap wholes;
   for (int i = 0; const Declaration& param : program.params.declared) {
-    const Shape shape = *ShapeOf(param.shape, {});
-    const Port port{param.name, param.dtype,
-                    *Distribution::Resolve(param.placement, engine.mesh(), shape)};
-    ABSL_ASSIGN_OR_RETURN(const Tensor whole, Tensor::Allocate(param.dtype, shape));
-    ABSL_ASSIGN_OR_RETURN(const auto buffers, OutputBuffers::For(whole, port, engine.mesh()));
+    const Port port{
+        param.name, param.dtype,
+        *Distribution::Resolve(param.placement, engine.mesh(), *ShapeOf(param.shape, {}))};
+    const absl::StatusOr<OutputBuffers> buffers = RoomFor(port, engine.mesh());
+    // Other processes have gone on to fetch it.
+    if (!buffers.ok()) return engine.Agree(Topic::kFetching, buffers.status());
     std::vector<std::byte*> addresses;
     for (const Memory& piece : reading.params()[i]) addresses.push_back(piece.get());
     ABSL_RETURN_IF_ERROR(
-        buffers.Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
-    wholes[names[i++]] = whole;
+        buffers->Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
+    wholes[names[i++]] = buffers->whole();
   }
   return wholes;
 }
@@ -55,12 +81,12 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
   const auto turn = engine.TakeTurn();
   ABSL_ASSIGN_OR_RETURN(TensorMap params, FetchParams(engine));
-  ProcessGroup* group = engine.comp_nodes().group.get();
+  const ProcessGroup* group = engine.comp_nodes().group.get();
   absl::Status status;
   if (group == nullptr || group->rank() == 0) {
     status = Guarded([&] { return WriteParams(engine, std::move(params), path, options); });
   }
-  return group == nullptr ? status : group->Agree(Topic::kAgreeing, status);
+  return engine.Agree(Topic::kAgreeing, status);
 }
 
 }  // namespace plait::internal

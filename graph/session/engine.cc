@@ -92,6 +92,9 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program unfolded, Target t
   ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
                         LoadParams(program, engine->mesh(), engine->comp_nodes_, options));
   engine->params_.Load(std::move(loaded));
+  for (const std::string& path : {program.weights, options.checkpoint}) {
+    if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));
+  }
   engine->Log(LogLevel::kInfo, absl::StrCat("loaded ", FormatBytes(Total(params)), " of params"));
   if (first) ABSL_RETURN_IF_ERROR(engine->Load(fixed, *std::move(first)).status());
   return engine;
@@ -116,6 +119,16 @@ bool Engine::inherited() const { return Forks() != forks_; }
 std::unique_lock<std::recursive_mutex> Engine::TakeTurn() const {
   return comp_nodes_.group == nullptr ? std::unique_lock<std::recursive_mutex>()
                                       : comp_nodes_.group->TakeTurn();
+}
+
+absl::Status Engine::Agree(Topic topic, const absl::Status& status) const {
+  const auto turn = TakeTurn();
+  return comp_nodes_.group == nullptr ? status : comp_nodes_.group->Agree(topic, status);
+}
+
+absl::StatusOr<TensorFile> Engine::OpenSource(const std::string& path) const {
+  const auto held = sources_.find(path);
+  return held == sources_.end() ? TensorFile::Open(path) : held->second;
 }
 
 absl::Status Engine::CheckProcess() const {

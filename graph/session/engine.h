@@ -1,6 +1,7 @@
 // What all runs of a session share.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "plait/graph/session/session.h"
 #include "plait/graph/session/target.h"
 #include "plait/graph/session/transfer.h"
+#include "plait/runtime/processes/round.h"
 #include "plait/runtime/thread_pool.h"
 
 namespace plait::internal {
@@ -37,10 +39,15 @@ class Engine {
   ContextPool& contexts() { return contexts_; }
 
   const std::string& checkpoint() const { return checkpoint_; }
+  // The weights or the checkpoint. A session that trains gets the file that it was compiled with,
+  // whatever has the path since.
+  absl::StatusOr<TensorFile> OpenSource(const std::string& path) const;
   int number() const { return number_; }
 
   // With other processes, it holds off this one's other threads.
   std::unique_lock<std::recursive_mutex> TakeTurn() const;
+  // With other processes, the first failure that any of them has. Otherwise `status`.
+  absl::Status Agree(Topic topic, const absl::Status& status) const;
 
   // `dims` and those that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
@@ -72,6 +79,7 @@ class Engine {
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
   int number_ = 0;  // Among the sessions of its processes.
+  std::map<std::string, absl::StatusOr<TensorFile>> sources_;
   ParamStore params_;
   DerivedWeights derived_;
   ThreadPool threads_;

@@ -20,6 +20,20 @@ auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
   return internal::Guarded(body);
 }
 
+absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool updates) {
+  ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine.WithFixedDims(dims));
+  // Planning comes first, since it refuses sizes that would not fit.
+  ABSL_RETURN_IF_ERROR(engine.CompileFor({.sizes = sizes, .updates = updates}).status());
+  TensorRefs zeros;
+  for (const Declaration& input : engine.program().inputs.declared) {
+    ABSL_ASSIGN_OR_RETURN(const Shape shape, internal::ShapeOf(input.shape, sizes));
+    ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Allocate(input.dtype, shape));
+    std::memset(tensor.data(), 0, tensor.layout().bytes());
+    zeros[input.name] = tensor;
+  }
+  return zeros;
+}
+
 }  // namespace
 
 void BoundRun::Release::operator()(internal::Binding* binding) const {
@@ -110,17 +124,10 @@ absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims) const {
 
 absl::Status Session::WarmUp(const DimSizes& dims) const {
   return InThisProcess(*engine_, [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
-    // Planning comes first, since it refuses sizes that would not fit.
-    ABSL_RETURN_IF_ERROR(engine_->CompileFor({.sizes = sizes, .updates = updates()}).status());
-    TensorRefs zeros;
-    for (const Declaration& input : inputs()) {
-      ABSL_ASSIGN_OR_RETURN(const Shape shape, internal::ShapeOf(input.shape, sizes));
-      ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Allocate(input.dtype, shape));
-      std::memset(tensor.data(), 0, tensor.layout().bytes());
-      zeros[input.name] = tensor;
-    }
-    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(zeros, nullptr, dims, /*rehearsal=*/true));
+    const auto zeros = internal::Guarded([&] { return ZerosFor(*engine_, dims, updates()); });
+    // Other processes have gone on to bind theirs.
+    if (!zeros.ok()) return engine_->Agree(internal::Topic::kBinding, zeros.status());
+    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*rehearsal=*/true));
     return run.Run();
   });
 }

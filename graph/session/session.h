@@ -29,7 +29,8 @@ class BoundRun {
   absl::Status Run(const RunOptions& options = {});
 
   // The same on one of the session's threads. `on_done` is called there, before `Wait` returns; it
-  // must not throw, or use or destroy this run. The timeout counts from now.
+  // must not throw, or use or destroy this run. The timeout counts from now. It is
+  // not for a run that spans processes.
   absl::Status Start(RunOptions options = {},
                      std::function<void(const absl::Status&)> on_done = {});
 

@@ -39,6 +39,14 @@ absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& 
   return tensor.View(Layout::Dense(tensor.dtype(), shape));
 }
 
+// A file that another program wrote has no version, and is taken as it is.
+absl::Status CheckVersion(const Metadata& metadata) {
+  const auto version = metadata.find(kCheckpointKey);
+  if (version == metadata.end() || version->second == kCheckpointVersion) return absl::OkStatus();
+  return BadInput("the checkpoint is of format version ", version->second,
+                  ", and this Plait reads version ", kCheckpointVersion, "; use a later Plait");
+}
+
 class ParamLoader {
  public:
   ParamLoader(const std::string& weights, const Mesh& mesh, const CompNodes& comp_nodes,
@@ -95,6 +103,7 @@ class ParamLoader {
     }
     if (!weights_) {
       ABSL_ASSIGN_OR_RETURN(weights_, TensorFile::Open(path_));
+      if (resuming) ABSL_RETURN_IF_ERROR(Within(path_, CheckVersion(weights_->metadata())));
     }
     if (!weights_->Has(key) && options_.missing_param && !resuming) {
       return options_.missing_param(param);

@@ -9,6 +9,10 @@
 
 namespace plait::internal {
 
+// A checkpoint's metadata has the version of its format.
+inline constexpr const char* kCheckpointKey = "plait.checkpoint";
+inline constexpr const char* kCheckpointVersion = "1";
+
 // The pieces of each param: from the checkpoint if there is one, else from its value, else the
 // weights file, else `options.missing_param`.
 absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Mesh& mesh,

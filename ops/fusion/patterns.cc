@@ -17,7 +17,9 @@ namespace {
 
 std::optional<double> NumberOf(const Match& x) {
   if (!x.is("constant") || x.rank() > 0) return std::nullopt;
-  return x.attribute<Tensor>("value").Values<float>()->front();
+  const absl::StatusOr<Tensor> value = LiteralAs(DType::kF32, x.attribute<Tensor>("value"));
+  if (!value.ok()) return std::nullopt;
+  return value->Values<float>()->front();
 }
 
 // Exporters round their constants in several ways.

@@ -166,7 +166,9 @@ class Optimiser final : public Cloneable<Optimiser> {
     }
     const Var norm = NormOf(gradients, states);
 
-    const Var steps = State(program, {states[0].name, DType::kI64}).Add("steps");
+    // A checkpoint finds the count by its name, in whatever order the params are listed.
+    const std::string& first = std::ranges::min_element(states, {}, &Declaration::name)->name;
+    const Var steps = State(program, {first, DType::kI64}).Add("steps");
     const Var step = steps + ScalarBeside(steps, 1, DType::kI64);
     State::Update(steps, step);
     const Var clipped_by = descent_.clip_norm > 0 ? norm : ScalarBeside(norm, 0, DType::kF32);

@@ -112,9 +112,12 @@ void RegisterSources(Registry& registry) {
 
 }  // namespace internal
 
-Var constant(Graph& graph, const Tensor& value, DType dtype, std::source_location where) {
-  return internal::AddNode(std::make_shared<internal::Constant>(value, dtype), {}, where,
-                           &graph.program())[0];
+Var constant(Graph& graph, const Tensor& value, std::optional<DType> dtype,
+             std::source_location where) {
+  DType own = value.dtype();
+  if (!IsGraphType(own)) own = IsFloat(own) ? DType::kF32 : DType::kI64;
+  return internal::AddNode(std::make_shared<internal::Constant>(value, dtype.value_or(own)), {},
+                           where, &graph.program())[0];
 }
 
 Var constant(Graph& graph, double value, DType dtype, std::source_location where) {

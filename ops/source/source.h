@@ -1,6 +1,7 @@
 // Operators with no inputs. Their results are replicated.
 #pragma once
 
+#include <optional>
 #include <source_location>
 
 #include "plait/graph/graph.h"
@@ -8,7 +9,8 @@
 namespace plait {
 
 // Unlike a param, a constant is part of the graph and never of the weights.
-Var constant(Graph& graph, const Tensor& value, DType dtype = DType::kF32,
+// By default it has the tensor's type, or else f32 for f64 and i64 for the other integers.
+Var constant(Graph& graph, const Tensor& value, std::optional<DType> dtype = {},
              std::source_location where = std::source_location::current());
 Var constant(Graph& graph, double value, DType dtype = DType::kF32,
              std::source_location where = std::source_location::current());

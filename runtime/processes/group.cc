@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
@@ -71,8 +72,10 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Topic topic,
   ABSL_RETURN_IF_ERROR(lost_);
   round_.Open(topic);
   round_.Announce(text.status(), text.ok() ? *text : "");
+  std::optional<Vigil> overdue;
   for (const Vigil vigil; !round_.Poll(); vigil.Pause()) {
-    if (round_.broken() || vigil.waited() > patience_) {
+    if (!overdue && bound_.Overdue()) overdue.emplace();
+    if (round_.broken() || vigil.waited() > patience_ || (overdue && overdue->waited() > kGrace)) {
       return Lose(Unanswered(round_.Silent(), vigil.waited()));
     }
   }
@@ -101,7 +104,6 @@ absl::Status ProcessGroup::Agree(Topic topic, const absl::Status& status, const 
   first.resize(facts.size());
   second.resize(facts.size());
   const auto [a, b] = std::ranges::mismatch(first, second);
-  all_know_of_failure_ = true;
   if (a == first.end()) return BadInput("the processes have different versions of Plait");
   return BadInput("the processes differ in ", facts[a - first.begin()].first, ": rank 0 has ", *a,
                   ", but rank ", other - texts.begin(), " has ", *b);
@@ -126,9 +128,8 @@ absl::Status ProcessGroup::Spread(std::span<const Parcel> parcels) {
 }
 
 absl::Status ProcessGroup::Leave(const absl::Status& status) {
-  const absl::Status agreed =
-      all_know_of_failure_ && !status.ok() ? status : Agree(Topic::kLeaving, status);
-  if (lost_.ok()) {
+  const absl::Status agreed = Agree(Topic::kLeaving, status);
+  if (!abandoned_messages() && !std::exchange(closed_, true)) {
     wire_->Close();
     lost_ = absl::FailedPreconditionError("this process has left the others");
   }
@@ -137,7 +138,7 @@ absl::Status ProcessGroup::Leave(const absl::Status& status) {
 
 absl::Status ProcessGroup::Conclude() {
   absl::Status verdict = round_.Verdict();
-  all_know_of_failure_ = !verdict.ok();
+  if (round_.heard_of_leaving()) lost_ = absl::FailedPreconditionError("another process has left");
   if (round_.split_by_run()) Lose(verdict).IgnoreError();
   return verdict;
 }

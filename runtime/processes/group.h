@@ -10,6 +10,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "plait/runtime/outcome.h"
 #include "plait/runtime/processes/round.h"
 
 namespace plait::internal {
@@ -24,6 +25,9 @@ class ProcessGroup {
   using Seconds = std::chrono::duration<double>;
   // Each has a name, for when the processes differ in it.
   using Facts = std::vector<std::pair<std::string, std::string>>;
+
+  // How long a process has to answer once a run is past its deadline, cancelled or out of patience.
+  static constexpr std::chrono::seconds kGrace{1};
 
   struct Parcel {
     int owner;
@@ -44,12 +48,17 @@ class ProcessGroup {
   // Holds off the process's other threads. All that follows needs it.
   std::unique_lock<std::recursive_mutex> TakeTurn() { return std::unique_lock(turn_); }
 
+  // Has the rounds that follow heed a run's timeout and stop token, as its own messages do.
+  void BoundBy(const RunOptions& options, Outcome::Clock::time_point start) {
+    bound_.Reset(options, start);
+  }
+
   // Everyone's text, by rank.
   absl::StatusOr<std::vector<std::string>> Gather(Topic topic, absl::StatusOr<std::string> text);
   absl::Status Agree(Topic topic, const absl::Status& status, const Facts& facts = {});
   // Fills in everyone's copy of each parcel from its owner's. All must just have agreed.
   absl::Status Spread(std::span<const Parcel> parcels);
-  // Tells the others of a failure that they have not heard of, and closes the wire.
+  // Tells the others, unless one of them has left already, and closes the wire.
   absl::Status Leave(const absl::Status& status);
 
   // The processes' last agreement on what to run.
@@ -80,7 +89,8 @@ class ProcessGroup {
 
   std::recursive_mutex turn_;
   Round round_;
-  bool all_know_of_failure_ = false;
+  Outcome bound_;
+  bool closed_ = false;
   absl::Status lost_;
 };
 

@@ -31,7 +31,7 @@ Round::Round(Wire& wire) : wire_(wire), notes_(wire.size(), {Letters(wire)}) {}
 
 void Round::Open(Topic topic) {
   topic_ = topic;
-  heard_of_failure_ = heard_of_deadline_ = split_by_run_ = false;
+  heard_of_failure_ = heard_of_deadline_ = heard_of_leaving_ = split_by_run_ = false;
   for (int rank = 0; Note& note : notes_) {
     note.letters.Clear();
     note.here = false;
@@ -68,6 +68,7 @@ void Round::Hear(int rank) {
   heard_of_failure_ |= code != absl::StatusCode::kOk;
   heard_of_deadline_ |=
       code == absl::StatusCode::kDeadlineExceeded || code == absl::StatusCode::kCancelled;
+  heard_of_leaving_ |= note.header.topic == static_cast<int32_t>(Topic::kLeaving);
   split_by_run_ |=
       (note.header.topic == static_cast<int32_t>(Topic::kRunning)) != (topic_ == Topic::kRunning);
 }

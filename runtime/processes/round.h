@@ -46,6 +46,7 @@ class Round {
   absl::Status Verdict() const;
   bool heard_of_failure() const { return heard_of_failure_; }
   bool heard_of_deadline() const { return heard_of_deadline_; }
+  bool heard_of_leaving() const { return heard_of_leaving_; }
   // Whether some are in a run and some not, so that messages will never be met.
   bool split_by_run() const { return split_by_run_; }
 
@@ -72,6 +73,7 @@ class Round {
   std::vector<Note> notes_;  // By rank. The letters of its own are those that it sends.
   bool heard_of_failure_ = false;
   bool heard_of_deadline_ = false;
+  bool heard_of_leaving_ = false;
   bool split_by_run_ = false;
 };
 

@@ -7,8 +7,6 @@
 namespace plait::internal {
 namespace {
 
-// How long a process has to answer once a run is past its deadline, cancelled or out of patience.
-constexpr std::chrono::seconds kGrace(1);
 constexpr std::chrono::microseconds kWatchInterval(250);
 constexpr int kPollsAtOnce = 32;
 
@@ -128,7 +126,8 @@ void Traffic::KeepWaiting() {
   }
 
   const bool broken = round.broken() || (stuck != lanes_.end() && stuck->letters.broken());
-  const bool late = overdue_ && std::min(overdue_->waited(), waiting_->waited()) > kGrace;
+  const bool late =
+      overdue_ && std::min(overdue_->waited(), waiting_->waited()) > ProcessGroup::kGrace;
   if (!broken && !late) return waiting_->Pause();
   // Those that were only waiting too have said so by now.
   std::vector<int> silent = round.Silent();

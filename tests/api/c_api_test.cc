@@ -47,9 +47,10 @@ struct CSession {
     plait_run_free(run);
   }
 
-  absl::Status Bind(const plait_binding& input, const plait_binding& output) {
+  absl::Status Bind(const plait_binding& input, const plait_binding& output,
+                    const plait_bind_options* options = nullptr) {
     plait_run_free(run);
-    return FromC(plait_run_bind(session, &input, 1, &output, 1, &run));
+    return FromC(plait_run_bind(session, &input, 1, &output, 1, options, &run));
   }
 
   std::string log;
@@ -90,6 +91,14 @@ TEST_CASE_METHOD(CSession, "a warm C run follows offsets and strides, and alloca
   Ok(FromC(status));
   CHECK(after == before);
   CHECK(y == std::array<float, 4>{-1, -3, 2, -4});
+}
+
+TEST_CASE_METHOD(CSession, "a C run is bound with the dims of its options") {
+  plait_dim rows = {"n", 2};
+  const plait_bind_options options = {sizeof(options), &rows, 1};
+  Ok(Bind({"x", &in}, {"y", &out}, &options));
+  rows.size = 3;
+  CheckError(Bind({"x", &in}, {"y", &out}, &options), {"n", "3", "2"});
 }
 
 TEST_CASE_METHOD(CSession, "a C run takes pieces, and an output of Plait's outlives it") {

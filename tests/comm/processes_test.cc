@@ -155,6 +155,45 @@ TEST_CASE("a process that stalls is named, with the node, and the others refuse 
   CHECK_FALSE(statuses[2].ok());
 }
 
+TEST_CASE("a timeout bounds the wait for a process that does not begin a step", "[threads]") {
+  Graph graph({{"dp", 2}});
+  const Var w = graph.Param("w", DType::kF32, {}, {.value = Array{{}, {1}}.ToTensor()});
+  graph.Update(w, w + w);
+  graph.Output("w", w);
+  const auto body = [&](const Processes& processes) {
+    BoundRun run = Ok(Among(processes, graph).Bind({}));
+    return processes.rank() == 0 ? run.Run({10ms}) : absl::OkStatus();
+  };
+  CheckError(InProcesses(2, body, {24h})[0], {"rank 1 did not answer"},
+             absl::StatusCode::kUnavailable);
+}
+
+TEST_CASE("one that leaves after a failure of all is not waited for", "[threads]") {
+  std::vector<absl::Status> later(2);
+  const auto body = [&](const Processes& processes) {
+    const Session session = Among(processes, PairLoss(2));
+    const absl::Status failure = session.Run({}).status();
+    if (processes.rank() == 0) return processes.Leave(failure);
+    later = {session.Run(ThreePairs()).status(), session.Run(ThreePairs()).status()};
+    return processes.Leave(later[0]);
+  };
+  CheckAll(InProcesses(2, body), {"it is not fed"});
+  CheckError(later[1], {"another process has left"}, absl::StatusCode::kFailedPrecondition);
+}
+
+TEST_CASE("a warm-up that fails in one process fails in all, and none may start a run",
+          "[threads]") {
+  std::vector<absl::Status> started(2);
+  const auto body = [&](const Processes& processes) {
+    const Session session = Among(processes, PairLoss(2));
+    absl::Status status = session.WarmUp({{processes.rank() == 0 ? "pairs" : "pears", 2}});
+    started[processes.rank()] = Ok(session.Bind(ThreePairs())).Start();
+    return status;
+  };
+  CheckAll(InProcesses(2, body), {"rank 1: ", "pears"});
+  CheckAll(started, {"spans processes cannot be started"});
+}
+
 TEST_CASE("a process that never comes is named", "[threads]") {
   const auto body = [](const Processes& processes) {
     if (processes.rank() == 1) return absl::OkStatus();

@@ -235,20 +235,22 @@ TEST_CASE("a saved file has the stored shapes, the unused tensors and both param
   const ScratchFolder folder;
   const Array stored = Random({2, 6}, 1);
   Ok(SaveSafetensors(folder / "old.safetensors", {{"w", stored.ToTensor()}, {"unused", Number(3)}},
-                     {{"format", "pt"}}));
+                     {{"format", "pt"}, {"plait.step", "7"}}));
   Graph graph;
   graph.SetWeights(folder / "old.safetensors");
-  const Var student = graph.Param("student", DType::kF32, {2, 3, 2}, {.key = "w"});
   graph.Output("y", graph.Param("teacher", DType::kF32, {2, 6}, {.key = "w"}));
+  const Var student = graph.Param("student", DType::kF32, {2, 3, 2}, {.key = "w"});
   graph.Update(student, -student);
   const Session session = SessionOf(graph);
   Ok(session.Run({}));
+  Ok(SaveSafetensors(folder / "old.safetensors", {{"another's", Number(0)}}));
   Ok(session.Save(folder / "all.safetensors"));
   Ok(session.Save(folder / "new.safetensors", {.weights_only = true}));
 
   const TensorFile all = Ok(TensorFile::Open(folder / "all.safetensors"));
-  CHECK(all.names() == std::vector<std::string>{"teacher", "unused", "w"});
-  CheckClose(Ok(all.Read("teacher")), stored);
+  CHECK(all.names() == std::vector<std::string>{"student", "unused", "w"});
+  CHECK(all.metadata() == Metadata{{"format", "pt"}, {"plait.checkpoint", "1"}});
+  CheckClose(Ok(all.Read("w")), stored);
   const TensorFile weights = Ok(TensorFile::Open(folder / "new.safetensors"));
   CHECK(weights.names() == std::vector<std::string>{"unused", "w"});
   CHECK(weights.metadata() == Metadata{{"format", "pt"}});

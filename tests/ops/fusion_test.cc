@@ -62,6 +62,18 @@ TEST_CASE("spelled-out operators are fused, and kernels chained") {
   CHECK(plain.instructions.find('+') == std::string::npos);
 }
 
+TEST_CASE("a factor may be an integer that f32 cannot hold exactly") {
+  Graph graph;
+  const Var x = graph.Input("x", DType::kF32, {2});
+  const Tensor large = Ok(Tensor::Of<int64_t>({}, {2147483647}));
+  graph.Output("large", constant(graph, large));
+  graph.Output("y", softmax(x * constant(graph, large, DType::kF32)));
+  const Tensor fed = Array{{2}, {0, 0x1p-31}}.ToTensor();
+  const TensorMap got = Ok(Ok(Compile(graph)).Run({{"x", fed}}));
+  CheckClose(got.at("y"), {{2}, {0.268941, 0.731059}});
+  CHECK(SameBits(got.at("large"), large));
+}
+
 TEST_CASE("a fused block gives what its twins do, at odd sizes and on every instruction set") {
   for (const int64_t length : {1, 17, 131}) {
     INFO("length " << length);

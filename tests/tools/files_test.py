@@ -78,9 +78,9 @@ class Reading(InAFolder):
 
 
 class Limits(InAFolder):
-    def refusal(self, memory=1 << 30):
-        capped = limit(resource.RLIMIT_AS, memory)
-        return self.plait("run", "graph.json", "--random", "0", status=2, preexec_fn=capped).stderr
+    def refusal(self, memory=1 << 30, status=2):
+        options = {"status": status, "preexec_fn": limit(resource.RLIMIT_AS, memory)}
+        return self.plait("run", "graph.json", "--random", "0", **options).stderr
 
     def test_size(self):
         with open(self.folder / "graph.json", "r+b") as file:
@@ -127,7 +127,11 @@ class Limits(InAFolder):
 
     def test_a_file_within_the_limits_that_memory_cannot_hold(self):
         (self.folder / "graph.json").write_text("[" + "{}," * 10_000_000 + "0]")
-        self.assertIn("out of memory", self.refusal(memory=1 << 29))
+        self.assertIn("out of memory", self.refusal(memory=1 << 29, status=1))
+
+    def test_a_run_within_the_limits_that_memory_cannot_hold(self):
+        self.graph(inputs=[{"name": "x", "dtype": "f32", "shape": [1 << 27]}], outputs=["x"])
+        self.assertIn("out of memory: cannot allocate 512", self.refusal(memory=1 << 29, status=1))
 
 
 class Saving(InAFolder):

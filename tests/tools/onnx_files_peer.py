@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx_support import ModelTest, Refused, error_of, plait, reference, run
+from safetensors.numpy import save_file
 
 node = helper.make_node
 X = np.array([1, 3], "f4")
@@ -104,6 +105,19 @@ class ExternalData(ModelTest):
         (self.folder / "snapshot/model.data").symlink_to("../blobs/2e")
         for cwd, path in [("snapshot", "model.onnx"), ("blobs", "../snapshot/model.onnx")]:
             self.assertEqual(run(path, {"x": X}, cwd=self.folder / cwd)["y"].tolist(), [11, 23])
+
+    def test_an_import_replaces_its_own_weights_but_not_a_models(self):
+        self.model_with("model.data", "model.onnx")
+        self.write_data("model.data")
+        weights = self.folder / "model.safetensors"
+        command = ["import", self.folder / "model.onnx", "-o", self.folder / "model.json"]
+        for _ in range(2):
+            plait(*command)
+        save_file({"w": X}, weights)
+        before = weights.read_bytes()
+        with self.assertRaisesRegex(Refused, "model.safetensors exists, and is not from an import"):
+            plait(*command)
+        self.assertEqual(weights.read_bytes(), before)
 
     def test_data_outside_the_models_folder_is_refused(self):
         outside = self.write_data("outside")

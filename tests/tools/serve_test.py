@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import resource
 import select
 import signal
 import socket
@@ -334,6 +335,23 @@ class Limits(Served):
         self.assertIn("timeout", self.json(INFER, *ENDLESS, status=504)["error"])
         self.serve(LOSS, "--max-memory", "8MiB")
         self.assertIn("memory limit", self.json(INFER, *ENDLESS, status=400)["error"])
+
+    def test_requests_change_no_param_and_need_no_cache(self):
+        doubled = [*PRODUCT["nodes"], {"op": "add", "in": ["w", "w"], "out": ["twice"]}]
+        self.serve({**PRODUCT, "nodes": doubled, "updates": {"w": "twice"}}, "--cache", "0")
+        for _ in range(2):
+            self.assertEqual(self.json(INFER, *GOOD)["outputs"][0]["data"], Y)
+        self.assertEqual(self.metrics()["plait_cached_bytes"], 0)
+
+    def test_memory_that_runs_out_gets_503_and_the_next_request_its_answer(self):
+        rows = {"op": "arange", "stop": "=batch*65536", "out": ["rows"]}
+        self.serve({**LOSS, "nodes": [rows], "outputs": ["rows"]})
+        self.assertEqual(self.ask(INFER, *zeros(1))[0].status, 200)
+        pages = int(Path(f"/proc/{self.server.pid}/statm").read_text().split()[0])
+        most = pages * resource.getpagesize() + (400 << 20)
+        resource.prlimit(self.server.pid, resource.RLIMIT_AS, (most, most))
+        self.assertIn("out of memory", self.json(INFER, *zeros(1024), status=503)["error"])
+        self.assertEqual(self.ask(INFER, *zeros(1))[0].status, 200)
 
     def test_a_client_that_trickles_or_idles_is_dropped(self):
         self.serve(PRODUCT, "--client-timeout", "0.2")

@@ -1,9 +1,11 @@
 """Steps, batches, logs and checkpoints on the command line."""
 
 import json
+import os
 import random
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 from cli_test import NO_GPUS, PLAIT, InAFolder
@@ -125,7 +127,15 @@ class Steps(WithAClassifier):
         before = self.read("ck.st")
         save_file({"x": X, "labels": LABELS[:9]}, self.folder / "short.st")
         save_file({"x": X, "labels": LABELS + 900 * (np.arange(10) == 9)}, self.folder / "bad.st")
+        (self.folder / "other.csv").write_text("step,accuracy\n1,0.5\n")
+        os.mkfifo(self.folder / "pipe")
+        resumed = [*TRAIN, "--resume", "ck.st", "--steps", "4"]
         for arguments, words in [
+            ([*resumed, "--log", "other.csv"], "other columns than this run's, step,loss"),
+            ([*resumed, "--export", "./ck.st"], "--resume and --export both name"),
+            ([*TRAIN, "--log", "data.safetensors"], "-i and --log both name"),
+            ([*TRAIN, "-o", "weights.safetensors"], "the weights and -o both name"),
+            ([*TRAIN, "--export", "pipe"], "not a regular file"),
             ([*TRAIN, "--resume", "ck.st", "--steps", "2"], "3 of 2 done"),
             ([*TRAIN, "--resume", "none.st"], "none.st: cannot open"),
             ([*TRAIN, "--resume", "weights.safetensors"], 'tensor "optimiser.w.steps"'),
@@ -135,6 +145,40 @@ class Steps(WithAClassifier):
         ]:
             self.assertIn(words, self.plait(*arguments, "--save", "ck.st", status=2).stderr)
         self.assertEqual(self.read("ck.st"), before)
+        self.assertEqual(self.read("other.csv"), b"step,accuracy\n1,0.5\n")
+
+    def test_a_command_that_has_ended_can_be_repeated_and_may_log_to_a_pipe(self):
+        self.optimise("sgd", lr=0.01)
+        command = [*TRAIN, "--save", "ck.st", "--resume", "ck.st", "-o", "out.safetensors"]
+        self.plait(*command, "--steps", "1")
+        self.assertIn("step,loss\n2,", self.plait(*command, "--log", "/dev/stdout").stdout)
+        before = self.read("out.safetensors")
+        self.assertIn("out.safetensors is not written", self.plait(*command).stderr)
+        self.assertEqual(self.read("out.safetensors"), before)
+
+    def test_an_input_of_fixed_rows_does_not_keep_the_others_from_being_walked(self):
+        labels = {"name": "labels", "dtype": "i64", "shape": [5]}
+        self.graph(**{**CLASSIFIER, "inputs": [labels, CLASSIFIER["inputs"][0]]})
+        self.plait(*TRAIN[:-1], "5", "-o", "out.safetensors")
+        want = [loss_and_gradient(W, slice(i, i + 5))[0] for i in [0, 5]]
+        np.testing.assert_allclose(load_file(self.folder / "out.safetensors")["loss"], want, 1e-5)
+
+    def test_files_of_format_version_1_go_on_as_an_unbroken_run_does(self):
+        stored = Path(__file__).parents[1] / "stored"
+        command = ["run", stored / "graph-1.json", "--steps", "8", "--log"]
+        self.plait(*command, "whole.csv")
+        self.plait(*command, "rest.csv", "--resume", stored / "checkpoint-1.safetensors")
+        whole, rest = (
+            np.loadtxt(self.folder / name, delimiter=",", skiprows=1)
+            for name in ["whole.csv", "rest.csv"]
+        )
+        self.assertEqual(whole[0, 1], 3.5**2 + 1.5**2 + 6.25**2 + 0.25**2)
+        np.testing.assert_allclose(rest, whole[3:], 1e-6)
+
+    def test_a_checkpoint_of_a_later_format_is_refused(self):
+        save_file({"w": W}, self.folder / "later.st", {"plait.checkpoint": "2"})
+        done = self.plait(*TRAIN, "--resume", "later.st", status=2)
+        self.assertIn("later.st: the checkpoint is of format version 2", done.stderr)
 
     def test_weights_that_could_not_be_saved_again_are_refused_before_any_step(self):
         weights = self.folder / "weights.safetensors"

@@ -263,12 +263,14 @@ plait_status* plait_session_warm_up(const plait_session* session, const plait_di
 
 plait_status* plait_run_bind(const plait_session* session, const plait_binding* inputs,
                              size_t input_count, const plait_binding* outputs, size_t output_count,
-                             plait_run** run) {
+                             const plait_bind_options* options, plait_run** run) {
   return Boundary(__func__, {session, static_cast<void*>(run)}, [&]() -> absl::Status {
     *run = nullptr;
     ABSL_ASSIGN_OR_RETURN(const plait::TensorRefs read, RefsOf(inputs, input_count, *session));
     ABSL_ASSIGN_OR_RETURN(const plait::TensorRefs written, RefsOf(outputs, output_count, *session));
-    ABSL_ASSIGN_OR_RETURN(plait::BoundRun bound, session->session.Bind(read, written));
+    ABSL_ASSIGN_OR_RETURN(const plait_bind_options given, ReadOptions(options));
+    ABSL_ASSIGN_OR_RETURN(const plait::DimSizes sizes, SizesOf(given.dims, given.dim_count));
+    ABSL_ASSIGN_OR_RETURN(plait::BoundRun bound, session->session.Bind(read, written, sizes));
     *run = new plait_run{.run = std::move(bound)};
     return absl::OkStatus();
   });

@@ -21,7 +21,7 @@ typedef struct plait_run plait_run;
 
 const char* plait_version(void);
 
-/* They are numbered as in gRPC. */
+/* They are numbered as in gRPC. Later versions may use more of its codes. */
 typedef enum {
   PLAIT_OK = 0,
   PLAIT_CANCELLED = 1,
@@ -48,7 +48,7 @@ enum { PLAIT_TRANSPORT_AUTO, PLAIT_TRANSPORT_COPY, PLAIT_TRANSPORT_NCCL };
 enum { PLAIT_CAPTURE_WHEN_WARM, PLAIT_CAPTURE_AT_ONCE, PLAIT_CAPTURE_NEVER };
 enum { PLAIT_LOG_INFO, PLAIT_LOG_WARNING };
 
-/* The fields are those of plait::SessionOptions. */
+/* A field means what its namesake in plait::SessionOptions or plait::CudaOptions does. */
 typedef struct {
   size_t struct_size;
   const char* devices;   /* "cuda:0,cuda:1". The default is the CPU. */
@@ -99,17 +99,25 @@ plait_status* plait_session_warm_up(const plait_session* session, const plait_di
 /* Memory for an input or an output. The DLTensor is copied, but its data must outlive the run. */
 typedef struct {
   const char* name;
-  /* One whole tensor, or else a piece for each mesh position. NULL has Plait allocate an output. */
+  /* One whole tensor, or else a piece for each mesh position. NULL has Plait allocate an output.
+   * A position that has no piece, as of a pinned var, takes a DLTensor of zeros. */
   const DLTensor* tensors;
   /* For pieces: how many, and the shape of the whole. Otherwise 0 and NULL. */
   size_t piece_count;
   const int64_t* whole_shape;
 } plait_binding;
 
-/* Each execution reads the inputs anew, and computes only the outputs that are listed. */
+typedef struct {
+  size_t struct_size;
+  const plait_dim* dims; /* Sizes for the named dims that no input has. */
+  size_t dim_count;
+} plait_bind_options;
+
+/* Each execution reads the inputs anew, and computes only the outputs that are listed. `options`
+ * may be NULL. */
 plait_status* plait_run_bind(const plait_session* session, const plait_binding* inputs,
                              size_t input_count, const plait_binding* outputs, size_t output_count,
-                             plait_run** run);
+                             const plait_bind_options* options, plait_run** run);
 /* It waits for work that is under way. */
 void plait_run_free(plait_run* run);
 

@@ -1,5 +1,7 @@
 #include "plait/plait.h"
 
+#include <filesystem>
+
 #include "plait/config.h"
 #include "plait/custom.h"
 #include "plait/graph/attribute.h"
@@ -74,7 +76,16 @@ absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
       moved.push_back(&param);
     }
     if (moved.empty()) return absl::OkStatus();
-    ABSL_RETURN_IF_ERROR(SaveSafetensors(path, values));
+    // A published model often has its own model.safetensors beside its model.onnx.
+    const Metadata mark = {{"plait.imported", "1"}};
+    if (std::error_code error; std::filesystem::is_regular_file(path, error)) {
+      const absl::StatusOr<TensorFile> old = TensorFile::Open(path);
+      if (!old.ok() || old->metadata() != mark) {
+        return internal::BadInput(
+            path, " exists, and is not from an import; remove it, or choose another name");
+      }
+    }
+    ABSL_RETURN_IF_ERROR(SaveSafetensors(path, values, mark));
     for (Declaration* param : moved) param->value.reset();
     graph.SetWeights(path);
     return absl::OkStatus();

@@ -43,7 +43,7 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path);
 absl::Status SaveGraph(const Graph& graph, const std::string& path);
 
 // Saves the values that params hold, as an ONNX model's do, to a safetensors file, and has the
-// graph name that instead.
+// graph name that instead. It replaces no file but one of its own.
 absl::Status MoveValuesToWeights(Graph& graph, const std::string& path);
 
 // LoadGraph and SaveGraph, for what such a file holds. Weights are relative to the working folder.

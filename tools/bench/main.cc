@@ -40,7 +40,8 @@ absl::Status MeasureAll(const std::vector<Case>& cases, const std::string& filte
 absl::Status Main(std::vector<std::string> args) {
   args.resize(4);
   if (args[0] == "stop") return MeasureStopping();
-  if (args[0] == "avx2") hwy::DisableTargets(HWY_AVX2 - 1);  // Better targets have lower bits.
+  // Better targets have lower bits. After DisableTargets, a query would bring them back into use.
+  if (args[0] == "avx2") hwy::SetSupportedTargetsForTest(hwy::SupportedTargets() & -HWY_AVX2);
   const std::vector<DeviceInfo> devices = AvailableDevices();
   if (args[0] == "cpu" || args[0] == "avx2") {
     std::printf("%d threads in use; cpu: %s\n\n", kThreads, devices[0].description.c_str());

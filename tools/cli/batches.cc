@@ -18,7 +18,7 @@ absl::StatusOr<Batches> Batches::Of(const Graph& graph, int64_t size,
     if (fed == shapes.end() || input.shape.empty() || fed->second.empty()) continue;
     const Dim& first = input.shape[0];
     int64_t& rows = fed->second[0];
-    if (batches.walked_.empty()) batches.dim_ = first.name;
+    if (batches.dim_.empty()) batches.dim_ = first.name;
     if (first.named() ? first.name != batches.dim_ : first.size != size || rows == size) continue;
     if (!batches.walked_.empty() && rows != batches.rows_) {
       return BadUsage("--batch: ", input.name, " has ", rows, " rows, but ", batches.walked_[0],

@@ -7,6 +7,7 @@
 #include <absl/status/status_macros.h>
 
 #include "plait/tools/cli/check.h"
+#include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/format.h"
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/plan_text.h"
@@ -24,43 +25,6 @@ RunOptions RunOptionsOf(const Options& options) {
   return run;
 }
 
-bool IsSafetensors(const std::string& path) { return path.ends_with(".safetensors"); }
-
-absl::Status CheckDestination(const std::string& path, bool is_folder) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  if (fs::exists(path, error) && fs::is_directory(path, error) != is_folder) {
-    return BadUsage(path, is_folder
-                              ? " is a file; give a folder, or a name that ends in .safetensors"
-                              : " is a folder, not a file");
-  }
-  const fs::path named(path);
-  const fs::path parent = (named.has_filename() ? named : named.parent_path()).parent_path();
-  if (parent.empty() || fs::is_directory(parent, error)) return absl::OkStatus();
-  return BadUsage(path, ": cannot write: there is no folder ", parent.string());
-}
-
-// Finds a mistyped path before the work, not after it.
-absl::Status CheckDestinations(const Options& options) {
-  if (options.output.ends_with(".npy") || options.output.ends_with(".npz")) {
-    return BadUsage("-o ", options.output,
-                    ": give a .safetensors file, or a folder for .npy files");
-  }
-  std::map<std::string, std::string_view> named;
-  for (const auto& [option, path] : {std::pair{"-o", options.output},
-                                     {"--trace", options.trace},
-                                     {"--save", options.save},
-                                     {"--export", options.exported},
-                                     {"--log", options.log}}) {
-    if (path.empty()) continue;
-    if (const auto [other, added] = named.emplace(path, option); !added) {
-      return BadUsage(other->second, " and ", option, " both name ", path);
-    }
-    ABSL_RETURN_IF_ERROR(CheckDestination(path, path == options.output && !IsSafetensors(path)));
-  }
-  return absl::OkStatus();
-}
-
 // Saving copies the tensors of the weights that no param uses, so it must be able to read them.
 absl::Status CheckKeptTensors(const Job& job, const Options& options) {
   const std::string& weights = job.graph().weights();
@@ -76,7 +40,7 @@ absl::Status CheckKeptTensors(const Job& job, const Options& options) {
 
 absl::StatusOr<std::string> Run(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-  if (job.speaks()) ABSL_RETURN_IF_ERROR(CheckDestinations(options));
+  if (job.speaks()) ABSL_RETURN_IF_ERROR(CheckDestinations(options, job.graph().weights()));
   ABSL_RETURN_IF_ERROR(CheckKeptTensors(job, options));
   Trace trace;
   const std::unique_ptr<Observer> nan_check = NewNanCheck();
@@ -140,7 +104,7 @@ absl::StatusOr<std::string> Bench(const Options& options) {
 }
 
 absl::StatusOr<std::string> Plan(const Options& options) {
-  ABSL_RETURN_IF_ERROR(CheckDestination(options.svg, /*is_folder=*/false));
+  ABSL_RETURN_IF_ERROR(CheckDestination(options.svg, Destination::kFile));
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   const Listings listings = options.json           ? Listings::kNone
                             : options.instructions ? Listings::kAll
@@ -168,7 +132,7 @@ absl::StatusOr<std::string> Serve(const Options& options) {
 absl::StatusOr<std::string> Import(const Options& options) {
   namespace fs = std::filesystem;
   const std::string weights = fs::path(options.output).replace_extension(".safetensors");
-  ABSL_RETURN_IF_ERROR(CheckDestination(options.output, /*is_folder=*/false));
+  ABSL_RETURN_IF_ERROR(CheckDestination(options.output, Destination::kFile));
   if (std::error_code error;
       weights == options.output || fs::equivalent(options.output, options.graph, error)) {
     return BadUsage("-o ", options.output,

@@ -150,7 +150,9 @@ void Job::ChooseDevices() {
     settings_.devices =
         settings_.processes->DealGpus(static_cast<int>(positions), static_cast<int>(gpus.size()));
     if (!settings_.devices.empty()) return;
-    Warn("a host has fewer GPUs than processes; if each sees only its own, give --devices cuda:0");
+    Warn(
+        "a host has fewer GPUs than processes, so all use the CPU; if each sees only its own, "
+        "give --devices cuda:0");
     settings_.devices = {"cpu"};
     return;
   }

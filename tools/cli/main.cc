@@ -38,7 +38,7 @@ int Conclude(const absl::StatusOr<Result>& result) {
     Complain(result.status().message());
     const bool bad_input =
         absl::IsInvalidArgument(result.status()) || absl::IsResourceExhausted(result.status());
-    return bad_input ? kExitBadInput : kExitFailure;
+    return bad_input && !IsOutOfMemory(result.status()) ? kExitBadInput : kExitFailure;
   }
   if (std::fputs(result->text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0) {
     return result->exit_status;

@@ -14,6 +14,7 @@ cli = static_library(
   'batches.cc',
   'check.cc',
   'commands.cc',
+  'destinations.cc',
   'format.cc',
   'job.cc',
   'main.cc',

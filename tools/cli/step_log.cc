@@ -2,16 +2,18 @@
 
 #include <filesystem>
 
+#include <absl/status/status_macros.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
 
+#include "plait/tools/cli/job.h"
 #include "plait/tools/cli/terminal.h"
 
 namespace plait::cli {
 
-void StepLog::Open(const std::map<std::string, double>& scalars) {
+absl::Status StepLog::Open(const std::map<std::string, double>& scalars) {
   std::string header = "step";
   for (const auto& [name, value] : scalars) {
     const std::string text = Printable(name);
@@ -22,21 +24,27 @@ void StepLog::Open(const std::map<std::string, double>& scalars) {
   // A run that was killed has logged steps that its checkpoint lacks, the last maybe in part.
   size_t length = 0;
   std::string line;
-  if (std::ifstream old(path_); kept_ > 0 && std::getline(old, line) && line == header) {
+  std::error_code error;
+  const bool regular = std::filesystem::is_regular_file(path_, error);
+  if (std::ifstream old(regular ? path_ : ""); kept_ > 0 && std::getline(old, line) && !old.eof()) {
+    if (line != header) {
+      return BadUsage(path_, " has other columns than this run's, ", header,
+                      "; give --log another name");
+    }
     length = line.size() + 1;
     for (int64_t step = 0; std::getline(old, line) && !old.eof(); length += line.size() + 1) {
       if (!absl::SimpleAtoi(line.substr(0, line.find(',')), &step) || step > kept_) break;
     }
   }
-  std::error_code absent;
-  std::filesystem::resize_file(path_, length, absent);
+  if (regular) std::filesystem::resize_file(path_, length, error);
   file_.open(path_, std::ios::app);
   if (length == 0) file_ << header << '\n';
+  return absl::OkStatus();
 }
 
 absl::Status StepLog::Add(int64_t step, const std::map<std::string, double>& scalars) {
   if (path_.empty()) return absl::OkStatus();
-  if (!file_.is_open()) Open(scalars);
+  if (!file_.is_open()) ABSL_RETURN_IF_ERROR(Open(scalars));
   file_ << step;
   for (const auto& [name, value] : scalars) file_ << absl::StrFormat(",%.9g", value);
   file_ << '\n' << std::flush;

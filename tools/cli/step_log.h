@@ -17,7 +17,7 @@ class StepLog {
   absl::Status Add(int64_t step, const std::map<std::string, double>& scalars);
 
  private:
-  void Open(const std::map<std::string, double>& scalars);
+  absl::Status Open(const std::map<std::string, double>& scalars);
 
   std::string path_;
   int64_t kept_;

@@ -60,7 +60,10 @@ class Stepper {
       Inform(absl::StrCat("resuming after step ", step_));
     }
     last_ = options_.steps.value_or(job_.batches() ? job_.batches()->count() : step_ + 1);
-    if (step_ < last_ || (step_ == last_ && options_.output.empty())) return absl::OkStatus();
+    if (step_ == last_ && !options_.output.empty()) {
+      Warn("there is no step to run, so " + options_.output + " is not written");
+    }
+    if (step_ <= last_) return absl::OkStatus();
     return BadUsage("there is no step to run, with ", step_, " of ", last_,
                     " done; --steps counts from the start of training");
   }

@@ -36,7 +36,8 @@ inline void AddFlags(CLI::App& command, Options& options,
       ->check(CLI::Range(0.001, kDay));
   add("--cache", "BYTES", options.cache_bytes,
       "The most that is kept in plans and idle arenas (default: half of --max-memory)")
-      ->transform(in_bytes);
+      ->transform(
+          [in_bytes](const std::string& text) { return text == "0" ? text : in_bytes(text); });
 }
 
 }  // namespace plait::serve

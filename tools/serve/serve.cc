@@ -46,8 +46,8 @@ absl::Status Serve(const Graph& graph, SessionOptions settings, const RunOptions
   // An unset shell variable must not open the server to every network.
   if (options.host.empty()) return absl::InvalidArgumentError("--host is empty");
   settings.cache_bytes = options.cache_bytes;
-  ABSL_ASSIGN_OR_RETURN(Session session, Compile(graph, settings));
-  Service service(std::move(session), settings, run_options, options);
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, settings));
+  Service service(session.WithoutUpdates(), settings, run_options, options);
 
   HttpServer server(options);
   const std::optional<int> port = server.Listen();

@@ -14,6 +14,7 @@ namespace {
 constexpr int kAbandoned = 499;  // As nginx has it.
 
 int CodeOf(const absl::Status& status) {
+  if (IsOutOfMemory(status)) return 503;
   if (absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status)) return 400;
   if (absl::IsCancelled(status)) return kAbandoned;
   return absl::IsDeadlineExceeded(status) ? 504 : 500;
