@@ -13,16 +13,22 @@ namespace {
 
 using RangeBody = absl::FunctionRef<void(int64_t, int64_t, int)>;
 
-// A loop that idle threads may join. Each claims a share of the ranges that are left, so that
-// it streams through neighbouring memory at first and all finish together at last. Odd lanes work
-// from the far end, so that a thread tends to get the part that the last kernel left in its cache.
+// A loop that idle threads may join. Each starts on a stretch of its own, which tends to be the one
+// that the last kernel left in its cache, and then helps with the others'. So threads seldom claim
+// ranges from one cache line, which can take 200 ns to change cores.
 class SharedLoop final : public ThreadPool::Job {
  public:
   SharedLoop(const Call& call, int64_t count, int64_t grain, RangeBody body)
-      : call_(call), count_(count), grain_(grain), ranges_(CeilDiv(count, grain)), body_(body) {}
+      : call_(call), count_(count), grain_(grain), body_(body) {}
 
   void Run() {
-    const auto helpers = static_cast<int>(std::min<int64_t>(call_.team, ranges_)) - 1;
+    const int64_t ranges = CeilDiv(count_, grain_);
+    const auto helpers = static_cast<int>(std::min<int64_t>(call_.team, ranges)) - 1;
+    used_ = std::min(helpers + 1, kMostStretches);
+    for (int i = 0; i < used_; ++i) {
+      stretches_[i].next.store(CeilDiv(ranges * i, used_), std::memory_order_relaxed);
+      stretches_[i].end = CeilDiv(ranges * (i + 1), used_);
+    }
     if (helpers == 0) return TakeRanges(0);
     helping_ = helpers;
     call_.pool->Post(*this, call_.outcome, helpers);
@@ -37,14 +43,17 @@ class SharedLoop final : public ThreadPool::Job {
   }
 
  private:
+  static constexpr int kMostStretches = 16;
+
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end = 0;
+  };
+
   void TakeRanges(int lane) {
-    while (true) {
-      int64_t share = std::max<int64_t>((ranges_ - taken_) / (int64_t{2} * call_.team), 1);
-      share = std::min(share, ranges_ - taken_.fetch_add(share));
-      if (share <= 0) return;
-      const int64_t passed = taken_from_end_[lane % 2].fetch_add(share);
-      const int64_t first = lane % 2 == 0 ? passed : ranges_ - passed - share;
-      for (int64_t range = first; range < first + share; ++range) {
+    for (int turn = 0; turn < used_; ++turn) {
+      Stretch& stretch = stretches_[(lane + turn) % used_];
+      for (int64_t range = stretch.next++; range < stretch.end; range = stretch.next++) {
         if (call_.stopped()) return;
         body_(range * grain_, std::min((range + 1) * grain_, count_), lane);
       }
@@ -54,12 +63,11 @@ class SharedLoop final : public ThreadPool::Job {
   const Call& call_;
   const int64_t count_;
   const int64_t grain_;
-  const int64_t ranges_;
   const RangeBody body_;
-  std::atomic<int64_t> taken_ = 0;
-  std::array<std::atomic<int64_t>, 2> taken_from_end_{};
+  int used_ = 0;
   std::atomic<int> next_lane_ = 1;
   std::atomic<int> helping_ = 0;
+  std::array<Stretch, kMostStretches> stretches_;
 };
 
 }  // namespace

@@ -33,7 +33,7 @@ void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum
       largest = hn::Max(largest, Keep(logit, largest, lanes));
     });
     const float before = std::exchange(row_max[i], hn::ReduceMax(kFloats, largest));
-    row_sum[i] *= hn::GetLane(BoundedExp(Splat(before - row_max[i])));
+    row_sum[i] *= hn::GetLane(ExpBelow(Splat(before), Splat(row_max[i])));
   }
 
   for (int64_t i = 0; i < tile.rows; ++i) {
@@ -41,15 +41,15 @@ void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum
     const Vec largest = Splat(row_max[i]);
     row_sum[i] += static_cast<float>(SumOf(tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
       const Vec logit = Read(logits + j, lanes);
-      const Vec in_column = BoundedExp(hn::Sub(logit, Read(new_max + j, lanes)));
+      const Vec in_column = ExpBelow(logit, Read(new_max + j, lanes));
       Write(hn::Add(Read(new_sum + j, lanes), in_column), new_sum + j, lanes);
-      return Keep(BoundedExp(hn::Sub(logit, largest)), hn::Zero(kFloats), lanes);
+      return Keep(ExpBelow(logit, largest), hn::Zero(kFloats), lanes);
     }));
   }
 
   ForEachVector(0, tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
     const Vec largest = Read(new_max + j, lanes);
-    const Vec shrink = BoundedExp(hn::Sub(Read(column_max + j, lanes), largest));
+    const Vec shrink = ExpBelow(Read(column_max + j, lanes), largest);
     Write(hn::MulAdd(Read(column_sum + j, lanes), shrink, Read(new_sum + j, lanes)), column_sum + j,
           lanes);
     Write(largest, column_max + j, lanes);
@@ -58,8 +58,7 @@ void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum
 
 // exp(logit - largest). Under 1e-20 it is 0, or the products would slow down on subnormals.
 HWY_INLINE Vec Odds(Vec logit, Vec largest) {
-  const Vec exponent = hn::Sub(logit, largest);
-  return hn::IfThenZeroElse(hn::Lt(exponent, Splat(-46)), BoundedExp(exponent));
+  return hn::IfThenZeroElse(hn::Lt(hn::Sub(logit, largest), Splat(-46)), ExpBelow(logit, largest));
 }
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the

@@ -26,7 +26,7 @@ RowFold FoldLogits(const Rows& rows, const T* logits, int64_t labelled) {
   const double sum = SumOf(rows.length(), [=, ahead = rows.look_ahead(0)](int64_t i,
                                                                           auto lanes) PLAIT_SIMD {
     PrefetchAt(logits + i, ahead);
-    return Keep(BoundedExp(hn::Sub(Read(logits + i, lanes), largest)), hn::Zero(kFloats), lanes);
+    return Keep(ExpBelow(Read(logits + i, lanes), largest), hn::Zero(kFloats), lanes);
   });
   const bool here = labelled >= 0 && labelled < rows.length();
   return {hn::GetLane(largest), static_cast<float>(sum),
@@ -41,7 +41,7 @@ void DifferentiateLogits(const Rows& rows, const T* logits, int64_t labelled, co
   const Vec share = Splat(1 / fold.sum);
   Generate(gradient, rows.length(), rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
     const Mask is_label = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(labelled - i)));
-    const Vec odds = BoundedExp(hn::Sub(Read(logits + i, lanes), largest));
+    const Vec odds = ExpBelow(Read(logits + i, lanes), largest);
     return hn::Mul(Splat(weight), hn::MulSub(odds, share, hn::IfThenElseZero(is_label, Splat(1))));
   });
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "plait/ops/softmax/kernels.h"
 #include "plait/runtime/cpu/rows.h"
@@ -18,7 +19,7 @@ namespace {
 struct Problem {
   Problem(const SoftmaxParameters& given, const Signature& signature)
       : parameters(given),
-        rows(signature.inputs, /*work=*/4),
+        rows(signature.inputs, /*work=*/2),
         queries(given.diagonal ? signature.outputs[0].shape.end()[-2] : 1) {}
 
   // How many keys causality leaves to a row. They are the first ones.
@@ -53,95 +54,150 @@ HWY_INLINE Vec Masked(Vec logit, const M* mask, int64_t i, Lanes lanes) {
   }
 }
 
-// The three passes over a row. `work` holds it in whole vectors: first its logits, then their
-// exponentials. Lambdas take copies, since the compiler must assume that a store changes anything
-// that is referred to.
+// A row goes through three passes, and `work` holds it meanwhile in whole vectors: first its
+// logits, then their exponentials. Each pass can `Take` a vector at a time, and `Finish` from any
+// on.
 
-// Returns the largest.
 template <class T, class M>
-HWY_INLINE float KeepLogits(const T* x, const M* mask, Vec scale, int64_t visible, float* work) {
-  const auto keep_logit = [=](int64_t i, auto lanes) PLAIT_SIMD {
+struct Reading {
+  template <class Lanes>
+  HWY_INLINE void Take(int64_t i, Lanes lanes) {
     const Vec logit =
         Keep(Masked(hn::Mul(Read(x + i, lanes), scale), mask, i, lanes), Splat(-kInfinity), lanes);
     hn::Store(logit, kFloats, work + i);
-    return logit;
-  };
-  // Starting above -inf makes a row with nothing visible sum to 0, not to NaN.
-  Vec even = Splat(std::numeric_limits<float>::lowest());
-  Vec odd = even;
-  int64_t paired = 0;
-  for (; paired + 2 * kLanes <= visible; paired += 2 * kLanes) {
-    even = hn::Max(even, keep_logit(paired, AllLanes{}));
-    odd = hn::Max(odd, keep_logit(paired + kLanes, AllLanes{}));
+    largest = hn::Max(largest, logit);
   }
-  ForEachVector(paired, visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
-    even = hn::Max(even, keep_logit(i, lanes));
-  });
-  return hn::ReduceMax(kFloats, hn::Max(even, odd));
-}
 
-// Returns their sum. It has the most arithmetic, so it fetches what the other passes will need.
-HWY_INLINE float Exponentiate(float* work, int64_t visible, Vec largest, const std::byte* next_x,
-                              const std::byte* y, int64_t width) {
-  const int64_t padded = RoundUp(visible, kLanes);
-  hn::Store(hn::Zero(kFloats), kFloats, work + padded);  // For a load that straddles the end.
-  const auto weigh = [=](int64_t i) PLAIT_SIMD {
-    PrefetchAt(next_x, i * width);
-    PrefetchAt(y, i * width);
-    const Vec weight = BoundedExp(hn::Sub(hn::Load(kFloats, work + i), largest));
-    hn::Store(weight, kFloats, work + i);
-    return weight;
-  };
-  constexpr int64_t kBlock = 32 * kLanes;  // As in SumOf, which short rows would feel.
-  double total = 0;
-  for (int64_t i = 0; i < padded;) {
-    Vec sum = hn::Zero(kFloats);
-    for (const int64_t end = std::min(i + kBlock, padded); i < end; i += kLanes) {
-      sum = hn::Add(sum, weigh(i));
-    }
-    total += hn::ReduceSum(kFloats, sum);
+  HWY_INLINE Vec Finish(int64_t from) {
+    ForEachVector(from, visible, [&](int64_t i, auto lanes) PLAIT_SIMD { Take(i, lanes); });
+    // For a load that straddles the end.
+    hn::Store(hn::Zero(kFloats), kFloats, work + RoundUp(visible, kLanes));
+    return hn::MaxOfLanes(kFloats, largest);
   }
-  return static_cast<float>(total);
-}
+
+  const T* x;
+  const M* mask;
+  float* work;
+  int64_t visible;
+  Vec scale;
+  // Starting above -inf makes a row with nothing visible sum to 0, not to NaN.
+  Vec largest = Splat(std::numeric_limits<float>::lowest());
+};
+
+struct Weighing {
+  HWY_INLINE void Take(int64_t i) {
+    const Vec weight = ExpBelow(hn::Load(kFloats, work + i), largest);
+    hn::Store(weight, kFloats, work + i);
+    sum = hn::Add(sum, weight);
+  }
+
+  // Takes the vectors in a range, and calls `beside` for each. It adds them up as SumOf does.
+  template <class Beside>
+  HWY_INLINE void TakeAll(int64_t from, int64_t to, const Beside& beside) {
+    constexpr int64_t kBlock = 32 * kLanes;
+    for (int64_t i = from; i < to;) {
+      for (const int64_t end = std::min(i + kBlock, to); i < end; i += kLanes) {
+        Take(i);
+        beside(i);
+      }
+      if (i < to) total += hn::ReduceSum(kFloats, std::exchange(sum, hn::Zero(kFloats)));
+    }
+  }
+
+  HWY_INLINE float Finish(int64_t from) {
+    TakeAll(from, visible, [](int64_t /*i*/) {});
+    return static_cast<float>(total) + hn::ReduceSum(kFloats, sum);
+  }
+
+  float* work;
+  int64_t visible;
+  Vec largest;
+  Vec sum = hn::Zero(kFloats);
+  double total = 0;
+};
 
 template <class T>
-HWY_INLINE void Normalise(const float* work, int64_t visible, float total, const Rows& rows, T* y) {
-  const Vec factor = Splat(total > 0 ? 1 / total : 1);
-  const int64_t padded = RoundUp(visible, kLanes);
-  Generate(y, rows.length(), rows.stream(), [=](int64_t i, auto /*lanes*/) PLAIT_SIMD {
-    return i < padded ? hn::Mul(hn::LoadU(kFloats, work + i), factor) : hn::Zero(kFloats);
-  });
+struct Writing {
+  // Writes the first few, if that aligns the rest for streaming.
+  HWY_INLINE void Align() {
+    const auto head = static_cast<int64_t>(HeadOf(y));
+    if (!stream || head == 0) return;
+    Write(Share(0), y, FirstLanes{HeadOf(y)});
+    *this = {work + head, visible - head, y + head, length - head, stream, factor};
+  }
+
+  HWY_INLINE Vec Share(int64_t i) const { return hn::Mul(hn::LoadU(kFloats, work + i), factor); }
+
+  HWY_INLINE void Finish(int64_t from) const {
+    Generate(y + from, length - from, stream, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+      return from + i < visible ? Share(from + i) : hn::Zero(kFloats);
+    });
+  }
+
+  const float* work;
+  int64_t visible;
+  T* y;
+  int64_t length;
+  bool stream;
+  Vec factor;
+};
+
+// A NaN takes over the visible entries of its row, but not the hidden ones.
+template <class M>
+void SpreadNaN(const Problem& problem, const M* mask, int64_t visible, float nan, float* work) {
+  for (int64_t i = 0; i < RoundUp(visible, kLanes); ++i) {
+    bool hidden = i >= visible || problem.parameters.clears_nan;
+    if constexpr (std::is_same_v<M, uint8_t>) hidden = hidden || mask[i] != 0;
+    work[i] = hidden ? 0 : nan;
+  }
 }
 
+// Each turn of the loop reads one row, weighs the one before and writes the one before that, side
+// by side. The arithmetic of the second pass then hides the others' waits for memory.
 template <class T, class M>
-void ForwardBlock(const Problem& problem, int64_t first, int64_t count, const T* x, const M* mask,
-                  float* work, T* y) {
+void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* x, const M* mask,
+                 float* work, T* y) {
   const Rows& rows = problem.rows;
-  const int64_t stride = RoundUp(rows.length(), kLanes) + kLanes;
-  const int64_t x_step = rows.step(0);
-  const int64_t mask_step = rows.step(1);
-  const Vec scale = Splat(problem.parameters.scale);
-  std::array<int64_t, Rows::kLargestBlock> visible;
-  std::array<float, Rows::kLargestBlock> largest;
-  std::array<float, Rows::kLargestBlock> totals;
-  for (int64_t r = 0; r < count; ++r) {
-    visible[r] = problem.Visible(first + r);
-    largest[r] = KeepLogits(At(x, r * x_step), At(mask, r * mask_step), scale, visible[r],
-                            work + r * stride);
-  }
-  for (int64_t r = 0; r < count; ++r) {
-    const auto* next_x = reinterpret_cast<const std::byte*>(x) + r * x_step + rows.look_ahead(0);
-    const auto* own_y = reinterpret_cast<const std::byte*>(y + r * rows.length());
-    totals[r] = Exponentiate(work + r * stride, visible[r], Splat(largest[r]), next_x,
-                             rows.stream() ? next_x : own_y, sizeof(T));
-  }
-  for (int64_t r = 0; r < count; ++r, work += stride) {
-    for (int64_t i = 0; std::isnan(totals[r]) && i < RoundUp(visible[r], kLanes); ++i) {
-      bool hidden = i >= visible[r] || problem.parameters.clears_nan;
-      if constexpr (std::is_same_v<M, uint8_t>) hidden = hidden || At(mask, r * mask_step)[i] != 0;
-      work[i] = hidden ? 0 : totals[r];
+  const int64_t length = rows.length();
+  const int64_t stride = RoundUp(length, kLanes) + kLanes;
+  const bool stream = Streams<T>(rows.stream(), length);
+  const int64_t ahead = rows.look_ahead(0);
+  std::array works = {work, work + stride, work + 2 * stride};
+  std::array<int64_t, 3> visible{};
+  Vec largest = hn::Zero(kFloats);
+  Vec factor = largest;
+  for (int64_t r = 0; r < count + 2; ++r) {
+    works = {works[2], works[0], works[1]};
+    visible = {r < count ? problem.Visible(first + r) : 0, visible[0], visible[1]};
+    const int64_t read = std::min(r, count - 1);
+    Reading<T, M> reading{At(x, read * rows.step(0)), At(mask, read * rows.step(1)), works[0],
+                          visible[0], Splat(problem.parameters.scale)};
+    Weighing weighing{works[1], visible[1], largest};
+    Writing<T> writing{works[2], visible[2], y + std::max<int64_t>(r - 2, 0) * length,
+                       length,   stream,     factor};
+    if (writing.visible >= kLanes) writing.Align();
+    const int64_t together = std::min({visible[0], visible[1], writing.visible}) & -kLanes;
+    if (stream) {
+      weighing.TakeAll(0, together, [&](int64_t i) PLAIT_SIMD {
+        PrefetchAt(reading.x + i, ahead);
+        reading.Take(i, AllLanes{});
+        Stream(writing.Share(i), writing.y + i);
+      });
+    } else {
+      weighing.TakeAll(0, together, [&](int64_t i) PLAIT_SIMD {
+        reading.Take(i, AllLanes{});
+        Write(writing.Share(i), writing.y + i, AllLanes{});
+      });
     }
-    Normalise(work, visible[r], totals[r], rows, y + r * rows.length());
+    if (r < count) largest = reading.Finish(together);
+    if (r >= 1 && r <= count) {
+      const float total = weighing.Finish(together);
+      factor = Splat(total > 0 ? 1 / total : 1);
+      if (std::isnan(total)) {
+        SpreadNaN(problem, At(mask, (r - 1) * rows.step(1)), visible[1], total, works[1]);
+      }
+    }
+    if (r >= 2) writing.Finish(together);
   }
 }
 
@@ -170,11 +226,12 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
 template <class T, class M>
 Routine ForwardRoutine(const Problem& problem) {
   return [problem](const Call& call) {
-    problem.rows.ForEachBlock(
-        call, [&](int64_t row, int64_t count, const Walk::Offsets& at, int lane) {
-          ForwardBlock(problem, row, count, At(call.input<T>(0), at[0]),
-                       std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
-                       call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
+    problem.rows.ForEachRun(
+        call, problem.rows.count(),
+        [&](int64_t row, int64_t count, const Walk::Offsets& at, int lane) {
+          ForwardRows(problem, row, count, At(call.input<T>(0), at[0]),
+                      std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
+                      call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
         });
   };
 }
@@ -208,7 +265,8 @@ namespace plait::internal {
 
 int64_t SoftmaxKernel::ScratchBytes(const Signature& signature) {
   const int64_t length = signature.outputs[0].shape.back();
-  return cpu::Rows::BlockOf(length) * (length + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
+  // A row for each of the three passes.
+  return 3 * (length + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
 }
 
 PLAIT_DISPATCH_ROUTINE(SoftmaxKernel, PrepareForward)

@@ -11,12 +11,12 @@ std::vector<Layout> RowStarts(std::span<const Layout> inputs) {
   return starts;
 }
 
-}  // namespace
-
-int64_t Rows::BlockOf(int64_t length) {
+int64_t BlockOf(int64_t length) {
   constexpr int64_t kBlockElements = 1024;
-  return std::clamp<int64_t>(kBlockElements / std::max<int64_t>(length, 1), 1, kLargestBlock);
+  return std::clamp<int64_t>(kBlockElements / std::max<int64_t>(length, 1), 1, Rows::kLargestBlock);
 }
+
+}  // namespace
 
 Rows::Rows(std::span<const Layout> inputs, int64_t work)
     : walk_(RowStarts(inputs)),

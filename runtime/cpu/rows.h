@@ -19,9 +19,6 @@ class Rows {
   // An element takes as long as `work` do in a kernel that only streams.
   explicit Rows(std::span<const Layout> inputs, int64_t work = 1);
 
-  // How many rows of this length make a block.
-  static int64_t BlockOf(int64_t length);
-
   int64_t count() const { return walk_.size(); }
   int64_t length() const { return length_; }
   // Whether an output of this shape should bypass the cache.
@@ -32,16 +29,22 @@ class Rows {
   // From one row of a block to the next, in bytes.
   int64_t step(int input) const { return walk_.step()[input]; }
 
-  // Calls `visit(first, count, offsets, lane)` for blocks of rows that fit in the first cache. A
-  // short row's passes each wait for the one before, unless each goes over a whole block.
+  // Calls `visit(first, count, offsets, lane)` for runs of at most `longest` rows, a step apart.
   template <class Visit>
-  void ForEachBlock(const Call& call, const Visit& visit) const {
+  void ForEachRun(const Call& call, int64_t longest, const Visit& visit) const {
     call.ParallelFor(count(), grain_, [&](int64_t begin, int64_t end, int lane) {
-      walk_.ForEachRun(begin, end, block_, [&](const Walk::Offsets& at, int64_t rows) {
+      walk_.ForEachRun(begin, end, longest, [&](const Walk::Offsets& at, int64_t rows) {
         visit(std::exchange(begin, begin + rows), rows, at, lane);
       });
       if (stream_) hwy::FlushStream();
     });
+  }
+
+  // The same for blocks that fit in the first cache. A short row's passes each wait for the one
+  // before, unless each goes over a whole block.
+  template <class Visit>
+  void ForEachBlock(const Call& call, const Visit& visit) const {
+    ForEachRun(call, block_, visit);
   }
 
   // Calls `visit(row, offsets, lane)` for each row. Runs of `grain` rows go to one thread.

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 #include <type_traits>
 
 #include <hwy/cache_control.h>
@@ -126,20 +127,39 @@ HWY_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
   if (i < end) body(i, FirstLanes{static_cast<size_t>(end - i)});
 }
 
-// Fills `to[0..count)` with the vectors `compute(i, lanes)`. With `stream` they bypass the cache,
-// and the thread must call `hwy::FlushStream` before another may read them.
+// Whether to write `count` elements past the cache, for an output that should be. The thread must
+// then call `hwy::FlushStream` before another may read them.
+template <class T>
+HWY_INLINE bool Streams(bool wanted, int64_t count) {
+  return kLanes * sizeof(T) >= 16 && wanted && count >= 8 * kLanes;
+}
+
+// The elements that come before the first aligned vector.
+template <class T>
+HWY_INLINE size_t HeadOf(const T* to) {
+  return -(reinterpret_cast<uintptr_t>(to) / sizeof(T)) % kLanes;
+}
+
+template <class T>
+HWY_INLINE void Stream(Vec value, T* aligned) {
+  if constexpr (kLanes * sizeof(T) >= 16) {
+    hn::Stream(Narrow<T>(value), kBits<T>, reinterpret_cast<Bits<T>*>(aligned));
+  } else {
+    Write(value, aligned, AllLanes{});
+  }
+}
+
+// Fills `to[0..count)` with the vectors `compute(i, lanes)`.
 template <class T, class Compute>
 HWY_INLINE void Generate(T* to, int64_t count, bool stream, const Compute& compute) {
   const auto store = [&](int64_t i, auto lanes)
                          PLAIT_SIMD { Write(compute(i, lanes), to + i, lanes); };
   int64_t i = 0;
-  if constexpr (kLanes * sizeof(T) >= 16) {
-    if (stream && count >= 8 * kLanes) {
-      const size_t head = -(reinterpret_cast<uintptr_t>(to) / sizeof(T)) % kLanes;
-      if (head > 0) store(0, FirstLanes{head});
-      for (i = static_cast<int64_t>(head); i + kLanes <= count; i += kLanes) {
-        hn::Stream(Narrow<T>(compute(i, AllLanes{})), kBits<T>, reinterpret_cast<Bits<T>*>(to + i));
-      }
+  if (Streams<T>(stream, count)) {
+    const size_t head = HeadOf(to);
+    if (head > 0) store(0, FirstLanes{head});
+    for (i = static_cast<int64_t>(head); i + kLanes <= count; i += kLanes) {
+      Stream(compute(i, AllLanes{}), to + i);
     }
   }
   ForEachVector(i, count, store);
@@ -185,19 +205,40 @@ HWY_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
   }
 }
 
+// Adding this to a small number rounds it to an integer n, and leaves 127 + n in the low bits.
+inline constexpr float kShifter = 0x1.8p23F + 127;
+
+// 2^n, or 0 for n = -127.
+HWY_INLINE Vec PowerOfTwo(Vec shifted) {
+  return hn::BitCast(kFloats,
+                     hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
+}
+
 // e^x for x up to 88, within 2 ulp. What would be subnormal is zero, and NaN stays NaN.
 HWY_INLINE Vec BoundedExp(Vec x) {
-  // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves 127 + n in the low bits.
-  const Vec shifter = Splat(0x1.8p23F + 127);
-  const Vec shifted = hn::MulAdd(x, Splat(1.44269504F), shifter);
-  const Vec n = hn::Sub(shifted, shifter);
+  const Vec shifted = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), Splat(kShifter));
+  const Vec n = hn::Sub(shifted, Splat(kShifter));
   const Vec r = hn::NegMulAdd(n, Splat(-2.12194440e-4F), hn::NegMulAdd(n, Splat(0.693359375F), x));
-  const Vec two_to_n =
-      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
   // A minimax fit of e^r for |r| <= ln(2) / 2.
   const Vec e_to_r =
       Polynomial(r, 1.0F, 0.999999706F, 0.499991481F, 0.166676377F, 0.0418981309F, 0.00829029547F);
-  return hn::MaskedMul(hn::Not(hn::Lt(x, Splat(-86.9F))), e_to_r, two_to_n);
+  return hn::MaskedMul(hn::Not(hn::Lt(x, Splat(-86.9F))), e_to_r, PowerOfTwo(shifted));
+}
+
+// e^(x - largest), in fewer steps. Its error grows with the difference, but no faster than that of
+// the subtraction itself. From -88 down it is zero, and NaN stays NaN.
+HWY_INLINE Vec ExpBelow(Vec x, Vec largest) {
+  const Vec floor = Splat(-88);
+  const Vec log2e = Splat(std::numbers::log2e_v<float>);
+  Vec gap = hn::Sub(x, largest);
+  // x86's maximum is its second operand if either is NaN.
+  gap = HWY_ARCH_X86 ? hn::Max(floor, gap) : hn::IfThenElse(hn::Lt(gap, floor), floor, gap);
+  const Vec shifted = hn::MulAdd(gap, log2e, Splat(kShifter));
+  const Vec r = hn::MulSub(gap, log2e, hn::Sub(shifted, Splat(kShifter)));
+  // The same fit, of 2^r for |r| <= 1 / 2.
+  const Vec two_to_r = Polynomial(r, 1.0F, 0.693146977F, 0.240222414F, 0.0555073425F,
+                                  0.00967155917F, 0.00132646964F);
+  return hn::Mul(two_to_r, PowerOfTwo(shifted));
 }
 
 // The larger of the two, or NaN if either is.
