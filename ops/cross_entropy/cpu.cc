@@ -23,11 +23,11 @@ RowFold FoldLogits(const Rows& rows, const T* logits, int64_t labelled) {
     largest = hn::Max(largest, Keep(Read(logits + i, lanes), largest, lanes));
   });
   largest = hn::MaxOfLanes(kFloats, largest);
-  const double sum = SumOf(rows.length(), [=, ahead = rows.look_ahead(0)](int64_t i,
-                                                                          auto lanes) PLAIT_SIMD {
-    PrefetchAt(logits + i, ahead);
-    return Keep(ExpBelow(Read(logits + i, lanes), largest), hn::Zero(kFloats), lanes);
-  });
+  const double sum =
+      SumOf(rows.length(), [=, ahead = rows.look_ahead(0)](int64_t i, auto lanes) PLAIT_SIMD {
+        PrefetchAt(logits + i, ahead);
+        return Keep(ExpBelow(Read(logits + i, lanes), largest), hn::Zero(kFloats), lanes);
+      });
   const bool here = labelled >= 0 && labelled < rows.length();
   return {hn::GetLane(largest), static_cast<float>(sum),
           here ? hn::GetLane(Read(logits + labelled, FirstLanes{1})) : 0};
