@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.h"

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <utility>
 
 #include "plait/ops/softmax/kernels.h"
 #include "plait/runtime/cpu/rows.h"
@@ -100,7 +99,10 @@ struct Weighing {
         Take(i);
         beside(i);
       }
-      if (i < to) total += hn::ReduceSum(kFloats, std::exchange(sum, hn::Zero(kFloats)));
+      if (i < to) {
+        total += hn::ReduceSum(kFloats, sum);
+        sum = hn::Zero(kFloats);
+      }
     }
   }
 

@@ -38,6 +38,8 @@ namespace plait::internal::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Give vectors to no function of the standard library that takes or returns them by value. It is
+// compiled for the baseline, so unless it is inlined, the two sides disagree on how they travel.
 using Floats = hn::ScalableTag<float>;
 using Vec = hn::Vec<Floats>;
 using Mask = hn::Mask<Floats>;
