@@ -83,6 +83,7 @@ layers = []
 simd_sources = []
 cuda_sources = []
 foreach layer : ['runtime', 'comm', 'graph', 'ops']
+  layer_sources = []
   subdir(layer)
   layers += static_library(layer, layer_sources, dependencies: implementation, override_options: unity)
 endforeach

@@ -1,21 +1,12 @@
-layer_sources = files(
-  'collectives.cc',
-  'distribution.cc',
-  'mesh.cc',
-  'placement.cc',
-  'processes.cc',
-  'redistribute.cc',
-)
-
-if with_cuda
-  layer_sources += files('communicators.cc', 'nccl.cc')
-endif
+foreach folder : ['sharding', 'collectives', 'transport', 'process']
+  subdir(folder)
+endforeach
 
 mpi = dependency('ompi-c', 'mpich', include_type: 'system', required: get_option('mpi'))
 if mpi.found()
   parts += shared_module(
     'plait-mpi',
-    'mpi.cc',
+    'transport/mpi.cc',
     dependencies: [headers.partial_dependency(compile_args: true), mpi],
     gnu_symbol_visibility: 'hidden',
     install: not meson.is_subproject(),

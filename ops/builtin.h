@@ -1,7 +1,7 @@
 // The built-in operators.
 #pragma once
 
-#include "plait/graph/registry.h"
+#include "plait/graph/ir/registry.h"
 
 namespace plait::internal {
 

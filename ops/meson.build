@@ -1,55 +1,19 @@
-layer_sources = files(
-  'builtin.cc',
-  'clip_loss/clip_loss.cc',
-  'clip_loss/tiles.cc',
-  'cross_entropy/cross_entropy.cc',
-  'elementwise/elementwise.cc',
-  'elementwise/fuse.cc',
-  'fusion/patterns.cc',
-  'fusion/twins.cc',
-  'gather/cpu.cc',
-  'gather/gather.cc',
-  'matmul/contraction.cc',
-  'matmul/cpu.cc',
-  'matmul/fuse.cc',
-  'matmul/matmul.cc',
-  'matmul/packed.cc',
-  'norm/fuse.cc',
-  'norm/norm.cc',
-  'optimiser/optimiser.cc',
-  'optimiser/steps.cc',
-  'reduce/emit.cc',
-  'reduce/reduce.cc',
-  'shape/reshape.cc',
-  'shape/shape.cc',
-  'shape/slice.cc',
-  'softmax/softmax.cc',
-  'source/cpu.cc',
-  'source/source.cc',
-  'transfer/transfer.cc',
-)
+layer_sources += files('builtin.cc')
 
-simd_sources += files(
-  'clip_loss/cpu.cc',
-  'cross_entropy/cpu.cc',
-  'elementwise/cpu.cc',
-  'norm/cpu.cc',
-  'optimiser/cpu.cc',
-  'reduce/cpu.cc',
-  'softmax/cpu.cc',
-)
-
-cuda_sources += files(
-  'clip_loss/cuda.cu',
-  'clip_loss/cuda_grad.cu',
-  'cross_entropy/cuda.cu',
-  'elementwise/cuda.cu',
-  'gather/cuda.cu',
-  'gather/cuda_grad.cu',
-  'matmul/cuda.cu',
-  'norm/cuda.cu',
-  'optimiser/cuda.cu',
-  'reduce/cuda.cu',
-  'softmax/cuda.cu',
-  'source/cuda.cu',
-)
+foreach folder : [
+  'clip_loss',
+  'cross_entropy',
+  'elementwise',
+  'gather',
+  'matmul',
+  'norm',
+  'optimiser',
+  'reduce',
+  'rewrite',
+  'shape',
+  'softmax',
+  'source',
+  'transfer',
+]
+  subdir(folder)
+endforeach

@@ -6,7 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {

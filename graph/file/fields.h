@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "plait/graph/attribute.h"
-#include "plait/runtime/files/json.h"
+#include "plait/graph/ir/attribute.h"
+#include "plait/runtime/io/json.h"
 
 namespace plait::internal {
 

@@ -6,8 +6,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "plait/graph/graph.h"
-#include "plait/graph/registry.h"
+#include "plait/graph/ir/graph.h"
+#include "plait/graph/ir/registry.h"
 
 namespace plait::internal {
 

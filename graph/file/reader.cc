@@ -4,9 +4,9 @@
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
-#include "plait/graph/core_operators.h"
 #include "plait/graph/file/fields.h"
 #include "plait/graph/file/graph_file.h"
+#include "plait/graph/ir/core_operators.h"
 
 namespace plait::internal {
 namespace {

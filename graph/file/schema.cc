@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
-#include "plait/graph/core_operators.h"
 #include "plait/graph/file/graph_file.h"
-#include "plait/runtime/files/json.h"
+#include "plait/graph/ir/core_operators.h"
+#include "plait/runtime/io/json.h"
 
 namespace plait::internal {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/graph/core_operators.h"
 #include "plait/graph/file/graph_file.h"
+#include "plait/graph/ir/core_operators.h"
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/files/json.h"
-#include "plait/runtime/files/tensor_file.h"
+#include "plait/runtime/io/json.h"
+#include "plait/runtime/tensor/tensor_file.h"
 
 namespace plait::internal {
 namespace {

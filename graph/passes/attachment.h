@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "plait/comm/redistribute.h"
+#include "plait/comm/collectives/redistribute.h"
 
 namespace plait::internal {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "plait/graph/program.h"
+#include "plait/graph/ir/program.h"
 
 namespace plait::internal {
 

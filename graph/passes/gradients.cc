@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "plait/graph/core_operators.h"
+#include "plait/graph/ir/core_operators.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {

@@ -2,7 +2,7 @@
 #include <map>
 #include <utility>
 
-#include "plait/graph/core_operators.h"
+#include "plait/graph/ir/core_operators.h"
 #include "plait/graph/passes/forecast.h"
 #include "plait/graph/passes/passes.h"
 

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "plait/graph/ir/program.h"
 #include "plait/graph/passes/attachment.h"
-#include "plait/graph/program.h"
-#include "plait/runtime/memory.h"
-#include "plait/runtime/plan.h"
+#include "plait/runtime/base/memory.h"
+#include "plait/runtime/plan/plan.h"
 
 namespace plait::internal {
 

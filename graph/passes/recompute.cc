@@ -2,7 +2,7 @@
 #include <ranges>
 #include <utility>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {

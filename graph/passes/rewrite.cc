@@ -4,8 +4,8 @@
 #include <unordered_set>
 #include <utility>
 
-#include "plait/graph/core_operators.h"
-#include "plait/graph/match.h"
+#include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/match.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {

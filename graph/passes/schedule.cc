@@ -3,10 +3,10 @@
 #include <set>
 #include <utility>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/status.h"
-#include "plait/runtime/update_check.h"
+#include "plait/graph/passes/update_check.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <set>
 
-#include "plait/graph/dims.h"
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {

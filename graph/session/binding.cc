@@ -5,11 +5,11 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/graph/dims.h"
+#include "plait/graph/ir/dims.h"
 #include "plait/graph/session/attach.h"
-#include "plait/graph/session/facts.h"
+#include "plait/graph/session/fingerprint.h"
 #include "plait/graph/session/own_pieces.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {

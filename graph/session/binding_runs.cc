@@ -3,10 +3,10 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include "plait/comm/process/process_group.h"
+#include "plait/graph/passes/update_check.h"
 #include "plait/graph/session/binding.h"
-#include "plait/runtime/processes/group.h"
-#include "plait/runtime/status.h"
-#include "plait/runtime/update_check.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 

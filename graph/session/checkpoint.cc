@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <optional>
 
-#include "plait/graph/dims.h"
-#include "plait/graph/session/weights.h"
-#include "plait/runtime/processes/group.h"
-#include "plait/runtime/status.h"
+#include "plait/comm/process/process_group.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/params/weights.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "plait/runtime/run_context.h"
+#include "plait/runtime/exec/run_context.h"
 
 namespace plait::internal {
 

@@ -9,11 +9,11 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/comm/nccl.h"
-#include "plait/graph/dims.h"
-#include "plait/graph/session/facts.h"
-#include "plait/graph/session/weights.h"
-#include "plait/runtime/status.h"
+#include "plait/comm/transport/nccl.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/params/weights.h"
+#include "plait/graph/session/fingerprint.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {

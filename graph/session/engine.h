@@ -6,17 +6,17 @@
 #include <mutex>
 #include <vector>
 
+#include "plait/comm/process/status_exchange.h"
+#include "plait/graph/params/digests.h"
+#include "plait/graph/params/param_store.h"
+#include "plait/graph/params/prepacked_weights.h"
+#include "plait/graph/params/transfer.h"
+#include "plait/graph/report/memory_usage.h"
 #include "plait/graph/session/context_pool.h"
-#include "plait/graph/session/derived.h"
-#include "plait/graph/session/digests.h"
-#include "plait/graph/session/footprint.h"
-#include "plait/graph/session/param_store.h"
 #include "plait/graph/session/plan_cache.h"
 #include "plait/graph/session/session.h"
-#include "plait/graph/session/target.h"
-#include "plait/graph/session/transfer.h"
-#include "plait/runtime/processes/round.h"
-#include "plait/runtime/thread_pool.h"
+#include "plait/graph/target/target.h"
+#include "plait/runtime/base/thread_pool.h"
 
 namespace plait::internal {
 

@@ -4,9 +4,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "plait/runtime/files/json.h"
-#include "plait/runtime/processes/group.h"
-#include "plait/runtime/status.h"
+#include "plait/comm/process/process_group.h"
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/io/json.h"
 
 namespace plait::internal {
 namespace {

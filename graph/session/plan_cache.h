@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/executable.h"
+#include "plait/runtime/exec/executable.h"
 
 namespace plait::internal {
 

@@ -3,11 +3,11 @@
 #include <cstring>
 #include <utility>
 
-#include "plait/graph/dims.h"
+#include "plait/comm/process/process_group.h"
+#include "plait/graph/ir/dims.h"
 #include "plait/graph/session/binding.h"
 #include "plait/graph/session/checkpoint.h"
-#include "plait/runtime/processes/group.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait {
 namespace {

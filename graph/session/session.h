@@ -9,11 +9,11 @@
 
 #include <absl/status/statusor.h>
 
-#include "plait/graph/session/options.h"
-#include "plait/graph/session/report.h"
+#include "plait/graph/report/report.h"
 #include "plait/graph/session/tensor_ref.h"
-#include "plait/runtime/files/tensor_file.h"
-#include "plait/runtime/observer.h"
+#include "plait/graph/target/options.h"
+#include "plait/runtime/kernel/observer.h"
+#include "plait/runtime/tensor/tensor_file.h"
 
 namespace plait {
 namespace internal {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "plait/runtime/tensor.h"
+#include "plait/runtime/tensor/tensor.h"
 
 namespace plait {
 

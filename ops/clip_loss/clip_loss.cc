@@ -6,13 +6,13 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "plait/comm/collectives.h"
-#include "plait/graph/operator.h"
+#include "plait/comm/collectives/collectives.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
-#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/emit.h"
+#include "plait/ops/rewrite/decompositions.h"
 #include "plait/ops/source/source.h"
 
 namespace plait {

@@ -1,7 +1,7 @@
 // The contrastive loss of CLIP, without its matrix of logits.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 #include "plait/ops/loss_reduction.h"
 
 namespace plait {

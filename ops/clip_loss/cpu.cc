@@ -4,7 +4,7 @@
 
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/clip_loss/cpu.cc"

@@ -2,7 +2,7 @@
 // Image and text may have any float type and strides. Everything else is dense f32.
 #pragma once
 
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/machine.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cpu {
 namespace {

@@ -7,7 +7,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "plait/runtime/cpu/gemm.h"
-#include "plait/runtime/kernel.h"
+#include "plait/runtime/kernel/kernel.h"
 
 namespace plait::internal::cpu {
 

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "plait/ops/cross_entropy/kernels.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/rows.h"
-#include "plait/runtime/status.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/cross_entropy/cpu.cc"

@@ -1,12 +1,12 @@
 #include "plait/ops/cross_entropy/cross_entropy.h"
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/cross_entropy/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/elementwise/kernels.h"
-#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/emit.h"
+#include "plait/ops/rewrite/decompositions.h"
 #include "plait/ops/shape/shape.h"
 
 namespace plait {

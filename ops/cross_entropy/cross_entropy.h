@@ -1,7 +1,7 @@
 // The cross-entropy of logits against class labels.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 #include "plait/ops/loss_reduction.h"
 
 namespace plait {

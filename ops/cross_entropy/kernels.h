@@ -5,7 +5,7 @@
 #include <string>
 
 #include "plait/ops/loss_reduction.h"
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

@@ -4,12 +4,12 @@
 #include <array>
 #include <numbers>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/elementwise/kernels.h"
-#include "plait/ops/fusion/patterns.h"
-#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/reduce.h"
+#include "plait/ops/rewrite/decompositions.h"
+#include "plait/ops/rewrite/patterns.h"
 #include "plait/ops/source/source.h"
 
 namespace plait {

@@ -1,7 +1,7 @@
 // Elementwise operators. Operands broadcast as in NumPy and must have one dtype.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 namespace internal {

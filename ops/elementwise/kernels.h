@@ -4,7 +4,7 @@
 #include <string>
 
 #include "plait/runtime/cuda/formula.h"
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

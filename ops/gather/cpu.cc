@@ -2,9 +2,9 @@
 #include <cstring>
 
 #include "plait/ops/gather/kernels.h"
-#include "plait/runtime/call.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/convert.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal {
 namespace {

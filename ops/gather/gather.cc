@@ -1,6 +1,6 @@
 #include "plait/ops/gather/gather.h"
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/gather/kernels.h"
 

@@ -1,7 +1,7 @@
 // Looking up rows by index.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

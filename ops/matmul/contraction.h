@@ -1,8 +1,8 @@
 // Contractions of two tensors, of which a matrix product and both of its gradients are cases.
 #pragma once
 
-#include "plait/graph/placing.h"
-#include "plait/runtime/plan_builder.h"
+#include "plait/graph/ir/sharding_rule.h"
+#include "plait/runtime/plan/plan_builder.h"
 
 namespace plait::internal {
 

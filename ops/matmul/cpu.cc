@@ -2,10 +2,10 @@
 #include <array>
 
 #include "plait/ops/matmul/kernels.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/convert.h"
 #include "plait/runtime/cpu/gemm.h"
 #include "plait/runtime/cpu/walk.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal {
 namespace {

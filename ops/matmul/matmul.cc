@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/matmul/contraction.h"

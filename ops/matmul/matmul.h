@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

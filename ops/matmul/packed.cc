@@ -2,9 +2,9 @@
 #include <utility>
 
 #include "plait/ops/matmul/kernels.h"
-#include "plait/runtime/call.h"
 #include "plait/runtime/cpu/panels.h"
 #include "plait/runtime/cpu/walk.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal {
 namespace {

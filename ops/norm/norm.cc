@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
-#include "plait/ops/fusion/twins.h"
 #include "plait/ops/norm/kernels.h"
 #include "plait/ops/reduce/emit.h"
+#include "plait/ops/rewrite/decompositions.h"
 
 namespace plait {
 namespace internal {

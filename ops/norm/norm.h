@@ -1,7 +1,7 @@
 // Normalisation over the last axis. Weights have the dtype of x, or f32; the result has that of x.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

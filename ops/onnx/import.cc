@@ -9,13 +9,13 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
-#include "plait/graph/operator.h"
-#include "plait/graph/program.h"
+#include "plait/graph/ir/operator.h"
+#include "plait/graph/ir/program.h"
 #include "plait/ops/onnx/initializers.h"
 #include "plait/ops/onnx/rules.h"
-#include "plait/runtime/files/file.h"
-#include "plait/runtime/files/impostor.h"
-#include "plait/runtime/library.h"
+#include "plait/runtime/base/library.h"
+#include "plait/runtime/io/file.h"
+#include "plait/runtime/io/wrong_file_type.h"
 
 namespace plait::internal::onnx {
 namespace {

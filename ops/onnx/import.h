@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait::internal::onnx {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "plait/ops/onnx/model.h"
-#include "plait/runtime/tensor.h"
+#include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal::onnx {
 

@@ -5,7 +5,7 @@
 #include <ranges>
 #include <utility>
 
-#include "plait/graph/formula.h"
+#include "plait/graph/dims/formula.h"
 #include "plait/ops/onnx/refusal.h"
 
 namespace plait::internal::onnx {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait::internal::onnx {
 

@@ -7,8 +7,8 @@
 #include <absl/strings/numbers.h>
 
 #include "plait/ops/onnx/refusal.h"
-#include "plait/runtime/files/file.h"
-#include "plait/runtime/files/impostor.h"
+#include "plait/runtime/io/file.h"
+#include "plait/runtime/io/wrong_file_type.h"
 
 namespace plait::internal::onnx {
 namespace {

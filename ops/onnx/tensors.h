@@ -4,7 +4,7 @@
 #include <string>
 
 #include "plait/ops/onnx/model.h"
-#include "plait/runtime/tensor.h"
+#include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal::onnx {
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "plait/ops/optimiser/kernels.h"
-#include "plait/runtime/call.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/optimiser/cpu.cc"

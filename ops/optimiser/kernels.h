@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "plait/graph/core_operators.h"
+#include "plait/graph/ir/core_operators.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/optimiser/steps.h"

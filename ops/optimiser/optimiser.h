@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

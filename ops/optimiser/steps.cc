@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
+#include "plait/graph/passes/update_check.h"
 #include "plait/ops/reduce/emit.h"
-#include "plait/runtime/update_check.h"
 
 namespace plait::internal {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 #include "plait/ops/optimiser/kernels.h"
 
 namespace plait::internal {

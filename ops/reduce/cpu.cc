@@ -3,9 +3,9 @@
 #include <limits>
 
 #include "plait/ops/reduce/kernels.h"
-#include "plait/runtime/call.h"
 #include "plait/runtime/cpu/convert.h"
 #include "plait/runtime/cpu/machine.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/reduce/cpu.cc"

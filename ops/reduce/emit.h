@@ -4,7 +4,7 @@
 #include <bitset>
 
 #include "plait/ops/reduce/kernels.h"
-#include "plait/runtime/plan_builder.h"
+#include "plait/runtime/plan/plan_builder.h"
 
 namespace plait::internal {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

@@ -1,7 +1,7 @@
 // What the files of this folder, and all_gather, share.
 #pragma once
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
 

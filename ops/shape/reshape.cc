@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/graph/registry.h"
-#include "plait/ops/fusion/patterns.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/ops/rewrite/patterns.h"
 #include "plait/ops/shape/operators.h"
 #include "plait/ops/shape/shape.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/graph/dims.h"
+#include "plait/graph/ir/dims.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/operators.h"

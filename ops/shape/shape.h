@@ -5,7 +5,7 @@
 #include <source_location>
 #include <vector>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/graph/registry.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/shape/operators.h"
 #include "plait/ops/shape/shape.h"
 

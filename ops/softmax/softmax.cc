@@ -3,11 +3,11 @@
 #include <array>
 #include <limits>
 
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/ops/builtin.h"
-#include "plait/ops/fusion/patterns.h"
-#include "plait/ops/fusion/twins.h"
 #include "plait/ops/reduce/reduce.h"
+#include "plait/ops/rewrite/decompositions.h"
+#include "plait/ops/rewrite/patterns.h"
 #include "plait/ops/softmax/kernels.h"
 
 namespace plait {

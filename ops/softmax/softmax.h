@@ -1,7 +1,7 @@
 // Scaled, masked and causal softmax.
 #pragma once
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

@@ -1,6 +1,6 @@
 #include "plait/ops/source/kernels.h"
-#include "plait/runtime/call.h"
 #include "plait/runtime/cpu/convert.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal {
 

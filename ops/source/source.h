@@ -4,7 +4,7 @@
 #include <optional>
 #include <source_location>
 
-#include "plait/graph/graph.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

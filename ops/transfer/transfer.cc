@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "plait/comm/collectives.h"
+#include "plait/comm/collectives/collectives.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/shape/operators.h"
 

@@ -4,8 +4,8 @@
 #include <source_location>
 #include <vector>
 
-#include "plait/comm/gather_schedule.h"
-#include "plait/graph/graph.h"
+#include "plait/comm/collectives/gather_schedule.h"
+#include "plait/graph/ir/graph.h"
 
 namespace plait {
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <utility>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 

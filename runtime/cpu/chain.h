@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "plait/runtime/kernel.h"
+#include "plait/runtime/kernel/kernel.h"
 
 namespace plait::internal::cpu {
 

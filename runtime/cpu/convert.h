@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "plait/runtime/dtype.h"
+#include "plait/runtime/base/dtype.h"
 
 namespace plait::internal::cpu {
 

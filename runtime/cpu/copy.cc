@@ -1,7 +1,7 @@
 #include "plait/runtime/cpu/copy.h"
 
 #include "plait/runtime/cpu/machine.h"
-#include "plait/runtime/kernel.h"
+#include "plait/runtime/kernel/kernel.h"
 
 namespace plait::internal {
 namespace cpu {

@@ -9,7 +9,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 #include <oneapi/dnnl/dnnl_threadpool.hpp>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal::cpu {
 namespace {

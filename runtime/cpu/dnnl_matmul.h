@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-#include "plait/runtime/layout.h"
+#include "plait/runtime/base/layout.h"
 
 namespace plait::internal::cpu {
 

@@ -5,10 +5,10 @@
 #include <cstring>
 #include <optional>
 
+#include "plait/runtime/base/memory.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/copy.h"
 #include "plait/runtime/cpu/dnnl_matmul.h"
-#include "plait/runtime/memory.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cpu {
 

@@ -5,8 +5,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "plait/runtime/call.h"
-#include "plait/runtime/layout.h"
+#include "plait/runtime/base/layout.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal::cpu {
 

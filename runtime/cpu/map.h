@@ -1,8 +1,8 @@
 // The one kernel behind all elementwise work.
 #pragma once
 
-#include "plait/runtime/kernel.h"
-#include "plait/runtime/tensor.h"
+#include "plait/runtime/kernel/kernel.h"
+#include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal::cpu {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "plait/runtime/shape.h"
+#include "plait/runtime/base/shape.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/runtime/cpu/panels.cc"

@@ -7,7 +7,7 @@
 
 #include "plait/runtime/cpu/machine.h"
 #include "plait/runtime/cpu/walk.h"
-#include "plait/runtime/kernel.h"
+#include "plait/runtime/kernel/kernel.h"
 
 namespace plait::internal::cpu {
 

@@ -16,7 +16,7 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
-#include "plait/runtime/dtype.h"
+#include "plait/runtime/base/dtype.h"
 
 // Marks a lambda that handles vectors: it gets the instruction set, and is always inlined.
 #define PLAIT_SIMD HWY_ATTR __attribute__((always_inline))

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "plait/runtime/layout.h"
+#include "plait/runtime/base/layout.h"
 
 namespace plait::internal::cpu {
 

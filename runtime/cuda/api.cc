@@ -7,9 +7,9 @@
 #include <atomic>
 #include <thread>
 
+#include "plait/runtime/base/library.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/launch.h"
-#include "plait/runtime/library.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {
 namespace {

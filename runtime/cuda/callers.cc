@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/replay.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {
 namespace {

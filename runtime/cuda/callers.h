@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "plait/runtime/base/device.h"
 #include "plait/runtime/cuda/queues.h"
-#include "plait/runtime/device.h"
 
 namespace plait::internal::cuda {
 

@@ -4,8 +4,8 @@
 #include <span>
 
 #include "plait/runtime/cuda/staging.h"
-#include "plait/runtime/plan.h"
-#include "plait/runtime/transport.h"
+#include "plait/runtime/exec/gpu_transport.h"
+#include "plait/runtime/plan/plan.h"
 
 namespace plait::internal::cuda {
 

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <utility>
 
-#include "plait/runtime/library.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/library.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plait/runtime/signature.h"
+#include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
 

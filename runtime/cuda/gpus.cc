@@ -1,5 +1,5 @@
 // The GPUs of one session.
-#include "plait/runtime/gpus.h"
+#include "plait/runtime/exec/gpus.h"
 
 #include <nvtx3/nvToolsExt.h>
 
@@ -9,9 +9,9 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/copies.h"
 #include "plait/runtime/cuda/streams.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal {
 namespace cuda {

@@ -1,10 +1,10 @@
 // Which GPUs this machine has. Finding out makes no CUDA context.
 #include <algorithm>
 
-#include "plait/runtime/comp_nodes.h"
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/gpus.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/exec/comp_nodes.h"
+#include "plait/runtime/exec/gpus.h"
 
 namespace plait::internal {
 namespace {

@@ -1,7 +1,7 @@
 #include "plait/runtime/cuda/launch.h"
 
-#include "plait/runtime/call.h"
 #include "plait/runtime/cuda/streams.h"
+#include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal::cuda {
 

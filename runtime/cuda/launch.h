@@ -9,8 +9,8 @@
 #include <string>
 #include <type_traits>
 
-#include "plait/runtime/device.h"
-#include "plait/runtime/signature.h"
+#include "plait/runtime/base/device.h"
+#include "plait/runtime/kernel/signature.h"
 
 // Before a loop in a kernel. An array stays in registers only if the loops over it are unrolled.
 #ifdef __CUDA_ARCH__

@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
-#include "plait/runtime/device.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/device.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal::cuda {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <shared_mutex>
 
+#include "plait/runtime/base/memory.h"
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/memory.h"
 
 namespace plait::internal::cuda {
 

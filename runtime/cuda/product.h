@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "plait/runtime/layout.h"
+#include "plait/runtime/base/layout.h"
 
 namespace plait::internal::cuda {
 

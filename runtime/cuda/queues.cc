@@ -7,9 +7,9 @@
 
 #include <absl/strings/str_join.h>
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/memory.h"
 #include "plait/runtime/cuda/replay.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {
 namespace {

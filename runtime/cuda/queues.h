@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/outcome.h"
-#include "plait/runtime/topology.h"
-#include "plait/runtime/transport.h"
+#include "plait/runtime/exec/gpu_transport.h"
+#include "plait/runtime/kernel/run_status.h"
+#include "plait/runtime/plan/topology.h"
 
 namespace plait::internal::cuda {
 

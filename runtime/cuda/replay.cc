@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal::cuda {
 

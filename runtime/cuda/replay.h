@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/executable.h"
+#include "plait/runtime/exec/executable.h"
 
 namespace plait::internal::cuda {
 

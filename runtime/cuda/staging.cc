@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal::cuda {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/callers.h"
 #include "plait/runtime/cuda/memory.h"
-#include "plait/runtime/status.h"
 
 namespace plait::internal::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include "plait/runtime/cuda/rendezvous.h"
 #include "plait/runtime/cuda/replay.h"
 #include "plait/runtime/cuda/turn.h"
-#include "plait/runtime/gpus.h"
+#include "plait/runtime/exec/gpus.h"
 
 namespace plait::internal::cuda {
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "plait/runtime/cuda/api.h"
-#include "plait/runtime/topology.h"
+#include "plait/runtime/plan/topology.h"
 
 namespace plait::internal::cuda {
 

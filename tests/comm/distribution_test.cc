@@ -1,4 +1,4 @@
-#include "plait/comm/distribution.h"
+#include "plait/comm/sharding/distribution.h"
 
 #include <catch2/catch_test_macros.hpp>
 

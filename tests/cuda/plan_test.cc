@@ -8,8 +8,8 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/library.h"
-#include "plait/runtime/verify.h"
+#include "plait/runtime/base/library.h"
+#include "plait/runtime/passes/verify.h"
 #include "plait/tests/cuda/support.h"
 
 namespace plait::test {

@@ -1,4 +1,4 @@
-#include "plait/runtime/layout.h"
+#include "plait/runtime/base/layout.h"
 
 #include <array>
 #include <numeric>

@@ -2,7 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "plait/runtime/files/file.h"
+#include "plait/runtime/io/file.h"
 #include "plait/tests/support/checks.h"
 #include "plait/tests/support/file_bytes.h"
 

@@ -1,4 +1,4 @@
-#include "plait/runtime/verify.h"
+#include "plait/runtime/passes/verify.h"
 
 #include <algorithm>
 

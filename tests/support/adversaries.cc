@@ -10,9 +10,9 @@
 #include <absl/strings/match.h>
 #include <catch2/catch_test_macros.hpp>
 
-#include "plait/graph/session/target.h"
-#include "plait/runtime/executable.h"
-#include "plait/runtime/verify.h"
+#include "plait/graph/target/target.h"
+#include "plait/runtime/exec/executable.h"
+#include "plait/runtime/passes/verify.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {

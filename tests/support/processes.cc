@@ -6,8 +6,8 @@
 #include <thread>
 #include <tuple>
 
-#include "plait/runtime/processes/group.h"
-#include "plait/runtime/status.h"
+#include "plait/comm/process/process_group.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::test {
 namespace {

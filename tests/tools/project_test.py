@@ -63,8 +63,8 @@ class Docs(unittest.TestCase):
 
 class Layers(unittest.TestCase):
     def test_includes_may_point_down_but_not_up(self):
-        self.assertTrue(may_include("ops/norm/norm.cc", "plait/comm/mesh.h"))
-        self.assertFalse(may_include("graph/graph.cc", "plait/ops/builtin.h"))
-        self.assertFalse(may_include("graph/graph.cc", "../ops/builtin.h"))
+        self.assertTrue(may_include("ops/norm/norm.cc", "plait/comm/sharding/mesh.h"))
+        self.assertFalse(may_include("graph/ir/graph.cc", "plait/ops/builtin.h"))
+        self.assertFalse(may_include("graph/ir/graph.cc", "../ops/builtin.h"))
         self.assertTrue(may_include("tools/cli/job.cc", "plait/plait.h"))
-        self.assertFalse(may_include("tools/cli/job.cc", "plait/graph/program.h"))
+        self.assertFalse(may_include("tools/cli/job.cc", "plait/graph/ir/program.h"))

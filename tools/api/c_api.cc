@@ -11,7 +11,7 @@
 
 #include "plait/config.h"
 #include "plait/plait.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 #include "plait/tools/api/dlpack.h"
 
 // NOLINTBEGIN(readability-identifier-naming)

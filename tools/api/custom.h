@@ -3,7 +3,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
-#include "plait/graph/operator.h"
+#include "plait/graph/ir/operator.h"
 #include "plait/plait.h"
 // IWYU pragma: end_exports
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "plait/runtime/tensor.h"
+#include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal {
 

@@ -4,12 +4,12 @@
 
 #include "plait/config.h"
 #include "plait/custom.h"
-#include "plait/graph/attribute.h"
 #include "plait/graph/file/graph_file.h"
+#include "plait/graph/ir/attribute.h"
 #include "plait/ops/builtin.h"
 #include "plait/ops/onnx/import.h"
-#include "plait/runtime/files/file.h"
-#include "plait/runtime/status.h"
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/io/file.h"
 
 namespace plait {
 

@@ -11,11 +11,11 @@
 #include <vector>
 
 // IWYU pragma: begin_exports
-#include "plait/graph/auto_shard.h"
-#include "plait/graph/graph.h"
-#include "plait/graph/registry.h"
-#include "plait/graph/row_axes.h"
-#include "plait/graph/session/report.h"
+#include "plait/graph/analysis/auto_shard.h"
+#include "plait/graph/analysis/row_axes.h"
+#include "plait/graph/ir/graph.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/graph/report/report.h"
 #include "plait/graph/session/session.h"
 #include "plait/ops/clip_loss/clip_loss.h"
 #include "plait/ops/cross_entropy/cross_entropy.h"
@@ -29,11 +29,11 @@
 #include "plait/ops/softmax/softmax.h"
 #include "plait/ops/source/source.h"
 #include "plait/ops/transfer/transfer.h"
-#include "plait/runtime/device.h"
-#include "plait/runtime/files/read_files.h"
-#include "plait/runtime/files/tensor_file.h"
-#include "plait/runtime/files/tensor_writer.h"
-#include "plait/runtime/trace.h"
+#include "plait/runtime/base/device.h"
+#include "plait/runtime/io/read_files.h"
+#include "plait/runtime/observe/trace.h"
+#include "plait/runtime/tensor/tensor_file.h"
+#include "plait/runtime/tensor/tensor_writer.h"
 // IWYU pragma: end_exports
 
 namespace plait {

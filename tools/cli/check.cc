@@ -8,10 +8,10 @@
 #include <absl/status/status_macros.h>
 #include <absl/strings/str_format.h>
 
+#include "plait/tools/cli/finite_difference.h"
 #include "plait/tools/cli/format.h"
-#include "plait/tools/cli/slope.h"
+#include "plait/tools/cli/reference_graphs.h"
 #include "plait/tools/cli/terminal.h"
-#include "plait/tools/cli/twins.h"
 
 namespace plait::cli {
 namespace {

@@ -1,0 +1,61 @@
+#include "plait/comm/process/processes.h"
+
+#include "plait/comm/process/process_group.h"
+#include "plait/runtime/base/library.h"
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/plan/topology.h"
+
+namespace plait {
+
+absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t bytes,
+                                            const ProcessOptions& options) {
+  return internal::Guarded([&]() -> absl::StatusOr<Processes> {
+    internal::Library part("libplait-mpi.so", "PlaitOpenMpi1");
+    const auto open = part.Find<decltype(PlaitOpenMpi1)>("PlaitOpenMpi1");
+    ABSL_RETURN_IF_ERROR(internal::Within("this needs Plait's optional MPI part", part.status()));
+    const char* why = nullptr;
+    std::unique_ptr<internal::Wire> wire(open(communicator, bytes, &why));
+    if (wire == nullptr) return absl::FailedPreconditionError(why);
+    ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(
+                                          std::move(wire), {options.patience, options.long_wait,
+                                                            options.on_long_wait}));
+    return Processes(std::move(group));
+  });
+}
+
+int Processes::rank() const { return group_->rank(); }
+int Processes::size() const { return group_->size(); }
+
+std::pair<int, int> Processes::PositionsOf(int mesh_size) const {
+  const internal::Topology mesh{.devices = std::vector<internal::Device>(mesh_size),
+                                .processes = size()};
+  return {mesh.FirstOf(rank()), mesh.FirstOf(rank() + 1)};
+}
+
+std::vector<std::string> Processes::DealGpus(int mesh_size, int gpus_on_host) const {
+  const internal::Topology mesh{.devices = std::vector<internal::Device>(mesh_size),
+                                .processes = size()};
+  std::vector<std::string> names;
+  for (int position = 0; position < mesh_size; ++position) {
+    const int owner = mesh.ProcessOf(position);
+    const int share = gpus_on_host / group_->HostSizeOf(owner);
+    if (share == 0) return {};
+    const int gpu = group_->HostRankOf(owner) * share + (position - mesh.FirstOf(owner)) % share;
+    names.push_back(internal::Device{gpu}.name());
+  }
+  return names;
+}
+
+absl::Status Processes::Agree(const absl::Status& status,
+                              const std::vector<std::pair<std::string, std::string>>& facts) const {
+  const auto turn = group_->TakeTurn();
+  return internal::Guarded(
+      [&] { return group_->Agree(internal::Topic::kAgreeing, status, facts); });
+}
+
+absl::Status Processes::Leave(const absl::Status& status) const {
+  const auto turn = group_->TakeTurn();
+  return internal::Guarded([&] { return group_->Leave(status); });
+}
+
+}  // namespace plait

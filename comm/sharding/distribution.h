@@ -1,0 +1,61 @@
+// Distributions: placements worked out for one shape on one mesh.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plait/comm/sharding/mesh.h"
+#include "plait/comm/sharding/placement.h"
+#include "plait/runtime/base/dtype.h"
+#include "plait/runtime/base/shape.h"
+
+namespace plait::internal {
+
+// How one tensor axis is cut. The position with rank r in the group `over` holds the indices
+// from `bounds[r]` up to `bounds[r + 1]`. A mesh axis of size 1 is never in `over`.
+struct Split {
+  MeshAxes over = 0;
+  std::vector<int64_t> bounds;
+
+  static Split Whole(int64_t length) { return {0, {0, length}}; }
+  // Each mesh axis in turn cuts every piece as evenly as it can, larger pieces first.
+  static Split Even(const Mesh& mesh, MeshAxes over, int64_t length);
+
+  int pieces() const { return Count(bounds) - 1; }
+  int64_t length() const { return bounds.back(); }
+  int64_t SizeOf(int piece) const { return bounds[piece + 1] - bounds[piece]; }
+
+  // Every piece cut in `count`, in whole blocks of `unit`.
+  Split Subdivide(int count, int64_t unit = 1) const;
+
+  bool operator==(const Split&) const = default;
+};
+
+// A mesh axis splits at most one tensor axis, or is partial, or else replicates.
+struct Distribution {
+  std::vector<Split> splits;  // For each tensor axis.
+  MeshAxes partial = 0;
+  std::optional<int> device;  // If pinned: the one position that holds it, whole.
+
+  static Distribution Replicated(const Shape& shape);
+  static Distribution Pinned(const Shape& shape, int device);
+  static absl::StatusOr<Distribution> Resolve(const Placement& placement, const Mesh& mesh,
+                                              const Shape& shape);
+
+  Shape shape() const;
+  MeshAxes sharded() const;
+  bool replicated() const { return !device && partial == 0 && sharded() == 0; }
+
+  bool Includes(int position) const { return !device || *device == position; }
+  Box BoxAt(const Mesh& mesh, int position) const;
+
+  // The type of the pieces of a var of `dtype`: partial ones are never of a half type.
+  DType StorageOf(DType dtype) const { return partial != 0 && IsHalf(dtype) ? DType::kF32 : dtype; }
+
+  // Where two mesh axes cut one tensor axis irregularly, each lists the sizes of all the pieces.
+  Placement Describe(const Mesh& mesh) const;
+
+  bool operator==(const Distribution&) const = default;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,1 @@
+layer_sources += files('distribution.cc', 'mesh.cc', 'placement.cc')

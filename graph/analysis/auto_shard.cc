@@ -1,0 +1,178 @@
+#include "plait/graph/analysis/auto_shard.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/passes/passes.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+// Sorts the axes of all vars into families that the placement rules cut alike.
+class AxisFamilies {
+ public:
+  struct Family {
+    int64_t blocks = 0;  // The most pieces that all its axes can be cut into.
+    bool needed_whole = false;
+    bool made = false;    // It is the columns of a weight in some product,
+    bool summed = false;  // and the rows of one in another.
+  };
+
+  explicit AxisFamilies(Program program)
+      : program_(std::move(program)),
+        parents_(program_.vars.size() * kMaxRank),
+        families_(parents_.size()),
+        from_params_(program_.vars.size()) {
+    std::iota(parents_.begin(), parents_.end(), 0);
+    for (VarId id = 0; VarNode& var : program_.vars) {
+      var.distribution = Distribution::Replicated(var.shape);
+      for (int axis = 0; axis < var.rank(); ++axis) Of(id, axis).blocks = var.shape[axis];
+      ++id;
+    }
+    for (const VarId param : program_.params.vars) from_params_[param] = true;
+    for (const Node& node : program_.nodes) {
+      if (dynamic_cast<const Grad*>(node.op.get()) == nullptr && !node.op->HasState()) Follow(node);
+    }
+  }
+
+  Family& Of(VarId var, int axis) { return families_[Root(var * kMaxRank + axis)]; }
+
+ private:
+  int Root(int axis) {
+    while (parents_[axis] != axis) axis = parents_[axis] = parents_[parents_[axis]];
+    return axis;
+  }
+
+  void Join(int a, int b) {
+    const Family other = families_[Root(b)];
+    Family& family = families_[parents_[Root(b)] = Root(a)];
+    family = {std::gcd(family.blocks, other.blocks), family.needed_whole || other.needed_whole,
+              family.made || other.made, family.summed || other.summed};
+  }
+
+  void Follow(const Node& node) {
+    const AxisRule rule = RuleOf(program_, node);
+    std::map<int, int> first_with;
+    const auto label = [&](VarId var, const Labels& labels, bool is_input) {
+      for (int axis = 0; axis < Count(labels); ++axis) {
+        const int id = var * kMaxRank + axis;
+        if (labels[axis] != kWhole) {
+          Join(first_with.try_emplace(labels[axis], id).first->second, id);
+        } else if (is_input && program_.vars[var].shape[axis] > 1) {
+          Of(var, axis).needed_whole = true;
+        }
+      }
+    };
+    for (int i = 0; i < Count(node.inputs); ++i) label(node.inputs[i], rule.inputs[i], true);
+    for (int i = 0; i < Count(node.outputs); ++i) label(node.outputs[i], rule.outputs[i], false);
+
+    // Views and casts of a weight are weights too.
+    if (node.inputs.size() == 1) from_params_[node.outputs[0]] = from_params_[node.inputs[0]];
+    for (int i = 0; node.op->info().name == "matmul" && i < Count(node.inputs); ++i) {
+      for (int axis = 0; from_params_[node.inputs[i]] && axis < Count(rule.inputs[i]); ++axis) {
+        Family& family = Of(node.inputs[i], axis);
+        (std::ranges::count(rule.outputs[0], rule.inputs[i][axis]) > 0 ? family.made
+                                                                       : family.summed) = true;
+      }
+    }
+  }
+
+  Program program_;
+  std::vector<int> parents_;
+  std::vector<Family> families_;  // Valid for roots.
+  std::vector<bool> from_params_;
+};
+
+bool IsFreeOn(const std::string& axis, const Declaration& declared) {
+  return !declared.placement.device && !declared.placement.axes.contains(axis);
+}
+
+void ShardBatch(std::vector<Declaration>& inputs) {
+  const auto leader =
+      std::ranges::find_if(inputs, [](const Declaration& d) { return !d.shape.empty(); });
+  for (Declaration& input : inputs) {
+    if (!input.shape.empty() && input.shape[0] == leader->shape[0] && IsFreeOn("dp", input)) {
+      input.placement.axes["dp"] = Shard{0};
+    }
+  }
+}
+
+// The rules do not depend on sizes, so any that the graph accepts will do: one for text, or one
+// for images.
+absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims) {
+  const auto at = [&](int64_t size) {
+    DimSizes sizes = dims;
+    for (const std::string& name : DimNames(program)) {
+      const auto most = program.max_sizes.find(name);
+      sizes.try_emplace(name,
+                        most == program.max_sizes.end() ? size : std::min(size, most->second));
+    }
+    return Specialise(program, sizes);
+  };
+  absl::StatusOr<Program> specialised = at(2);
+  if (!specialised.ok()) specialised = at(224);
+  ABSL_RETURN_IF_ERROR(
+      Within("cannot choose shards without sizes for the dims (--dim)", specialised.status()));
+  ABSL_ASSIGN_OR_RETURN(Program fused, Recognise(*std::move(specialised)));
+  for (const Node& node : fused.nodes) {
+    if (node.op->HasState()) fused.outputs.push_back({"", node.outputs[0]});
+  }
+  return Simplify(std::move(fused));
+}
+
+absl::Status ShardWeights(Program& program, const DimSizes& dims) {
+  ABSL_ASSIGN_OR_RETURN(Program specialised, AtSomeSize(program, dims));
+  AxisFamilies families(std::move(specialised));
+  // The axes of params, by family, in the order in which the params first show the families.
+  using Member = std::pair<Declaration*, int>;
+  std::vector<std::pair<const AxisFamilies::Family*, std::vector<Member>>> found;
+  std::map<const AxisFamilies::Family*, size_t> index;
+  for (int i = 0; Declaration& param : program.params.declared) {
+    for (int axis = 0; axis < Count(param.shape); ++axis) {
+      const AxisFamilies::Family& family = families.Of(program.params.vars[i], axis);
+      if (family.needed_whole || !family.made || !family.summed || family.blocks < 2) continue;
+      const auto [at, added] = index.try_emplace(&family, found.size());
+      if (added) found.emplace_back().first = &family;
+      found[at->second].second.emplace_back(&param, axis);
+    }
+    ++i;
+  }
+  for (const auto& [family, members] : found) {
+    const auto is_free = [](const Member& member) { return IsFreeOn("tp", *member.first); };
+    if (!std::ranges::all_of(members, is_free) ||
+        std::ranges::adjacent_find(members, {}, &Member::first) != members.end()) {
+      continue;
+    }
+    for (const auto& [param, axis] : members) {
+      param->placement.axes["tp"] = Shard{axis, param->shape[axis].size / family->blocks};
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace internal
+
+absl::Status AutoShard(Graph& graph, const DimSizes& dims) {
+  return internal::Guarded([&]() -> absl::Status {
+    internal::Program& program = graph.program();
+    ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
+    const auto has = [&](std::string_view axis) {
+      return std::ranges::count(program.mesh, axis, &MeshAxis::name) > 0;
+    };
+    if (!has("dp") && !has("tp")) {
+      return internal::BadInput(
+          "to choose shards, the mesh needs an axis named dp or tp (--mesh dp=2,tp=2)");
+    }
+    if (has("tp")) ABSL_RETURN_IF_ERROR(internal::ShardWeights(program, dims));
+    if (has("dp")) internal::ShardBatch(program.inputs.declared);
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace plait

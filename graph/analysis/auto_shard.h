@@ -1,0 +1,15 @@
+// Choosing placements.
+#pragma once
+
+#include "plait/graph/ir/graph.h"
+
+namespace plait {
+
+// Splits the batch, which is the first axis of the inputs, over the mesh axis "dp". Over "tp" it
+// splits each pair of weights whose inner axis no operator needs whole: the heads of attention and
+// the hidden units of an MLP. What already lies somehow on those axes is left alone.
+//
+// The choice serves all sizes of the named dims. Give `dims` only if the graph needs certain ones.
+absl::Status AutoShard(Graph& graph, const DimSizes& dims = {});
+
+}  // namespace plait

@@ -1,0 +1,31 @@
+// Bounds on integer vars that serve as indices.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <span>
+
+#include "plait/graph/ir/operator.h"
+
+namespace plait::internal {
+
+// The value of an attribute that the operator is known to have.
+template <class T>
+const T& AttributeOf(const Operator& op, std::string_view name) {
+  const Attributes attributes = AttributesOf(op);
+  return *std::get<T*>(std::ranges::find(attributes, name, &Attribute::name)->field);
+}
+
+// Every element is `stride` times the number of its row, plus an offset within the bounds.
+struct IndexBounds {
+  int64_t least = 0;
+  int64_t most = 0;
+  int64_t stride = 0;
+};
+
+// Those of the first output of a node of a specialised program, given all `known` ones by var.
+// There are none unless it only makes, picks, adds, subtracts or scales small integers.
+std::optional<IndexBounds> BoundsOf(const Program& program, const Node& node,
+                                    std::span<const std::optional<IndexBounds>> known);
+
+}  // namespace plait::internal

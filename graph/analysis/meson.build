@@ -1,0 +1,1 @@
+layer_sources += files('auto_shard.cc', 'index_bounds.cc', 'row_axes.cc')

@@ -1,0 +1,1 @@
+layer_sources += files('fields.cc', 'reader.cc', 'schema.cc', 'writer.cc')

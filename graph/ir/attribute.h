@@ -1,0 +1,54 @@
+// Attributes. An operator lists its own once; the graph file's reader and writer, the passes and
+// the operator reference all work from that list.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "plait/graph/ir/graph.h"
+
+namespace plait::internal {
+
+// An enum, and the names of its values in order. "false" and "true" are written without quotes.
+struct Choice {
+  template <class Enum>
+    requires std::same_as<std::underlying_type_t<Enum>, uint8_t>
+  Choice(Enum* choice, std::span<const std::string_view> choices)
+      : value(reinterpret_cast<uint8_t*>(choice)), names(choices) {}
+
+  uint8_t* value;
+  std::span<const std::string_view> names;
+};
+
+struct Attribute {
+  enum Presence : uint8_t { kOptional, kRequired };
+
+  std::string_view name;
+  // A Tensor is a literal: a number, or nested lists of numbers.
+  std::variant<bool*, int64_t*, double*, DType*, Dim*, Placement*, Tensor*, Choice,
+               std::vector<int64_t>*, std::vector<Dim>*, std::optional<int64_t>*,
+               std::optional<DType>*, std::optional<Dim>*, std::optional<std::vector<int64_t>>*>
+      field;
+  Presence presence = kOptional;
+};
+
+using Attributes = std::vector<Attribute>;
+
+// The value as JSON, exactly. An unset optional one is "null".
+std::string Format(const Attribute& attribute);
+std::string Format(const std::vector<Dim>& shape);
+std::string Format(const Placement& placement);
+std::string Format(const Tensor& literal);
+
+// Every dim that the attributes hold.
+std::vector<Dim*> DimsOf(const Attributes& attributes);
+
+// A literal as `dtype`: rounded to a float type, and exact otherwise.
+absl::StatusOr<Tensor> LiteralAs(DType dtype, const Tensor& literal);
+
+}  // namespace plait::internal

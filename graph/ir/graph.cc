@@ -1,0 +1,180 @@
+#include "plait/graph/ir/graph.h"
+
+#include <algorithm>
+
+#include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/ir/program.h"
+
+namespace plait {
+
+using internal::BadInput;
+using internal::Program;
+
+namespace {
+
+bool Owns(Program& program, Var var, std::string_view role) {
+  if (var.program() == &program) return true;
+  program.status.Update(BadInput(role, var ? " belongs to another graph" : " is a null var"));
+  return false;
+}
+
+}  // namespace
+
+Var Var::Named(std::string name) const {
+  if (program_ != nullptr && !std::ranges::binary_search(program_->inputs.vars, id_) &&
+      !std::ranges::binary_search(program_->params.vars, id_)) {
+    program_->vars[id_].name = std::move(name);
+  }
+  return *this;
+}
+
+Graph::Graph(std::vector<MeshAxis> mesh) : program_(std::make_unique<Program>()) {
+  program_->mesh = std::move(mesh);
+}
+
+Graph::Graph(Graph&&) noexcept = default;
+Graph& Graph::operator=(Graph&&) noexcept = default;
+Graph::~Graph() = default;
+
+Var Graph::Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement) {
+  return {program_.get(),
+          program_->Declare(program_->inputs,
+                            {std::move(name), dtype, std::move(shape), std::move(placement)})};
+}
+
+Var Graph::Param(std::string name, DType dtype, const Shape& shape, ParamOptions options) {
+  std::string key = options.key.empty() ? name : std::move(options.key);
+  Declaration param{std::move(name),
+                    dtype,
+                    {shape.begin(), shape.end()},
+                    std::move(options.placement),
+                    std::move(key),
+                    std::move(options.value)};
+  return {program_.get(), program_->Declare(program_->params, std::move(param))};
+}
+
+void Graph::Output(std::string name, Var var) {
+  if (!Owns(*program_, var, absl::StrCat("output \"", name, "\""))) return;
+  if (program_->vars[var.id()].name.empty()) var.Named(name);
+  program_->outputs.push_back({std::move(name), var.id()});
+}
+
+void Graph::Update(Var param, Var value) {
+  if (!Owns(*program_, param, "the param of an update") ||
+      !Owns(*program_, value, "the value of an update")) {
+    return;
+  }
+  if (const int index = program_->ParamOf(param.id()); index >= 0) {
+    program_->updates.push_back({index, value.id()});
+  } else {
+    program_->status.Update(
+        BadInput("updates: \"", program_->NameOf(param.id()), "\" is not a param"));
+  }
+}
+
+void Graph::Recompute(const std::vector<Var>& from, const std::vector<Var>& to) {
+  const auto ids = [&](const std::vector<Var>& vars) {
+    std::vector<internal::VarId> own;
+    for (const Var& var : vars) {
+      if (Owns(*program_, var, "an end of a recomputed span")) own.push_back(var.id());
+    }
+    return own;
+  };
+  program_->recomputed.push_back({ids(from), ids(to)});
+}
+
+absl::StatusOr<Var> Graph::Find(std::string_view name) const {
+  std::vector<std::string_view> known;
+  for (int id = internal::Count(program_->vars) - 1; id >= 0; --id) {
+    const std::string& given = program_->vars[id].name;
+    if (!given.empty() && known.emplace_back(given) == name) return Var(program_.get(), id);
+  }
+  std::ranges::reverse(known);
+  return internal::UnknownName("var", name, known);
+}
+
+void Graph::SetWeights(std::string path) {
+  program_->weights = std::move(path);
+  program_->overridden_params = internal::Count(program_->params.vars);
+}
+
+void Graph::SetMeshAxis(const std::string& name, int64_t size) {
+  const auto axis = std::ranges::find(program_->mesh, name, &MeshAxis::name);
+  if (axis == program_->mesh.end()) {
+    program_->mesh.push_back({name, size});
+  } else {
+    axis->size = size;
+  }
+}
+
+void Graph::SetPlacement(std::string_view name, Placement placement) {
+  std::vector<std::string_view> known;
+  for (Program::Sources* sources : {&program_->inputs, &program_->params}) {
+    for (Declaration& declaration : sources->declared) {
+      if (known.emplace_back(declaration.name) != name) continue;
+      declaration.placement = std::move(placement);
+      return;
+    }
+  }
+  program_->status.Update(internal::UnknownName("input or param", name, known));
+}
+
+absl::Status Graph::RequireInput(std::string_view name) {
+  Program::Sources& inputs = program_->inputs;
+  Program::Sources& params = program_->params;
+  const auto refuse = [&](const char* why) { return BadInput(name, " cannot be fed: ", why); };
+  const auto param = std::ranges::find(params.declared, name, &Declaration::name);
+  const auto index = param - params.declared.begin();
+  if (std::ranges::count(optional_inputs(), name) == 0) return refuse("it is no optional input");
+  if (param == params.declared.end()) {
+    return refuse("its default decides a shape, or nothing reads it");
+  }
+  if (std::ranges::count(program_->updates, index, &Program::Update::param) > 0) {
+    return refuse("the graph updates it");
+  }
+  for (Program::Update& update : program_->updates) update.param -= update.param > index ? 1 : 0;
+  if (index < program_->overridden_params) --program_->overridden_params;
+  const auto place = std::ranges::lower_bound(inputs.vars, params.vars[index]);
+  inputs.declared.insert(inputs.declared.begin() + (place - inputs.vars.begin()),
+                         {param->name, param->dtype, param->shape, param->placement});
+  inputs.vars.insert(place, params.vars[index]);
+  std::erase(program_->optional_inputs, param->name);
+  params.declared.erase(param);
+  params.vars.erase(params.vars.begin() + index);
+  return absl::OkStatus();
+}
+
+void Graph::SetMaxSize(const std::string& dim, int64_t max) { program_->max_sizes[dim] = max; }
+
+const std::vector<MeshAxis>& Graph::mesh() const { return program_->mesh; }
+const std::string& Graph::weights() const { return program_->weights; }
+const std::vector<Declaration>& Graph::inputs() const { return program_->inputs.declared; }
+const std::vector<Declaration>& Graph::params() const { return program_->params.declared; }
+const std::vector<std::string>& Graph::optional_inputs() const { return program_->optional_inputs; }
+
+std::vector<std::string> Graph::outputs() const {
+  std::vector<std::string> names;
+  names.reserve(program_->outputs.size());
+  for (const Program::Output& output : program_->outputs) names.push_back(output.name);
+  return names;
+}
+
+absl::StatusOr<DimSizes> Graph::InferDims(const std::map<std::string, Shape>& shapes,
+                                          DimSizes known) const {
+  ABSL_RETURN_IF_ERROR(internal::CheckDimNames(*program_, known));
+  return internal::InferDims(*program_, shapes, std::move(known));
+}
+
+std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
+                      const std::vector<Var>& seeds, std::source_location where) {
+  std::vector<Var> inputs = of;
+  inputs.insert(inputs.end(), wrt.begin(), wrt.end());
+  inputs.insert(inputs.end(), seeds.begin(), seeds.end());
+  return internal::AddNode(
+      std::make_shared<internal::Grad>(internal::Count(of), internal::Count(wrt)), inputs, where);
+}
+
+std::vector<Var> grad(Arg of, const std::vector<Var>& wrt) { return grad({of}, wrt, {}, of.where); }
+
+}  // namespace plait

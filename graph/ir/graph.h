@@ -1,0 +1,148 @@
+// Building a graph.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <source_location>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "plait/comm/sharding/mesh.h"
+#include "plait/comm/sharding/placement.h"
+#include "plait/runtime/tensor/tensor.h"
+
+namespace plait {
+namespace internal {
+struct Program;
+}
+
+// A size: a number, or a name that stands for one size throughout a run.
+struct Dim {
+  // NOLINTBEGIN(google-explicit-constructor): a shape reads {"batch", 64}.
+  Dim(std::integral auto number) : size(number) {}
+  Dim(const char* dim_name) : name(dim_name) {}
+  Dim(std::string dim_name) : name(std::move(dim_name)) {}
+  // NOLINTEND(google-explicit-constructor)
+  Dim() = default;
+
+  bool named() const { return !name.empty(); }
+  bool operator==(const Dim&) const = default;
+
+  int64_t size = 0;
+  std::string name;
+};
+
+using DimSizes = std::map<std::string, int64_t, std::less<>>;
+
+// A handle to a var node. It is valid while its graph lives, wherever that is moved.
+class Var {
+ public:
+  Var() = default;
+
+  explicit operator bool() const { return program_ != nullptr; }
+
+  // Gives the var the name that messages, traces and graph files use. Inputs and params keep
+  // their own.
+  Var Named(std::string name) const;
+
+  // Internal.
+  Var(internal::Program* program, int id) : program_(program), id_(id) {}
+  internal::Program* program() const { return program_; }
+  int id() const { return id_; }
+
+ private:
+  internal::Program* program_ = nullptr;
+  int id_ = 0;
+};
+
+// A var as a builder function takes it: with the line of the call, which errors will name.
+struct Arg : Var {
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Arg(Var var, std::source_location call = std::source_location::current())
+      : Var(var), where(call) {}
+
+  std::source_location where;
+};
+
+struct ParamOptions {
+  Placement placement;
+  std::string key;              // In the weights file; by default the param's name.
+  std::optional<Tensor> value;  // A scalar fills the param. See `Graph::SetWeights`.
+};
+
+// An input or a param.
+struct Declaration {
+  std::string name;
+  DType dtype;
+  std::vector<Dim> shape;
+  Placement placement;
+  std::string key;
+  std::optional<Tensor> value;
+};
+
+// Owns var nodes and operator nodes. Building reports nothing: mistakes come out of `Compile`,
+// with the line that made them. One thread at a time may build a graph.
+class Graph {
+ public:
+  explicit Graph(std::vector<MeshAxis> mesh = {});
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) noexcept;
+  ~Graph();
+
+  // Fed at each run.
+  Var Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement = {});
+  // Loaded once.
+  Var Param(std::string name, DType dtype, const Shape& shape, ParamOptions options = {});
+  void Output(std::string name, Var var);
+  // After each run that succeeds, the param has this var's value.
+  void Update(Var param, Var value);
+  // Backward passes compute the values between these vars again, instead of keeping them.
+  void Recompute(const std::vector<Var>& from, const std::vector<Var>& to);
+
+  // The var that has this name, or the last of them. `Output` can then fetch it.
+  absl::StatusOr<Var> Find(std::string_view name) const;
+
+  // Names a tensor file. Its tensors win over the values of the params that are declared so far.
+  void SetWeights(std::string path);
+  // Resizes the axis, or adds it after the others.
+  void SetMeshAxis(const std::string& name, int64_t size);
+  // Changes where an input or a param lies.
+  void SetPlacement(std::string_view name, Placement placement);
+  // An optional input, such as one with an initializer in an ONNX model, is a param that holds its
+  // default. This makes it an input that every run is fed.
+  absl::Status RequireInput(std::string_view name);
+  // Makes runs with a larger size for the named dim an error.
+  void SetMaxSize(const std::string& dim, int64_t max);
+
+  const std::vector<MeshAxis>& mesh() const;
+  const std::string& weights() const;
+  const std::vector<Declaration>& inputs() const;
+  const std::vector<Declaration>& params() const;
+  const std::vector<std::string>& optional_inputs() const;
+  std::vector<std::string> outputs() const;
+
+  // `known`, with the sizes that inputs of these shapes give their named dims. An error if a
+  // shape does not suit its input.
+  absl::StatusOr<DimSizes> InferDims(const std::map<std::string, Shape>& shapes,
+                                     DimSizes known = {}) const;
+
+  // Internal.
+  internal::Program& program() const { return *program_; }
+
+ private:
+  std::unique_ptr<internal::Program> program_;
+};
+
+// Vector-Jacobian products: `seeds[i]` flows back from `of[i]`. Each result is typed and placed
+// like its var in `wrt`.
+std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
+                      const std::vector<Var>& seeds,
+                      std::source_location where = std::source_location::current());
+// The gradients of one scalar.
+std::vector<Var> grad(Arg of, const std::vector<Var>& wrt);
+
+}  // namespace plait

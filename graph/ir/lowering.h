@@ -1,0 +1,66 @@
+// What operators emit their instructions with.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "plait/comm/collectives/redistribute.h"
+#include "plait/runtime/plan/plan_builder.h"
+
+namespace plait::internal {
+
+class Piece;
+
+// A node whose inputs lie as its placement rule asked. The operator fills in the outputs' pieces.
+struct Lowering {
+  PlanBuilder& plan;
+  const Mesh& mesh;
+  std::vector<const Pieces*> inputs;
+  std::vector<Pieces*> outputs;
+  std::vector<bool> needed;  // An output that nothing reads may be left without pieces.
+
+  // One for each position that holds the first output.
+  std::vector<Piece> pieces();
+};
+
+// A node's work at one mesh position.
+class Piece {
+ public:
+  Piece(Lowering& node, int position) : node_(&node), position_(position) {}
+
+  PlanBuilder& plan() const { return node_->plan; }
+  int position() const { return position_; }
+
+  int input_count() const { return Count(node_->inputs); }
+  const Operand& input(int index) const { return node_->inputs[index]->at[position_]; }
+  // The shape of the whole input, and the part of it that is here.
+  Shape whole_input(int index) const { return node_->inputs[index]->distribution.shape(); }
+  Box input_box(int index) const;
+
+  bool needed(int output) const { return node_->needed[output]; }
+  Shape whole_output(int index) const { return node_->outputs[index]->distribution.shape(); }
+  Box output_box(int index) const;
+
+  // Gives an output a new dense buffer, or makes it a view of something that exists.
+  Operand NewOutput(int index = 0);
+  // A new output if something reads it, and otherwise an empty operand, which kernels pass over.
+  Operand NewOutputIfNeeded(int index) {
+    return needed(index) ? NewOutput(index) : Temporary(DType::kF32, {0});
+  }
+  void SetOutput(Operand view, int index = 0) {
+    node_->outputs[index]->at[position_] = std::move(view);
+  }
+
+  // Makes an output of `values`, which were computed in a type that may be wider than its own.
+  void ConvertToOutput(const Operand& values, int index = 0);
+
+  Operand Temporary(DType dtype, Shape shape) const {
+    return plan().New(position_, dtype, std::move(shape));
+  }
+
+ private:
+  Lowering* node_;
+  int position_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,12 @@
+layer_sources += files(
+  'attribute.cc',
+  'core_operators.cc',
+  'dims.cc',
+  'graph.cc',
+  'lowering.cc',
+  'match.cc',
+  'operator.cc',
+  'program.cc',
+  'registry.cc',
+  'sharding_rule.cc',
+)

@@ -1,0 +1,56 @@
+#include "plait/graph/ir/operator.h"
+
+#include <algorithm>
+
+namespace plait::internal {
+
+absl::Status OperatorInfo::CheckInputCount(int count) const {
+  const auto most = inputs.empty() ? 0 : std::ranges::count(inputs, ',') + 1;
+  const auto least = most - std::ranges::count(inputs, '?');
+  if (count >= least && (count <= most || inputs.ends_with("..."))) return absl::OkStatus();
+  return BadInput("it takes ", most == 0 ? "no inputs" : absl::StrCat("the inputs (", inputs, ")"),
+                  " but is given ", count);
+}
+
+absl::StatusOr<Gradients> Operator::Gradient(const Backward& /*node*/) const {
+  return BadInput(info().name, " has no gradient rule");
+}
+
+void Operator::Lower(Lowering& node) const {
+  for (Piece& piece : node.pieces()) LowerPiece(piece);
+}
+
+Attributes AttributesOf(const Operator& op) { return const_cast<Operator&>(op).attributes(); }
+
+std::string FormatAttributes(const Operator& op) {
+  std::string text;
+  for (const Attribute& attribute : AttributesOf(op)) {
+    const std::string value = Format(attribute);
+    if (value != "null") absl::StrAppend(&text, " ", attribute.name, "=", value);
+  }
+  return text;
+}
+
+std::vector<Var> ApplyAll(const Operator& op, std::initializer_list<Arg> inputs) {
+  return AddNode(op.Clone(), std::vector<Var>(inputs.begin(), inputs.end()), inputs.begin()->where);
+}
+
+Var Apply(const Operator& op, std::initializer_list<Arg> inputs) { return ApplyAll(op, inputs)[0]; }
+
+absl::Status RequireFloat(std::string_view role, const TensorType& type) {
+  if (IsFloat(type.dtype)) return absl::OkStatus();
+  return BadInput(role, " is ", type.dtype, " but must be f32, f16 or bf16; use cast");
+}
+
+absl::Status RequireIntegers(std::string_view role, const TensorType& type) {
+  if (!IsFloat(type.dtype) && type.dtype != DType::kBool) return absl::OkStatus();
+  return BadInput("the ", role, " are ", type.dtype, " but must be i64, i32 or u8");
+}
+
+absl::Status RequireSameType(const VarNodes& in, int first, int second) {
+  if (in[first].dtype == in[second].dtype) return absl::OkStatus();
+  return BadInput(in.NameOf(first), " is ", in[first].dtype, " but ", in.NameOf(second), " is ",
+                  in[second].dtype, "; there is no implicit promotion, so use cast");
+}
+
+}  // namespace plait::internal

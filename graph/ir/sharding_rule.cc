@@ -1,0 +1,214 @@
+#include "plait/graph/ir/sharding_rule.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "plait/comm/collectives/redistribute.h"
+#include "plait/graph/ir/operator.h"
+
+namespace plait::internal {
+namespace {
+
+bool Reads(const Placing& node, int input) { return node.op.UseOf(input) != Operator::Use::kLike; }
+
+// Chooses how to cut each label of a rule, by trying the inputs' own cuts. A label's extent is
+// the number of blocks that all its axes can be cut into: 2 for axes of 6 and 4.
+class Solver {
+ public:
+  Solver(const Placing& node, const AxisRule& rule) : node_(node), rule_(rule) {
+    kept_partial_ = rule.linear ? ~MeshAxes{0} : 0;
+    for (int i = 0; i < node.in.size(); ++i) {
+      Measure(rule.inputs[i], node.in[i].shape);
+      if (!Reads(node, i)) continue;
+      kept_partial_ &= node.in[i].distribution.partial;
+      sharded_ |= node.in[i].distribution.sharded();
+    }
+    for (int i = 0; i < node.out.size(); ++i) Measure(rule.outputs[i], node.out[i].shape);
+  }
+
+  Placed Solve() {
+    // Each input in turn gets its way, and the others theirs as far as that allows.
+    int turns_left = 8;  // A concat may have thousands of inputs.
+    for (int leader = 0; leader < node_.in.size() && best_cost_ > 0 && turns_left > 0; ++leader) {
+      if (leader > 0 && node_.in[leader].distribution.sharded() == 0) continue;
+      --turns_left;
+      Cuts cuts;
+      for (const int64_t extent : extents_) cuts.push_back(Split::Whole(extent));
+      MeshAxes used = kept_partial_;
+      for (int i = 0; i < node_.in.size(); ++i) Adopt((leader + i) % node_.in.size(), cuts, used);
+      Consider(cuts);
+      // Some input's cut may have found no place. Moving it to another axis costs less than giving
+      // everyone the whole.
+      const MeshAxes stranded = sharded_ & ~used;
+      for (int label = 0; stranded != 0 && label < Count(cuts); ++label) {
+        Cuts moved = cuts;
+        moved[label] = Split::Even(node_.mesh, cuts[label].over | stranded, extents_[label]);
+        if (extents_[label] > 0) Consider(moved);
+      }
+    }
+    return std::move(best_);
+  }
+
+ private:
+  using Cuts = std::vector<Split>;  // By label, counted in units of its extent.
+
+  void Measure(const Labels& labels, const Shape& shape) {
+    for (int axis = 0; axis < Count(labels); ++axis) {
+      const int label = labels[axis];
+      if (label == kWhole) continue;
+      extents_.resize(std::max(Count(extents_), label + 1));
+      extents_[label] = std::gcd(extents_[label], shape[axis]);
+    }
+  }
+
+  int64_t UnitOf(int label, int64_t length) const {
+    return length == 0 ? 1 : length / extents_[label];
+  }
+
+  void Adopt(int input, Cuts& cuts, MeshAxes& used) const {
+    const std::vector<Split>& splits = node_.in[input].distribution.splits;
+    for (int axis = 0; axis < Count(splits); ++axis) {
+      const int label = rule_.inputs[input][axis];
+      const MeshAxes over = splits[axis].over;
+      if (label == kWhole || over == 0 || over & used || cuts[label].over != 0) continue;
+      Split split = splits[axis];
+      const int64_t unit = UnitOf(label, split.length());
+      if (unit > 1) {
+        if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; })) {
+          continue;
+        }
+        for (int64_t& bound : split.bounds) bound /= unit;
+      }
+      used |= over;
+      cuts[label] = std::move(split);
+    }
+  }
+
+  Distribution Lay(const Cuts& cuts, const Labels& labels, const Shape& shape) const {
+    Distribution result{.partial = kept_partial_};
+    result.splits.reserve(shape.size());
+    for (int axis = 0; axis < Count(shape); ++axis) {
+      if (axis >= Count(labels) || labels[axis] == kWhole) {
+        result.splits.push_back(Split::Whole(shape[axis]));
+        continue;
+      }
+      const int64_t unit = UnitOf(labels[axis], shape[axis]);
+      for (int64_t& bound : result.splits.emplace_back(cuts[labels[axis]]).bounds) bound *= unit;
+    }
+    return result;
+  }
+
+  double BytesToMove(const VarNode& var, const Distribution& from, const Distribution& to) const {
+    return MovedElements(node_.mesh, from, to) *
+           static_cast<double>(SizeOf(from.StorageOf(var.dtype)));
+  }
+
+  void Consider(const Cuts& cuts) {
+    MeshAxes used = 0;
+    for (const Split& cut : cuts) used |= cut.over;
+    Placed placed;
+    double now = 0;
+    for (int i = 0; i < node_.in.size(); ++i) {
+      const VarNode& input = node_.in[i];
+      placed.inputs.push_back(Lay(cuts, rule_.inputs[i], input.shape));
+      if (Reads(node_, i)) now += BytesToMove(input, input.distribution, placed.inputs.back());
+    }
+    // Partial outputs must be added up some time. That decides between ways that move data, but a
+    // way that moves none always wins.
+    double later = 0;
+    for (int i = 0; i < node_.out.size(); ++i) {
+      const Distribution summed = Lay(cuts, rule_.outputs[i], node_.out[i].shape);
+      Distribution& output = placed.outputs.emplace_back(summed);
+      output.partial |= used & ~output.sharded();
+      if (now > 0) later += BytesToMove(node_.out[i], output, summed);
+    }
+    if (now + later < best_cost_) {
+      best_cost_ = now + later;
+      best_ = std::move(placed);
+    }
+  }
+
+  const Placing& node_;
+  const AxisRule& rule_;
+  std::vector<int64_t> extents_;  // By label: the greatest common divisor of its axes' sizes.
+  MeshAxes kept_partial_;
+  MeshAxes sharded_ = 0;
+  Placed best_;
+  double best_cost_ = std::numeric_limits<double>::infinity();
+};
+
+absl::StatusOr<Placed> RunWhere(const Placing& node, int pinned_input, int device) {
+  for (int i = 0; i < node.in.size(); ++i) {
+    const Distribution& lies = node.in[i].distribution;
+    if (!Reads(node, i) || lies.replicated() || lies.device == device) continue;
+    return BadInput(node.in.NameOf(pinned_input), " is on device ", device, " but ",
+                    node.in.NameOf(i), " lies as {", ToString(lies.Describe(node.mesh)),
+                    "}; bring them together with copy or redistribute");
+  }
+  std::vector<Distribution> outputs;
+  outputs.reserve(node.out.size());
+  for (int i = 0; i < node.out.size(); ++i) {
+    outputs.push_back(Distribution::Pinned(node.out[i].shape, device));
+  }
+  return node.AsTheyLie(std::move(outputs));
+}
+
+}  // namespace
+
+Labels Consecutive(int rank, int first) {
+  Labels labels(rank);
+  std::iota(labels.begin(), labels.end(), first);
+  return labels;
+}
+
+Labels BroadcastLabels(const Shape& shape, const Shape& target, const Labels& labels) {
+  const int added = Count(target) - Count(shape);
+  Labels result(shape.size());
+  for (int axis = 0; axis < Count(shape); ++axis) {
+    result[axis] = shape[axis] == target[added + axis] ? labels[added + axis] : kWhole;
+  }
+  return result;
+}
+
+AxisRule RuleOf(const Program& program, const Node& node) {
+  const VarNodes in(program, node.inputs);
+  const VarNodes out(program, node.outputs);
+  AxisRule rule;
+  node.op->Place({Mesh(), *node.op, in, out, &rule}).IgnoreError();
+  if (!rule.outputs.empty()) return rule;
+  for (int i = 0; i < out.size(); ++i) rule.outputs.push_back(Consecutive(out[i].rank()));
+  for (int i = 0; i < in.size(); ++i) {
+    rule.inputs.push_back(in[i].rank() == out[0].rank()
+                              ? BroadcastLabels(in[i].shape, out[0].shape, rule.outputs[0])
+                              : Labels(in[i].rank(), kWhole));
+  }
+  return rule;
+}
+
+absl::StatusOr<Placed> Placing::Follow(const AxisRule& rule) const {
+  if (followed != nullptr) *followed = rule;
+  for (int i = 0; i < in.size(); ++i) {
+    const std::optional<int> device = in[i].distribution.device;
+    if (device && Reads(*this, i)) return RunWhere(*this, i, *device);
+  }
+  return Solver(*this, rule).Solve();
+}
+
+absl::StatusOr<Placed> Placing::Elementwise(bool linear) const {
+  AxisRule rule{.outputs = {Consecutive(out[0].rank())}, .linear = linear};
+  for (int i = 0; i < in.size(); ++i) {
+    rule.inputs.push_back(BroadcastLabels(in[i].shape, out[0].shape, rule.outputs[0]));
+  }
+  return Follow(rule);
+}
+
+Placed Placing::AsTheyLie(std::vector<Distribution> outputs) const {
+  Placed placed{.outputs = std::move(outputs)};
+  for (int i = 0; i < in.size(); ++i) placed.inputs.push_back(in[i].distribution);
+  return placed;
+}
+
+}  // namespace plait::internal

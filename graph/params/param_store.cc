@@ -1,0 +1,55 @@
+#include "plait/graph/params/param_store.h"
+
+#include <utility>
+
+#include "plait/runtime/base/status.h"
+
+namespace plait::internal {
+
+absl::Status ParamStore::Step::Begin(
+    const RunOptions& options, Outcome::Clock::time_point start,
+    absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate) {
+  std::unique_lock lock(store_.mutex_);
+  while (store_.stepping_) {
+    Outcome outcome;
+    outcome.Reset(options, start);
+    if (outcome.Stopped("waiting for another run's updates")) return outcome.status();
+    store_.turn_free_.wait_for(lock, std::chrono::milliseconds(10));
+  }
+  has_turn_ = store_.stepping_ = true;
+  if (store_.spare_.use_count() == 1) {
+    next_ = std::move(store_.spare_);
+    return absl::OkStatus();
+  }
+  lock.unlock();
+  ABSL_ASSIGN_OR_RETURN(Params fresh, allocate(*store_.current_));
+  next_ = std::make_shared<Params>(std::move(fresh));
+  return absl::OkStatus();
+}
+
+void ParamStore::Step::Commit() {
+  const std::scoped_lock lock(store_.mutex_);
+  std::swap(store_.current_, next_);
+  if (!std::exchange(store_.first_, false)) std::swap(store_.spare_, next_);
+}
+
+// What a failed run wrote to is not kept, since a GPU may be writing to it still.
+ParamStore::Step::~Step() {
+  if (!has_turn_) return;
+  const std::scoped_lock lock(store_.mutex_);
+  store_.stepping_ = false;
+  store_.turn_free_.notify_all();
+}
+
+ParamStore::Reading::Reading(const ParamStore& store) : store_(store) {
+  const std::scoped_lock lock(store_.mutex_);
+  params_ = store_.current_;
+}
+
+// The lock orders this reader before the step that finds the generation unused.
+ParamStore::Reading::~Reading() {
+  const std::scoped_lock lock(store_.mutex_);
+  params_ = nullptr;
+}
+
+}  // namespace plait::internal

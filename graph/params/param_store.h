@@ -1,0 +1,67 @@
+// The params of a session, as updates replace them.
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "plait/graph/params/transfer.h"
+#include "plait/runtime/kernel/run_status.h"
+
+namespace plait::internal {
+
+// A run reads one generation of the params, which nothing changes, and writes the next. So readers
+// never wait, and a failed run leaves no trace. Two generations take turns, unless a reader
+// lingers.
+class ParamStore {
+ public:
+  using Params = std::vector<DevicePieces>;
+
+  // The right to make the next generation, which one run at a time has.
+  class Step {
+   public:
+    explicit Step(ParamStore& store) : store_(store) {}
+    Step(const Step&) = delete;
+    Step& operator=(const Step&) = delete;
+    ~Step();
+
+    // Waits for the turn, unless the run is interrupted first, and finds memory for the updates.
+    absl::Status Begin(const RunOptions& options, Outcome::Clock::time_point start,
+                       absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate);
+    const Params& next() const { return *next_; }
+    void Commit();
+
+   private:
+    ParamStore& store_;
+    bool has_turn_ = false;
+    std::shared_ptr<Params> next_;
+  };
+
+  // A generation that is not written to while this lives.
+  class Reading {
+   public:
+    explicit Reading(const ParamStore& store);
+    Reading(const Reading&) = delete;
+    Reading& operator=(const Reading&) = delete;
+    ~Reading();
+
+    const Params& params() const { return *params_; }
+
+   private:
+    const ParamStore& store_;
+    std::shared_ptr<const Params> params_;
+  };
+
+  void Load(Params first) { current_ = std::make_shared<Params>(std::move(first)); }
+
+ private:
+  mutable std::mutex mutex_;
+  std::condition_variable turn_free_;
+  bool stepping_ = false;
+  bool first_ = true;  // The first generation may be the user's own memory.
+  std::shared_ptr<Params> current_;
+  std::shared_ptr<Params> spare_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,33 @@
+// What plans derive from weights, such as packed matrices.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+#include "plait/graph/params/transfer.h"
+#include "plait/runtime/base/thread_pool.h"
+
+namespace plait::internal {
+
+// Each value is made once, and lives as long as some plan has it.
+class DerivedWeights {
+ public:
+  // Of the distinct values that a plan needs.
+  static int64_t Bytes(const Plan& plan);
+
+  // Fills in `scheduled.ports.derived`.
+  absl::Status Supply(Scheduled& scheduled, const std::vector<DevicePieces>& params,
+                      ThreadPool& threads);
+
+ private:
+  using Key = std::tuple<int, std::string, Layout>;
+  static Key KeyOf(const Plan& plan, const Plan::Derived& derived);
+
+  std::mutex mutex_;
+  std::map<Key, std::weak_ptr<std::byte>> made_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,244 @@
+#include "plait/graph/params/weights.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "plait/graph/ir/attribute.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/runtime/base/status.h"
+
+namespace plait::internal {
+namespace {
+
+// Whether `shape` is `stored` with some axes split, as [768, 3, 768] is [768, 2304].
+bool SplitsAxes(const Shape& stored, const Shape& shape) {
+  auto next = shape.begin();
+  for (const int64_t length : stored) {
+    if (next == shape.end()) return false;
+    int64_t product = *next++;
+    while (next != shape.end() && (length == 0 ? product != 0 : product < length)) {
+      product *= *next++;
+    }
+    if (product != length) return false;
+  }
+  return ElementCount(shape) == ElementCount(stored) && stored.empty() == shape.empty();
+}
+
+absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& key,
+                                  const Shape& shape, bool lazily) {
+  ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(key));
+  if (!SplitsAxes(stored, shape)) {
+    return BadInput("it is declared as ", ToString(shape), " but \"", key, "\" is stored as ",
+                    ToString(stored));
+  }
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, lazily ? weights.Map(key) : weights.Read(key));
+  if (stored == shape) return tensor;
+  ABSL_ASSIGN_OR_RETURN(tensor, tensor.To(tensor.dtype()));
+  return tensor.View(Layout::Dense(tensor.dtype(), shape));
+}
+
+// A file that another program wrote has no version, and is taken as it is.
+absl::Status CheckVersion(const Metadata& metadata) {
+  for (const auto& [key, kind] : {std::pair(kCheckpointKey, "checkpoint"), {kWeightsKey, "file"}}) {
+    const auto version = metadata.find(key);
+    if (version == metadata.end() || version->second == kSavedVersion) continue;
+    return BadInput("the ", kind, " is of format version ", version->second,
+                    ", and this Plait reads version ", kSavedVersion, "; use a later Plait");
+  }
+  return absl::OkStatus();
+}
+
+// Decides where each param's values come from.
+class ParamSource {
+ public:
+  static absl::StatusOr<ParamSource> Open(const Program& program, const SessionOptions& options,
+                                          bool resuming) {
+    ParamSource source(program, options, resuming);
+    const std::string& path = resuming ? options.checkpoint : program.weights;
+    if (path.empty()) return source;
+    ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
+    const Metadata& metadata = file.metadata();
+    ABSL_RETURN_IF_ERROR(Within(path, CheckVersion(metadata)));
+    if (resuming || metadata.contains(kCheckpointKey) || metadata.contains(kWeightsKey)) {
+      ABSL_ASSIGN_OR_RETURN(source.saved_names_, SavedNames(program));
+    }
+    source.file_ = file;
+    return source;
+  }
+
+  absl::StatusOr<Tensor> Find(int index, const Shape& shape, bool lazily) const {
+    const Declaration& param = program_.params.declared[index];
+    const bool from_file = resuming_ || (InFile(index) && (!param.value || FileOverrides(index)));
+    if (file_ && from_file) {
+      return ReadStored(*file_, KeyOf(index), shape, lazily);
+    }
+    if (param.value) {
+      if (param.value->size() == 0) return Tensor::Allocate(param.dtype, shape);
+      ABSL_ASSIGN_OR_RETURN(const Tensor value, LiteralAs(param.dtype, *param.value));
+      return value.View(value.layout().Broadcast(shape));
+    }
+    if (options_.missing_param) return options_.missing_param(param);
+    if (file_) return file_->ShapeOf(param.key).status();  // It offers the nearest name.
+    return BadInput("it has no value, and the graph names no weights file (--weights)");
+  }
+
+  // Stored checkpoints of imported models lack the params that the importer took for constants.
+  bool PredatesParam(int index) const {
+    if (!file_ || !resuming_ || InFile(index)) return false;
+    if (!file_->metadata().contains(kCheckpointKey)) return false;
+    const Declaration& param = program_.params.declared[index];
+    const bool was_constant =
+        !IsFloat(param.dtype) ||
+        std::ranges::all_of(param.shape, [](const Dim& dim) { return dim == 1; });
+    return was_constant &&
+           std::ranges::count(program_.updates, index, &Program::Update::param) == 0;
+  }
+
+  // Weights that fit no param are the wrong file, and a run would silently use the params' values.
+  absl::Status CheckRelevant() const {
+    if (!file_ || resuming_) return absl::OkStatus();
+    for (int index = 0; index < program_.own_params(); ++index) {
+      if (InFile(index)) return absl::OkStatus();
+    }
+    if (program_.own_params() == 0) {
+      // They may hold just the defaults of optional inputs that are all fed.
+      const auto stored = [&](const Declaration& input) { return file_->Has(input.name); };
+      if (std::ranges::any_of(program_.inputs.declared, stored)) return absl::OkStatus();
+      return BadInput(program_.weights, ": the graph has no params to take these weights");
+    }
+    return BadInput(program_.weights, ": it has no tensor for any param, such as \"",
+                    program_.params.declared[0].key, "\"");
+  }
+
+ private:
+  ParamSource(const Program& program, const SessionOptions& options, bool resuming)
+      : program_(program), options_(options), resuming_(resuming) {}
+
+  bool saved_by_plait() const { return !saved_names_.empty(); }
+
+  // Params that share a key may have been saved apart, under their names.
+  const std::string& KeyOf(int index) const {
+    const bool saved = file_ && saved_by_plait() && (resuming_ || file_->Has(saved_names_[index]));
+    return saved ? saved_names_[index] : program_.params.declared[index].key;
+  }
+  bool InFile(int index) const { return file_ && file_->Has(KeyOf(index)); }
+
+  // Training from weights is a fresh start, so they never give an optimiser its state.
+  bool FileOverrides(int index) const {
+    return index < (saved_by_plait() ? program_.own_params() : program_.overridden_params);
+  }
+
+  const Program& program_;
+  const SessionOptions& options_;
+  bool resuming_;
+  std::optional<TensorFile> file_;
+  std::vector<std::string> saved_names_;
+};
+
+class ParamLoader {
+ public:
+  ParamLoader(const Mesh& mesh, const CompNodes& comp_nodes, ParamDigests& digests)
+      : mesh_(mesh), comp_nodes_(comp_nodes), digests_(digests) {}
+
+  absl::StatusOr<DevicePieces> Load(const Declaration& param, int index,
+                                    const ParamSource& source) {
+    ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
+    ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
+                          Distribution::Resolve(param.placement, mesh_, shape));
+    ABSL_ASSIGN_OR_RETURN(const Tensor whole, source.Find(index, shape, lazy()));
+    if (whole.shape() != shape) {
+      return BadInput("it is declared as ", ToString(shape), " but given as ",
+                      ToString(whole.shape()));
+    }
+    ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
+                          Scatter(whole, param.dtype, distribution, mesh_, comp_nodes_.topology));
+    if (lazy()) {
+      ABSL_RETURN_IF_ERROR(
+          digests_.Add(whole, param.dtype, distribution, mesh_, comp_nodes_.topology));
+    }
+    const auto allocate = std::bind_front(&CompNodes::Allocate, &comp_nodes_);
+    ABSL_ASSIGN_OR_RETURN(DevicePieces delivered, Deliver(pieces, comp_nodes_, allocate));
+    if (!lazy() || comp_nodes_.gpus != nullptr) return delivered;
+
+    // A session must not depend on a file that may change under it.
+    std::map<const std::byte*, Memory> copies;
+    for (int position = 0; position < mesh_.size(); ++position) {
+      if (delivered[position] == nullptr) continue;
+      Memory& copy = copies[delivered[position].get()];
+      if (copy == nullptr) {
+        ABSL_ASSIGN_OR_RETURN(copy, AllocateHost(pieces[position].layout().bytes()));
+        std::copy_n(pieces[position].data(), pieces[position].layout().bytes(), copy.get());
+      }
+      delivered[position] = copy;
+    }
+    return delivered;
+  }
+
+ private:
+  // A process reads only the pieces that it holds or compares.
+  bool lazy() const { return comp_nodes_.topology.processes > 1; }
+
+  const Mesh& mesh_;
+  const CompNodes& comp_nodes_;
+  ParamDigests& digests_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Mesh& mesh,
+                                                     const CompNodes& comp_nodes,
+                                                     const SessionOptions& options,
+                                                     ParamDigests& digests) {
+  ABSL_ASSIGN_OR_RETURN(const ParamSource source,
+                        ParamSource::Open(program, options, !options.checkpoint.empty()));
+  std::optional<ParamSource> afresh;
+  ParamLoader loader(mesh, comp_nodes, digests);
+  std::vector<DevicePieces> params;
+  for (int index = 0; const Declaration& param : program.params.declared) {
+    const bool absent = source.PredatesParam(index);
+    if (absent && !afresh) {
+      ABSL_ASSIGN_OR_RETURN(const ParamSource opened,
+                            ParamSource::Open(program, options, /*resuming=*/false));
+      afresh.emplace(opened);
+    }
+    ABSL_ASSIGN_OR_RETURN(
+        params.emplace_back(),
+        Within(param.name + " (param)", loader.Load(param, index++, absent ? *afresh : source)));
+  }
+  ABSL_RETURN_IF_ERROR(source.CheckRelevant());
+  return params;
+}
+
+absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program) {
+  std::map<std::string_view, const Declaration*> owners;
+  for (const Declaration& param : program.params.declared) {
+    const Declaration*& owner = owners[param.key];
+    if (owner == nullptr || param.name == param.key) owner = &param;
+  }
+  std::vector<std::string> names;
+  for (const Declaration& param : program.params.declared) {
+    const bool owns = owners[param.key] == &param;
+    if (!owns && !owners.emplace(param.name, &param).second) {
+      return BadInput(param.name,
+                      " (param): other params are saved under both its key and its name");
+    }
+    names.push_back(owns ? param.key : param.name);
+  }
+  return names;
+}
+
+absl::StatusOr<TensorMap> WithStoredTensors(TensorMap params, const TensorFile& weights) {
+  for (const std::string& name : weights.names()) {
+    ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(name));
+    if (const auto param = params.find(name); param == params.end()) {
+      ABSL_ASSIGN_OR_RETURN(params[name], weights.Read(name));
+    } else if (SplitsAxes(stored, param->second.shape())) {
+      param->second = param->second.View(Layout::Dense(param->second.dtype(), stored));
+    }
+  }
+  return params;
+}
+
+}  // namespace plait::internal

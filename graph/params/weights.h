@@ -1,0 +1,33 @@
+// Params, from their files and back.
+#pragma once
+
+#include <vector>
+
+#include "plait/graph/params/digests.h"
+#include "plait/graph/params/transfer.h"
+#include "plait/graph/target/options.h"
+#include "plait/runtime/tensor/tensor_file.h"
+
+namespace plait::internal {
+
+// The metadata of a checkpoint, or of exported weights, has the version of its format.
+inline constexpr const char* kCheckpointKey = "plait.checkpoint";
+inline constexpr const char* kWeightsKey = "plait.weights";
+inline constexpr const char* kSavedVersion = "1";
+
+// The pieces of each param: from the checkpoint if there is one, else from the weights file, its
+// value or `options.missing_param`. A value comes before weights that Plait did not save and that
+// were named before the param was declared. With other processes, it fills in `digests`.
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Mesh& mesh,
+                                                     const CompNodes& comp_nodes,
+                                                     const SessionOptions& options,
+                                                     ParamDigests& digests);
+
+// For each param, what a checkpoint calls it: its key, or its name if it only shares that key.
+absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program);
+
+// `params`, which are by saved name, in the shapes that the weights file has them in, and with its
+// other tensors.
+absl::StatusOr<TensorMap> WithStoredTensors(TensorMap params, const TensorFile& weights);
+
+}  // namespace plait::internal

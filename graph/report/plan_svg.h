@@ -1,0 +1,14 @@
+// A plan, drawn.
+#pragma once
+
+#include <string>
+
+#include "plait/runtime/plan/plan.h"
+
+namespace plait::internal {
+
+// SVG with a lane for each queue, wrapped like a musical score. Each kernel or copy takes one
+// column, the earliest that its waits allow. The size is bounded: a caption says what is left out.
+std::string Picture(const Plan& plan);
+
+}  // namespace plait::internal

@@ -1,0 +1,148 @@
+#include "plait/graph/report/report.h"
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include "plait/graph/ir/attribute.h"
+#include "plait/graph/report/memory_usage.h"
+#include "plait/graph/report/plan_svg.h"
+#include "plait/graph/report/transfer_report.h"
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/io/json.h"
+
+namespace plait {
+namespace internal {
+namespace {
+
+std::vector<std::string> IdleAxes(const Program& program, const Mesh& mesh) {
+  MeshAxes used = 0;
+  for (const VarNode& var : program.vars) {
+    if (var.distribution.device) return {};
+    used |= var.distribution.sharded() | var.distribution.partial;
+  }
+  std::vector<std::string> idle;
+  for (int axis = 0; axis < Count(mesh.axes()); ++axis) {
+    if (mesh.SizeOf(Only(axis) & ~used) > 1) idle.push_back(mesh.axes()[axis].name);
+  }
+  return idle;
+}
+
+PlanReport::Port Describe(const Port& port, const Mesh& mesh) {
+  const Distribution& lies = port.distribution;
+  PlanReport::Port output{port.name, port.dtype, lies.shape(), lies.Describe(mesh)};
+  for (int position = 0; !lies.device && position < mesh.size(); ++position) {
+    output.pieces.push_back(lies.BoxAt(mesh, position).shape);
+  }
+  return output;
+}
+
+void AppendJson(std::string* text, const PlanReport::Port& output) {
+  absl::StrAppend(text, "\n  ", JsonString(output.name), R"(: {"dtype": ")", output.dtype,
+                  R"(", "shape": )", ToString(output.shape));
+  if (output.placement.device) {
+    absl::StrAppend(text, R"(, "device": )", *output.placement.device, "}");
+    return;
+  }
+  const auto append = [](std::string* out, const Shape& piece) { *out += ToString(piece); };
+  absl::StrAppend(text, R"(, "placement": )", Format(output.placement), R"(, "pieces": [)",
+                  absl::StrJoin(output.pieces, ", ", append), "]}");
+}
+
+void AppendMove(std::string* text, const PlanReport::Move& move) {
+  absl::StrAppend(text, "\n  ", R"({"node": )", JsonString(move.node), R"(, "bytes": )",
+                  move.bytes);
+  if (!move.var.empty()) {
+    absl::StrAppend(text, R"(, "var": )", JsonString(move.var), R"(, "from": )", Format(move.from),
+                    R"(, "to": )", Format(move.to));
+  }
+  *text += '}';
+}
+
+void AppendPosition(std::string* text, const PlanReport::Position& position) {
+  absl::StrAppend(text, "\n  ", R"({"device": ")", position.device, R"(", "workspace_bytes": )",
+                  position.workspace_bytes, R"(, "param_bytes": )", position.param_bytes,
+                  R"(, "input_bytes": )", position.input_bytes, R"(, "output_bytes": )",
+                  position.output_bytes, "}");
+}
+
+void AppendDevice(std::string* text, const std::pair<const std::string, int64_t>& device) {
+  absl::StrAppend(text, JsonString(device.first), ": ", device.second);
+}
+
+absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& target) {
+  return Schedule(program, target.mesh, target.Undivided().topology, target.threads, {},
+                  target.optimisations);
+}
+
+// A listing has a line for each item, so a name must not start another.
+void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &name); }
+
+}  // namespace
+
+absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, const DimSizes& sizes,
+                                  Listings listings) {
+  ABSL_ASSIGN_OR_RETURN(Program program, Prepare(graph, sizes, target.mesh, target.optimisations));
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, ScheduleWhole(program, target));
+  Plan& plan = scheduled.plan;
+
+  const Footprint footprint = FootprintOf(scheduled, target.mesh);
+  PlanReport report{.memory_bytes = Total(footprint),
+                    .positions = FootprintByPosition(scheduled, target.mesh),
+                    .moves = MovesOf(program, plan, target.mesh),
+                    .idle_axes = IdleAxes(program, target.mesh)};
+  for (const auto& [device, bytes] : footprint) report.device_bytes[device.name()] = bytes;
+  for (const Port& port : scheduled.ports.inputs) {
+    report.inputs.push_back(Describe(port, target.mesh));
+  }
+  for (const Port& port : scheduled.ports.outputs) {
+    report.outputs.push_back(Describe(port, target.mesh));
+  }
+  for (const int64_t bytes : plan.arena_bytes) report.workspace_bytes += bytes;
+  for (const Instruction& instruction : plan.instructions) {
+    report.moved_bytes += plan.MovedBytes(instruction);
+    report.kernels += instruction.kind == Instruction::Kind::kLaunch ? 1 : 0;
+    report.copies += instruction.kind == Instruction::Kind::kCopy ? 1 : 0;
+    report.waits += instruction.kind == Instruction::Kind::kWait ? 1 : 0;
+  }
+  if (listings == Listings::kNone) return report;
+  for (VarNode& var : program.vars) KeepToOneLine(var.name);
+  for (std::string& label : plan.labels) KeepToOneLine(label);
+  report.nodes = Listing(program);
+  if (listings == Listings::kAll) report.instructions = Listing(plan);
+  return report;
+}
+
+}  // namespace internal
+
+std::string PlanReport::ToJson() const {
+  return absl::StrCat(
+      R"({"moved_bytes": )", moved_bytes, R"(, "workspace_bytes": )", workspace_bytes,
+      R"(, "memory_bytes": )", memory_bytes, ",\n", R"( "kernels": )", kernels, R"(, "copies": )",
+      copies, R"(, "waits": )", waits, ",\n", R"( "inputs": {)",
+      absl::StrJoin(inputs, ",", internal::AppendJson), "},\n", R"( "outputs": {)",
+      absl::StrJoin(outputs, ",", internal::AppendJson), "},\n", R"( "device_bytes": {)",
+      absl::StrJoin(device_bytes, ", ", internal::AppendDevice), "},\n", R"( "positions": [)",
+      absl::StrJoin(positions, ",", internal::AppendPosition), "],\n", R"( "moves": [)",
+      absl::StrJoin(moves, ",", internal::AppendMove), "]}\n");
+}
+
+absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
+                                   Listings listings) {
+  return internal::Guarded([&]() -> absl::StatusOr<PlanReport> {
+    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
+    return Report(graph.program(), target, options.dims, listings);
+  });
+}
+
+absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
+                             const std::string& path) {
+  return internal::Guarded([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
+    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh,
+                                                      target.optimisations));
+    ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));
+    return internal::WriteFile(path, Picture(scheduled.plan));
+  });
+}
+
+}  // namespace plait

@@ -1,0 +1,76 @@
+#include "plait/graph/report/transfer_report.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "plait/graph/ir/core_operators.h"
+
+namespace plait::internal {
+namespace {
+
+bool IsReshard(const Node& node) { return dynamic_cast<const Reshard*>(node.op.get()) != nullptr; }
+
+// Which nodes a run computes, and for whom.
+struct Demand {
+  explicit Demand(const Program& program) : reader(program.vars.size()) {
+    std::vector<bool> read(program.vars.size());
+    for (const VarId var : program.Results()) read[var] = true;
+    for (const Node& node : std::views::reverse(program.nodes)) {
+      if (std::ranges::none_of(node.outputs, [&](VarId var) { return read[var]; })) continue;
+      computed.push_back(&node);
+      for (int i = 0; i < Count(node.inputs); ++i) {
+        if (node.op->UseOf(i) == Operator::Use::kLike) continue;
+        read[node.inputs[i]] = true;
+        reader[node.inputs[i]] = IsReshard(node) ? reader[node.inputs[i]] : &node;
+      }
+    }
+    std::ranges::reverse(computed);
+  }
+
+  std::vector<const Node*> computed;
+  std::vector<const Node*> reader;  // By var: the first, other than a reshard.
+};
+
+// Fills in what the node redistributes, if the passes made it for that.
+void NameRedistribution(const Program& program, const Mesh& mesh, const Demand& demand,
+                        const Node& node, PlanReport::Move& move) {
+  const Distribution& to = program.vars[node.outputs[0]].distribution;
+  VarId from = node.inputs.empty() ? kNone : node.inputs[0];
+  if (IsReshard(node)) {
+    move.var = program.NameOf(from);
+    if (const Node* reader = demand.reader[node.outputs[0]]) move.node = program.Label(*reader);
+  } else if (dynamic_cast<const GradientSum*>(node.op.get()) != nullptr) {
+    const auto lies_otherwise = [&](VarId term) { return program.vars[term].distribution != to; };
+    const auto term = std::find_if(node.inputs.begin() + 1, node.inputs.end(), lies_otherwise);
+    if (term == node.inputs.end()) return;
+    move.var = "the gradient of " + program.NameOf(from);
+    from = *term;
+  } else {
+    return;
+  }
+  move.from = program.vars[from].distribution.Describe(mesh);
+  move.to = to.Describe(mesh);
+}
+
+}  // namespace
+
+std::vector<PlanReport::Move> MovesOf(const Program& program, const Plan& plan, const Mesh& mesh) {
+  std::vector<int64_t> bytes(plan.labels.size());
+  for (const Instruction& instruction : plan.instructions) {
+    if (instruction.does_work()) bytes[instruction.label] += plan.MovedBytes(instruction);
+  }
+  // Each node that is computed has a label, in order, between those of inputs and outputs.
+  const Demand demand(program);
+  auto next = demand.computed.begin();
+  std::vector<PlanReport::Move> moves;
+  for (size_t label = 0; label < bytes.size(); ++label) {
+    PlanReport::Move move{plan.labels[label], bytes[label]};
+    if (next != demand.computed.end() && program.Label(**next) == move.node) {
+      NameRedistribution(program, mesh, demand, **next++, move);
+    }
+    if (move.bytes > 0 || !move.var.empty()) moves.push_back(std::move(move));
+  }
+  return moves;
+}
+
+}  // namespace plait::internal

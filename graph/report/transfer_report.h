@@ -1,0 +1,15 @@
+// Why a plan moves the bytes that it does.
+#pragma once
+
+#include <vector>
+
+#include "plait/graph/ir/program.h"
+#include "plait/graph/report/report.h"
+#include "plait/runtime/plan/plan.h"
+
+namespace plait::internal {
+
+// `plan` was scheduled from `program`.
+std::vector<PlanReport::Move> MovesOf(const Program& program, const Plan& plan, const Mesh& mesh);
+
+}  // namespace plait::internal

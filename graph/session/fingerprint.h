@@ -1,0 +1,16 @@
+// What processes compare before any data moves.
+#pragma once
+
+#include "plait/comm/process/process_group.h"
+#include "plait/graph/session/plan_cache.h"
+#include "plait/graph/target/target.h"
+
+namespace plait::internal {
+
+// The values of params are compared later, by `ParamDigests`.
+ProcessGroup::Facts FactsOf(const Program& program, const Target& target,
+                            const SessionOptions& options);
+// `session` counts those of the group.
+ProcessGroup::Facts FactsOf(int session, const Variant& variant, const Compiled& compiled);
+
+}  // namespace plait::internal

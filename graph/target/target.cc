@@ -1,0 +1,109 @@
+#include "plait/graph/target/target.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plait/comm/process/process_group.h"
+#include "plait/comm/transport/nccl.h"
+#include "plait/graph/ir/dims.h"
+#include "plait/graph/passes/passes.h"
+#include "plait/runtime/base/status.h"
+
+namespace plait::internal {
+namespace {
+
+absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions) {
+  const std::vector<std::string>& names = options.devices;
+  if (Count(names) > positions) {
+    return BadInput(names.size(), " devices are named, but the mesh has only ", positions,
+                    " positions");
+  }
+  Topology topology{std::vector<Device>(positions)};
+  for (int position = 0; position < positions && !names.empty(); ++position) {
+    Device& device = topology.devices[position];
+    ABSL_ASSIGN_OR_RETURN(device, Device::Parse(names[position % names.size()]));
+    if (!kBuiltWithCuda) ABSL_RETURN_IF_ERROR(Describe(device).status());
+  }
+  topology.has_transport = options.cuda.transport == Transport::kNccl && topology.Gpus().size() > 1;
+  if (!options.processes || options.processes->size() == 1) return topology;
+
+  topology.processes = options.processes->size();
+  topology.rank = options.processes->rank();
+  const int64_t on_cpu = std::ranges::count(topology.devices, Device());
+  if (on_cpu > 0 && on_cpu < positions) {
+    return BadInput("a mesh that spans processes must be all on CPUs or all on GPUs");
+  }
+  topology.has_transport = on_cpu == 0 && positions > 1;
+  if (topology.has_transport && options.cuda.transport == Transport::kCopy) {
+    return BadInput("GPUs in different processes need the transport nccl, not copy");
+  }
+  return topology;
+}
+
+// Processes that may use the same cores share them.
+int ThreadsOf(const SessionOptions& options) {
+  if (options.threads > 0) return options.threads;
+  return std::max(
+      DefaultThreads() / (options.processes ? options.processes->group()->sharing_cores() : 1), 1);
+}
+
+}  // namespace
+
+absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions& options) {
+  constexpr int kMaxThreads = 4096;
+  ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
+  ABSL_RETURN_IF_ERROR(CheckDimNames(program, options.dims));
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    return BadInput("cannot use ", options.threads, " threads (valid: 1 to ", kMaxThreads, ")");
+  }
+  if (options.max_memory < 0) return BadInput("max_memory cannot be ", options.max_memory);
+  if (options.cache_bytes.value_or(0) < 0) return BadInput("cache_bytes cannot be negative");
+  ABSL_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(program.mesh));
+  ABSL_ASSIGN_OR_RETURN(Topology topology, TopologyOf(options, mesh.size()));
+  return Target{std::move(mesh),
+                std::move(topology),
+                ThreadsOf(options),
+                {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels}};
+}
+
+Target Target::Undivided() const {
+  Target whole = *this;
+  whole.topology.processes = 1;
+  whole.topology.rank = 0;
+  return whole;
+}
+
+absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
+                                        [[maybe_unused]] const std::string& invitation) {
+  const std::vector<Device> gpus = topology.Gpus();
+  for (const Device& gpu : gpus) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
+  CompNodes comp_nodes{std::move(topology)};
+  if (options.processes && options.processes->size() > 1) {
+    comp_nodes.group = options.processes->group();
+  }
+  if constexpr (kBuiltWithCuda) {
+    if (gpus.empty()) return comp_nodes;
+    bool& has_transport = comp_nodes.topology.has_transport;
+    std::shared_ptr<GpuTransport> transport;
+    if (!invitation.empty()) {
+      ABSL_ASSIGN_OR_RETURN(transport, JoinNccl(comp_nodes.topology, invitation));
+    } else if (has_transport ||
+               (options.cuda.transport == Transport::kAuto && !Gpus::ArePeers(gpus))) {
+      absl::StatusOr<std::shared_ptr<GpuTransport>> nccl = OpenNccl(gpus);
+      if (has_transport) ABSL_RETURN_IF_ERROR(nccl.status());
+      has_transport = nccl.ok();
+      if (nccl.ok()) {
+        transport = *std::move(nccl);
+      } else if (options.log) {
+        options.log(
+            LogLevel::kWarning,
+            absl::StrCat("copies between the GPUs go through the host: ", nccl.status().message()));
+      }
+    }
+    ABSL_ASSIGN_OR_RETURN(comp_nodes.gpus,
+                          Gpus::Open(comp_nodes.topology, options.cuda, std::move(transport)));
+  }
+  return comp_nodes;
+}
+
+}  // namespace plait::internal

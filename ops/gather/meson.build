@@ -1,0 +1,2 @@
+layer_sources += files('cpu.cc', 'gather.cc')
+cuda_sources += files('cuda.cu', 'cuda_grad.cu')

@@ -1,0 +1,119 @@
+// What a product on a GPU can do as it writes its result.
+#include <algorithm>
+
+#include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/matmul/kernels.h"
+#include "plait/runtime/cuda/product.h"
+#include "plait/runtime/passes/join_kernels.h"
+
+namespace plait::internal {
+namespace {
+
+// cuBLASLt is told that a bias, and an addend, are as aligned as the start of a buffer.
+bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& fused) {
+  const Operand& product = pair.producer.outputs[0];
+  const Operand& sum = pair.consumer.outputs[0];
+  const std::vector<int> addends = AddendsOf(pair.consumer);
+  if (addends.size() != 2 || !IsFloat(product.dtype())) return false;
+  const bool first = pair.consumer.inputs[addends[0]].buffer == product.buffer;
+  const Operand& term = pair.consumer.inputs[addends[first ? 1 : 0]];
+  const std::optional<Layout> view = term.layout.Reshape(product.shape());
+  if (!InSameOrder(product, pair.consumer.inputs[addends[first ? 0 : 1]]) ||
+      term.buffer == product.buffer || !view || view->offset != 0 || !sum.layout.IsDense() ||
+      sum.layout.offset != 0) {
+    return false;
+  }
+
+  const int rows = view->rank() - 1;
+  const bool is_row =
+      view->IsDense(rows) && (view->Leading(rows).size() == 1 ||
+                              MergeAxes(std::array{view->Leading(rows)})[0].strides == Shape{0});
+  if (is_row && !kernel.has_bias) {
+    kernel.has_bias = true;
+    fused.inputs.insert(fused.inputs.begin() + 2, term.With(*view));
+  } else if (view->IsDense() && !kernel.has_addend) {
+    kernel.has_addend = true;
+    fused.inputs.push_back(term.With(*view));
+  } else {
+    return false;
+  }
+  fused.outputs = {sum.With(product.layout)};
+  return true;
+}
+
+// A copy that only reorders the rows, as when attention's heads are put side by side. That may cost
+// cuBLASLt more calls, so it is for the products that Plait's own kernel takes.
+bool ReorderRows(const KernelPair& pair, Instruction& fused) {
+  const Layout& product = pair.producer.outputs[0].layout;
+  const Layout& from = pair.consumer.inputs[0].layout;
+  const Operand& to = pair.consumer.outputs[0];
+  if (!cuda::Product{fused.inputs[0].layout, fused.inputs[1].layout, product}.small() ||
+      !product.IsDense() || from.size() != product.size() || from.offset != product.offset) {
+    return false;
+  }
+  Layout moved{product.dtype, product.shape, product.strides, to.layout.offset};
+  for (int axis = 0; axis < product.rank(); ++axis) {
+    if (product.shape[axis] == 1) continue;
+    int match = 0;
+    while (match < from.rank() && (from.shape[match] != product.shape[axis] ||
+                                   from.strides[match] != product.strides[axis])) {
+      ++match;
+    }
+    if (match == from.rank()) return false;
+    moved.strides[axis] = to.layout.strides[match];
+  }
+  fused.outputs = {to.With(moved)};
+  return to.layout.IsDense() && moved.IsDense(moved.rank() - 1);
+}
+
+// To round once, ONNX's Gemm widens a half bias, adds it to a product in f32, and narrows the sum.
+// cuBLASLt does just that with half operands, so these two take the casts back in.
+bool WidenBias(const KernelPair& pair, Instruction& fused) {
+  const auto* kernel = pair.consumer.kernel.As<MatMulKernel>();
+  const Operand& narrow = pair.producer.inputs[0];
+  const Operand& wide = pair.producer.outputs[0];
+  if (kernel == nullptr || !kernel->has_bias || pair.consumer.inputs[2].buffer != wide.buffer ||
+      std::ranges::count(pair.consumer.inputs, wide.buffer, &Operand::buffer) > 1 ||
+      pair.needed(wide) || !IsHalf(narrow.dtype()) || wide.dtype() != DType::kF32 ||
+      !narrow.layout.IsDense() || narrow.layout.offset != 0 || !wide.layout.IsDense() ||
+      wide.layout.offset != 0) {
+    return false;
+  }
+  fused.kernel = *kernel;
+  fused.inputs = pair.consumer.inputs;
+  fused.inputs[2].buffer = narrow.buffer;
+  fused.inputs[2].layout.dtype = narrow.dtype();
+  fused.outputs = pair.consumer.outputs;
+  return true;
+}
+
+bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instruction& fused) {
+  const Operand& to = pair.consumer.outputs[0];
+  Layout narrow = pair.producer.outputs[0].layout;
+  narrow.dtype = to.dtype();
+  fused.outputs = {to.With(narrow)};
+  const auto alike = [&](const Operand& input) { return input.dtype() == to.dtype(); };
+  return IsHalf(to.dtype()) && !kernel.has_addend && std::ranges::all_of(fused.inputs, alike) &&
+         InSameOrder(pair.producer.outputs[0], pair.consumer.inputs[0]) && to.layout.IsDense() &&
+         to.layout.offset == narrow.offset;
+}
+
+bool IsCast(const Instruction& launch) { return launch.kernel.As<ConvertKernel>() != nullptr; }
+
+}  // namespace
+
+bool MatMulKernel::Fuse(const KernelPair& pair, Instruction& fused) {
+  if (IsCast(pair.producer)) return WidenBias(pair, fused);
+  const auto* product = pair.producer.kernel.As<MatMulKernel>();
+  if (product == nullptr || pair.needed(pair.producer.outputs[0])) return false;
+  MatMulKernel kernel = *product;
+  fused.inputs = pair.producer.inputs;
+  const bool joins = pair.consumer.kind == Instruction::Kind::kCopy
+                         ? !kernel.has_addend && ReorderRows(pair, fused)
+                     : IsCast(pair.consumer) ? NarrowResult(pair, kernel, fused)
+                                             : AddTerm(pair, kernel, fused);
+  fused.kernel = kernel;
+  return joins;
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,33 @@
+// A norm on a GPU can make its own input, if that is a sum, such as a residual's and a bias's.
+#include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/norm/kernels.h"
+#include "plait/runtime/passes/join_kernels.h"
+
+namespace plait::internal {
+
+bool NormKernel::Fuse(const KernelPair& pair, Instruction& fused) const {
+  const auto& [sum, norm, needed] = pair;
+  if (norm.kernel.As<NormKernel>() != this || addends > 0) return false;
+  const Operand& x = norm.inputs[0];
+  const std::vector<int> terms = AddendsOf(sum);
+  const auto made = [&](const Operand& input) { return pair.OutputUnder(input) != kNone; };
+  if (terms.empty() || Count(terms) > 1 + kMaxAddends || !InSameOrder(sum.outputs[0], x) ||
+      std::ranges::count_if(norm.inputs, made) > 1) {
+    return false;
+  }
+  fused.inputs = norm.inputs;
+  for (int i = 0; i < Count(terms); ++i) {
+    const Operand& term = sum.inputs[terms[i]];
+    const std::optional<Layout> rows = term.layout.Reshape(x.shape());
+    if (!rows || !rows->IsDense(rows->rank() - 1)) return false;
+    (i == 0 ? fused.inputs[0] : fused.inputs.emplace_back()) = term.With(*rows);
+  }
+  fused.outputs = norm.outputs;
+  if (needed(x)) fused.outputs.push_back(x);
+  NormKernel kernel = *this;
+  kernel.addends = Count(terms) - 1;
+  fused.kernel = kernel;
+  return true;
+}
+
+}  // namespace plait::internal

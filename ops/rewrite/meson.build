@@ -1,0 +1,1 @@
+layer_sources += files('decompositions.cc', 'patterns.cc')

@@ -1,0 +1,1 @@
+layer_sources += files('reshape.cc', 'shape.cc', 'slice.cc')

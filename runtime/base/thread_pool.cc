@@ -1,0 +1,118 @@
+#include "plait/runtime/base/thread_pool.h"
+
+#include <chrono>
+#include <utility>
+
+#include <hwy/cache_control.h>
+
+namespace plait::internal {
+namespace {
+
+// Long enough to bridge the gap between two kernels, which is far shorter than a wake-up.
+constexpr std::chrono::microseconds kSpinTime(200);
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  try {
+    for (int i = 1; i < threads; ++i) AddWorker();
+  } catch (...) {
+    Join();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { Join(); }
+
+void ThreadPool::AddWorker() {
+  workers_.emplace_back([this] { WorkUntilZero(open_, nullptr); });
+}
+
+void ThreadPool::StandInForCallers() { std::call_once(stand_in_, &ThreadPool::AddWorker, this); }
+
+ThreadPool& ThreadPool::Dedicated(int key) {
+  const std::scoped_lock lock(mutex_);
+  std::unique_ptr<ThreadPool>& pool = dedicated_[key];
+  if (pool == nullptr) pool = std::make_unique<ThreadPool>(2);
+  return *pool;
+}
+
+void ThreadPool::Join() {
+  dedicated_.clear();
+  CountDown(open_);
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::Post(Job& job, const void* group, int tickets) {
+  {
+    const std::scoped_lock lock(mutex_);
+    job.group_ = group;
+    job.tickets_ = tickets;
+    job.next_ = nullptr;
+    *std::exchange(end_, &job.next_) = &job;
+  }
+  Announce();
+}
+
+int ThreadPool::Withdraw(Job& job) {
+  const std::scoped_lock lock(mutex_);
+  if (job.tickets_ == 0) return 0;
+  Job** link = &first_;
+  while (*link != &job) link = &(*link)->next_;
+  Unlink(link);
+  return std::exchange(job.tickets_, 0);
+}
+
+void ThreadPool::WorkUntilZero(const std::atomic<int>& remaining, const void* group) {
+  while (true) {
+    const uint64_t seen = changes_;
+    if (remaining == 0) return;
+    if (Job* job = Claim(group)) {
+      job->Work();
+    } else {
+      AwaitChange(seen);
+    }
+  }
+}
+
+void ThreadPool::CountDown(std::atomic<int>& remaining) {
+  if (--remaining == 0) Announce();
+}
+
+ThreadPool::Job* ThreadPool::Claim(const void* group) {
+  const std::scoped_lock lock(mutex_);
+  for (Job** link = &first_; *link != nullptr; link = &(*link)->next_) {
+    Job* job = *link;
+    if (group != nullptr && job->group_ != group) continue;
+    if (--job->tickets_ == 0) Unlink(link);
+    return job;
+  }
+  return nullptr;
+}
+
+void ThreadPool::Unlink(Job** link) {
+  *link = (*link)->next_;
+  if (*link == nullptr) end_ = link;
+}
+
+void ThreadPool::AwaitChange(uint64_t seen) {
+  const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    if (changes_ != seen) return;
+    hwy::Pause();
+  } while (std::chrono::steady_clock::now() < give_up);
+  std::unique_lock lock(mutex_);
+  ++sleepers_;
+  wake_.wait(lock, [&] { return changes_ != seen; });
+  --sleepers_;
+}
+
+void ThreadPool::Announce() {
+  // A sleeper counts itself before it reads `changes_`, so one of the two sees the other.
+  ++changes_;
+  if (sleepers_ == 0) return;
+  const std::scoped_lock lock(mutex_);
+  wake_.notify_all();
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,10 @@
+layer_sources += files(
+  'chain.cc',
+  'copy.cc',
+  'dnnl_matmul.cc',
+  'gemm.cc',
+  'machine.cc',
+  'rows.cc',
+  'walk.cc',
+)
+simd_sources += files('convert.cc', 'map.cc', 'panels.cc')

@@ -1,0 +1,19 @@
+if with_cuda
+  layer_sources += files(
+    'api.cc',
+    'callers.cc',
+    'copies.cc',
+    'cublas.cc',
+    'gemm.cc',
+    'gpus.cc',
+    'inventory.cc',
+    'launch.cc',
+    'memory.cc',
+    'queues.cc',
+    'replay.cc',
+    'staging.cc',
+    'streams.cc',
+    'turn.cc',
+  )
+endif
+cuda_sources += files('convert.cu', 'map.cu', 'tiled_gemm.cu', 'transpose.cu')

@@ -1,0 +1,1 @@
+layer_sources += files('comp_nodes.cc', 'executable.cc', 'run_context.cc')

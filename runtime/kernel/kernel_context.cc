@@ -1,0 +1,83 @@
+#include "plait/runtime/kernel/kernel_context.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "plait/runtime/base/shape.h"
+#include "plait/runtime/base/thread_pool.h"
+#include "plait/runtime/kernel/run_status.h"
+
+namespace plait::internal {
+namespace {
+
+using RangeBody = absl::FunctionRef<void(int64_t, int64_t, int)>;
+
+// A loop that idle threads may join. Each starts on a stretch of its own, which tends to be the one
+// that the last kernel left in its cache, and then helps with the others'. So threads seldom claim
+// ranges from one cache line, which can take 200 ns to change cores.
+class SharedLoop final : public ThreadPool::Job {
+ public:
+  SharedLoop(const Call& call, int64_t count, int64_t grain, RangeBody body)
+      : call_(call), count_(count), grain_(grain), body_(body) {}
+
+  void Run() {
+    const int64_t ranges = CeilDiv(count_, grain_);
+    const auto helpers = static_cast<int>(std::min<int64_t>(call_.team, ranges)) - 1;
+    used_ = std::min(helpers + 1, kMostStretches);
+    for (int i = 0; i < used_; ++i) {
+      stretches_[i].next.store(CeilDiv(ranges * i, used_), std::memory_order_relaxed);
+      stretches_[i].end = CeilDiv(ranges * (i + 1), used_);
+    }
+    if (helpers == 0) return TakeRanges(0);
+    helping_ = helpers;
+    call_.pool->Post(*this, call_.outcome, helpers);
+    TakeRanges(0);
+    helping_ -= call_.pool->Withdraw(*this);
+    call_.pool->WorkUntilZero(helping_, this);
+  }
+
+  void Work() noexcept override {
+    TakeRanges(next_lane_++);
+    call_.pool->CountDown(helping_);
+  }
+
+ private:
+  static constexpr int kMostStretches = 16;
+
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end = 0;
+  };
+
+  void TakeRanges(int lane) {
+    for (int turn = 0; turn < used_; ++turn) {
+      Stretch& stretch = stretches_[(lane + turn) % used_];
+      for (int64_t range = stretch.next++; range < stretch.end; range = stretch.next++) {
+        if (call_.stopped()) return;
+        body_(range * grain_, std::min((range + 1) * grain_, count_), lane);
+      }
+    }
+  }
+
+  const Call& call_;
+  const int64_t count_;
+  const int64_t grain_;
+  const RangeBody body_;
+  int used_ = 0;
+  std::atomic<int> next_lane_ = 1;
+  std::atomic<int> helping_ = 0;
+  std::array<Stretch, kMostStretches> stretches_;
+};
+
+}  // namespace
+
+bool Call::stopped() const { return outcome->Stopped(label); }
+
+void Call::Fail(const absl::Status& status) const { outcome->Fail(label, status); }
+
+void Call::Share(int64_t count, int64_t grain, RangeBody body) const {
+  SharedLoop(*this, count, grain, body).Run();
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,1 @@
+layer_sources += files('kernel_context.cc', 'run_status.cc')

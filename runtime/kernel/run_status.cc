@@ -1,0 +1,35 @@
+#include "plait/runtime/kernel/run_status.h"
+
+#include "plait/runtime/base/status.h"
+
+namespace plait::internal {
+
+void Outcome::Reset(const RunOptions& options, Clock::time_point start) {
+  timeout_ = options.timeout;
+  stop_ = options.stop;
+  interruptible_ = timeout_ || stop_.stop_possible() || watch_;
+  start_ = start;
+  failed_ = false;
+  status_ = absl::OkStatus();
+}
+
+void Outcome::Fail(std::string_view where, const absl::Status& status) {
+  const std::scoped_lock lock(mutex_);
+  if (!failed_.exchange(true)) status_ = Within(where, status);
+}
+
+absl::Status Outcome::status() const {
+  const std::scoped_lock lock(mutex_);
+  return status_;
+}
+
+void Outcome::FailIfOverdue(std::string_view where) {
+  if (failed_ || !Overdue()) return;
+  if (stop_.stop_requested() || !timeout_) {
+    return Fail(where, absl::CancelledError("the run was cancelled"));
+  }
+  Fail(where, absl::DeadlineExceededError(
+                  absl::StrCat("the run passed its timeout of ", timeout_->count(), " s")));
+}
+
+}  // namespace plait::internal

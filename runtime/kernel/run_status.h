@@ -1,0 +1,62 @@
+// Whether a run is to go on, and if not, why.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include <absl/status/status.h>
+
+#include "plait/runtime/kernel/observer.h"
+
+namespace plait::internal {
+
+// The first failure of a run. It sticks, and every thread of the run sees it.
+class Outcome {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  void Reset(const RunOptions& options, Clock::time_point start);
+  void RestartClock() { start_ = Clock::now(); }
+
+  void Fail(std::string_view where, const absl::Status& status);
+
+  // For a run that spans processes. It is called whenever the run looks for an interruption, and
+  // says whether any of them has failed.
+  void SetWatch(std::function<bool()> watch) { watch_ = std::move(watch); }
+
+  // Whether the run has failed. Being interrupted is a failure at `where`.
+  bool Stopped(std::string_view where) {
+    if (interruptible_) [[unlikely]] {
+      if (Interrupted()) FailIfOverdue(where);
+    }
+    return failed();
+  }
+  bool failed() const { return failed_.load(std::memory_order_relaxed); }
+
+  bool interruptible() const { return interruptible_; }
+  // Whether the deadline has passed or the caller has cancelled, whatever else has happened.
+  bool Overdue() const {
+    return stop_.stop_requested() || (timeout_ && Clock::now() - start_ >= *timeout_);
+  }
+  // Whether waiting for a device has lost its point.
+  bool Interrupted() const { return (watch_ && watch_()) || Overdue(); }
+  void FailIfOverdue(std::string_view where);
+
+  absl::Status status() const;
+
+ private:
+  bool interruptible_ = false;
+  std::function<bool()> watch_;
+  std::optional<std::chrono::duration<double>> timeout_;
+  Clock::time_point start_;
+  std::stop_token stop_;
+  std::atomic<bool> failed_ = false;
+  mutable std::mutex mutex_;
+  absl::Status status_;
+};
+
+}  // namespace plait::internal

@@ -1,0 +1,1 @@
+layer_sources += files('nan_check.cc', 'trace.cc')

@@ -1,0 +1,181 @@
+#include "plait/runtime/passes/allocate.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <set>
+#include <utility>
+
+namespace plait::internal {
+namespace {
+
+// Hands out ranges of an arena, from the smallest gap that fits, or else by growing it.
+class ArenaSpace {
+ public:
+  int64_t size() const { return size_; }
+
+  int64_t Take(int64_t bytes) {
+    if (const auto fit = by_size_.lower_bound({bytes, 0}); fit != by_size_.end()) {
+      const auto [gap, offset] = *fit;
+      Remove(by_offset_.find(offset));
+      if (gap > bytes) Insert(offset + bytes, gap - bytes);
+      return offset;
+    }
+    const int64_t offset = AbsorbGapBefore(size_);
+    size_ = offset + bytes;
+    return offset;
+  }
+
+  void Release(int64_t offset, int64_t bytes) {
+    int64_t end = offset + bytes;
+    if (const auto after = by_offset_.find(end); after != by_offset_.end()) {
+      end += after->second;
+      Remove(after);
+    }
+    offset = AbsorbGapBefore(offset);
+    Insert(offset, end - offset);
+  }
+
+ private:
+  using Gaps = std::map<int64_t, int64_t>;
+
+  // Removes the gap that ends at `offset`, if one does, and returns where it began.
+  int64_t AbsorbGapBefore(int64_t offset) {
+    auto gap = by_offset_.lower_bound(offset);
+    if (gap == by_offset_.begin()) return offset;
+    const auto [begin, bytes] = *--gap;
+    if (begin + bytes != offset) return offset;
+    Remove(gap);
+    return begin;
+  }
+
+  void Insert(int64_t offset, int64_t bytes) {
+    by_offset_.emplace(offset, bytes);
+    by_size_.emplace(bytes, offset);
+  }
+
+  void Remove(Gaps::iterator gap) {
+    by_size_.erase({gap->second, gap->first});
+    by_offset_.erase(gap);
+  }
+
+  int64_t size_ = 0;
+  Gaps by_offset_;
+  std::set<std::pair<int64_t, int64_t>> by_size_;
+};
+
+// A buffer's need for room, from the instruction `first` to `last`.
+struct Lease {
+  int buffer;
+  int64_t bytes;
+  int first;
+  int last;
+  int64_t offset = 0;
+};
+
+// For each arena, in the order in which they begin.
+std::vector<std::vector<Lease>> LeasesOf(const Plan& plan) {
+  std::vector<std::vector<Lease>> arenas(plan.topology.size());
+  std::vector<int> lease_of(plan.buffers.size(), kNone);
+  for (int index = 0, now = 0; index < Count(plan.instructions); ++index) {
+    const Instruction& instruction = plan.instructions[index];
+    // The copies of an exchange would no longer be independent if one took another's bytes.
+    if (instruction.exchange == kNone || instruction.exchange != plan.instructions[now].exchange) {
+      now = index;
+    }
+    for (const auto* operands : {&instruction.inputs, &instruction.outputs}) {
+      for (const Operand& operand : *operands) {
+        const Buffer& buffer = plan.buffers[operand.buffer];
+        if (!buffer.in_arena() || buffer.bytes == 0) continue;
+        std::vector<Lease>& leases = arenas[buffer.comp_node];
+        if (lease_of[operand.buffer] == kNone) {
+          lease_of[operand.buffer] = Count(leases);
+          const int64_t alignment = plan.topology.devices[buffer.comp_node].alignment();
+          leases.push_back({operand.buffer, RoundUp(buffer.bytes, alignment), now});
+        }
+        leases[lease_of[operand.buffer]].last = now;
+      }
+    }
+  }
+  return arenas;
+}
+
+struct Packing {
+  int64_t size;
+  int64_t most_live;  // No packing is smaller.
+};
+
+// Places each lease as it begins.
+Packing PackInOrder(std::vector<Lease>& leases) {
+  std::vector<int> endings(leases.size());
+  std::iota(endings.begin(), endings.end(), 0);
+  std::ranges::sort(endings, {}, [&](int index) { return leases[index].last; });
+  ArenaSpace arena;
+  int64_t live = 0;
+  int64_t most_live = 0;
+  auto ending = endings.begin();
+  for (Lease& lease : leases) {
+    for (; leases[*ending].last < lease.first; ++ending) {
+      arena.Release(leases[*ending].offset, leases[*ending].bytes);
+      live -= leases[*ending].bytes;
+    }
+    lease.offset = arena.Take(lease.bytes);
+    most_live = std::max(most_live, live += lease.bytes);
+  }
+  return {arena.size(), most_live};
+}
+
+// No one order packs best, so these are tried in turn.
+using Weight = double (*)(const Lease&);
+constexpr std::array<Weight, 3> kWeights = {
+    [](const Lease& lease) { return static_cast<double>(lease.bytes); },
+    [](const Lease& lease) {
+      return static_cast<double>(lease.bytes) * (lease.last - lease.first + 1);
+    },
+    [](const Lease& lease) { return static_cast<double>(lease.last - lease.first); }};
+
+// Places the weightiest leases first, each at the lowest offset that is free for all its time. That
+// wastes less, but takes quadratic time. Returns the size.
+int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
+  std::ranges::stable_sort(leases, std::greater(), weight);
+  int64_t size = 0;
+  // Those that are placed stay sorted by offset.
+  for (auto next = leases.begin(); next != leases.end(); ++next) {
+    int64_t offset = 0;
+    for (const Lease& placed : std::span(leases.begin(), next)) {
+      if (placed.offset >= offset + next->bytes) break;
+      if (placed.first <= next->last && next->first <= placed.last) {
+        offset = std::max(offset, placed.offset + placed.bytes);
+      }
+    }
+    next->offset = offset;
+    size = std::max(size, offset + next->bytes);
+    std::rotate(std::ranges::upper_bound(leases.begin(), next, offset, {}, &Lease::offset), next,
+                next + 1);
+  }
+  return size;
+}
+
+}  // namespace
+
+Plan Allocate(Plan plan) {
+  constexpr int kMostToRepack = 4096;
+  for (std::vector<Lease>& leases : LeasesOf(plan)) {
+    auto [size, most_live] = PackInOrder(leases);
+    for (const Weight weight : kWeights) {
+      if (size - most_live <= most_live / 20 || Count(leases) > kMostToRepack) break;
+      std::vector<Lease> repacked = leases;
+      if (const int64_t tighter = PackByWeight(repacked, weight); tighter < size) {
+        size = tighter;
+        leases = std::move(repacked);
+      }
+    }
+    for (const Lease& lease : leases) plan.buffers[lease.buffer].offset = lease.offset;
+    plan.arena_bytes.push_back(size);
+  }
+  return plan;
+}
+
+}  // namespace plait::internal

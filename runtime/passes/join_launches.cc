@@ -1,0 +1,130 @@
+// Fusion on GPUs. This decides which launches may become one, and the kernels say which can.
+#include <algorithm>
+#include <functional>
+#include <set>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+
+#include "plait/runtime/passes/join_kernels.h"
+
+namespace plait::internal {
+namespace {
+
+// A producer moves down to its consumer, in the order of the plan.
+class LaunchFuser {
+ public:
+  explicit LaunchFuser(Plan& plan)
+      : plan_(plan),
+        buffers_(plan.buffers.size()),
+        gone_(plan.instructions.size()),
+        turns_(plan.instructions.size()) {
+    for (const Instruction& instruction : plan.instructions) Tally(instruction, 1);
+  }
+
+  void Run() {
+    std::vector<int> next_turn(plan_.topology.size());
+    for (int index = 0; Instruction& instruction : plan_.instructions) {
+      turns_[index] = next_turn[instruction.comp_node]++;
+      if (instruction.exchange != kNone) {
+        last_exchange_ = index;
+      } else if (plan_.topology.OnGpu(instruction.comp_node)) {
+        while (AbsorbOne(index)) continue;
+      }
+      for (const Operand& input : instruction.inputs) buffers_[input.buffer].last_read = index;
+      for (const Operand& output : instruction.outputs) buffers_[output.buffer].last_write = index;
+      ++index;
+    }
+    std::erase_if(plan_.instructions, [&](const Instruction& instruction) {
+      return gone_[&instruction - plan_.instructions.data()];
+    });
+  }
+
+ private:
+  struct Uses {
+    int reads = 0;  // These two are of the whole plan.
+    int writes = 0;
+    int last_read = kNone;  // These two are of the instructions before the consumer.
+    int last_write = kNone;
+  };
+
+  void Tally(const Instruction& instruction, int change) {
+    for (const Operand& input : instruction.inputs) buffers_[input.buffer].reads += change;
+    for (const Operand& output : instruction.outputs) buffers_[output.buffer].writes += change;
+  }
+
+  bool MayMove(int from, int to) const {
+    // The producer's inputs then live longer, so it does not go far.
+    constexpr int kFurthest = 48;
+    const Instruction& producer = plan_.instructions[from];
+    const Instruction& consumer = plan_.instructions[to];
+    const auto unchanged = [&](const Operand& input) {
+      return buffers_[input.buffer].last_write < from &&
+             std::ranges::count(consumer.outputs, input.buffer, &Operand::buffer) == 0;
+    };
+    const auto untouched = [&](const Operand& output) {
+      return buffers_[output.buffer].writes == 1 && buffers_[output.buffer].last_read < from;
+    };
+    return from > last_exchange_ && turns_[to] - turns_[from] <= kFurthest &&
+           producer.kind == Instruction::Kind::kLaunch && producer.queue == consumer.queue &&
+           std::ranges::all_of(producer.inputs, unchanged) &&
+           std::ranges::all_of(producer.outputs, untouched);
+  }
+
+  bool AbsorbOne(int index) {
+    Instruction& consumer = plan_.instructions[index];
+    std::set<int, std::greater<>> producers;
+    for (const Operand& input : consumer.inputs) {
+      producers.insert(buffers_[input.buffer].last_write);
+    }
+    const auto needed = [&](const Operand& output) {
+      return !plan_.buffers[output.buffer].in_arena() ||
+             buffers_[output.buffer].reads >
+                 std::ranges::count(consumer.inputs, output.buffer, &Operand::buffer);
+    };
+    for (const int from : producers) {
+      if (from == kNone || !MayMove(from, index)) continue;
+      const Instruction& producer = plan_.instructions[from];
+      for (const Kernel* kernel : {&producer.kernel, &std::as_const(consumer).kernel}) {
+        Instruction fused{Instruction::Kind::kLaunch, consumer.comp_node, consumer.queue,
+                          consumer.label};
+        if (!kernel->Fuse({producer, consumer, needed}, fused)) continue;
+        Tally(producer, -1);
+        Tally(consumer, -1);
+        Tally(fused, 1);
+        gone_[from] = true;
+        consumer = std::move(fused);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  Plan& plan_;
+  std::vector<Uses> buffers_;
+  std::vector<bool> gone_;  // By instruction.
+  std::vector<int> turns_;  // By instruction: how many its comp node has before it.
+  int last_exchange_ = kNone;
+};
+
+}  // namespace
+
+int KernelPair::OutputUnder(const Operand& input) const {
+  const auto found = std::ranges::find(producer.outputs, input.buffer, &Operand::buffer);
+  return found == producer.outputs.end() ? kNone
+                                         : static_cast<int>(found - producer.outputs.begin());
+}
+
+std::string KernelPair::name() const { return absl::StrCat(producer.name(), "+", consumer.name()); }
+
+bool InSameOrder(const Operand& written, const Operand& read) {
+  return written.buffer == read.buffer && written.layout.IsDense() && read.layout.IsDense() &&
+         written.layout.offset == read.layout.offset && written.layout.size() == read.layout.size();
+}
+
+Plan FuseLaunches(Plan plan) {
+  if (std::ranges::any_of(plan.topology.devices, &Device::is_gpu)) LaunchFuser(plan).Run();
+  return plan;
+}
+
+}  // namespace plait::internal

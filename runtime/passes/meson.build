@@ -1,0 +1,7 @@
+layer_sources += files(
+  'allocate.cc',
+  'join_kernels.cc',
+  'join_launches.cc',
+  'synchronise.cc',
+  'verify.cc',
+)

@@ -1,0 +1,327 @@
+#include "plait/runtime/plan/plan_builder.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/exec/gpus.h"
+#include "plait/runtime/passes/allocate.h"
+#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/synchronise.h"
+#include "plait/runtime/passes/verify.h"
+#include "plait/runtime/plan/all_gather.h"
+
+namespace plait::internal {
+
+PlanBuilder::PlanBuilder(Topology topology, int team)
+    : plan_{.topology = std::move(topology), .team = team, .labels = {""}} {
+  plan_.slots = plan_.topology.size();
+}
+
+PlanBuilder PlanBuilder::Counting(Topology topology) {
+  PlanBuilder builder(std::move(topology), /*team=*/1);
+  builder.counting_ = true;
+  return builder;
+}
+
+void PlanBuilder::Label(std::string label) { plan_.labels.push_back(std::move(label)); }
+
+Operand PlanBuilder::New(int comp_node, DType dtype, Shape shape) {
+  Operand operand{Count(plan_.buffers), Layout::Dense(dtype, std::move(shape))};
+  plan_.buffers.push_back({comp_node, operand.shape(), operand.layout.bytes(), /*slot=*/comp_node});
+  return operand;
+}
+
+Operand PlanBuilder::Given(int comp_node, DType dtype, Shape shape) {
+  Operand operand = Expose(New(comp_node, dtype, std::move(shape)));
+  plan_.buffers[operand.buffer].given = true;
+  return operand;
+}
+
+Operand PlanBuilder::Expose(const Operand& operand) {
+  const Buffer& held = plan_.buffers[operand.buffer];
+  const bool whole =
+      held.in_arena() && operand.layout.IsDense() && operand.layout.bytes() == held.bytes;
+  Operand exposed = whole ? operand : Duplicate(operand, held.comp_node, operand.dtype());
+  plan_.buffers[exposed.buffer].slot = plan_.slots++;
+  return exposed;
+}
+
+Operand PlanBuilder::Borrow(int comp_node, const Layout& view, bool given) {
+  int64_t span = view.offset + 1;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    span += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  const Operand all = Expose(New(comp_node, view.dtype, {view.size() == 0 ? 0 : span}));
+  plan_.buffers[all.buffer].given = given;
+  plan_.buffers[all.buffer].has_gaps = true;
+  return all.With(view);
+}
+
+Operand PlanBuilder::Constant(int comp_node, const Tensor& value) {
+  Operand operand = Given(comp_node, value.dtype(), value.shape());
+  if (IsLocal(comp_node)) plan_.constants.push_back({comp_node, SlotOf(operand), value});
+  return operand;
+}
+
+Operand PlanBuilder::Filled(int comp_node, DType dtype, const Shape& shape, double value) {
+  const absl::StatusOr<Tensor> scalar = Cast(*Tensor::Of<double>({}, {value}), dtype);
+  status_.Update(scalar.status());
+  return scalar.ok() ? Constant(comp_node, *scalar).Broadcast(shape) : New(comp_node, dtype, shape);
+}
+
+void PlanBuilder::Fill(const Operand& operand, double value) {
+  if (operand.layout.size() == 0) return;
+  Copy(Filled(CompNodeOf(operand), operand.dtype(), operand.shape(), value), operand);
+}
+
+void PlanBuilder::Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs) {
+  if (std::ranges::all_of(outputs, [](const Operand& out) { return out.layout.size() == 0; })) {
+    return;
+  }
+  Instruction launch{.kind = Instruction::Kind::kLaunch,
+                     .comp_node = CompNodeOf(outputs[0]),
+                     .inputs = std::move(inputs),
+                     .outputs = std::move(outputs),
+                     .kernel = std::move(kernel)};
+  launch.queue = launch.comp_node;
+  if (!OnGpu(launch.comp_node)) {
+    plan_.AddScratch(launch, launch.kernel.ScratchBytes(plan_.SignatureOf(launch)));
+  }
+  Emit(std::move(launch));
+}
+
+Operand PlanBuilder::Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape) {
+  const int comp_node = CompNodeOf(source);
+  if (!IsWeight(source)) {
+    Operand result = New(comp_node, dtype, std::move(shape));
+    Launch(std::move(kernel), {source}, {result});
+    return result;
+  }
+  Operand result = Given(comp_node, dtype, std::move(shape));
+  plan_.derived.push_back({std::move(kernel), source, result.layout, SlotOf(result)});
+  return result;
+}
+
+void PlanBuilder::Copy(const Operand& from, const Operand& to) {
+  Exchange(std::array{Transfer{from, to}});
+}
+
+void PlanBuilder::CopyWithin(const Operand& from, const Operand& to) {
+  if (from.dtype() != to.dtype()) return Launch(ConvertKernel{}, {from}, {to});
+  Emit({.kind = Instruction::Kind::kCopy,
+        .comp_node = CompNodeOf(to),
+        .queue = CompNodeOf(to),
+        .inputs = {from},
+        .outputs = {to}});
+}
+
+Route PlanBuilder::RouteOf(const Transfer& transfer) const {
+  return plan_.topology.RouteOf(CompNodeOf(transfer.from), CompNodeOf(transfer.to));
+}
+
+// What a route cannot carry as it lies is packed before it leaves, and unpacked when it arrives.
+void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
+  std::vector<Transfer> wanted(transfers.begin(), transfers.end());
+  std::erase_if(wanted, [](const Transfer& transfer) { return transfer.to.layout.size() == 0; });
+  std::vector<Transfer> landings;
+  const bool gathers =
+      plan_.topology.has_transport && ArrangeAllGather(*this, plan_.topology, wanted, landings);
+
+  std::vector<Transfer> hops;
+  std::map<Operand, Operand> packed;
+  for (const auto& [from, to] : wanted) {
+    if (CompNodeOf(from) != CompNodeOf(to)) {
+      hops.push_back({from, to});
+      continue;
+    }
+    CopyWithin(from, to);
+    // Sending from this copy saves packing, and makes an all-gather an in-place one.
+    if (plan_.topology.has_transport && from.dtype() == to.dtype() && to.layout.IsDense()) {
+      packed.emplace(from, to);
+    }
+  }
+
+  for (Transfer& hop : hops) {
+    auto& [from, to] = hop;
+    const Route route = RouteOf(hop);
+    const bool as_it_lies = route == Route::kLocal ||
+                            (route == Route::kPeer && PitchedRows::Of(from.layout, to.layout));
+    if (!as_it_lies) {
+      if (!packed.contains(from)) packed.emplace(from, Dense(from));
+      from = packed.at(from);
+    }
+    if (from.dtype() != to.dtype() || !(as_it_lies || to.layout.IsDense())) {
+      landings.push_back({New(CompNodeOf(to), from.dtype(), to.shape()), to});
+      to = landings.back().from;
+    }
+  }
+
+  // Each comp node starts with its next neighbour, or all would crowd the links of the first.
+  std::ranges::stable_sort(hops, {}, [&, size = plan_.topology.size()](const Transfer& hop) {
+    return std::pair(RouteOf(hop), (CompNodeOf(hop.from) - CompNodeOf(hop.to) + size) % size);
+  });
+  for (const Transfer& hop : hops) EmitHop(hop, gathers);
+  exchanges_ += hops.empty() ? 0 : 1;
+  for (const auto& [from, to] : landings) CopyWithin(from, to);
+}
+
+void PlanBuilder::EmitHop(const Transfer& hop, bool gathers) {
+  const Topology& topology = plan_.topology;
+  const int sender = CompNodeOf(hop.from);
+  const int receiver = CompNodeOf(hop.to);
+  const Route route = RouteOf(hop);
+  if (route < Route::kTransport) {
+    return Emit({.kind = Instruction::Kind::kCopy,
+                 .comp_node = receiver,
+                 .queue = topology.CopyQueueOf(receiver),
+                 .inputs = {hop.from},
+                 .outputs = {hop.to},
+                 .route = route,
+                 .exchange = exchanges_});
+  }
+  if (topology.ProcessOf(sender) != topology.ProcessOf(receiver)) {
+    constexpr uint64_t kPrime = 0x100000001B3;
+    for (const int64_t fact :
+         {int64_t{sender}, int64_t{receiver}, hop.from.layout.bytes(), int64_t{gathers}}) {
+      plan_.traffic_digest = (plan_.traffic_digest + fact + 1) * kPrime;
+    }
+  }
+  const auto emit_half = [&](bool sends) {
+    const int comp_node = sends ? sender : receiver;
+    Instruction half{.kind = sends ? Instruction::Kind::kSend : Instruction::Kind::kReceive,
+                     .comp_node = comp_node,
+                     .queue = topology.MessageQueueOf(comp_node),
+                     .route = route,
+                     .exchange = exchanges_,
+                     .peer = sends ? receiver : sender,
+                     .gathers = gathers};
+    (sends ? half.inputs : half.outputs).push_back(sends ? hop.from : hop.to);
+    Emit(std::move(half));
+  };
+  emit_half(/*sends=*/IsLocal(sender));
+  if (IsLocal(sender) && IsLocal(receiver)) emit_half(/*sends=*/false);
+}
+
+Operand PlanBuilder::Duplicate(const Operand& operand, int comp_node, DType dtype) {
+  Operand copy = New(comp_node, dtype, operand.shape());
+  Copy(operand, copy);
+  return copy;
+}
+
+Operand PlanBuilder::On(int comp_node, const Operand& operand) {
+  if (CompNodeOf(operand) == comp_node) return operand;
+  return Duplicate(operand, comp_node, operand.dtype());
+}
+
+Operand PlanBuilder::As(DType dtype, const Operand& operand) {
+  return operand.dtype() == dtype ? operand : Duplicate(operand, CompNodeOf(operand), dtype);
+}
+
+Operand PlanBuilder::Dense(const Operand& operand, int first_axis) {
+  if (operand.layout.IsDense(first_axis)) return operand;
+  // What is only repeated along the earlier axes is copied once.
+  Layout distinct = operand.layout;
+  for (int axis = 0; axis < first_axis; ++axis) {
+    if (distinct.strides[axis] == 0) distinct.shape[axis] = 1;
+  }
+  return Duplicate(operand.With(distinct), CompNodeOf(operand), operand.dtype())
+      .Broadcast(operand.shape());
+}
+
+Operand PlanBuilder::Reshape(const Operand& operand, const Shape& shape) {
+  if (std::optional<Layout> view = operand.layout.Reshape(shape)) return operand.With(*view);
+  return Dense(operand).With(Layout::Dense(operand.dtype(), shape));
+}
+
+void PlanBuilder::Sum(std::span<const Summation> sums) {
+  struct Tally {
+    Summation sum;
+    Operand running;
+  };
+  std::vector<Transfer> transfers;
+  std::vector<Tally> tallies;
+  for (const auto& [terms, total] : sums) {
+    if (total.layout.size() == 0) continue;
+    if (terms.empty()) {
+      Fill(total, -0.0);  // Adding +0 would lose the sign of a zero.
+    } else if (terms.size() == 1) {
+      transfers.push_back({terms[0], total});
+    } else {
+      const bool widen = IsHalf(total.dtype()) && terms.size() > 2;
+      tallies.push_back(
+          {{terms, total}, widen ? New(CompNodeOf(total), DType::kF32, total.shape()) : total});
+    }
+  }
+
+  // Enough to keep all the links of a machine busy. Each term that arrives needs room.
+  constexpr int kTermsAtOnce = 8;
+  for (int first = 0; !transfers.empty() || !tallies.empty(); first += kTermsAtOnce) {
+    const auto end_of = [&](const Tally& tally) {
+      return std::min(first + kTermsAtOnce, Count(tally.sum.terms));
+    };
+    for (Tally& tally : tallies) {
+      const int comp_node = CompNodeOf(tally.running);
+      for (int i = first; i < end_of(tally); ++i) {
+        Operand& term = tally.sum.terms[i];
+        if (CompNodeOf(term) == comp_node) continue;
+        transfers.push_back({term, New(comp_node, term.dtype(), term.shape())});
+        term = transfers.back().to;
+      }
+    }
+    Exchange(std::exchange(transfers, {}));
+    for (const Tally& tally : tallies) {
+      const auto& [terms, total] = tally.sum;
+      const int each = OnGpu(CompNodeOf(total)) ? kTermsAtOnce : 1;
+      for (int i = std::max(first, 1); i < end_of(tally); i += each) {
+        const int end = std::min(i + each, end_of(tally));
+        std::vector<Operand> inputs = {i == 1 ? terms[0] : tally.running};
+        inputs.insert(inputs.end(), terms.begin() + i, terms.begin() + end);
+        Launch(AddKernel{}, std::move(inputs), {end == Count(terms) ? total : tally.running});
+      }
+    }
+    std::erase_if(tallies, [&](const Tally& t) { return end_of(t) == Count(t.sum.terms); });
+  }
+}
+
+void PlanBuilder::Emit(Instruction instruction) {
+  count_ += counting_ && instruction.exchange != kNone ? 2 : 1;
+  if (counting_ || count_ > kMaxInstructions || !IsLocal(instruction.comp_node)) return;
+  instruction.label = Count(plan_.labels) - 1;
+  plan_.instructions.push_back(std::move(instruction));
+}
+
+bool PlanBuilder::Admits(int64_t instructions) {
+  constexpr int kMostToCount = 4096;  // One by one.
+  if (counting_ ? instructions <= kMostToCount : count_ + instructions <= kMaxInstructions) {
+    return true;
+  }
+  count_ += instructions;
+  return false;
+}
+
+absl::Status PlanBuilder::CheckCount(int64_t instructions) {
+  if (instructions <= kMaxInstructions) return absl::OkStatus();
+  return PastLimit("the plan is past the limit of ", kMaxInstructions,
+                   " instructions; use a smaller mesh or graph");
+}
+
+absl::Status PlanBuilder::status() const { return status_.ok() ? CheckCount(count_) : status_; }
+
+absl::StatusOr<Plan> PlanBuilder::Finish(bool fuse) && {
+  ABSL_RETURN_IF_ERROR(status());
+  if (fuse) plan_ = FuseLaunches(Fuse(std::move(plan_)));
+  if constexpr (kBuiltWithCuda) {
+    for (Instruction& launch : plan_.instructions) {
+      if (launch.kind != Instruction::Kind::kLaunch || !OnGpu(launch.comp_node)) continue;
+      plan_.AddScratch(launch, Gpus::ScratchBytes(launch.kernel, plan_.SignatureOf(launch)));
+    }
+  }
+  plan_ = Synchronise(Allocate(std::move(plan_)));
+  ABSL_RETURN_IF_ERROR(CheckCount(Count(plan_.instructions)));
+  ABSL_RETURN_IF_ERROR(Verify(plan_));
+  return std::move(plan_);
+}
+
+}  // namespace plait::internal

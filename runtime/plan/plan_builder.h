@@ -1,0 +1,115 @@
+// Writing a plan, one instruction after another.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plait/runtime/plan/plan.h"
+
+namespace plait::internal {
+
+// Takes instructions as if one thread were to run them all in order. `Finish` then places the
+// buffers, derives the events and verifies the result, so no caller synchronises by itself. Work
+// whose outputs are all empty is dropped, and so is that of other processes.
+class PlanBuilder {
+ public:
+  static constexpr int kMaxInstructions = 10'000'000;
+
+  struct Transfer {
+    Operand from;
+    Operand to;
+  };
+
+  struct Summation {
+    std::vector<Operand> terms;
+    Operand total;
+  };
+
+  PlanBuilder(Topology topology, int team);
+  // One that keeps no instructions and only counts them, with a wait for each copy that travels.
+  static PlanBuilder Counting(Topology topology);
+  int64_t count() const { return count_; }
+
+  int team() const { return plan_.team; }
+  bool OnGpu(int comp_node) const { return plan_.topology.OnGpu(comp_node); }
+  bool IsLocal(int comp_node) const { return plan_.topology.IsLocal(comp_node); }
+  int CompNodeOf(const Operand& operand) const { return plan_.buffers[operand.buffer].comp_node; }
+
+  // Names the instructions that follow, in messages and traces.
+  void Label(std::string label);
+
+  // A new dense buffer in the comp node's arena.
+  Operand New(int comp_node, DType dtype, Shape shape);
+
+  // A dense buffer in a slot of its own, which the caller of a run fills.
+  Operand Given(int comp_node, DType dtype, Shape shape);
+  // The same elements in a slot of their own, for the caller of a run to read. All of a buffer
+  // just leaves the arena; anything else is copied.
+  Operand Expose(const Operand& operand);
+  // A view of the caller's memory, in a slot of its own. A given one is only read.
+  Operand Borrow(int comp_node, const Layout& view, bool given);
+  int SlotOf(const Operand& operand) const { return plan_.buffers[operand.buffer].slot; }
+
+  // `value` must be dense.
+  Operand Constant(int comp_node, const Tensor& value);
+  // One value repeated, which takes no memory.
+  Operand Filled(int comp_node, DType dtype, const Shape& shape, double value);
+  void Fill(const Operand& operand, double value);
+
+  // All operands must be on one comp node.
+  void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
+
+  // Weights are the CPU's pieces of params that no run changes.
+  void MarkWeight(const Operand& piece, int id) { plan_.buffers[piece.buffer].weight = id; }
+  bool IsWeight(const Operand& operand) const {
+    return plan_.buffers[operand.buffer].weight != kNone;
+  }
+
+  // The output of a kernel that needs no scratch. If `source` is a weight, no run computes it.
+  Operand Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape);
+
+  // Between any comp nodes and types, converting as the `cast` operator does.
+  void Copy(const Operand& from, const Operand& to);
+  // Copies that may all travel at once, since none reads what another writes.
+  void Exchange(std::span<const Transfer> transfers);
+
+  // Each of these returns `operand` itself where that will do, and otherwise a copy.
+  Operand On(int comp_node, const Operand& operand);
+  Operand As(DType dtype, const Operand& operand);
+  Operand Dense(const Operand& operand, int first_axis = 0);
+  Operand Reshape(const Operand& operand, const Shape& shape);
+
+  // Adds the terms of each, from any comp nodes, in order and in f32 or better. No terms give
+  // zeros. The sums share their exchanges, so none may read another's total.
+  void Sum(std::span<const Summation> sums);
+  void Sum(std::vector<Operand> terms, const Operand& total) {
+    Sum(std::array{Summation{std::move(terms), total}});
+  }
+
+  // Announces about so many instructions, events included, where their number grows as the square
+  // of the mesh. If this is false, the plan will not be finished and the caller leaves them out.
+  bool Admits(int64_t instructions);
+
+  static absl::Status CheckCount(int64_t instructions);
+  // An error once the plan has too many instructions; further ones are dropped.
+  absl::Status status() const;
+
+  absl::StatusOr<Plan> Finish(bool fuse = true) &&;
+
+ private:
+  Operand Duplicate(const Operand& operand, int comp_node, DType dtype);
+  void CopyWithin(const Operand& from, const Operand& to);
+  Route RouteOf(const Transfer& transfer) const;
+  void EmitHop(const Transfer& hop, bool gathers);
+  void Emit(Instruction instruction);
+
+  Plan plan_;
+  bool counting_ = false;
+  int64_t count_ = 0;
+  int exchanges_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace plait::internal
