@@ -18,7 +18,7 @@ namespace plait::internal {
 namespace {
 
 // The host's name, a zero byte, and the cores that this process may use.
-std::string Whereabouts() {
+std::string HostAndCores() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   cpu_set_t cores{};
@@ -36,30 +36,30 @@ double InTenths(ProcessGroup::Seconds time) { return std::round(time.count() * 1
 
 }  // namespace
 
-void KeepForEver(std::shared_ptr<const void> memory) {
+void LeakOnPurpose(std::shared_ptr<const void> memory) {
   static std::mutex mutex;
   static auto& kept = *new std::vector<std::shared_ptr<const void>>;
   const std::scoped_lock lock(mutex);
   kept.push_back(std::move(memory));
 }
 
-ProcessGroup::ProcessGroup(std::unique_ptr<Wire> wire, Patience patience)
-    : wire_(std::move(wire)),
-      rank_(wire_->rank()),
-      size_(wire_->size()),
+ProcessGroup::ProcessGroup(std::unique_ptr<HostTransport> transport, Patience patience)
+    : transport_(std::move(transport)),
+      rank_(transport_->rank()),
+      size_(transport_->size()),
       patience_(std::move(patience)),
-      round_(*wire_) {}
+      exchange_(*transport_) {}
 
-absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(std::unique_ptr<Wire> wire,
-                                                                 Patience patience) {
+absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(
+    std::unique_ptr<HostTransport> transport, Patience patience) {
   const auto release = [](const ProcessGroup* ended) {
     std::unique_ptr<const ProcessGroup> owned(ended);
-    if (ended->abandoned_messages()) KeepForEver(std::move(owned));
+    if (ended->abandoned_messages()) LeakOnPurpose(std::move(owned));
   };
-  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(wire), std::move(patience)),
+  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(transport), std::move(patience)),
                                       release);
-  ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Topic::kJoining, Whereabouts()));
-  group->wire_->MakePrivate();
+  ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Phase::kJoining, HostAndCores()));
+  group->transport_->MakePrivate();
   for (const std::string& place : places) {
     group->hosts_.push_back(place.substr(0, place.find('\0')));
   }
@@ -75,90 +75,94 @@ int ProcessGroup::HostSizeOf(int rank) const {
   return static_cast<int>(std::ranges::count(hosts_, hosts_[rank]));
 }
 
-absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Topic topic,
+absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
                                                               absl::StatusOr<std::string> text) {
   ABSL_RETURN_IF_ERROR(lost_);
-  round_.Open(topic);
-  round_.Announce(text.status(), text.ok() ? *text : "");
-  std::optional<Vigil> overdue;
+  exchange_.Open(phase);
+  exchange_.Announce(text.status(), text.ok() ? *text : "");
+  std::optional<Backoff> overdue;
   Seconds reported{};
-  for (const Vigil vigil; !round_.Poll(); vigil.Pause()) {
-    if (IsLong(vigil.waited(), reported)) ReportWait(round_.Silent(), reported = vigil.waited());
+  for (const Backoff backoff; !exchange_.Poll(); backoff.Pause()) {
+    if (IsLong(backoff.waited(), reported))
+      ReportWait(exchange_.Silent(), reported = backoff.waited());
     if (!overdue && bound_.Overdue()) overdue.emplace();
-    if (round_.broken() || vigil.waited() > patience() || (overdue && overdue->waited() > kGrace)) {
-      return Lose(Unanswered(round_.Silent(), vigil.waited()));
+    if (exchange_.broken() || backoff.waited() > patience() ||
+        (overdue && overdue->waited() > kGrace)) {
+      return Lose(Unanswered(exchange_.Silent(), backoff.waited()));
     }
   }
   ABSL_RETURN_IF_ERROR(Conclude());
   std::vector<std::string> texts(size_);
-  for (int rank = 0; rank < size_; ++rank) texts[rank] = round_.text(rank);
+  for (int rank = 0; rank < size_; ++rank) texts[rank] = exchange_.text(rank);
   return texts;
 }
 
-absl::Status ProcessGroup::Agree(Topic topic, const absl::Status& status, const Facts& facts) {
+absl::Status ProcessGroup::Agree(Phase phase, const absl::Status& status,
+                                 const Fingerprint& fingerprint) {
   std::string own;
-  for (const auto& [name, value] : facts) {
+  for (const auto& [name, value] : fingerprint) {
     const size_t start = own.size();
     own += value;
     std::replace(own.begin() + static_cast<ptrdiff_t>(start), own.end(), '\0', ' ');
     own += '\0';
   }
   using Text = absl::StatusOr<std::string>;
-  ABSL_ASSIGN_OR_RETURN(const auto texts, Gather(topic, status.ok() ? Text(own) : Text(status)));
+  ABSL_ASSIGN_OR_RETURN(const auto texts, Gather(phase, status.ok() ? Text(own) : Text(status)));
   const auto other =
       std::ranges::find_if(texts, [&](const auto& text) { return text != texts[0]; });
   if (other == texts.end()) return absl::OkStatus();
 
   std::vector<std::string_view> first = absl::StrSplit(texts[0], '\0');
   std::vector<std::string_view> second = absl::StrSplit(*other, '\0');
-  first.resize(facts.size());
-  second.resize(facts.size());
+  first.resize(fingerprint.size());
+  second.resize(fingerprint.size());
   const auto [a, b] = std::ranges::mismatch(first, second);
   if (a == first.end()) return BadInput("the processes have different versions of Plait");
-  return BadInput("the processes differ in ", facts[a - first.begin()].first, ": rank 0 has ", *a,
-                  ", but rank ", other - texts.begin(), " has ", *b);
+  return BadInput("the processes differ in ", fingerprint[a - first.begin()].first, ": rank 0 has ",
+                  *a, ", but rank ", other - texts.begin(), " has ", *b);
 }
 
-absl::Status ProcessGroup::Spread(std::span<const Parcel> parcels) {
+absl::Status ProcessGroup::Broadcast(std::span<const Block> blocks) {
   ABSL_RETURN_IF_ERROR(lost_);
-  Letters letters(*wire_);
-  for (const auto& [owner, data, bytes] : parcels) {
-    if (owner != rank_) letters.Receive(owner, Round::kFirstFreeTag, data, bytes);
+  RequestList requests(*transport_);
+  for (const auto& [owner, data, bytes] : blocks) {
+    if (owner != rank_) requests.Receive(owner, StatusExchange::kFirstFreeTag, data, bytes);
     for (int rank = 0; owner == rank_ && rank < size_; ++rank) {
-      if (rank != rank_) letters.Send(rank, Round::kFirstFreeTag, data, bytes);
+      if (rank != rank_) requests.Send(rank, StatusExchange::kFirstFreeTag, data, bytes);
     }
   }
   Seconds reported{};
-  for (const Vigil vigil; !letters.TestAll(); vigil.Pause()) {
-    if (IsLong(vigil.waited(), reported)) {
-      ReportWait(std::array{letters.awaited()}, reported = vigil.waited());
+  for (const Backoff backoff; !requests.TestAll(); backoff.Pause()) {
+    if (IsLong(backoff.waited(), reported)) {
+      ReportWait(std::array{requests.awaited()}, reported = backoff.waited());
     }
-    if (!letters.broken() && vigil.waited() <= patience()) continue;
-    const absl::Status why = Unanswered(std::array{letters.awaited()}, vigil.waited());
-    letters.Abandon();
+    if (!requests.broken() && backoff.waited() <= patience()) continue;
+    const absl::Status why = Unanswered(std::array{requests.awaited()}, backoff.waited());
+    requests.Abandon();
     return Lose(why);
   }
   return absl::OkStatus();
 }
 
 absl::Status ProcessGroup::Leave(const absl::Status& status) {
-  const absl::Status agreed = Agree(Topic::kLeaving, status);
+  const absl::Status agreed = Agree(Phase::kLeaving, status);
   if (!abandoned_messages() && !std::exchange(closed_, true)) {
-    wire_->Close();
+    transport_->Close();
     lost_ = absl::FailedPreconditionError("this process has left the others");
   }
   return status.ok() ? agreed : status;
 }
 
 absl::Status ProcessGroup::Conclude() {
-  absl::Status verdict = round_.Verdict();
-  if (round_.heard_of_leaving()) lost_ = absl::FailedPreconditionError("another process has left");
-  if (round_.split_by_run()) Lose(verdict).IgnoreError();
+  absl::Status verdict = exchange_.Verdict();
+  if (exchange_.heard_of_leaving())
+    lost_ = absl::FailedPreconditionError("another process has left");
+  if (exchange_.split_by_run()) Lose(verdict).IgnoreError();
   return verdict;
 }
 
 absl::Status ProcessGroup::Lose(const absl::Status& why) {
-  round_.Abandon();
+  exchange_.Abandon();
   lost_ = absl::UnavailableError(
       absl::StrCat("the processes can no longer work together: ", why.message()));
   return why;
@@ -175,7 +179,7 @@ void ProcessGroup::ReportWait(std::span<const int> ranks, Seconds waited) const 
 
 absl::Status ProcessGroup::Unanswered(std::span<const int> ranks, Seconds waited) const {
   const std::string who = NameRanks(ranks);
-  const std::string fault = wire_->fault();
+  const std::string fault = transport_->fault();
   return absl::UnavailableError(
       fault.empty() ? absl::StrCat(who, " did not answer in ", InTenths(waited), " s")
                     : absl::StrCat("MPI failed while waiting for ", who, ": ", fault));

@@ -17,7 +17,7 @@
 namespace plait::internal {
 
 // For memory that an abandoned message may still use.
-void KeepForEver(std::shared_ptr<const void> memory);
+void LeakOnPurpose(std::shared_ptr<const void> memory);
 
 // Every process must make the same calls in the same order, and each call returns the same failure
 // to all. Once one has not answered, the group is lost and every call fails.
@@ -25,7 +25,7 @@ class ProcessGroup {
  public:
   using Seconds = std::chrono::duration<double>;
   // Each has a name, for when the processes differ in it.
-  using Facts = std::vector<std::pair<std::string, std::string>>;
+  using Fingerprint = std::vector<std::pair<std::string, std::string>>;
 
   // How long a process has to answer once a run is past its deadline, cancelled or out of patience.
   static constexpr std::chrono::seconds kGrace{1};
@@ -37,14 +37,14 @@ class ProcessGroup {
     std::function<void(std::string_view)> on_long_wait;
   };
 
-  struct Parcel {
+  struct Block {
     int owner;
     std::byte* data;
     int64_t bytes;
   };
 
-  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(std::unique_ptr<Wire> wire,
-                                                            Patience patience);
+  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(
+      std::unique_ptr<HostTransport> transport, Patience patience);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -57,15 +57,15 @@ class ProcessGroup {
   std::unique_lock<std::recursive_mutex> TakeTurn() { return std::unique_lock(turn_); }
 
   // Has the rounds that follow heed a run's timeout and stop token, as its own messages do.
-  void BoundBy(const RunOptions& options, Outcome::Clock::time_point start) {
+  void BoundBy(const RunOptions& options, RunStatus::Clock::time_point start) {
     bound_.Reset(options, start);
   }
 
   // Everyone's text, by rank.
-  absl::StatusOr<std::vector<std::string>> Gather(Topic topic, absl::StatusOr<std::string> text);
-  absl::Status Agree(Topic topic, const absl::Status& status, const Facts& facts = {});
+  absl::StatusOr<std::vector<std::string>> Gather(Phase phase, absl::StatusOr<std::string> text);
+  absl::Status Agree(Phase phase, const absl::Status& status, const Fingerprint& fingerprint = {});
   // Fills in everyone's copy of each parcel from its owner's. All must just have agreed.
-  absl::Status Spread(std::span<const Parcel> parcels);
+  absl::Status Broadcast(std::span<const Block> blocks);
   // Tells the others, unless one of them has left already, and closes the wire.
   absl::Status Leave(const absl::Status& status);
 
@@ -74,8 +74,8 @@ class ProcessGroup {
   int sessions = 0;
 
   // For the traffic of a run.
-  Wire& wire() { return *wire_; }
-  Round& round() { return round_; }
+  HostTransport& transport() { return *transport_; }
+  StatusExchange& exchange() { return exchange_; }
   Seconds patience() const { return patience_.limit; }
   // Whether a wait has become long, or twice as long as `reported`, when it was last reported.
   bool IsLong(Seconds waited, Seconds reported) const;
@@ -89,9 +89,9 @@ class ProcessGroup {
   bool abandoned_messages() const { return absl::IsUnavailable(lost_); }
 
  private:
-  ProcessGroup(std::unique_ptr<Wire> wire, Patience patience);
+  ProcessGroup(std::unique_ptr<HostTransport> transport, Patience patience);
 
-  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<HostTransport> transport_;
   const int rank_;
   const int size_;
   const Patience patience_;
@@ -99,8 +99,8 @@ class ProcessGroup {
   int sharing_cores_ = 1;
 
   std::recursive_mutex turn_;
-  Round round_;
-  Outcome bound_;
+  StatusExchange exchange_;
+  RunStatus bound_;
   bool closed_ = false;
   absl::Status lost_;
 };

@@ -9,16 +9,17 @@ namespace plait {
 
 absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t bytes,
                                             const ProcessOptions& options) {
-  return internal::Guarded([&]() -> absl::StatusOr<Processes> {
+  return internal::CatchExceptions([&]() -> absl::StatusOr<Processes> {
     internal::Library part("libplait-mpi.so", "PlaitOpenMpi1");
     const auto open = part.Find<decltype(PlaitOpenMpi1)>("PlaitOpenMpi1");
-    ABSL_RETURN_IF_ERROR(internal::Within("this needs Plait's optional MPI part", part.status()));
+    ABSL_RETURN_IF_ERROR(internal::Annotate("this needs Plait's optional MPI part", part.status()));
     const char* why = nullptr;
-    std::unique_ptr<internal::Wire> wire(open(communicator, bytes, &why));
-    if (wire == nullptr) return absl::FailedPreconditionError(why);
-    ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(
-                                          std::move(wire), {options.patience, options.long_wait,
-                                                            options.on_long_wait}));
+    std::unique_ptr<internal::HostTransport> transport(open(communicator, bytes, &why));
+    if (transport == nullptr) return absl::FailedPreconditionError(why);
+    ABSL_ASSIGN_OR_RETURN(
+        auto group,
+        internal::ProcessGroup::Join(std::move(transport),
+                                     {options.patience, options.long_wait, options.on_long_wait}));
     return Processes(std::move(group));
   });
 }
@@ -49,13 +50,13 @@ std::vector<std::string> Processes::DealGpus(int mesh_size, int gpus_on_host) co
 absl::Status Processes::Agree(const absl::Status& status,
                               const std::vector<std::pair<std::string, std::string>>& facts) const {
   const auto turn = group_->TakeTurn();
-  return internal::Guarded(
-      [&] { return group_->Agree(internal::Topic::kAgreeing, status, facts); });
+  return internal::CatchExceptions(
+      [&] { return group_->Agree(internal::Phase::kAgreeing, status, facts); });
 }
 
 absl::Status Processes::Leave(const absl::Status& status) const {
   const auto turn = group_->TakeTurn();
-  return internal::Guarded([&] { return group_->Leave(status); });
+  return internal::CatchExceptions([&] { return group_->Leave(status); });
 }
 
 }  // namespace plait

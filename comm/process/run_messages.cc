@@ -12,50 +12,50 @@ constexpr int kPollsAtOnce = 32;
 
 }  // namespace
 
-void Traffic::Load(const Executable& executable) {
-  lanes_.resize(executable.messages().size(), {.letters = Letters(group_.wire())});
+void RunMessages::Load(const Executable& executable) {
+  lanes_.resize(executable.messages().size(), {.requests = RequestList(group_.transport())});
   for (int comp_node = 0; Lane& lane : lanes_) {
     lane.messages = executable.messages()[comp_node++];
-    lane.letters.Reserve(lane.messages.empty() ? 0 : lane.messages.back().letters);
+    lane.requests.Reserve(lane.messages.empty() ? 0 : lane.messages.back().requests);
   }
 }
 
-absl::Status Traffic::Begin() {
+absl::Status RunMessages::Begin() {
   ABSL_RETURN_IF_ERROR(group_.lost());
   for (Lane& lane : lanes_) {
-    lane.letters.Clear();
+    lane.requests.Clear();
     lane.next = 0;
   }
   waiting_ = overdue_ = std::nullopt;
   last_watch_ = {};
   failed_elsewhere_ = false;
   moving_ = true;
-  group_.round().Open(Topic::kRunning);
+  group_.exchange().Open(Phase::kRunning);
   return absl::OkStatus();
 }
 
-void Traffic::Post(int comp_node, std::span<std::byte* const> slots) {
+void RunMessages::Post(int comp_node, std::span<std::byte* const> slots) {
   const std::scoped_lock lock(mutex_);
   if (!given_up_.ok()) return;
   Lane& lane = lanes_[comp_node];
   const Executable::Message& message = lane.messages[lane.next++];
-  const int tag = Round::kFirstFreeTag + message.channel;
+  const int tag = StatusExchange::kFirstFreeTag + message.channel;
   std::byte* data = slots[message.address.slot] + message.address.offset;
   if (message.incoming) {
-    lane.letters.Receive(message.process, tag, data, message.bytes);
-  } else if (outcome_.failed()) {
-    lane.letters.SendBlank(message.process, tag, message.bytes);
+    lane.requests.Receive(message.process, tag, data, message.bytes);
+  } else if (run_status_.failed()) {
+    lane.requests.SendBlank(message.process, tag, message.bytes);
   } else {
-    lane.letters.Send(message.process, tag, data, message.bytes);
+    lane.requests.Send(message.process, tag, data, message.bytes);
   }
 }
 
-bool Traffic::Await(int comp_node, int letters) {
+bool RunMessages::Await(int comp_node, int requests) {
   const std::scoped_lock lock(mutex_);
-  Letters& lane = lanes_[comp_node].letters;
+  RequestList& lane = lanes_[comp_node].requests;
   for (int poll = 0; poll < kPollsAtOnce; ++poll) {
     if (!given_up_.ok()) return true;
-    if (!lane.Test(letters)) continue;
+    if (!lane.Test(requests)) continue;
     waiting_.reset();
     ShareNews();
     return true;
@@ -65,88 +65,89 @@ bool Traffic::Await(int comp_node, int letters) {
   return false;
 }
 
-bool Traffic::Watch() {
+bool RunMessages::Watch() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (lock && moving_ && given_up_.ok() && last_watch_.waited() > kWatchInterval) {
     last_watch_ = {};
     waiting_.reset();
     PollAll();
   }
-  return outcome_.failed();
+  return run_status_.failed();
 }
 
-absl::Status Traffic::End() {
+absl::Status RunMessages::End() {
   moving_ = false;
   ShareNews();
-  group_.round().Announce(absl::OkStatus());
+  group_.exchange().Announce(absl::OkStatus());
   for (int poll = 1; given_up_.ok() && !PollAll(); ++poll) {
     if (poll % kPollsAtOnce == 0) KeepWaiting();
   }
   return given_up_.ok() ? group_.Conclude() : given_up_;
 }
 
-bool Traffic::PollAll() {
-  bool ended = group_.round().Poll();
-  for (Lane& lane : lanes_) ended = lane.letters.TestAll() && ended;
+bool RunMessages::PollAll() {
+  bool ended = group_.exchange().Poll();
+  for (Lane& lane : lanes_) ended = lane.requests.TestAll() && ended;
   ShareNews();
   return ended;
 }
 
 // Only a failure of this process's own is announced, so that the verdict names the cause.
-void Traffic::ShareNews() {
-  const auto got_blank = [](const Lane& lane) { return lane.letters.got_blank(); };
-  if (outcome_.failed()) {
-    if (!failed_elsewhere_) group_.round().Announce(outcome_.status());
-  } else if (group_.round().heard_of_failure() || std::ranges::any_of(lanes_, got_blank)) {
+void RunMessages::ShareNews() {
+  const auto got_blank = [](const Lane& lane) { return lane.requests.got_blank(); };
+  if (run_status_.failed()) {
+    if (!failed_elsewhere_) group_.exchange().Announce(run_status_.status());
+  } else if (group_.exchange().heard_of_failure() || std::ranges::any_of(lanes_, got_blank)) {
     failed_elsewhere_ = true;
-    outcome_.Fail("another process", absl::AbortedError("it failed"));
-    group_.round().Announce(absl::OkStatus());
+    run_status_.Fail("another process", absl::AbortedError("it failed"));
+    group_.exchange().Announce(absl::OkStatus());
   }
 }
 
-void Traffic::KeepWaiting() {
-  Round& round = group_.round();
-  if (round.split_by_run()) return GiveUp(round.Verdict());
+void RunMessages::KeepWaiting() {
+  StatusExchange& exchange = group_.exchange();
+  if (exchange.split_by_run()) return GiveUp(exchange.Verdict());
   const auto stuck = std::ranges::find_if(
-      lanes_, [](const Lane& lane) { return lane.letters.ended() < lane.letters.posted(); });
+      lanes_, [](const Lane& lane) { return lane.requests.ended() < lane.requests.posted(); });
   std::string_view where = "the end of the run";
   if (stuck != lanes_.end()) {
-    where = std::ranges::upper_bound(stuck->messages, stuck->letters.ended(), {},
-                                     &Executable::Message::letters)
+    where = std::ranges::upper_bound(stuck->messages, stuck->requests.ended(), {},
+                                     &Executable::Message::requests)
                 ->label;
   }
-  outcome_.FailIfOverdue(where);
+  run_status_.FailIfOverdue(where);
   if (!waiting_) {
     waiting_.emplace();
     reported_ = {};
   }
   if (group_.IsLong(waiting_->waited(), reported_)) {
     group_.ReportWait(
-        stuck == lanes_.end() ? round.Silent() : std::vector{stuck->letters.awaited()},
+        stuck == lanes_.end() ? exchange.Silent() : std::vector{stuck->requests.awaited()},
         reported_ = waiting_->waited());
   }
   const bool impatient = waiting_->waited() > group_.patience();
-  if (impatient && !outcome_.failed()) {
-    outcome_.Fail(where, absl::DeadlineExceededError("another process kept it waiting too long"));
+  if (impatient && !run_status_.failed()) {
+    run_status_.Fail(where,
+                     absl::DeadlineExceededError("another process kept it waiting too long"));
   }
-  if (!overdue_ && (impatient || outcome_.Overdue() || round.heard_of_deadline())) {
+  if (!overdue_ && (impatient || run_status_.Overdue() || exchange.heard_of_deadline())) {
     overdue_.emplace();
   }
 
-  const bool broken = round.broken() || (stuck != lanes_.end() && stuck->letters.broken());
+  const bool broken = exchange.broken() || (stuck != lanes_.end() && stuck->requests.broken());
   const bool late =
       overdue_ && std::min(overdue_->waited(), waiting_->waited()) > ProcessGroup::kGrace;
   if (!broken && !late) return waiting_->Pause();
   // Those that were only waiting too have said so by now.
-  std::vector<int> silent = round.Silent();
-  if (stuck != lanes_.end() && (silent.empty() || broken)) silent = {stuck->letters.awaited()};
-  GiveUp(Within(where, group_.Unanswered(silent, waiting_->waited())));
+  std::vector<int> silent = exchange.Silent();
+  if (stuck != lanes_.end() && (silent.empty() || broken)) silent = {stuck->requests.awaited()};
+  GiveUp(Annotate(where, group_.Unanswered(silent, waiting_->waited())));
 }
 
-void Traffic::GiveUp(const absl::Status& why) {
-  outcome_.Fail("waiting", why);
-  group_.round().Announce(absl::IsUnavailable(why) ? why : absl::OkStatus());
-  for (Lane& lane : lanes_) lane.letters.Abandon();
+void RunMessages::GiveUp(const absl::Status& why) {
+  run_status_.Fail("waiting", why);
+  group_.exchange().Announce(absl::IsUnavailable(why) ? why : absl::OkStatus());
+  for (Lane& lane : lanes_) lane.requests.Abandon();
   given_up_ = group_.Lose(why);
 }
 

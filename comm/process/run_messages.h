@@ -14,18 +14,19 @@ namespace plait::internal {
 
 // After a failure every message is still sent, but blank, so all processes drain and the next run
 // works. Any thread of the run may call this, while the run has the group's turn.
-class Traffic {
+class RunMessages {
  public:
-  Traffic(ProcessGroup& group, Outcome& outcome) : group_(group), outcome_(outcome) {}
+  RunMessages(ProcessGroup& group, RunStatus& run_status)
+      : group_(group), run_status_(run_status) {}
 
   void Load(const Executable& executable);
   absl::Status Begin();
 
   // Starts the comp node's next message.
   void Post(int comp_node, std::span<std::byte* const> slots);
-  // Whether the comp node's first `letters` have ended, or been given up. It waits only briefly,
+  // Whether the comp node's first `requests` have ended, or been given up. It waits only briefly,
   // since the peer may be waiting for another comp node of this process.
-  bool Await(int comp_node, int letters);
+  bool Await(int comp_node, int requests);
   // Keeps messages moving during long kernels. True once the run has failed, here or elsewhere.
   bool Watch();
 
@@ -35,7 +36,7 @@ class Traffic {
  private:
   struct Lane {
     std::span<const Executable::Message> messages;
-    Letters letters;
+    RequestList requests;
     int next = 0;
   };
 
@@ -46,13 +47,13 @@ class Traffic {
   void GiveUp(const absl::Status& why);
 
   ProcessGroup& group_;
-  Outcome& outcome_;
+  RunStatus& run_status_;
   std::mutex mutex_;
   std::vector<Lane> lanes_;  // By comp node.
-  Vigil last_watch_;
-  std::optional<Vigil> waiting_;
+  Backoff last_watch_;
+  std::optional<Backoff> waiting_;
   ProcessGroup::Seconds reported_{};  // How long that wait was when it was last reported.
-  std::optional<Vigil> overdue_;
+  std::optional<Backoff> overdue_;
   bool moving_ = false;  // Between `Begin` and `End`.
   bool failed_elsewhere_ = false;
   absl::Status given_up_;

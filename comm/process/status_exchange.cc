@@ -12,12 +12,12 @@ namespace {
 constexpr int kHeaderTag = 0;
 constexpr int kTextTag = 1;
 
-std::string_view Doing(int32_t topic) {
+std::string_view Doing(int32_t phase) {
   constexpr std::array<std::string_view, 9> kWords = {
       "joining",        "compiling a graph", "loading params",    "binding its own pieces",
       "binding inputs", "running",           "fetching a tensor", "agreeing on a status",
       "leaving"};
-  return topic >= 0 && topic < Count(kWords) ? kWords[topic] : "of another version";
+  return phase >= 0 && phase < Count(kWords) ? kWords[phase] : "of another version";
 }
 
 template <class T>
@@ -27,87 +27,90 @@ std::byte* BytesAt(T* object) {
 
 }  // namespace
 
-Round::Round(Wire& wire) : wire_(wire), notes_(wire.size(), {Letters(wire)}) {}
+StatusExchange::StatusExchange(HostTransport& transport)
+    : transport_(transport), ranks_(transport.size(), {RequestList(transport)}) {}
 
-void Round::Open(Topic topic) {
-  topic_ = topic;
+void StatusExchange::Open(Phase phase) {
+  phase_ = phase;
   heard_of_failure_ = heard_of_deadline_ = heard_of_leaving_ = split_by_run_ = false;
-  for (int rank = 0; Note& note : notes_) {
-    note.letters.Clear();
-    note.here = false;
-    if (rank != wire_.rank()) {
-      note.letters.Receive(rank, kHeaderTag, BytesAt(&note.header), sizeof(Header));
+  for (int rank = 0; RankStatus& entry : ranks_) {
+    entry.requests.Clear();
+    entry.here = false;
+    if (rank != transport_.rank()) {
+      entry.requests.Receive(rank, kHeaderTag, BytesAt(&entry.header), sizeof(Header));
     }
     ++rank;
   }
 }
 
-void Round::Announce(const absl::Status& status, std::string_view text) {
-  Note& own = notes_[wire_.rank()];
+void StatusExchange::Announce(const absl::Status& status, std::string_view text) {
+  RankStatus& own = ranks_[transport_.rank()];
   if (own.here) return;
   own.here = true;
   own.text = status.ok() ? text : status.message();
-  own.header = {std::ssize(own.text), status.raw_code(), static_cast<int32_t>(topic_)};
-  for (int rank = 0; rank < Count(notes_); ++rank) {
-    if (rank == wire_.rank()) continue;
-    own.letters.Send(rank, kHeaderTag, BytesAt(&own.header), sizeof(Header));
-    own.letters.Send(rank, kTextTag, BytesAt(own.text.data()), own.header.length);
+  own.header = {std::ssize(own.text), status.raw_code(), static_cast<int32_t>(phase_)};
+  for (int rank = 0; rank < Count(ranks_); ++rank) {
+    if (rank == transport_.rank()) continue;
+    own.requests.Send(rank, kHeaderTag, BytesAt(&own.header), sizeof(Header));
+    own.requests.Send(rank, kTextTag, BytesAt(own.text.data()), own.header.length);
   }
 }
 
-void Round::Hear(int rank) {
-  Note& note = notes_[rank];
-  if (note.here || !note.letters.TestAll()) return;
-  if (note.letters.posted() == 1) {
-    note.text.resize(note.header.length);
-    note.letters.Receive(rank, kTextTag, BytesAt(note.text.data()), note.header.length);
-    if (!note.letters.TestAll()) return;
+void StatusExchange::Hear(int rank) {
+  RankStatus& entry = ranks_[rank];
+  if (entry.here || !entry.requests.TestAll()) return;
+  if (entry.requests.posted() == 1) {
+    entry.text.resize(entry.header.length);
+    entry.requests.Receive(rank, kTextTag, BytesAt(entry.text.data()), entry.header.length);
+    if (!entry.requests.TestAll()) return;
   }
-  note.here = true;
-  const auto code = static_cast<absl::StatusCode>(note.header.code);
+  entry.here = true;
+  const auto code = static_cast<absl::StatusCode>(entry.header.code);
   heard_of_failure_ |= code != absl::StatusCode::kOk;
   heard_of_deadline_ |=
       code == absl::StatusCode::kDeadlineExceeded || code == absl::StatusCode::kCancelled;
-  heard_of_leaving_ |= note.header.topic == static_cast<int32_t>(Topic::kLeaving);
+  heard_of_leaving_ |= entry.header.phase == static_cast<int32_t>(Phase::kLeaving);
   split_by_run_ |=
-      (note.header.topic == static_cast<int32_t>(Topic::kRunning)) != (topic_ == Topic::kRunning);
+      (entry.header.phase == static_cast<int32_t>(Phase::kRunning)) != (phase_ == Phase::kRunning);
 }
 
-bool Round::Poll() {
-  for (int rank = 0; rank < Count(notes_); ++rank) {
-    if (rank != wire_.rank()) Hear(rank);
+bool StatusExchange::Poll() {
+  for (int rank = 0; rank < Count(ranks_); ++rank) {
+    if (rank != transport_.rank()) Hear(rank);
   }
-  return notes_[wire_.rank()].letters.TestAll() && std::ranges::all_of(notes_, &Note::here);
+  return ranks_[transport_.rank()].requests.TestAll() &&
+         std::ranges::all_of(ranks_, &RankStatus::here);
 }
 
-void Round::Abandon() {
-  for (Note& note : notes_) note.letters.Abandon();
+void StatusExchange::Abandon() {
+  for (RankStatus& entry : ranks_) entry.requests.Abandon();
 }
 
-bool Round::broken() const {
-  return std::ranges::any_of(notes_, [](const Note& note) { return note.letters.broken(); });
+bool StatusExchange::broken() const {
+  return std::ranges::any_of(ranks_,
+                             [](const RankStatus& entry) { return entry.requests.broken(); });
 }
 
-std::vector<int> Round::Silent() const {
+std::vector<int> StatusExchange::Silent() const {
   std::vector<int> ranks;
-  for (int rank = 0; rank < Count(notes_); ++rank) {
-    if (!notes_[rank].here && rank != wire_.rank()) ranks.push_back(rank);
+  for (int rank = 0; rank < Count(ranks_); ++rank) {
+    if (!ranks_[rank].here && rank != transport_.rank()) ranks.push_back(rank);
   }
   return ranks;
 }
 
-absl::Status Round::Verdict() const {
-  for (const Note& note : notes_) {
-    if (!note.here || note.header.code == 0) continue;
-    return {static_cast<absl::StatusCode>(note.header.code),
-            Count(notes_) == 1 ? note.text
-                               : absl::StrCat("rank ", &note - notes_.data(), ": ", note.text)};
+absl::Status StatusExchange::Verdict() const {
+  for (const RankStatus& entry : ranks_) {
+    if (!entry.here || entry.header.code == 0) continue;
+    return {static_cast<absl::StatusCode>(entry.header.code),
+            Count(ranks_) == 1 ? entry.text
+                               : absl::StrCat("rank ", &entry - ranks_.data(), ": ", entry.text)};
   }
-  for (const Note& note : notes_) {
-    if (!note.here || note.header.topic == static_cast<int32_t>(topic_)) continue;
-    return BadInput("the processes are out of step: rank ", wire_.rank(), " is ",
-                    Doing(static_cast<int32_t>(topic_)), ", but rank ", &note - notes_.data(),
-                    " is ", Doing(note.header.topic));
+  for (const RankStatus& entry : ranks_) {
+    if (!entry.here || entry.header.phase == static_cast<int32_t>(phase_)) continue;
+    return BadInput("the processes are out of step: rank ", transport_.rank(), " is ",
+                    Doing(static_cast<int32_t>(phase_)), ", but rank ", &entry - ranks_.data(),
+                    " is ", Doing(entry.header.phase));
   }
   return absl::OkStatus();
 }

@@ -12,7 +12,7 @@
 namespace plait::internal {
 
 // What a process is doing when it takes part in a round.
-enum class Topic : uint8_t {
+enum class Phase : uint8_t {
   kJoining,
   kCompiling,
   kLoading,
@@ -26,13 +26,13 @@ enum class Topic : uint8_t {
 
 // Unlike a collective of MPI's, it can tell who has not answered. It allocates nothing while the
 // notes are empty.
-class Round {
+class StatusExchange {
  public:
   static constexpr int kFirstFreeTag = 2;
 
-  explicit Round(Wire& wire);
+  explicit StatusExchange(HostTransport& transport);
 
-  void Open(Topic topic);
+  void Open(Phase phase);
   // Only the first call counts. A failure's message takes the place of the text.
   void Announce(const absl::Status& status, std::string_view text = {});
   // Whether every note has come, and this process's own has gone.
@@ -50,17 +50,17 @@ class Round {
   // Whether some are in a run and some not, so that messages will never be met.
   bool split_by_run() const { return split_by_run_; }
 
-  const std::string& text(int rank) const { return notes_[rank].text; }
+  const std::string& text(int rank) const { return ranks_[rank].text; }
 
  private:
   struct Header {
     int64_t length;
     int32_t code;
-    int32_t topic;
+    int32_t phase;
   };
 
-  struct Note {
-    Letters letters;
+  struct RankStatus {
+    RequestList requests;
     Header header{};
     std::string text;
     bool here = false;
@@ -68,9 +68,9 @@ class Round {
 
   void Hear(int rank);
 
-  Wire& wire_;
-  Topic topic_ = Topic::kJoining;
-  std::vector<Note> notes_;  // By rank. The letters of its own are those that it sends.
+  HostTransport& transport_;
+  Phase phase_ = Phase::kJoining;
+  std::vector<RankStatus> ranks_;  // By rank. The letters of its own are those that it sends.
   bool heard_of_failure_ = false;
   bool heard_of_deadline_ = false;
   bool heard_of_leaving_ = false;

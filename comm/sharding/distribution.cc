@@ -129,8 +129,8 @@ absl::StatusOr<Distribution> Distribution::Resolve(const Placement& placement, c
   for (const auto& [name, how] : placement.axes) {
     ABSL_ASSIGN_OR_RETURN(const int mesh_axis, mesh.Find(name));
     if (const auto* shard = std::get_if<Shard>(&how)) {
-      ABSL_ASSIGN_OR_RETURN(const int axis, Within(absl::StrCat("shard on \"", name, "\""),
-                                                   ResolveAxis(shard->axis, Count(shape))));
+      ABSL_ASSIGN_OR_RETURN(const int axis, Annotate(absl::StrCat("shard on \"", name, "\""),
+                                                     ResolveAxis(shard->axis, Count(shape))));
       cuts[axis].push_back({mesh_axis, shard});
     } else if (mesh.SizeOf(Only(mesh_axis)) > 1) {
       result.partial |= Only(mesh_axis);

@@ -9,7 +9,7 @@ namespace plait::internal {
 
 // Messages with one sender, receiver and tag arrive in order. No call waits for another process
 // unless it says so, and one thread at a time makes them.
-class Wire {
+class HostTransport {
  public:
   static constexpr int64_t kLongestMessage = 1 << 30;
   static constexpr int64_t kPending = -1;
@@ -17,7 +17,7 @@ class Wire {
 
   using Request = uint64_t;
 
-  virtual ~Wire() = default;
+  virtual ~HostTransport() = default;
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
@@ -43,5 +43,5 @@ class Wire {
 
 // Takes the address of an MPI_Comm, or null to start MPI and take its world. The result is the
 // caller's; if it is null, `why` says why.
-extern "C" plait::internal::Wire* PlaitOpenMpi1(const void* communicator, size_t bytes,
-                                                const char** why);
+extern "C" plait::internal::HostTransport* PlaitOpenMpi1(const void* communicator, size_t bytes,
+                                                         const char** why);

@@ -13,9 +13,9 @@ namespace {
 // Serialises the calls of all wires.
 std::mutex mpi_mutex;
 
-class MpiWire final : public Wire {
+class MpiTransport final : public HostTransport {
  public:
-  MpiWire(MPI_Comm communicator, bool started_here)
+  MpiTransport(MPI_Comm communicator, bool started_here)
       : communicator_(communicator), started_here_(started_here) {
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
@@ -114,9 +114,8 @@ class MpiWire final : public Wire {
 }  // namespace
 }  // namespace plait::internal
 
-[[gnu::visibility("default")]] plait::internal::Wire* PlaitOpenMpi1(const void* communicator,
-                                                                    size_t bytes,
-                                                                    const char** why) {
+[[gnu::visibility("default")]] plait::internal::HostTransport* PlaitOpenMpi1(
+    const void* communicator, size_t bytes, const char** why) {
   const std::scoped_lock lock(plait::internal::mpi_mutex);
   const auto refuse = [&](const char* reason) {
     *why = reason;
@@ -144,5 +143,5 @@ class MpiWire final : public Wire {
   MPI_Comm chosen =
       communicator == nullptr ? MPI_COMM_WORLD : *static_cast<const MPI_Comm*>(communicator);
   if (chosen == MPI_COMM_NULL) return refuse("the communicator is MPI_COMM_NULL");
-  return new plait::internal::MpiWire(chosen, /*started_here=*/started == 0);
+  return new plait::internal::MpiTransport(chosen, /*started_here=*/started == 0);
 }

@@ -27,23 +27,24 @@ class NcclTransport final : public GpuTransport {
     const int local = rank - first_;
     if (gathers) {
       const Message own = *std::ranges::find(messages, false, &Message::incoming);
-      return [=, this](const Call& call, cudaStream_t stream) {
-        std::byte* block = call.Locate(own.address);
+      return [=, this](const KernelContext& context, cudaStream_t stream) {
+        std::byte* block = context.Locate(own.address);
         const auto gather = [&](int /*index*/) {
           return Nccl().ncclAllGather(block, block - rank * own.bytes, own.bytes, ncclUint8,
                                       comms_[local], stream);
         };
-        return comms_.GroupOn(local, 1, gather, [&] { return call.stopped(); });
+        return comms_.GroupOn(local, 1, gather, [&] { return context.stopped(); });
       };
     }
-    return [this, local, messages = std::move(messages)](const Call& call, cudaStream_t stream) {
+    return [this, local, messages = std::move(messages)](const KernelContext& context,
+                                                         cudaStream_t stream) {
       const auto post = [&](int index) {
         const auto& [incoming, peer, address, bytes] = messages[index];
-        std::byte* data = call.Locate(address);
+        std::byte* data = context.Locate(address);
         return incoming ? Nccl().ncclRecv(data, bytes, ncclUint8, peer, comms_[local], stream)
                         : Nccl().ncclSend(data, bytes, ncclUint8, peer, comms_[local], stream);
       };
-      return comms_.GroupOn(local, Count(messages), post, [&] { return call.stopped(); });
+      return comms_.GroupOn(local, Count(messages), post, [&] { return context.stopped(); });
     };
   }
 
@@ -148,7 +149,7 @@ std::shared_ptr<GpuTransport> SharedTransport(std::span<const Device> gpus) {
 absl::StatusOr<std::shared_ptr<GpuTransport>> Connected(std::shared_ptr<GpuTransport> transport,
                                                         std::span<const Device> gpus) {
   for (const Device& gpu : gpus) {
-    ABSL_RETURN_IF_ERROR(Within(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
+    ABSL_RETURN_IF_ERROR(Annotate(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
   }
   const cuda::TransportTurn turn(gpus);
   if (!transport->connected()) ABSL_RETURN_IF_ERROR(transport->Connect());
@@ -162,7 +163,7 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> g
   return Connected(SharedTransport(gpus), gpus);
 }
 
-absl::StatusOr<std::string> NcclInvitation(int rank) {
+absl::StatusOr<std::string> NcclUniqueId(int rank) {
   ABSL_RETURN_IF_ERROR(Nccl().library.status());
   if (rank != 0) return "";
   ncclUniqueId id;
@@ -171,11 +172,11 @@ absl::StatusOr<std::string> NcclInvitation(int rank) {
 }
 
 absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
-                                                       const std::string& invitation) {
+                                                       const std::string& unique_id) {
   const std::vector<Device> gpus = topology.Gpus();
   if (gpus.empty()) return nullptr;
   ncclUniqueId id;
-  invitation.copy(id.internal, sizeof(id.internal));
+  unique_id.copy(id.internal, sizeof(id.internal));
   const std::vector<int> ranks = topology.GpuRanks();
   return Connected(std::make_shared<NcclTransport>(gpus, ranks[topology.FirstOf(topology.rank)],
                                                    std::ranges::max(ranks) + 1, id),

@@ -17,8 +17,8 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> g
 
 // The same for the GPUs of all processes, each of which must call both. The first gives what all
 // need to meet, and the second returns null to one that has no GPU.
-absl::StatusOr<std::string> NcclInvitation(int rank);
+absl::StatusOr<std::string> NcclUniqueId(int rank);
 absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
-                                                       const std::string& invitation);
+                                                       const std::string& unique_id);
 
 }  // namespace plait::internal

@@ -8,52 +8,54 @@
 namespace plait::internal {
 
 // Past 4 KiB MPI first asks the receiver, which takes longer than a few short messages do.
-static int64_t PartLength(int64_t bytes) { return bytes <= 9000 ? 3000 : Wire::kLongestMessage; }
+static int64_t PartLength(int64_t bytes) {
+  return bytes <= 9000 ? 3000 : HostTransport::kLongestMessage;
+}
 
-int64_t Letters::PartsOf(int64_t bytes) { return CeilDiv(bytes, PartLength(bytes)); }
+int64_t RequestList::PartsOf(int64_t bytes) { return CeilDiv(bytes, PartLength(bytes)); }
 
-void Letters::Clear() {
-  letters_.clear();
+void RequestList::Clear() {
+  requests_.clear();
   ended_ = 0;
   got_blank_ = false;
 }
 
-void Letters::Send(int to, int tag, const std::byte* data, int64_t bytes) {
+void RequestList::Send(int to, int tag, const std::byte* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += PartLength(bytes)) {
     const int64_t part = std::min(bytes - at, PartLength(bytes));
-    letters_.push_back({wire_->Send(to, tag, data + at, part), to, /*incoming=*/false});
+    requests_.push_back({transport_->Send(to, tag, data + at, part), to, /*incoming=*/false});
   }
 }
 
-void Letters::Receive(int from, int tag, std::byte* data, int64_t bytes) {
+void RequestList::Receive(int from, int tag, std::byte* data, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += PartLength(bytes)) {
     const int64_t part = std::min(bytes - at, PartLength(bytes));
-    letters_.push_back({wire_->Receive(from, tag, data + at, part), from, /*incoming=*/true});
+    requests_.push_back({transport_->Receive(from, tag, data + at, part), from, /*incoming=*/true});
   }
 }
 
-void Letters::SendBlank(int to, int tag, int64_t bytes) {
+void RequestList::SendBlank(int to, int tag, int64_t bytes) {
   for (int64_t part = 0; part < PartsOf(bytes); ++part) {
-    letters_.push_back({wire_->Send(to, tag, nullptr, 0), to, /*incoming=*/false});
+    requests_.push_back({transport_->Send(to, tag, nullptr, 0), to, /*incoming=*/false});
   }
 }
 
-bool Letters::Test(int count) {
+bool RequestList::Test(int count) {
   for (; ended_ < count; ++ended_) {
     if (broken_) return false;
-    const int64_t bytes = wire_->Test(letters_[ended_].request);
-    broken_ = bytes == Wire::kBroken;
+    const int64_t bytes = transport_->Test(requests_[ended_].handle);
+    broken_ = bytes == HostTransport::kBroken;
     if (bytes < 0) return false;
-    got_blank_ = got_blank_ || (bytes == 0 && letters_[ended_].incoming);
+    got_blank_ = got_blank_ || (bytes == 0 && requests_[ended_].incoming);
   }
   return true;
 }
 
-void Letters::Abandon() {
-  for (; ended_ < posted(); ++ended_) wire_->Abandon(letters_[ended_].request);
+void RequestList::Abandon() {
+  for (; ended_ < posted(); ++ended_) transport_->Abandon(requests_[ended_].handle);
 }
 
-void Vigil::Pause() const {
+void Backoff::Pause() const {
   using namespace std::chrono_literals;
   const Clock::duration long_as = waited();
   if (long_as > 100ms) {

@@ -9,17 +9,17 @@
 namespace plait::internal {
 
 // They are seen to end in the order in which they were posted.
-class Letters {
+class RequestList {
  public:
-  struct Letter {
-    Wire::Request request;
+  struct Request {
+    HostTransport::Request handle;
     int peer;
     bool incoming;
   };
 
-  explicit Letters(Wire& wire) : wire_(&wire) {}
+  explicit RequestList(HostTransport& transport) : transport_(&transport) {}
 
-  void Reserve(size_t count) { letters_.reserve(count); }
+  void Reserve(size_t count) { requests_.reserve(count); }
   void Clear();
 
   // A message of any length. An empty one is not sent.
@@ -30,12 +30,12 @@ class Letters {
 
   static int64_t PartsOf(int64_t bytes);
 
-  int posted() const { return static_cast<int>(letters_.size()); }
+  int posted() const { return static_cast<int>(requests_.size()); }
   int ended() const { return ended_; }
   bool got_blank() const { return got_blank_; }
   bool broken() const { return broken_; }
   // The process that the first letter under way is for, or from.
-  int awaited() const { return letters_[ended_].peer; }
+  int awaited() const { return requests_[ended_].peer; }
 
   // Whether the first `count` have ended.
   bool Test(int count);
@@ -43,15 +43,15 @@ class Letters {
   void Abandon();
 
  private:
-  Wire* wire_;
-  std::vector<Letter> letters_;
+  HostTransport* transport_;
+  std::vector<Request> requests_;
   int ended_ = 0;
   bool got_blank_ = false;
   bool broken_ = false;
 };
 
 // Polls eagerly at first, then makes way for others, and sleeps once a wait is long.
-class Vigil {
+class Backoff {
  public:
   using Clock = std::chrono::steady_clock;
 

@@ -7,7 +7,7 @@
 namespace custom = plait::custom;
 
 // In running_sum.cu, since nvcc must not see Abseil.
-custom::cuda::Routine RunningSumOnGpu(const custom::Signature& signature, bool reverse);
+custom::cuda::KernelFn RunningSumOnGpu(const custom::Signature& signature, bool reverse);
 
 namespace {
 
@@ -15,25 +15,26 @@ namespace {
 struct RunningSumKernel {
   static std::string_view name() { return "running_sum"; }
 
-  custom::Routine ForCpu(const custom::Signature& signature) const {
+  custom::KernelFn ForCpu(const custom::Signature& signature) const {
     const int64_t length = signature.inputs[0].shape.back();
-    return [*this, length, rows = signature.inputs[0].size() / length](const custom::Call& call) {
-      call.ParallelFor(rows, custom::GrainFor(length),
-                       [&](int64_t begin, int64_t end, int /*lane*/) {
-                         for (int64_t row = begin; row < end; ++row) {
-                           float total = 0;
-                           for (int64_t i = 0; i < length; ++i) {
-                             const int64_t at = row * length + (reverse ? length - 1 - i : i);
-                             call.output<float>(0)[at] = total += call.input<float>(0)[at];
-                           }
-                         }
-                       });
+    return [*this, length,
+            rows = signature.inputs[0].size() / length](const custom::KernelContext& context) {
+      context.ParallelFor(rows, custom::GrainFor(length),
+                          [&](int64_t begin, int64_t end, int /*lane*/) {
+                            for (int64_t row = begin; row < end; ++row) {
+                              float total = 0;
+                              for (int64_t i = 0; i < length; ++i) {
+                                const int64_t at = row * length + (reverse ? length - 1 - i : i);
+                                context.output<float>(0)[at] = total += context.input<float>(0)[at];
+                              }
+                            }
+                          });
     };
   }
 
 #ifdef RUNNING_SUM_CUDA  // Without it, a GPU refuses the kernel by name.
-  custom::cuda::Routine ForCuda(const custom::Signature& signature,
-                                custom::cuda::Setup& /*setup*/) const {
+  custom::cuda::KernelFn ForCuda(const custom::Signature& signature,
+                                 custom::cuda::Setup& /*setup*/) const {
     return RunningSumOnGpu(signature, reverse);
   }
 #endif
@@ -58,7 +59,7 @@ class RunningSum final : public custom::Cloneable<RunningSum> {
   }
 
   // Any axis but the last may be split.
-  absl::StatusOr<custom::Placed> Place(const custom::Placing& node) const override {
+  absl::StatusOr<custom::ShardingChoice> Place(const custom::ShardingContext& node) const override {
     custom::Labels axes = custom::Consecutive(node.in[0].rank());
     axes.back() = custom::kWhole;
     return node.Follow({{axes}, {axes}});

@@ -26,7 +26,7 @@ __global__ void SumRows(const Rows rows) {
 
 }  // namespace
 
-cuda::Routine RunningSumOnGpu(const plait::internal::Signature& signature, bool reverse) {
+cuda::KernelFn RunningSumOnGpu(const plait::internal::Signature& signature, bool reverse) {
   const int64_t length = signature.inputs[0].shape.back();
   return [=, count = signature.inputs[0].size() / length](const cuda::Stream& stream) {
     stream.Launch(SumRows, cuda::GridFor(count),

@@ -117,8 +117,8 @@ absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims)
   absl::StatusOr<Program> specialised = at(2);
   if (!specialised.ok()) specialised = at(224);
   ABSL_RETURN_IF_ERROR(
-      Within("cannot choose shards without sizes for the dims (--dim)", specialised.status()));
-  ABSL_ASSIGN_OR_RETURN(Program fused, Recognise(*std::move(specialised)));
+      Annotate("cannot choose shards without sizes for the dims (--dim)", specialised.status()));
+  ABSL_ASSIGN_OR_RETURN(Program fused, FusePatterns(*std::move(specialised)));
   for (const Node& node : fused.nodes) {
     if (node.op->HasState()) fused.outputs.push_back({"", node.outputs[0]});
   }
@@ -159,7 +159,7 @@ absl::Status ShardWeights(Program& program, const DimSizes& dims) {
 }  // namespace internal
 
 absl::Status AutoShard(Graph& graph, const DimSizes& dims) {
-  return internal::Guarded([&]() -> absl::Status {
+  return internal::CatchExceptions([&]() -> absl::Status {
     internal::Program& program = graph.program();
     ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
     const auto has = [&](std::string_view axis) {

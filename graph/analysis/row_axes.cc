@@ -254,7 +254,8 @@ absl::StatusOr<std::map<std::string, RowAxis>> RowAxesOf(Program program,
 absl::StatusOr<std::map<std::string, RowAxis>> FindRowAxes(const Graph& graph,
                                                            const std::set<std::string>& inputs,
                                                            const DimSizes& dims) {
-  return internal::Guarded([&] { return internal::RowAxesOf(graph.program(), inputs, dims); });
+  return internal::CatchExceptions(
+      [&] { return internal::RowAxesOf(graph.program(), inputs, dims); });
 }
 
 }  // namespace plait

@@ -134,7 +134,7 @@ std::string InFormula(const std::string& name) {
 
 absl::StatusOr<int64_t> EvaluateFormula(std::string_view formula, FormulaReader::Sizes size_of) {
   absl::StatusOr<int64_t> value = FormulaReader(formula.substr(1), size_of).Read();
-  return value.ok() ? value : Within(absl::StrCat("formula \"", formula, "\""), value.status());
+  return value.ok() ? value : Annotate(absl::StrCat("formula \"", formula, "\""), value.status());
 }
 
 }  // namespace plait::internal

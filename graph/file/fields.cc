@@ -96,13 +96,13 @@ absl::Status Parse(const Json& json, Placement* placement) {
     if (how.is_string() && how.get<std::string_view>() == "partial") {
       placement->axes[axis] = Partial{};
     } else if (!IsRemark(axis) || how.contains("shard")) {
-      if (!how.is_object()) return Within(axis, Expected(R"({"shard": AXIS} or "partial")", how));
+      if (!how.is_object()) return Annotate(axis, Expected(R"({"shard": AXIS} or "partial")", how));
       Shard shard;
       Fields fields(how);
       fields.Read({"shard", &shard.axis, Attribute::kRequired});
       fields.Read({"unit", &shard.unit});
       fields.Read({"sizes", &shard.sizes});
-      ABSL_RETURN_IF_ERROR(Within(axis, fields.Finish()));
+      ABSL_RETURN_IF_ERROR(Annotate(axis, fields.Finish()));
       if (how.contains("sizes") && shard.sizes.empty()) return BadInput(axis, ": sizes is empty");
       placement->axes[axis] = std::move(shard);
     }
@@ -170,26 +170,26 @@ const Json* Fields::Find(std::string_view key, Attribute::Presence presence) {
 void Fields::Read(const Attribute& attribute) {
   if (const Json* json = Find(attribute.name, attribute.presence)) {
     status_.Update(
-        Within(attribute.name,
-               std::visit([&](auto field) { return Parse(*json, field); }, attribute.field)));
+        Annotate(attribute.name,
+                 std::visit([&](auto field) { return Parse(*json, field); }, attribute.field)));
   }
 }
 
 void Fields::Read(std::string_view key, std::string& text, Attribute::Presence presence) {
-  if (const Json* json = Find(key, presence)) status_.Update(Within(key, Parse(*json, &text)));
+  if (const Json* json = Find(key, presence)) status_.Update(Annotate(key, Parse(*json, &text)));
 }
 
 std::span<const Json> Fields::List(std::string_view key, Attribute::Presence presence) {
   const Json* json = Find(key, presence);
   if (json == nullptr) return {};
   if (json->is_array()) return json->get_ref<const Json::array_t&>();
-  status_.Update(Within(key, Expected("a list", *json)));
+  status_.Update(Annotate(key, Expected("a list", *json)));
   return {};
 }
 
 std::vector<std::string> Fields::Names(std::string_view key, Attribute::Presence presence) {
   std::vector<std::string> names;
-  if (const Json* json = Find(key, presence)) status_.Update(Within(key, Parse(*json, &names)));
+  if (const Json* json = Find(key, presence)) status_.Update(Annotate(key, Parse(*json, &names)));
   return names;
 }
 

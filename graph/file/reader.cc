@@ -22,7 +22,7 @@ class Reader {
     Fields file(json);
     int64_t version = 0;
     file.Read({"plait", &version, kRequired});
-    if (!file.status().ok()) return Within("this is not a Plait graph file", file.status());
+    if (!file.status().ok()) return Annotate("this is not a Plait graph file", file.status());
     if (version != kFormatVersion) {
       return BadInput("it has format version ", version, ", and this Plait reads ", kFormatVersion);
     }
@@ -40,13 +40,13 @@ class Reader {
     ABSL_RETURN_IF_ERROR(file.Finish());
 
     if (!weights.empty()) graph_.SetWeights(Beside(path_, weights));
-    if (dims != nullptr) ABSL_RETURN_IF_ERROR(Within("dims", ReadDims(*dims)));
+    if (dims != nullptr) ABSL_RETURN_IF_ERROR(Annotate("dims", ReadDims(*dims)));
     ABSL_RETURN_IF_ERROR(ReadEach("mesh", mesh, &Reader::ReadMeshAxis));
     ABSL_RETURN_IF_ERROR(ReadEach("inputs", inputs, &Reader::ReadInput));
     ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
     ABSL_RETURN_IF_ERROR(ReadEach("nodes", nodes, &Reader::ReadNode));
     ABSL_RETURN_IF_ERROR(ReadEach("outputs", outputs, &Reader::ReadOutput));
-    if (updates != nullptr) ABSL_RETURN_IF_ERROR(Within("updates", ReadUpdates(*updates)));
+    if (updates != nullptr) ABSL_RETURN_IF_ERROR(Annotate("updates", ReadUpdates(*updates)));
     ABSL_RETURN_IF_ERROR(ReadEach("recompute", spans, &Reader::ReadSpan));
     return std::move(graph_);
   }
@@ -59,9 +59,9 @@ class Reader {
       name_.clear();
       const absl::Status status = (this->*read)(entry);
       if (status.ok()) continue;
-      return Within(name_.empty() ? absl::StrCat(list, "[", &entry - entries.data(), "]")
-                                  : absl::StrCat(name_, " (", kind_, ")"),
-                    status);
+      return Annotate(name_.empty() ? absl::StrCat(list, "[", &entry - entries.data(), "]")
+                                    : absl::StrCat(name_, " (", kind_, ")"),
+                      status);
     }
     return absl::OkStatus();
   }
@@ -73,7 +73,7 @@ class Reader {
       Fields fields(bounds);
       int64_t max = 0;
       fields.Read({"max", &max});
-      ABSL_RETURN_IF_ERROR(Within(name, fields.Finish()));
+      ABSL_RETURN_IF_ERROR(Annotate(name, fields.Finish()));
       if (bounds.contains("max")) graph_.SetMaxSize(name, max);
     }
     return absl::OkStatus();
@@ -185,7 +185,7 @@ class Reader {
         return UnknownName("param", name, params);
       }
       if (!value.is_string()) return BadInput(name, ": expected a var's name, not ", Quote(value));
-      ABSL_ASSIGN_OR_RETURN(const Var var, Within(name, Find(value.get<std::string>())));
+      ABSL_ASSIGN_OR_RETURN(const Var var, Annotate(name, Find(value.get<std::string>())));
       graph_.Update(named->second, var);
     }
     return absl::OkStatus();

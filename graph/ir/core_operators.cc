@@ -56,7 +56,7 @@ absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
   return types;
 }
 
-absl::StatusOr<Placed> Grad::Place(const Placing& /*node*/) const {
+absl::StatusOr<ShardingChoice> Grad::Place(const ShardingContext& /*node*/) const {
   return absl::InternalError("gradients must be expanded before partitioning");
 }
 
@@ -65,13 +65,13 @@ Attributes GradientSum::attributes() {
   return {{"role", Choice(&role_, kRoles)}};
 }
 
-absl::StatusOr<Placed> GradientSum::Place(const Placing& node) const {
+absl::StatusOr<ShardingChoice> GradientSum::Place(const ShardingContext& node) const {
   Distribution sum = node.in[0].distribution;
   // It is partial only along the axes that all its terms are, and so along none if it has no terms.
   const bool may_stay_partial = role_ == Role::kInner && !sum.device && node.in.size() > 1;
   sum.partial = may_stay_partial ? ~sum.sharded() : 0;
   for (int i = 1; i < node.in.size(); ++i) sum.partial &= node.in[i].distribution.partial;
-  return node.AsTheyLie({sum});
+  return node.AsPlaced({sum});
 }
 
 absl::StatusOr<Gradients> GradientSum::Gradient(const Backward& node) const {

@@ -29,7 +29,7 @@ class Grad final : public Cloneable<Grad> {
   OperatorInfo info() const override;
   int OutputCount(int /*inputs*/) const override { return wrt_count_; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override;
-  absl::StatusOr<Placed> Place(const Placing& node) const override;
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override;
 
  private:
   int of_count_;
@@ -53,7 +53,7 @@ class GradientSum final : public Cloneable<GradientSum> {
   Attributes attributes() override;
   Use UseOf(int input) const override { return input == 0 ? Use::kLike : Use::kValue; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
-  absl::StatusOr<Placed> Place(const Placing& node) const override;
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override;
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
   void Lower(Lowering& node) const override;
 
@@ -66,8 +66,8 @@ class Reshard final : public Cloneable<Reshard> {
  public:
   OperatorInfo info() const override { return {"reshard", "x"}; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    return node.AsTheyLie({node.out[0].distribution});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.AsPlaced({node.out[0].distribution});
   }
   void Lower(Lowering& node) const override;
 };

@@ -63,23 +63,23 @@ class Operator {
   virtual absl::StatusOr<Types> Infer(const VarNodes& in) const = 0;
 
   // The placement rule: how the inputs must lie, and how the outputs then do.
-  virtual absl::StatusOr<Placed> Place(const Placing& node) const = 0;
+  virtual absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const = 0;
 
   // The gradient rule, which builds ordinary nodes. By default it refuses.
   virtual absl::StatusOr<Gradients> Gradient(const Backward& node) const;
 
   // If the node ends a spelled-out form of some fused operator: the first output, built with that.
-  virtual Var Recognise(const Match& /*output*/) const { return {}; }
+  virtual Var FusePatterns(const Match& /*output*/) const { return {}; }
 
   // If this is a fused operator: its first output, spelled out.
-  virtual Var Compose(const std::vector<Var>& /*inputs*/) const { return {}; }
+  virtual Var Decompose(const std::vector<Var>& /*inputs*/) const { return {}; }
 
-  // An operator with state stands for other nodes, params and updates. `Unfold` adds those, before
-  // any var has a shape, and returns its first output. None of the other rules is then used.
-  // `reached[i]` says whether a gradient can flow from the first input back to input i.
+  // An operator with state stands for other nodes, params and updates. `ExpandOptimisers` adds
+  // those, before any var has a shape, and returns its first output. None of the other rules is
+  // then used. `reached[i]` says whether a gradient can flow from the first input back to input i.
   virtual bool HasState() const { return false; }
-  virtual absl::StatusOr<Var> Unfold(const std::vector<Var>& /*inputs*/,
-                                     const std::vector<bool>& /*reached*/) const {
+  virtual absl::StatusOr<Var> ExpandOptimisers(const std::vector<Var>& /*inputs*/,
+                                               const std::vector<bool>& /*reached*/) const {
     return Var();
   }
 

@@ -86,7 +86,7 @@ absl::Status Program::Infer(const Node& node) {
     }
     return absl::OkStatus();
   }();
-  return inferred.ok() ? inferred : Within(Label(node), inferred);
+  return inferred.ok() ? inferred : Annotate(Label(node), inferred);
 }
 
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
@@ -100,7 +100,7 @@ std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var
   for (const Var& input : inputs) node.inputs.push_back(input.id());
   for (Var& output : outputs) output = Var(program, node.outputs.emplace_back(program->NewVar()));
   if (!checked.ok()) {
-    program->status.Update(Within(program->Label(node), checked));
+    program->status.Update(Annotate(program->Label(node), checked));
     return outputs;
   }
   if (program->specialised && program->status.ok()) program->status = program->Infer(node);

@@ -12,13 +12,15 @@
 namespace plait::internal {
 namespace {
 
-bool Reads(const Placing& node, int input) { return node.op.UseOf(input) != Operator::Use::kLike; }
+bool Reads(const ShardingContext& node, int input) {
+  return node.op.UseOf(input) != Operator::Use::kLike;
+}
 
 // Chooses how to cut each label of a rule, by trying the inputs' own cuts. A label's extent is
 // the number of blocks that all its axes can be cut into: 2 for axes of 6 and 4.
 class Solver {
  public:
-  Solver(const Placing& node, const AxisRule& rule) : node_(node), rule_(rule) {
+  Solver(const ShardingContext& node, const AxisRule& rule) : node_(node), rule_(rule) {
     kept_partial_ = rule.linear ? ~MeshAxes{0} : 0;
     for (int i = 0; i < node.in.size(); ++i) {
       Measure(rule.inputs[i], node.in[i].shape);
@@ -29,7 +31,7 @@ class Solver {
     for (int i = 0; i < node.out.size(); ++i) Measure(rule.outputs[i], node.out[i].shape);
   }
 
-  Placed Solve() {
+  ShardingChoice Solve() {
     // Each input in turn gets its way, and the others theirs as far as that allows.
     int turns_left = 8;  // A concat may have thousands of inputs.
     for (int leader = 0; leader < node_.in.size() && best_cost_ > 0 && turns_left > 0; ++leader) {
@@ -109,7 +111,7 @@ class Solver {
   void Consider(const Cuts& cuts) {
     MeshAxes used = 0;
     for (const Split& cut : cuts) used |= cut.over;
-    Placed placed;
+    ShardingChoice placed;
     double now = 0;
     for (int i = 0; i < node_.in.size(); ++i) {
       const VarNode& input = node_.in[i];
@@ -131,21 +133,21 @@ class Solver {
     }
   }
 
-  const Placing& node_;
+  const ShardingContext& node_;
   const AxisRule& rule_;
   std::vector<int64_t> extents_;  // By label: the greatest common divisor of its axes' sizes.
   MeshAxes kept_partial_;
   MeshAxes sharded_ = 0;
-  Placed best_;
+  ShardingChoice best_;
   double best_cost_ = std::numeric_limits<double>::infinity();
 };
 
-absl::StatusOr<Placed> RunWhere(const Placing& node, int pinned_input, int device) {
+absl::StatusOr<ShardingChoice> RunWhere(const ShardingContext& node, int pinned_input, int device) {
   for (int i = 0; i < node.in.size(); ++i) {
-    const Distribution& lies = node.in[i].distribution;
-    if (!Reads(node, i) || lies.replicated() || lies.device == device) continue;
+    const Distribution& sharding = node.in[i].distribution;
+    if (!Reads(node, i) || sharding.replicated() || sharding.device == device) continue;
     return BadInput(node.in.NameOf(pinned_input), " is on device ", device, " but ",
-                    node.in.NameOf(i), " lies as {", ToString(lies.Describe(node.mesh)),
+                    node.in.NameOf(i), " lies as {", ToString(sharding.Describe(node.mesh)),
                     "}; bring them together with copy or redistribute");
   }
   std::vector<Distribution> outputs;
@@ -153,7 +155,7 @@ absl::StatusOr<Placed> RunWhere(const Placing& node, int pinned_input, int devic
   for (int i = 0; i < node.out.size(); ++i) {
     outputs.push_back(Distribution::Pinned(node.out[i].shape, device));
   }
-  return node.AsTheyLie(std::move(outputs));
+  return node.AsPlaced(std::move(outputs));
 }
 
 }  // namespace
@@ -188,7 +190,7 @@ AxisRule RuleOf(const Program& program, const Node& node) {
   return rule;
 }
 
-absl::StatusOr<Placed> Placing::Follow(const AxisRule& rule) const {
+absl::StatusOr<ShardingChoice> ShardingContext::Follow(const AxisRule& rule) const {
   if (followed != nullptr) *followed = rule;
   for (int i = 0; i < in.size(); ++i) {
     const std::optional<int> device = in[i].distribution.device;
@@ -197,7 +199,7 @@ absl::StatusOr<Placed> Placing::Follow(const AxisRule& rule) const {
   return Solver(*this, rule).Solve();
 }
 
-absl::StatusOr<Placed> Placing::Elementwise(bool linear) const {
+absl::StatusOr<ShardingChoice> ShardingContext::Elementwise(bool linear) const {
   AxisRule rule{.outputs = {Consecutive(out[0].rank())}, .linear = linear};
   for (int i = 0; i < in.size(); ++i) {
     rule.inputs.push_back(BroadcastLabels(in[i].shape, out[0].shape, rule.outputs[0]));
@@ -205,8 +207,8 @@ absl::StatusOr<Placed> Placing::Elementwise(bool linear) const {
   return Follow(rule);
 }
 
-Placed Placing::AsTheyLie(std::vector<Distribution> outputs) const {
-  Placed placed{.outputs = std::move(outputs)};
+ShardingChoice ShardingContext::AsPlaced(std::vector<Distribution> outputs) const {
+  ShardingChoice placed{.outputs = std::move(outputs)};
   for (int i = 0; i < in.size(); ++i) placed.inputs.push_back(in[i].distribution);
   return placed;
 }

@@ -34,13 +34,13 @@ struct AxisRule {
 // operator that places by hand, as slice does, is taken to keep the axes that it leaves alone.
 AxisRule RuleOf(const Program& program, const Node& node);
 
-struct Placed {
+struct ShardingChoice {
   std::vector<Distribution> inputs;
   std::vector<Distribution> outputs;
 };
 
 // A node whose inputs have their distributions, and whose outputs are to get theirs.
-struct Placing {
+struct ShardingContext {
   const Mesh& mesh;
   const Operator& op;
   VarNodes in;
@@ -49,13 +49,13 @@ struct Placing {
 
   // The way to obey `rule` on all mesh axes that moves the fewest bytes. If an input is pinned,
   // the node runs there.
-  absl::StatusOr<Placed> Follow(const AxisRule& rule) const;
+  absl::StatusOr<ShardingChoice> Follow(const AxisRule& rule) const;
 
   // The rule of an operator whose inputs all broadcast to its output.
-  absl::StatusOr<Placed> Elementwise(bool linear = false) const;
+  absl::StatusOr<ShardingChoice> Elementwise(bool linear = false) const;
 
   // Leaves the inputs as they lie.
-  Placed AsTheyLie(std::vector<Distribution> outputs) const;
+  ShardingChoice AsPlaced(std::vector<Distribution> outputs) const;
 };
 
 }  // namespace plait::internal

@@ -8,15 +8,15 @@
 
 namespace plait::internal {
 
-absl::Status ParamDigests::Add(const Tensor& whole, DType dtype, const Distribution& lies,
+absl::Status ParamDigests::Add(const Tensor& whole, DType dtype, const Distribution& sharding,
                                const Mesh& mesh, const Topology& topology) {
   constexpr size_t kPrime = 0x100000001B3;
   std::map<Box, size_t> of_pieces;
   const auto append = [&](int rank, std::string& digests) -> absl::Status {
     size_t digest = 0;
     for (int position = topology.FirstOf(rank); position < topology.FirstOf(rank + 1); ++position) {
-      if (!lies.Includes(position)) continue;
-      const auto [piece, is_new] = of_pieces.try_emplace(lies.BoxAt(mesh, position));
+      if (!sharding.Includes(position)) continue;
+      const auto [piece, is_new] = of_pieces.try_emplace(sharding.BoxAt(mesh, position));
       if (is_new) {
         ABSL_ASSIGN_OR_RETURN(const Tensor dense,
                               whole.View(whole.layout().Slice(piece->first)).To(dtype));
@@ -34,7 +34,7 @@ absl::Status ParamDigests::Add(const Tensor& whole, DType dtype, const Distribut
 
 absl::Status ParamDigests::Compare(ProcessGroup& group,
                                    const std::vector<Declaration>& params) const {
-  ABSL_ASSIGN_OR_RETURN(const auto texts, group.Gather(Topic::kLoading, own_ + next_));
+  ABSL_ASSIGN_OR_RETURN(const auto texts, group.Gather(Phase::kLoading, own_ + next_));
   for (int rank = 0; rank < group.size(); ++rank) {
     const int next = (rank + 1) % group.size();
     const std::string_view expected = std::string_view(texts[rank]).substr(own_.size());

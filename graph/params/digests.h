@@ -14,7 +14,7 @@ namespace plait::internal {
 class ParamDigests {
  public:
   // Takes the next param, in the order of their declarations.
-  absl::Status Add(const Tensor& whole, DType dtype, const Distribution& lies, const Mesh& mesh,
+  absl::Status Add(const Tensor& whole, DType dtype, const Distribution& sharding, const Mesh& mesh,
                    const Topology& topology);
 
   // Gives every process the same error if any two differ.

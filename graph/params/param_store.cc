@@ -6,14 +6,14 @@
 
 namespace plait::internal {
 
-absl::Status ParamStore::Step::Begin(
-    const RunOptions& options, Outcome::Clock::time_point start,
+absl::Status ParamStore::Transaction::Begin(
+    const RunOptions& options, RunStatus::Clock::time_point start,
     absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate) {
   std::unique_lock lock(store_.mutex_);
   while (store_.stepping_) {
-    Outcome outcome;
-    outcome.Reset(options, start);
-    if (outcome.Stopped("waiting for another run's updates")) return outcome.status();
+    RunStatus run_status;
+    run_status.Reset(options, start);
+    if (run_status.Stopped("waiting for another run's updates")) return run_status.status();
     store_.turn_free_.wait_for(lock, std::chrono::milliseconds(10));
   }
   has_turn_ = store_.stepping_ = true;
@@ -27,27 +27,27 @@ absl::Status ParamStore::Step::Begin(
   return absl::OkStatus();
 }
 
-void ParamStore::Step::Commit() {
+void ParamStore::Transaction::Commit() {
   const std::scoped_lock lock(store_.mutex_);
   std::swap(store_.current_, next_);
   if (!std::exchange(store_.first_, false)) std::swap(store_.spare_, next_);
 }
 
 // What a failed run wrote to is not kept, since a GPU may be writing to it still.
-ParamStore::Step::~Step() {
+ParamStore::Transaction::~Transaction() {
   if (!has_turn_) return;
   const std::scoped_lock lock(store_.mutex_);
   store_.stepping_ = false;
   store_.turn_free_.notify_all();
 }
 
-ParamStore::Reading::Reading(const ParamStore& store) : store_(store) {
+ParamStore::Snapshot::Snapshot(const ParamStore& store) : store_(store) {
   const std::scoped_lock lock(store_.mutex_);
   params_ = store_.current_;
 }
 
 // The lock orders this reader before the step that finds the generation unused.
-ParamStore::Reading::~Reading() {
+ParamStore::Snapshot::~Snapshot() {
   const std::scoped_lock lock(store_.mutex_);
   params_ = nullptr;
 }

@@ -19,15 +19,15 @@ class ParamStore {
   using Params = std::vector<DevicePieces>;
 
   // The right to make the next generation, which one run at a time has.
-  class Step {
+  class Transaction {
    public:
-    explicit Step(ParamStore& store) : store_(store) {}
-    Step(const Step&) = delete;
-    Step& operator=(const Step&) = delete;
-    ~Step();
+    explicit Transaction(ParamStore& store) : store_(store) {}
+    Transaction(const Transaction&) = delete;
+    Transaction& operator=(const Transaction&) = delete;
+    ~Transaction();
 
     // Waits for the turn, unless the run is interrupted first, and finds memory for the updates.
-    absl::Status Begin(const RunOptions& options, Outcome::Clock::time_point start,
+    absl::Status Begin(const RunOptions& options, RunStatus::Clock::time_point start,
                        absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate);
     const Params& next() const { return *next_; }
     void Commit();
@@ -39,12 +39,12 @@ class ParamStore {
   };
 
   // A generation that is not written to while this lives.
-  class Reading {
+  class Snapshot {
    public:
-    explicit Reading(const ParamStore& store);
-    Reading(const Reading&) = delete;
-    Reading& operator=(const Reading&) = delete;
-    ~Reading();
+    explicit Snapshot(const ParamStore& store);
+    Snapshot(const Snapshot&) = delete;
+    Snapshot& operator=(const Snapshot&) = delete;
+    ~Snapshot();
 
     const Params& params() const { return *params_; }
 

@@ -8,58 +8,59 @@
 namespace plait::internal {
 namespace {
 
-int64_t RoomFor(const Plan::Derived& derived) {
-  return RoundUp(derived.layout.bytes(), kAlignment);
+int64_t RoomFor(const Plan::PrepackedWeight& prepacked) {
+  return RoundUp(prepacked.layout.bytes(), kAlignment);
 }
 
 // Runs the kernel, on slots that have the params and its result.
-absl::Status Derive(const Plan& plan, const Plan::Derived& derived,
-                    const std::vector<std::byte*>& slots, ThreadPool& threads) {
+absl::Status Prepack(const Plan& plan, const Plan::PrepackedWeight& prepacked,
+                     const std::vector<std::byte*>& slots, ThreadPool& threads) {
   ABSL_ASSIGN_OR_RETURN(
-      const Routine routine,
-      derived.kernel.ForCpu({{derived.source.layout}, {derived.layout}, plan.team}));
-  const Address source = plan.AddressOf(derived.source);
-  const Address result{derived.slot, 0};
-  Outcome outcome;
+      const KernelFn routine,
+      prepacked.kernel.ForCpu({{prepacked.source.layout}, {prepacked.layout}, plan.team}));
+  const Address source = plan.AddressOf(prepacked.source);
+  const Address result{prepacked.slot, 0};
+  RunStatus run_status;
   routine({.slots = slots.data(),
            .inputs = &source,
            .outputs = &result,
            .team = plan.team,
            .pool = &threads,
-           .outcome = &outcome});
-  return outcome.status();
+           .run_status = &run_status});
+  return run_status.status();
 }
 
 }  // namespace
 
-DerivedWeights::Key DerivedWeights::KeyOf(const Plan& plan, const Plan::Derived& derived) {
-  return {plan.buffers[derived.source.buffer].weight, std::string(derived.kernel.name()),
-          derived.source.layout};
+PrepackedWeights::Key PrepackedWeights::KeyOf(const Plan& plan,
+                                              const Plan::PrepackedWeight& prepacked) {
+  return {plan.buffers[prepacked.source.buffer].weight, std::string(prepacked.kernel.name()),
+          prepacked.source.layout};
 }
 
-int64_t DerivedWeights::Bytes(const Plan& plan) {
+int64_t PrepackedWeights::Bytes(const Plan& plan) {
   std::set<Key> seen;
   int64_t bytes = 0;
-  for (const Plan::Derived& derived : plan.derived) {
-    if (seen.insert(KeyOf(plan, derived)).second) bytes += RoomFor(derived);
+  for (const Plan::PrepackedWeight& prepacked : plan.prepacked) {
+    if (seen.insert(KeyOf(plan, prepacked)).second) bytes += RoomFor(prepacked);
   }
   return bytes;
 }
 
-absl::Status DerivedWeights::Supply(Scheduled& scheduled, const std::vector<DevicePieces>& params,
-                                    ThreadPool& threads) {
+absl::Status PrepackedWeights::Supply(Scheduled& scheduled, const std::vector<DevicePieces>& params,
+                                      ThreadPool& threads) {
   auto& [plan, ports] = scheduled;
-  if (plan.derived.empty()) return absl::OkStatus();
+  if (plan.prepacked.empty()) return absl::OkStatus();
   const std::scoped_lock lock(mutex_);
   std::erase_if(made_, [](const auto& entry) { return entry.second.expired(); });
 
   // What is missing shares one block, which can then have huge pages.
   std::map<Key, Memory> values;
   int64_t missing = 0;
-  for (const Plan::Derived& derived : plan.derived) {
-    const auto [value, added] = values.try_emplace(KeyOf(plan, derived));
+  for (const Plan::PrepackedWeight& prepacked : plan.prepacked) {
+    const auto [value, added] = values.try_emplace(KeyOf(plan, prepacked));
     if (added) value->second = made_[value->first].lock();
-    if (added && value->second == nullptr) missing += RoomFor(derived);
+    if (added && value->second == nullptr) missing += RoomFor(prepacked);
   }
   ABSL_ASSIGN_OR_RETURN(const Memory block, AllocateHost(missing));
 
@@ -71,15 +72,15 @@ absl::Status DerivedWeights::Supply(Scheduled& scheduled, const std::vector<Devi
     }
   }
   std::byte* next = block.get();
-  for (const Plan::Derived& derived : plan.derived) {
-    const Key key = KeyOf(plan, derived);
+  for (const Plan::PrepackedWeight& prepacked : plan.prepacked) {
+    const Key key = KeyOf(plan, prepacked);
     Memory& value = values[key];
     if (value == nullptr) {
-      slots[derived.slot] = std::exchange(next, next + RoomFor(derived));
-      ABSL_RETURN_IF_ERROR(Derive(plan, derived, slots, threads));
-      made_[key] = value = Memory(block, slots[derived.slot]);
+      slots[prepacked.slot] = std::exchange(next, next + RoomFor(prepacked));
+      ABSL_RETURN_IF_ERROR(Prepack(plan, prepacked, slots, threads));
+      made_[key] = value = Memory(block, slots[prepacked.slot]);
     }
-    ports.derived.push_back(value);
+    ports.prepacked.push_back(value);
   }
   return absl::OkStatus();
 }

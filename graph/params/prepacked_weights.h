@@ -13,18 +13,18 @@
 namespace plait::internal {
 
 // Each value is made once, and lives as long as some plan has it.
-class DerivedWeights {
+class PrepackedWeights {
  public:
   // Of the distinct values that a plan needs.
   static int64_t Bytes(const Plan& plan);
 
-  // Fills in `scheduled.ports.derived`.
+  // Fills in `scheduled.ports.prepacked`.
   absl::Status Supply(Scheduled& scheduled, const std::vector<DevicePieces>& params,
                       ThreadPool& threads);
 
  private:
   using Key = std::tuple<int, std::string, Layout>;
-  static Key KeyOf(const Plan& plan, const Plan::Derived& derived);
+  static Key KeyOf(const Plan& plan, const Plan::PrepackedWeight& prepacked);
 
   std::mutex mutex_;
   std::map<Key, std::weak_ptr<std::byte>> made_;

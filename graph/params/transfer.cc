@@ -13,21 +13,22 @@ namespace {
 Tensor Part(const Tensor& whole, const Box& box) { return whole.View(whole.layout().Slice(box)); }
 
 // Whether this is the first of the positions that hold some part of the whole.
-bool Supplies(const Distribution& lies, const Mesh& mesh, int position) {
-  return lies.device ? *lies.device == position : mesh.RankIn(~lies.sharded(), position) == 0;
+bool Supplies(const Distribution& sharding, const Mesh& mesh, int position) {
+  return sharding.device ? *sharding.device == position
+                         : mesh.RankIn(~sharding.sharded(), position) == 0;
 }
 
 bool WritesInPlace(const Layout& whole, const Port& port, const Mesh& mesh, int position) {
-  const Distribution& lies = port.distribution;
-  return lies.partial == 0 && Supplies(lies, mesh, position) &&
-         whole.Slice(lies.BoxAt(mesh, position)).IsDense();
+  const Distribution& sharding = port.distribution;
+  return sharding.partial == 0 && Supplies(sharding, mesh, position) &&
+         whole.Slice(sharding.BoxAt(mesh, position)).IsDense();
 }
 
 }  // namespace
 
 absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
                                    const Distribution& distribution, const Mesh& mesh,
-                                   const Topology& topology, Errands* again) {
+                                   const Topology& topology, HostCopies* again) {
   if (IsFloat(whole.dtype()) && !IsFloat(dtype)) {
     return BadInput("it is declared as ", dtype, " but given as ", whole.dtype());
   }
@@ -50,7 +51,7 @@ absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
 
 absl::StatusOr<DevicePieces> Deliver(
     const HostPieces& pieces, const CompNodes& comp_nodes,
-    absl::FunctionRef<absl::StatusOr<Memory>(int, int64_t)> allocate, Errands* again) {
+    absl::FunctionRef<absl::StatusOr<Memory>(int, int64_t)> allocate, HostCopies* again) {
   DevicePieces delivered(pieces.size());
   // Pieces of a broadcast tensor may start at one address and differ in size.
   std::map<std::tuple<Device, const std::byte*, int64_t>, Memory> copies;
@@ -77,17 +78,17 @@ absl::StatusOr<DevicePieces> Deliver(
 
 absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
                                             const CompNodes& comp_nodes) {
-  const Distribution& lies = param.distribution;
+  const Distribution& sharding = param.distribution;
   DevicePieces pieces(mesh.size());
   std::map<std::pair<Device, Box>, Memory> blocks;
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!lies.Includes(position) || !comp_nodes.topology.IsLocal(position)) continue;
-    const Box box = lies.BoxAt(mesh, position);
+    if (!sharding.Includes(position) || !comp_nodes.topology.IsLocal(position)) continue;
+    const Box box = sharding.BoxAt(mesh, position);
     const int64_t bytes = ElementCount(box.shape) * SizeOf(param.dtype);
     Memory& block = blocks[{comp_nodes.topology.devices[position], box}];
     if (block == nullptr && bytes > 0) {
-      ABSL_ASSIGN_OR_RETURN(block,
-                            Within(param.name + " (update)", comp_nodes.Allocate(position, bytes)));
+      ABSL_ASSIGN_OR_RETURN(
+          block, Annotate(param.name + " (update)", comp_nodes.Allocate(position, bytes)));
     }
     pieces[position] = block;
   }
@@ -95,83 +96,85 @@ absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
 }
 
 int64_t OutputBuffers::Bytes(const Port& port, const Mesh& mesh) {
-  const Distribution& lies = port.distribution;
-  const Layout whole = Layout::Dense(port.dtype, lies.shape());
+  const Distribution& sharding = port.distribution;
+  const Layout whole = Layout::Dense(port.dtype, sharding.shape());
   int64_t bytes = whole.bytes();
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!lies.Includes(position) || WritesInPlace(whole, port, mesh, position)) continue;
-    bytes += ElementCount(lies.BoxAt(mesh, position).shape) * SizeOf(lies.StorageOf(port.dtype));
+    if (!sharding.Includes(position) || WritesInPlace(whole, port, mesh, position)) continue;
+    bytes +=
+        ElementCount(sharding.BoxAt(mesh, position).shape) * SizeOf(sharding.StorageOf(port.dtype));
   }
   return bytes;
 }
 
 absl::StatusOr<OutputBuffers> OutputBuffers::For(const Tensor& whole, const Port& port,
                                                  const Mesh& mesh) {
-  const Distribution& lies = port.distribution;
+  const Distribution& sharding = port.distribution;
   OutputBuffers buffers;
   buffers.whole_ = whole;
   buffers.pieces_.resize(mesh.size());
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!lies.Includes(position)) continue;
-    const Box box = lies.BoxAt(mesh, position);
+    if (!sharding.Includes(position)) continue;
+    const Box box = sharding.BoxAt(mesh, position);
     if (WritesInPlace(whole.layout(), port, mesh, position)) {
       buffers.pieces_[position] = Part(buffers.whole_, box);
     } else {
       ABSL_ASSIGN_OR_RETURN(buffers.pieces_[position],
-                            Tensor::Allocate(lies.StorageOf(port.dtype), box.shape));
+                            Tensor::Allocate(sharding.StorageOf(port.dtype), box.shape));
     }
   }
   return buffers;
 }
 
-Errands OutputBuffers::Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
-                                std::span<std::byte* const> addresses) const {
-  const Distribution& lies = port.distribution;
+HostCopies OutputBuffers::Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
+                                   std::span<std::byte* const> addresses) const {
+  const Distribution& sharding = port.distribution;
   const Topology& topology = comp_nodes.topology;
-  Errands errands;
-  std::vector<ProcessGroup::Parcel> parcels;
+  HostCopies copies;
+  std::vector<ProcessGroup::Block> blocks;
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!Supplies(lies, mesh, mesh.Peer(lies.partial, position, 0))) continue;
+    if (!Supplies(sharding, mesh, mesh.Peer(sharding.partial, position, 0))) continue;
     const Tensor& piece = pieces_[position];
-    parcels.push_back({topology.ProcessOf(position), piece.data(), piece.layout().bytes()});
+    blocks.push_back({topology.ProcessOf(position), piece.data(), piece.layout().bytes()});
     if (!topology.IsLocal(position) || piece.size() == 0) continue;
     if (topology.OnGpu(position)) {
-      errands.Download(*comp_nodes.gpus, topology.devices[position], addresses[position], piece);
+      copies.Download(*comp_nodes.gpus, topology.devices[position], addresses[position], piece);
     } else if (addresses[position] != piece.data()) {
-      errands.Copy(*Tensor::Borrow(addresses[position], piece.dtype(), piece.shape()), piece);
+      copies.Copy(*Tensor::Borrow(addresses[position], piece.dtype(), piece.shape()), piece);
     }
   }
   if (ProcessGroup* group = comp_nodes.group.get()) {
-    const ProcessGroup::Facts facts = {
-        {"what they fetch", absl::StrCat(port.name, " ", ToString(lies.shape()))}};
-    errands.Add([=, kept = *this, downloads = std::exchange(errands, {})]() -> absl::Status {
-      ABSL_RETURN_IF_ERROR(group->Agree(Topic::kFetching, downloads.Run(), facts));
-      absl::Status status = group->Spread(parcels);
-      if (!status.ok()) KeepForEver(std::make_shared<OutputBuffers>(kept));
+    const ProcessGroup::Fingerprint fingerprint = {
+        {"what they fetch", absl::StrCat(port.name, " ", ToString(sharding.shape()))}};
+    copies.Add([=, kept = *this, downloads = std::exchange(copies, {})]() -> absl::Status {
+      ABSL_RETURN_IF_ERROR(group->Agree(Phase::kFetching, downloads.Run(), fingerprint));
+      absl::Status status = group->Broadcast(blocks);
+      if (!status.ok()) LeakOnPurpose(std::make_shared<OutputBuffers>(kept));
       return status;
     });
   }
-  errands.Append(Assembling(port, mesh));
-  return errands;
+  copies.Append(Assembling(port, mesh));
+  return copies;
 }
 
-Errands OutputBuffers::Assembling(const Port& port, const Mesh& mesh) const {
-  const Distribution& lies = port.distribution;
-  Errands errands;
+HostCopies OutputBuffers::Assembling(const Port& port, const Mesh& mesh) const {
+  const Distribution& sharding = port.distribution;
+  HostCopies copies;
   for (int position = 0; position < mesh.size(); ++position) {
-    if (!Supplies(lies, mesh, position) || WritesInPlace(whole_.layout(), port, mesh, position)) {
+    if (!Supplies(sharding, mesh, position) ||
+        WritesInPlace(whole_.layout(), port, mesh, position)) {
       continue;
     }
-    const Tensor part = Part(whole_, lies.BoxAt(mesh, position));
-    if (lies.partial == 0) {
-      errands.Copy(pieces_[position], part);
+    const Tensor part = Part(whole_, sharding.BoxAt(mesh, position));
+    if (sharding.partial == 0) {
+      copies.Copy(pieces_[position], part);
       continue;
     }
-    std::vector<Tensor> terms(mesh.SizeOf(lies.partial));
+    std::vector<Tensor> terms(mesh.SizeOf(sharding.partial));
     for (int rank = 0; rank < Count(terms); ++rank) {
-      terms[rank] = pieces_[mesh.Peer(lies.partial, position, rank)];
+      terms[rank] = pieces_[mesh.Peer(sharding.partial, position, rank)];
     }
-    errands.Add([terms, part]() -> absl::Status {
+    copies.Add([terms, part]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const Tensor sum,
                             Cast(terms[0], terms[0].dtype()));  // The pieces stay as they are.
       for (const Tensor& term : std::span(terms).subspan(1)) cpu::AddTo(sum, term);
@@ -179,7 +182,7 @@ Errands OutputBuffers::Assembling(const Port& port, const Mesh& mesh) const {
       return absl::OkStatus();
     });
   }
-  return errands;
+  return copies;
 }
 
 }  // namespace plait::internal

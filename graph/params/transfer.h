@@ -6,7 +6,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "plait/graph/params/host_copies.h"
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/runtime/exec/comp_nodes.h"
 
 namespace plait::internal {
@@ -19,7 +19,7 @@ using HostPieces = std::vector<Tensor>;
 // `again`.
 absl::StatusOr<HostPieces> Scatter(const Tensor& whole, DType dtype,
                                    const Distribution& distribution, const Mesh& mesh,
-                                   const Topology& topology, Errands* again = nullptr);
+                                   const Topology& topology, HostCopies* again = nullptr);
 
 // Where each position's device finds its piece.
 using DevicePieces = std::vector<Memory>;
@@ -28,7 +28,7 @@ using DevicePieces = std::vector<Memory>;
 // that `allocate(position, bytes)` provides. With `again`, the copying is left to that.
 absl::StatusOr<DevicePieces> Deliver(
     const HostPieces& pieces, const CompNodes& comp_nodes,
-    absl::FunctionRef<absl::StatusOr<Memory>(int, int64_t)> allocate, Errands* again = nullptr);
+    absl::FunctionRef<absl::StatusOr<Memory>(int, int64_t)> allocate, HostCopies* again = nullptr);
 
 // New memory for this process's pieces of a param. Equal pieces on one device share it.
 absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Mesh& mesh,
@@ -45,11 +45,11 @@ class OutputBuffers {
 
   // Completes the whole tensor from the pieces at these addresses, which the CPU's are at already.
   // Partial pieces are added in the order of the mesh. All processes must run the errands.
-  Errands Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
-                   std::span<std::byte* const> addresses) const;
+  HostCopies Fetching(const Port& port, const Mesh& mesh, const CompNodes& comp_nodes,
+                      std::span<std::byte* const> addresses) const;
 
  private:
-  Errands Assembling(const Port& port, const Mesh& mesh) const;
+  HostCopies Assembling(const Port& port, const Mesh& mesh) const;
 
   Tensor whole_;
   HostPieces pieces_;

@@ -60,7 +60,7 @@ class ParamSource {
     if (path.empty()) return source;
     ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
     const Metadata& metadata = file.metadata();
-    ABSL_RETURN_IF_ERROR(Within(path, CheckVersion(metadata)));
+    ABSL_RETURN_IF_ERROR(Annotate(path, CheckVersion(metadata)));
     if (resuming || metadata.contains(kCheckpointKey) || metadata.contains(kWeightsKey)) {
       ABSL_ASSIGN_OR_RETURN(source.saved_names_, SavedNames(program));
     }
@@ -205,7 +205,7 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
     }
     ABSL_ASSIGN_OR_RETURN(
         params.emplace_back(),
-        Within(param.name + " (param)", loader.Load(param, index++, absent ? *afresh : source)));
+        Annotate(param.name + " (param)", loader.Load(param, index++, absent ? *afresh : source)));
   }
   ABSL_RETURN_IF_ERROR(source.CheckRelevant());
   return params;

@@ -20,9 +20,9 @@ bool SurelyFits(const Program& program, const Mesh& mesh) {
 }
 
 // How many positions hold a piece that has elements.
-int64_t Holders(const Distribution& lies, const Mesh& mesh) {
-  int64_t count = lies.device ? 1 : mesh.SizeOf(~lies.sharded());
-  for (const Split& split : lies.splits) {
+int64_t Holders(const Distribution& sharding, const Mesh& mesh) {
+  int64_t count = sharding.device ? 1 : mesh.SizeOf(~sharding.sharded());
+  for (const Split& split : sharding.splits) {
     int pieces = 0;
     for (int piece = 0; piece < split.pieces(); ++piece) pieces += split.SizeOf(piece) > 0 ? 1 : 0;
     count *= pieces;
@@ -63,9 +63,10 @@ std::string Forecast::KindOf(const Node& node) const {
   std::string kind = absl::StrCat(node.op->info().name, FormatAttributes(*node.op));
   for (const auto* vars : {&node.inputs, &node.outputs}) {
     for (const VarId var : *vars) {
-      const Distribution& lies = program_.vars[var].distribution;
-      absl::StrAppend(&kind, IsRead(var) ? ";" : "!", Holders(lies, mesh_), " ", lies.partial);
-      for (const Split& split : lies.splits) absl::StrAppend(&kind, " ", split.over);
+      const Distribution& sharding = program_.vars[var].distribution;
+      absl::StrAppend(&kind, IsRead(var) ? ";" : "!", Holders(sharding, mesh_), " ",
+                      sharding.partial);
+      for (const Split& split : sharding.splits) absl::StrAppend(&kind, " ", split.over);
     }
   }
   return kind;
@@ -96,11 +97,11 @@ int64_t Forecast::Rehearse(const Node& node) const {
   Lowering lowering{plan, mesh};
   for (const VarId id : node.inputs) {
     Pieces& value = declare(id);
-    const Distribution& lies = value.distribution;
+    const Distribution& sharding = value.distribution;
     for (int position = 0; position < mesh.size(); ++position) {
-      if (!lies.Includes(position)) continue;
+      if (!sharding.Includes(position)) continue;
       value.at[position] =
-          plan.New(position, lies.StorageOf(value.dtype), lies.BoxAt(mesh, position).shape);
+          plan.New(position, sharding.StorageOf(value.dtype), sharding.BoxAt(mesh, position).shape);
     }
     lowering.inputs.push_back(&value);
   }

@@ -153,8 +153,8 @@ class ReversePass {
     const absl::Status built = gradients.ok() ? program_.status : gradients.status();
     const std::string label = program_.Label(node);
     if (!built.ok()) {
-      return Within(absl::StrCat(program_.Label(request_), ": cannot differentiate ", label),
-                    built);
+      return Annotate(absl::StrCat(program_.Label(request_), ": cannot differentiate ", label),
+                      built);
     }
     for (int i = 0; i < Count(*gradients); ++i) {
       if ((*gradients)[i] && Flows(node, i)) terms_[node.inputs[i]].push_back((*gradients)[i]);

@@ -22,20 +22,20 @@ class Partitioner {
       }
       ABSL_ASSIGN_OR_RETURN(
           var.distribution,
-          Within(absl::StrCat(var.name, " (", kind, ")"),
-                 Distribution::Resolve(sources.declared[i].placement, mesh_, var.shape)));
+          Annotate(absl::StrCat(var.name, " (", kind, ")"),
+                   Distribution::Resolve(sources.declared[i].placement, mesh_, var.shape)));
     }
     return absl::OkStatus();
   }
 
   absl::Status Place(Node node) {
-    absl::StatusOr<Placed> placed = node.op->Place(
+    absl::StatusOr<ShardingChoice> placed = node.op->Place(
         {mesh_, *node.op, VarNodes(program_, node.inputs), VarNodes(program_, node.outputs)});
-    if (!placed.ok()) return Within(program_.Label(node), placed.status());
+    if (!placed.ok()) return Annotate(program_.Label(node), placed.status());
     for (int i = 0; i < Count(node.inputs); ++i) {
       if (node.op->UseOf(i) != Operator::Use::kLike) {
         node.inputs[i] =
-            LyingAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
+            PlacedAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
       }
     }
     for (int i = 0; i < Count(node.outputs); ++i) {
@@ -49,23 +49,23 @@ class Partitioner {
     for (Program::Update& update : program_.updates) {
       const VarNode param = program_.vars[program_.params.vars[update.param]];
       update.var =
-          LyingAs(param.distribution, update.var, [&] { return param.name + " (update)"; });
+          PlacedAs(param.distribution, update.var, [&] { return param.name + " (update)"; });
     }
   }
 
  private:
   // A var with the value of `var`. A new one is made from whichever copy is cheapest to move.
-  VarId LyingAs(const Distribution& wanted, VarId var, absl::FunctionRef<std::string()> reader) {
-    const auto lies = [&](VarId id) -> const Distribution& {
+  VarId PlacedAs(const Distribution& wanted, VarId var, absl::FunctionRef<std::string()> reader) {
+    const auto sharding = [&](VarId id) -> const Distribution& {
       return program_.vars[id].distribution;
     };
-    if (lies(var) == wanted) return var;
+    if (sharding(var) == wanted) return var;
     std::vector<VarId>& copies = copies_.try_emplace(var, 1, var).first->second;
-    if (const auto found = std::ranges::find(copies, wanted, lies); found != copies.end()) {
+    if (const auto found = std::ranges::find(copies, wanted, sharding); found != copies.end()) {
       return *found;
     }
     const VarId source = std::ranges::min(
-        copies, {}, [&](VarId id) { return MovedElements(mesh_, lies(id), wanted); });
+        copies, {}, [&](VarId id) { return MovedElements(mesh_, sharding(id), wanted); });
 
     const VarId copy = copies.emplace_back(program_.NewVar());
     program_.vars[copy] = {

@@ -8,9 +8,10 @@ namespace plait::internal {
 
 absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh,
                                 Optimisations optimisations) {
-  ABSL_ASSIGN_OR_RETURN(program, Unfold(std::move(program)));
+  ABSL_ASSIGN_OR_RETURN(program, ExpandOptimisers(std::move(program)));
   ABSL_ASSIGN_OR_RETURN(program, Specialise(std::move(program), sizes));
-  ABSL_ASSIGN_OR_RETURN(program, (optimisations.fuse ? Recognise : Compose)(std::move(program)));
+  ABSL_ASSIGN_OR_RETURN(program,
+                        (optimisations.fuse ? FusePatterns : Decompose)(std::move(program)));
   ABSL_ASSIGN_OR_RETURN(program, ExpandGradients(std::move(program)));
   return Partition(Recompute(Simplify(std::move(program))), mesh);
 }

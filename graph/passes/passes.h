@@ -1,13 +1,10 @@
-// From a program to a plan, in the order in which the passes run.
+// The passes from one program to the next, in the order in which they run.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "plait/graph/ir/program.h"
-#include "plait/graph/passes/attachment.h"
-#include "plait/runtime/base/memory.h"
-#include "plait/runtime/plan/plan.h"
 
 namespace plait::internal {
 
@@ -21,14 +18,14 @@ struct Optimisations {
 absl::Status CheckDeclarations(const Program& program);
 
 // Replaces each optimiser by its gradients, state and updates. It comes once placements are final.
-absl::StatusOr<Program> Unfold(Program program);
+absl::StatusOr<Program> ExpandOptimisers(Program program);
 
 // Replaces named dims by their sizes and gives every var its type.
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
 
 // Replaces spelled-out norms, activations and softmaxes by the fused operators, or the reverse.
-absl::StatusOr<Program> Recognise(Program program);
-absl::StatusOr<Program> Compose(Program program);
+absl::StatusOr<Program> FusePatterns(Program program);
+absl::StatusOr<Program> Decompose(Program program);
 
 // Replaces each `grad` node by the nodes that the gradient rules build. This comes before
 // partitioning, on whole tensors, so the number of devices cannot enter a gradient.
@@ -43,36 +40,7 @@ Program Recompute(Program program);
 // Gives every var its distribution, and adds a `reshard` wherever a node needs another.
 absl::StatusOr<Program> Partition(Program program, const Mesh& mesh);
 
-// An input, param or output, and the slots of the plan that its pieces are bound to.
-struct Port {
-  std::string name;
-  DType dtype;
-  Distribution distribution;
-  bool attached;           // Whether the slots are the caller's own memory.
-  std::vector<int> slots;  // By mesh position; kNone where there is no piece.
-};
-
-struct Ports {
-  std::vector<Port> inputs;
-  std::vector<Port> params;
-  std::vector<Port> outputs;
-  // For each of the program's. Of the positions that share a param's piece, one has a slot.
-  std::vector<Port> updates;
-  std::vector<Memory> derived;  // For each of the plan's, once a session has made them.
-};
-
-struct Scheduled {
-  Plan plan;
-  Ports ports;
-};
-
-// Has each node whose value is needed emit its instructions, and finishes the plan.
-absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
-                                   const Topology& topology, int threads,
-                                   const Attachments& attachments = {},
-                                   Optimisations optimisations = {});
-
-// All of the above but `Schedule`.
+// Runs all the passes above, in order.
 absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh,
                                 Optimisations optimisations = {});
 

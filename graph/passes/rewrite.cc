@@ -98,31 +98,31 @@ std::map<VarId, std::vector<bool>> ReachedInputs(const Program& program) {
 
 }  // namespace
 
-absl::StatusOr<Program> Recognise(Program program) {
+absl::StatusOr<Program> FusePatterns(Program program) {
   if (DifferentiatesTwice(program)) return program;
   return Rewrite(std::move(program),
                  [](Program& /*program*/, const Node& node, const Match& output) {
-                   return node.op->Recognise(output);
+                   return node.op->FusePatterns(output);
                  });
 }
 
-absl::StatusOr<Program> Compose(Program program) {
+absl::StatusOr<Program> Decompose(Program program) {
   return Rewrite(std::move(program),
                  [](Program& within, const Node& node, const Match& /*output*/) {
-                   return node.op->Compose(InputsOf(within, node));
+                   return node.op->Decompose(InputsOf(within, node));
                  });
 }
 
-absl::StatusOr<Program> Unfold(Program program) {
+absl::StatusOr<Program> ExpandOptimisers(Program program) {
   const auto has_state = [](const Node& node) { return node.op->HasState(); };
   if (std::ranges::none_of(program.nodes, has_state)) return program;
   const std::map<VarId, std::vector<bool>> reached = ReachedInputs(program);
   const auto unfold = [&](Program& within, const Node& node, const Match& /*output*/) {
     if (!has_state(node)) return Var();
-    const absl::StatusOr<Var> unfolded =
-        node.op->Unfold(InputsOf(within, node), reached.at(node.outputs[0]));
-    if (!unfolded.ok()) within.status.Update(Within(within.Label(node), unfolded.status()));
-    return unfolded.value_or(Var());
+    const absl::StatusOr<Var> expanded =
+        node.op->ExpandOptimisers(InputsOf(within, node), reached.at(node.outputs[0]));
+    if (!expanded.ok()) within.status.Update(Annotate(within.Label(node), expanded.status()));
+    return expanded.value_or(Var());
   };
   const int own_params = Count(program.params.vars);
   const int own_updates = Count(program.updates);

@@ -53,7 +53,7 @@ absl::Status CheckDeclarations(const Program& program) {
         return BadInput("\"", declared.name, "\" is defined twice");
       }
       const char* kind = sources == &program.inputs ? " (input)" : " (param)";
-      ABSL_RETURN_IF_ERROR(Within(declared.name + kind, CheckDeclaration(declared, mesh)));
+      ABSL_RETURN_IF_ERROR(Annotate(declared.name + kind, CheckDeclaration(declared, mesh)));
     }
   }
   if (program.outputs.empty()) return BadInput("the graph has no outputs");
@@ -75,7 +75,7 @@ absl::Status CheckDeclarations(const Program& program) {
       return BadInput("recompute: a span needs a var in \"from\", and a later one in \"to\"");
     }
   }
-  return Within("dims", CheckDimNames(program, program.max_sizes));
+  return Annotate("dims", CheckDimNames(program, program.max_sizes));
 }
 
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
@@ -89,12 +89,12 @@ absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
       const Declaration& declared = sources->declared[i];
       VarNode& var = program.vars[sources->vars[i]];
       var.dtype = declared.dtype;
-      ABSL_ASSIGN_OR_RETURN(var.shape, Within(declared.name, ShapeOf(declared.shape, sizes)));
+      ABSL_ASSIGN_OR_RETURN(var.shape, Annotate(declared.name, ShapeOf(declared.shape, sizes)));
     }
   }
   for (Node& node : program.nodes) {
     if (const absl::Status bound = BindDims(node, sizes); !bound.ok()) {
-      return Within(program.Label(node), bound);
+      return Annotate(program.Label(node), bound);
     }
     ABSL_RETURN_IF_ERROR(program.Infer(node));
   }

@@ -18,49 +18,49 @@ void Grow(int64_t& total, int64_t bytes) {
 
 // Calls `visit(device, box)` for each position that has a piece.
 template <class Visit>
-void ForEachPiece(const Distribution& lies, const Mesh& mesh, const Topology& topology,
+void ForEachPiece(const Distribution& sharding, const Mesh& mesh, const Topology& topology,
                   const Visit& visit) {
   for (int position = 0; position < mesh.size(); ++position) {
-    if (lies.Includes(position) && topology.IsLocal(position)) {
-      visit(topology.devices[position], lies.BoxAt(mesh, position));
+    if (sharding.Includes(position) && topology.IsLocal(position)) {
+      visit(topology.devices[position], sharding.BoxAt(mesh, position));
     }
   }
 }
 
-Footprint DistinctPieces(DType dtype, const Distribution& lies, const Mesh& mesh,
-                         const Topology& topology) {
-  Footprint footprint;
+MemoryUsage DistinctPieces(DType dtype, const Distribution& sharding, const Mesh& mesh,
+                           const Topology& topology) {
+  MemoryUsage usage;
   std::set<std::pair<Device, Box>> seen;
-  ForEachPiece(lies, mesh, topology, [&](Device device, const Box& box) {
+  ForEachPiece(sharding, mesh, topology, [&](Device device, const Box& box) {
     if (seen.emplace(device, box).second) {
-      Grow(footprint[device], ElementCount(box.shape) * SizeOf(dtype));
+      Grow(usage[device], ElementCount(box.shape) * SizeOf(dtype));
     }
   });
-  return footprint;
+  return usage;
 }
 
-void Grow(Footprint& total, const Footprint& part) {
+void Grow(MemoryUsage& total, const MemoryUsage& part) {
   for (const auto& [device, bytes] : part) Grow(total[device], bytes);
 }
 
 }  // namespace
 
-Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
+MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh) {
   const auto& [plan, ports] = scheduled;
   const Topology& topology = plan.topology;
-  Footprint total;
+  MemoryUsage total;
   for (int i = 0; i < topology.size(); ++i) Grow(total[topology.devices[i]], plan.arena_bytes[i]);
   for (const Plan::Constant& constant : plan.constants) {
     Grow(total[topology.devices[constant.comp_node]], constant.value.layout().bytes());
   }
-  Grow(total[Device()], DerivedWeights::Bytes(plan));
+  Grow(total[Device()], PrepackedWeights::Bytes(plan));
   for (const std::vector<Port>* held : {&ports.params, &ports.updates}) {
     for (const Port& port : *held) {
       Grow(total, DistinctPieces(port.dtype, port.distribution, mesh, topology));
     }
   }
   for (const Port& port : ports.inputs) {
-    Footprint input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
+    MemoryUsage input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
     if (topology.processes == 1) {
       input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
     }
@@ -76,8 +76,8 @@ Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh) {
   return total;
 }
 
-std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled,
-                                                      const Mesh& mesh) {
+std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& scheduled,
+                                                        const Mesh& mesh) {
   using Position = PlanReport::Position;
   const Plan& plan = scheduled.plan;
   std::vector<Position> positions(mesh.size());
@@ -89,11 +89,11 @@ std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled
   }
   const auto add = [&](const std::vector<Port>& ports, int64_t Position::* bytes) {
     for (const Port& port : ports) {
-      const Distribution& lies = port.distribution;
+      const Distribution& sharding = port.distribution;
       for (int i = 0; i < mesh.size(); ++i) {
-        if (!lies.Includes(i)) continue;
+        if (!sharding.Includes(i)) continue;
         Grow(positions[i].*bytes,
-             ElementCount(lies.BoxAt(mesh, i).shape) * SizeOf(lies.StorageOf(port.dtype)));
+             ElementCount(sharding.BoxAt(mesh, i).shape) * SizeOf(sharding.StorageOf(port.dtype)));
       }
     }
   };
@@ -104,21 +104,21 @@ std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled
   return positions;
 }
 
-absl::StatusOr<Footprint> FootprintOfParams(const Program& program, const Target& target) {
-  Footprint total;
+absl::StatusOr<MemoryUsage> MemoryUsageOfParams(const Program& program, const Target& target) {
+  MemoryUsage total;
   for (const Declaration& param : program.params.declared) {
     ABSL_ASSIGN_OR_RETURN(
-        const Distribution lies,
-        Within(param.name + " (param)",
-               Distribution::Resolve(param.placement, target.mesh, *ShapeOf(param.shape, {}))));
-    Grow(total, DistinctPieces(param.dtype, lies, target.mesh, target.topology));
+        const Distribution sharding,
+        Annotate(param.name + " (param)",
+                 Distribution::Resolve(param.placement, target.mesh, *ShapeOf(param.shape, {}))));
+    Grow(total, DistinctPieces(param.dtype, sharding, target.mesh, target.topology));
   }
   return total;
 }
 
-int64_t Total(const Footprint& footprint) {
+int64_t Total(const MemoryUsage& usage) {
   int64_t total = 0;
-  for (const auto& [device, bytes] : footprint) Grow(total, bytes);
+  for (const auto& [device, bytes] : usage) Grow(total, bytes);
   return total;
 }
 

@@ -4,23 +4,24 @@
 #include <map>
 #include <vector>
 
-#include "plait/graph/passes/passes.h"
 #include "plait/graph/report/report.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/graph/target/target.h"
 
 namespace plait::internal {
 
 // In bytes. A graph may ask for any amount, so the sums saturate.
-using Footprint = std::map<Device, int64_t>;
+using MemoryUsage = std::map<Device, int64_t>;
 
 // Of a run: workspace, inputs, params, constants and outputs. The comp nodes of a device share
 // equal pieces of an input or a param, and the host has the whole of each input and output.
-Footprint FootprintOf(const Scheduled& scheduled, const Mesh& mesh);
+MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh);
 
-std::vector<PlanReport::Position> FootprintByPosition(const Scheduled& scheduled, const Mesh& mesh);
+std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& scheduled,
+                                                        const Mesh& mesh);
 
-absl::StatusOr<Footprint> FootprintOfParams(const Program& program, const Target& target);
+absl::StatusOr<MemoryUsage> MemoryUsageOfParams(const Program& program, const Target& target);
 
-int64_t Total(const Footprint& footprint);
+int64_t Total(const MemoryUsage& usage);
 
 }  // namespace plait::internal

@@ -191,6 +191,6 @@ class Painter {
 
 }  // namespace
 
-std::string Picture(const Plan& plan) { return Painter(plan).Paint(); }
+std::string RenderPlanSvg(const Plan& plan) { return Painter(plan).Paint(); }
 
 }  // namespace plait::internal

@@ -9,6 +9,6 @@ namespace plait::internal {
 
 // SVG with a lane for each queue, wrapped like a musical score. Each kernel or copy takes one
 // column, the earliest that its waits allow. The size is bounded: a caption says what is left out.
-std::string Picture(const Plan& plan);
+std::string RenderPlanSvg(const Plan& plan);
 
 }  // namespace plait::internal

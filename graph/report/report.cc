@@ -28,10 +28,10 @@ std::vector<std::string> IdleAxes(const Program& program, const Mesh& mesh) {
 }
 
 PlanReport::Port Describe(const Port& port, const Mesh& mesh) {
-  const Distribution& lies = port.distribution;
-  PlanReport::Port output{port.name, port.dtype, lies.shape(), lies.Describe(mesh)};
-  for (int position = 0; !lies.device && position < mesh.size(); ++position) {
-    output.pieces.push_back(lies.BoxAt(mesh, position).shape);
+  const Distribution& sharding = port.distribution;
+  PlanReport::Port output{port.name, port.dtype, sharding.shape(), sharding.Describe(mesh)};
+  for (int position = 0; !sharding.device && position < mesh.size(); ++position) {
+    output.pieces.push_back(sharding.BoxAt(mesh, position).shape);
   }
   return output;
 }
@@ -85,12 +85,12 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
   ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, ScheduleWhole(program, target));
   Plan& plan = scheduled.plan;
 
-  const Footprint footprint = FootprintOf(scheduled, target.mesh);
-  PlanReport report{.memory_bytes = Total(footprint),
-                    .positions = FootprintByPosition(scheduled, target.mesh),
-                    .moves = MovesOf(program, plan, target.mesh),
+  const MemoryUsage usage = MemoryUsageOf(scheduled, target.mesh);
+  PlanReport report{.memory_bytes = Total(usage),
+                    .positions = MemoryUsageByPosition(scheduled, target.mesh),
+                    .moves = TransferReport(program, plan, target.mesh),
                     .idle_axes = IdleAxes(program, target.mesh)};
-  for (const auto& [device, bytes] : footprint) report.device_bytes[device.name()] = bytes;
+  for (const auto& [device, bytes] : usage) report.device_bytes[device.name()] = bytes;
   for (const Port& port : scheduled.ports.inputs) {
     report.inputs.push_back(Describe(port, target.mesh));
   }
@@ -128,7 +128,7 @@ std::string PlanReport::ToJson() const {
 
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
                                    Listings listings) {
-  return internal::Guarded([&]() -> absl::StatusOr<PlanReport> {
+  return internal::CatchExceptions([&]() -> absl::StatusOr<PlanReport> {
     ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
     return Report(graph.program(), target, options.dims, listings);
   });
@@ -136,12 +136,12 @@ absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& opt
 
 absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
                              const std::string& path) {
-  return internal::Guarded([&]() -> absl::Status {
+  return internal::CatchExceptions([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
     ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh,
                                                       target.optimisations));
     ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));
-    return internal::WriteFile(path, Picture(scheduled.plan));
+    return internal::WriteFile(path, RenderPlanSvg(scheduled.plan));
   });
 }
 

@@ -40,8 +40,8 @@ void NameRedistribution(const Program& program, const Mesh& mesh, const Demand& 
     move.var = program.NameOf(from);
     if (const Node* reader = demand.reader[node.outputs[0]]) move.node = program.Label(*reader);
   } else if (dynamic_cast<const GradientSum*>(node.op.get()) != nullptr) {
-    const auto lies_otherwise = [&](VarId term) { return program.vars[term].distribution != to; };
-    const auto term = std::find_if(node.inputs.begin() + 1, node.inputs.end(), lies_otherwise);
+    const auto placed_otherwise = [&](VarId term) { return program.vars[term].distribution != to; };
+    const auto term = std::find_if(node.inputs.begin() + 1, node.inputs.end(), placed_otherwise);
     if (term == node.inputs.end()) return;
     move.var = "the gradient of " + program.NameOf(from);
     from = *term;
@@ -54,7 +54,8 @@ void NameRedistribution(const Program& program, const Mesh& mesh, const Demand& 
 
 }  // namespace
 
-std::vector<PlanReport::Move> MovesOf(const Program& program, const Plan& plan, const Mesh& mesh) {
+std::vector<PlanReport::Move> TransferReport(const Program& program, const Plan& plan,
+                                             const Mesh& mesh) {
   std::vector<int64_t> bytes(plan.labels.size());
   for (const Instruction& instruction : plan.instructions) {
     if (instruction.does_work()) bytes[instruction.label] += plan.MovedBytes(instruction);

@@ -10,6 +10,7 @@
 namespace plait::internal {
 
 // `plan` was scheduled from `program`.
-std::vector<PlanReport::Move> MovesOf(const Program& program, const Plan& plan, const Mesh& mesh);
+std::vector<PlanReport::Move> TransferReport(const Program& program, const Plan& plan,
+                                             const Mesh& mesh);
 
 }  // namespace plait::internal

@@ -1,7 +1,7 @@
 // From the caller's memory to what a plan must know of it.
 #pragma once
 
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/graph/session/tensor_ref.h"
 
 namespace plait::internal {

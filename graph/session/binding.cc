@@ -14,12 +14,12 @@
 namespace plait::internal {
 namespace {
 
-absl::StatusOr<Variant> VariantFor(const Engine& engine, const TensorRefs& inputs,
+absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& inputs,
                                    const TensorRefs* outputs, DimSizes dims,
                                    const std::map<std::string, Distribution>& measured) {
   const Program& program = engine.program();
   const Topology& topology = engine.target().topology;
-  Variant variant;
+  PlanKey key;
   std::map<std::string, Shape> shapes;
   for (const std::string& name : program.optional_inputs) {
     if (!inputs.contains(name)) continue;
@@ -30,26 +30,26 @@ absl::StatusOr<Variant> VariantFor(const Engine& engine, const TensorRefs& input
     const auto given = inputs.find(input.name);
     const TensorRef& ref = given == inputs.end() ? TensorRef() : given->second;
     ABSL_ASSIGN_OR_RETURN(Attachment attachment,
-                          Within(input.name + " (input)", AttachmentOf(ref, topology, false)));
-    if (measured.contains(input.name)) attachment.lies = measured.at(input.name);
-    shapes[input.name] = attachment.lies ? attachment.lies->shape() : ref.shape();
-    if (attachment.in_plan()) variant.attachments.inputs[input.name] = std::move(attachment);
+                          Annotate(input.name + " (input)", AttachmentOf(ref, topology, false)));
+    if (measured.contains(input.name)) attachment.sharding = measured.at(input.name);
+    shapes[input.name] = attachment.sharding ? attachment.sharding->shape() : ref.shape();
+    if (attachment.in_plan()) key.attachments.inputs[input.name] = std::move(attachment);
   }
   ABSL_ASSIGN_OR_RETURN(dims, engine.WithFixedDims(std::move(dims)));
-  ABSL_ASSIGN_OR_RETURN(variant.sizes, InferDims(program, shapes, std::move(dims)));
-  if (outputs == nullptr) return variant;
+  ABSL_ASSIGN_OR_RETURN(key.sizes, InferDims(program, shapes, std::move(dims)));
+  if (outputs == nullptr) return key;
 
   std::vector<std::string_view> names(program.outputs.size());
   std::ranges::transform(program.outputs, names.begin(), &Program::Output::name);
   if (outputs->empty()) return BadInput("no output is asked for");
   const std::set<std::string_view> known(names.begin(), names.end());
-  auto& wanted = variant.attachments.outputs.emplace();
+  auto& wanted = key.attachments.outputs.emplace();
   for (const auto& [name, ref] : *outputs) {
     if (!known.contains(name)) return UnknownName("output", name, names);
     ABSL_ASSIGN_OR_RETURN(wanted[name],
-                          Within(name + " (output)", AttachmentOf(ref, topology, true)));
+                          Annotate(name + " (output)", AttachmentOf(ref, topology, true)));
   }
-  return variant;
+  return key;
 }
 
 absl::Status CheckWhole(const Port& port, const Tensor& whole) {
@@ -79,9 +79,9 @@ absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
   updates_ = engine_->program().updates.empty() ? Updates::kLeftOut : updates;
   const auto turn = engine_->TakeTurn();
   ABSL_ASSIGN_OR_RETURN(const auto measured, MeasureOwnPieces(*engine_, inputs));
-  return Agree(Guarded([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(variant_, VariantFor(*engine_, inputs, outputs, dims, measured));
-    variant_.updates = updates_ != Updates::kLeftOut;
+  return Agree(CatchExceptions([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs, outputs, dims, measured));
+    key_.updates = updates_ != Updates::kLeftOut;
     return BindHere(inputs, outputs);
   }));
 }
@@ -89,16 +89,16 @@ absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
 absl::Status Binding::Agree(const absl::Status& status) {
   ProcessGroup* group = engine_->comp_nodes().group.get();
   if (group == nullptr) return status;
-  ProcessGroup::Facts facts;
-  if (status.ok()) facts = FactsOf(engine_->number(), variant_, *compiled_);
-  ABSL_RETURN_IF_ERROR(group->Agree(Topic::kBinding, status, facts));
+  ProcessGroup::Fingerprint fingerprint;
+  if (status.ok()) fingerprint = FingerprintOf(engine_->number(), key_, *compiled_);
+  ABSL_RETURN_IF_ERROR(group->Agree(Phase::kBinding, status, fingerprint));
   group->agreed_run = identity_ =
-      std::hash<std::string>()(absl::StrJoin(facts, "\n", absl::PairFormatter(" ")));
+      std::hash<std::string>()(absl::StrJoin(fingerprint, "\n", absl::PairFormatter(" ")));
   return absl::OkStatus();
 }
 
 absl::Status Binding::BindHere(const TensorRefs& inputs, const TensorRefs* outputs) {
-  ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(variant_));
+  ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(key_));
   input_refs_ = inputs;
   if (outputs != nullptr) output_refs_ = *outputs;
   absl::Status status = BindPorts();
@@ -119,15 +119,16 @@ absl::Status Binding::BindPorts() {
   ABSL_RETURN_IF_ERROR(context_->Load(*compiled_->executable));
   const Ports& ports = compiled_->ports;
   for (const Port& port : ports.inputs) {
-    ABSL_RETURN_IF_ERROR(Within(port.name + " (input)", BindInput(port)));
+    ABSL_RETURN_IF_ERROR(Annotate(port.name + " (input)", BindInput(port)));
   }
-  const ParamStore::Reading reading(engine_->params());
-  for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], reading.params()[i]);
-  for (int i = 0; const Plan::Derived& derived : compiled_->executable->plan().derived) {
-    context_->Bind(derived.slot, ports.derived[i++].get());
+  const ParamStore::Snapshot snapshot(engine_->params());
+  for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], snapshot.params()[i]);
+  for (int i = 0;
+       const Plan::PrepackedWeight& prepacked : compiled_->executable->plan().prepacked) {
+    context_->Bind(prepacked.slot, ports.prepacked[i++].get());
   }
   for (const Port& port : ports.outputs) {
-    ABSL_RETURN_IF_ERROR(Within(port.name + " (output)", BindOutput(port)));
+    ABSL_RETURN_IF_ERROR(Annotate(port.name + " (output)", BindOutput(port)));
   }
   return absl::OkStatus();
 }
@@ -135,11 +136,11 @@ absl::Status Binding::BindPorts() {
 absl::Status Binding::BindInput(const Port& port) {
   const TensorRef& ref = input_refs_.at(port.name);
   if (port.attached) {
-    BindAttached(port, ref, variant_.attachments.inputs.at(port.name));
+    BindAttached(port, ref, key_.attachments.inputs.at(port.name));
     return absl::OkStatus();
   }
   const Tensor& whole = ref.tensors()[0];
-  Errands* again = variant_.attachments.outputs ? &before_ : nullptr;
+  HostCopies* again = key_.attachments.outputs ? &before_ : nullptr;
   if (again != nullptr) ABSL_RETURN_IF_ERROR(CheckWhole(port, whole));
   ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
                         Scatter(whole, port.dtype, port.distribution, engine_->mesh(),
@@ -153,7 +154,7 @@ absl::Status Binding::BindInput(const Port& port) {
 
 absl::Status Binding::BindOutput(const Port& port) {
   const TensorRef& ref = output_refs_[port.name];
-  if (const auto& wanted = variant_.attachments.outputs; wanted && port.attached) {
+  if (const auto& wanted = key_.attachments.outputs; wanted && port.attached) {
     BindAttached(port, ref, wanted->at(port.name));
     return absl::OkStatus();
   }
@@ -198,7 +199,7 @@ void Binding::BindAttached(const Port& port, const TensorRef& ref, const Attachm
   }
 }
 
-Errands Binding::Fetching(const Port& port, const OutputBuffers& buffers) const {
+HostCopies Binding::Fetching(const Port& port, const OutputBuffers& buffers) const {
   std::vector<std::byte*> addresses;
   addresses.reserve(port.slots.size());
   for (const int slot : port.slots) {

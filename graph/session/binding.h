@@ -54,7 +54,7 @@ class Binding final : ThreadPool::Job {
   absl::Status BindOutput(const Port& port);
   void BindSlots(const Port& port, const DevicePieces& pieces);
   void BindAttached(const Port& port, const TensorRef& ref, const Attachment& attachment);
-  Errands Fetching(const Port& port, const OutputBuffers& buffers) const;
+  HostCopies Fetching(const Port& port, const OutputBuffers& buffers) const;
 
   absl::StatusOr<const AllocatedOutput*> Finished(std::string_view name) const;
 
@@ -62,16 +62,16 @@ class Binding final : ThreadPool::Job {
   // it.
   absl::Status MakeIdle(const RunOptions& options);
   absl::Status FollowCaller(const RunOptions& options);
-  absl::Status RunNow(const RunOptions& options, Outcome::Clock::time_point start,
+  absl::Status RunNow(const RunOptions& options, RunStatus::Clock::time_point start,
                       absl::Status readiness);
-  absl::Status RunOnCurrentParams(const RunOptions& options, Outcome::Clock::time_point start,
+  absl::Status RunOnCurrentParams(const RunOptions& options, RunStatus::Clock::time_point start,
                                   absl::Status readiness);
   absl::Status Agree(const absl::Status& status);
   void Work() noexcept override;
 
   std::shared_ptr<Engine> engine_;
   std::unique_ptr<RunContext> context_;
-  Variant variant_;
+  PlanKey key_;
   std::shared_ptr<const Compiled> compiled_;
   Updates updates_ = Updates::kLeftOut;
   size_t identity_ = 0;  // It is the same in processes that have bound the same run.
@@ -82,13 +82,13 @@ class Binding final : ThreadPool::Job {
   std::map<std::string_view, AllocatedOutput> allocated_;  // The outputs that are Plait's.
   std::vector<OutputBuffers> written_;  // Those that are the caller's, on the host.
   std::vector<Device> callers_gpus_;    // Those that hold the caller's memory.
-  Errands before_;
-  Errands after_;
+  HostCopies before_;
+  HostCopies after_;
 
   State state_ = State::kIdle;
   std::optional<absl::Status> result_;  // Of the last run.
   std::atomic<int> unfinished_ = 0;
-  Outcome::Clock::time_point started_at_;
+  RunStatus::Clock::time_point started_at_;
   RunOptions started_with_;
   absl::Status started_ready_;
   std::function<void(const absl::Status&)> on_done_;

@@ -4,7 +4,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include "plait/comm/process/process_group.h"
-#include "plait/graph/passes/update_check.h"
+#include "plait/graph/schedule/update_check.h"
 #include "plait/graph/session/binding.h"
 #include "plait/runtime/base/status.h"
 
@@ -14,7 +14,7 @@ absl::Status Binding::FollowCaller(const RunOptions& options) {
   return context_->Follow(callers_gpus_, options.streams, options);
 }
 
-absl::Status Binding::RunNow(const RunOptions& options, Outcome::Clock::time_point start,
+absl::Status Binding::RunNow(const RunOptions& options, RunStatus::Clock::time_point start,
                              absl::Status readiness) {
   const auto turn = engine_->TakeTurn();
   ProcessGroup* group = engine_->comp_nodes().group.get();
@@ -35,7 +35,8 @@ absl::Status Binding::RunNow(const RunOptions& options, Outcome::Clock::time_poi
 }
 
 absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
-                                         Outcome::Clock::time_point start, absl::Status readiness) {
+                                         RunStatus::Clock::time_point start,
+                                         absl::Status readiness) {
   const std::vector<Program::Update>& updates = engine_->program().updates;
   const Ports& ports = compiled_->ports;
   const auto allocate = [&](ParamStore::Params params) -> absl::StatusOr<ParamStore::Params> {
@@ -46,25 +47,25 @@ absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
     }
     return params;
   };
-  ParamStore::Step step(engine_->params());
-  if (variant_.updates) readiness.Update(step.Begin(options, start, allocate));
+  ParamStore::Transaction transaction(engine_->params());
+  if (key_.updates) readiness.Update(transaction.Begin(options, start, allocate));
   // A process that has no room for the updates could not receive them, even to drain.
-  ABSL_RETURN_IF_ERROR(engine_->Agree(Topic::kAgreeing, readiness));
+  ABSL_RETURN_IF_ERROR(engine_->Agree(Phase::kAgreeing, readiness));
   {
-    const ParamStore::Reading reading(engine_->params());
+    const ParamStore::Snapshot snapshot(engine_->params());
     for (int i = 0; i < Count(updates); ++i) {
-      BindSlots(ports.params[updates[i].param], reading.params()[updates[i].param]);
-      if (variant_.updates) BindSlots(ports.updates[i], step.next()[updates[i].param]);
+      BindSlots(ports.params[updates[i].param], snapshot.params()[updates[i].param]);
+      if (key_.updates) BindSlots(ports.updates[i], transaction.next()[updates[i].param]);
     }
     const absl::Status status = context_->Run(options, start);
-    if (stranded() && variant_.updates) {
-      KeepForEver(std::make_shared<ParamStore::Params>(step.next()));
+    if (stranded() && key_.updates) {
+      LeakOnPurpose(std::make_shared<ParamStore::Params>(transaction.next()));
     }
     if (status.message().ends_with(kStepRefused)) return absl::AbortedError(status.message());
     ABSL_RETURN_IF_ERROR(status);
   }
   ABSL_RETURN_IF_ERROR(after_.Run());
-  if (updates_ == Updates::kApplied) step.Commit();
+  if (updates_ == Updates::kApplied) transaction.Commit();
   return absl::OkStatus();
 }
 
@@ -75,7 +76,7 @@ bool Binding::stranded() const {
 
 absl::Status Binding::Run(const RunOptions& options) {
   ABSL_RETURN_IF_ERROR(MakeIdle(options));
-  const Outcome::Clock::time_point start = Outcome::Clock::now();
+  const RunStatus::Clock::time_point start = RunStatus::Clock::now();
   return RunNow(options, start, FollowCaller(options));
 }
 
@@ -87,7 +88,7 @@ absl::Status Binding::Start(RunOptions options, std::function<void(const absl::S
   }
   ABSL_RETURN_IF_ERROR(MakeIdle(options));
   engine_->threads().StandInForCallers();
-  started_at_ = Outcome::Clock::now();
+  started_at_ = RunStatus::Clock::now();
   started_ready_ = FollowCaller(options);
   started_with_ = std::move(options);
   on_done_ = std::move(on_done);
@@ -98,7 +99,7 @@ absl::Status Binding::Start(RunOptions options, std::function<void(const absl::S
 }
 
 void Binding::Work() noexcept {
-  result_ = Guarded([&] { return RunNow(started_with_, started_at_, started_ready_); });
+  result_ = CatchExceptions([&] { return RunNow(started_with_, started_at_, started_ready_); });
   if (on_done_) on_done_(*result_);
   engine_->threads().CountDown(unfinished_);
 }

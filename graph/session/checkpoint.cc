@@ -83,7 +83,7 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
   const Program& program = engine.program();
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, SavedNames(program));
   const auto turn = engine.TakeTurn();
-  const ParamStore::Reading reading(engine.params());
+  const ParamStore::Snapshot snapshot(engine.params());
   TensorMap wholes;
   for (int i = 0; const Declaration& param : program.params.declared) {
     const Port port{
@@ -91,9 +91,9 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
         *Distribution::Resolve(param.placement, engine.mesh(), *ShapeOf(param.shape, {}))};
     const absl::StatusOr<OutputBuffers> buffers = RoomFor(port, engine.mesh());
     // Other processes have gone on to fetch it.
-    if (!buffers.ok()) return engine.Agree(Topic::kFetching, buffers.status());
+    if (!buffers.ok()) return engine.Agree(Phase::kFetching, buffers.status());
     std::vector<std::byte*> addresses;
-    for (const Memory& piece : reading.params()[i]) addresses.push_back(piece.get());
+    for (const Memory& piece : snapshot.params()[i]) addresses.push_back(piece.get());
     ABSL_RETURN_IF_ERROR(
         buffers->Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
     wholes[names[i++]] = buffers->whole();
@@ -107,9 +107,9 @@ absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptio
   const ProcessGroup* group = engine.comp_nodes().group.get();
   absl::Status status;
   if (group == nullptr || group->rank() == 0) {
-    status = Guarded([&] { return WriteParams(engine, std::move(params), path, options); });
+    status = CatchExceptions([&] { return WriteParams(engine, std::move(params), path, options); });
   }
-  return engine.Agree(Topic::kAgreeing, status);
+  return engine.Agree(Phase::kAgreeing, status);
 }
 
 }  // namespace plait::internal

@@ -44,54 +44,54 @@ int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
                                                        const SessionOptions& options) {
   absl::StatusOr<Target> target = Target::For(program, options);
-  absl::StatusOr<Program> unfolded =
-      target.ok() ? Guarded([&] { return Unfold(program); }) : target.status();
+  absl::StatusOr<Program> expanded =
+      target.ok() ? CatchExceptions([&] { return ExpandOptimisers(program); }) : target.status();
   ParamDigests digests;
   if (!options.processes || options.processes->size() == 1) {
-    ABSL_RETURN_IF_ERROR(unfolded.status());
-    return Start(*std::move(unfolded), *std::move(target), options, "", digests);
+    ABSL_RETURN_IF_ERROR(expanded.status());
+    return Start(*std::move(expanded), *std::move(target), options, "", digests);
   }
 
   ProcessGroup& group = *options.processes->group();
   const auto turn = group.TakeTurn();
-  ABSL_RETURN_IF_ERROR(
-      group.Agree(Topic::kCompiling, unfolded.status(),
-                  unfolded.ok() ? FactsOf(*unfolded, *target, options) : ProcessGroup::Facts()));
-  std::vector<std::string> invitations(1);
+  ABSL_RETURN_IF_ERROR(group.Agree(
+      Phase::kCompiling, expanded.status(),
+      expanded.ok() ? FingerprintOf(*expanded, *target, options) : ProcessGroup::Fingerprint()));
+  std::vector<std::string> unique_ids(1);
   if constexpr (kBuiltWithCuda) {
     if (target->topology.has_transport) {
-      ABSL_ASSIGN_OR_RETURN(invitations,
-                            group.Gather(Topic::kCompiling, NcclInvitation(group.rank())));
+      ABSL_ASSIGN_OR_RETURN(unique_ids,
+                            group.Gather(Phase::kCompiling, NcclUniqueId(group.rank())));
     }
   }
-  absl::StatusOr<std::shared_ptr<Engine>> engine = Guarded([&] {
-    return Start(*std::move(unfolded), *std::move(target), options, invitations[0], digests);
+  absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions([&] {
+    return Start(*std::move(expanded), *std::move(target), options, unique_ids[0], digests);
   });
-  ABSL_RETURN_IF_ERROR(group.Agree(Topic::kLoading, engine.status()));
+  ABSL_RETURN_IF_ERROR(group.Agree(Phase::kLoading, engine.status()));
   ABSL_RETURN_IF_ERROR(digests.Compare(group, (*engine)->program_.params.declared));
   (*engine)->number_ = ++group.sessions;
   return engine;
 }
 
-absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program unfolded, Target target,
+absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program expanded, Target target,
                                                       const SessionOptions& options,
-                                                      const std::string& invitation,
+                                                      const std::string& unique_id,
                                                       ParamDigests& digests) {
-  ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options, invitation));
+  ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options, unique_id));
   target.topology = comp_nodes.topology;
   std::shared_ptr<Engine> engine(
-      new Engine(std::move(unfolded), options, std::move(target), std::move(comp_nodes)),
+      new Engine(std::move(expanded), options, std::move(target), std::move(comp_nodes)),
       [](const Engine* ended) {
         if (!ended->inherited()) delete ended;
       });
   const Program& program = engine->program_;
-  const Variant fixed{.sizes = options.dims, .updates = !program.updates.empty()};
+  const PlanKey fixed{.sizes = options.dims, .updates = !program.updates.empty()};
   // Planning finds mistakes sooner than the params can be read.
   std::optional<Scheduled> first;
   if (DimNames(program).size() == options.dims.size()) {
     ABSL_ASSIGN_OR_RETURN(first, engine->PlanFor(fixed));
   }
-  ABSL_ASSIGN_OR_RETURN(const Footprint params, FootprintOfParams(program, engine->target_));
+  ABSL_ASSIGN_OR_RETURN(const MemoryUsage params, MemoryUsageOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
   ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
                         LoadParams(program, engine->mesh(), engine->comp_nodes_, options, digests));
@@ -125,9 +125,9 @@ std::unique_lock<std::recursive_mutex> Engine::TakeTurn() const {
                                       : comp_nodes_.group->TakeTurn();
 }
 
-absl::Status Engine::Agree(Topic topic, const absl::Status& status) const {
+absl::Status Engine::Agree(Phase phase, const absl::Status& status) const {
   const auto turn = TakeTurn();
-  return comp_nodes_.group == nullptr ? status : comp_nodes_.group->Agree(topic, status);
+  return comp_nodes_.group == nullptr ? status : comp_nodes_.group->Agree(phase, status);
 }
 
 absl::StatusOr<TensorFile> Engine::OpenSource(const std::string& path) const {
@@ -150,7 +150,7 @@ absl::StatusOr<DimSizes> Engine::WithFixedDims(DimSizes dims) const {
   return dims;
 }
 
-absl::Status Engine::CheckMemory(std::string_view what, const Footprint& needed) const {
+absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& needed) const {
   for (const auto& [device, bytes] : needed) {
     if (bytes == 0) continue;  // It may be another process's.
     ABSL_ASSIGN_OR_RETURN(const DeviceInfo info, Describe(device));
@@ -165,57 +165,58 @@ absl::Status Engine::CheckMemory(std::string_view what, const Footprint& needed)
   return absl::OkStatus();
 }
 
-absl::StatusOr<Scheduled> Engine::PlanFor(const Variant& variant) const {
+absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
   const auto start = std::chrono::steady_clock::now();
   Program program = program_;
-  if (const auto& wanted = variant.attachments.outputs) {
+  if (const auto& wanted = key.attachments.outputs) {
     std::erase_if(program.outputs,
                   [&](const Program::Output& output) { return !wanted->contains(output.name); });
   }
-  program.applies_updates = variant.updates;
+  program.applies_updates = key.updates;
   for (const VarId input : program.inputs.vars) {
-    const auto fed = variant.attachments.inputs.find(program.vars[input].name);
-    if (fed == variant.attachments.inputs.end()) continue;
-    if (const auto& lies = fed->second.lies) program.fed_as[input] = *lies;
+    const auto fed = key.attachments.inputs.find(program.vars[input].name);
+    if (fed == key.attachments.inputs.end()) continue;
+    if (const auto& sharding = fed->second.sharding) program.fed_as[input] = *sharding;
   }
   Optimisations optimisations = target_.optimisations;
-  ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), variant.sizes, mesh(), optimisations));
+  ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), key.sizes, mesh(), optimisations));
   const auto schedule = [&] {
-    return Schedule(program, mesh(), target_.topology, target_.threads, variant.attachments,
+    return Schedule(program, mesh(), target_.topology, target_.threads, key.attachments,
                     optimisations);
   };
   ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, schedule());
-  Footprint footprint = FootprintOf(scheduled, mesh());
-  if (!scheduled.plan.derived.empty() && !CheckMemory("", footprint).ok()) {
+  MemoryUsage usage = MemoryUsageOf(scheduled, mesh());
+  if (!scheduled.plan.prepacked.empty() && !CheckMemory("", usage).ok()) {
     Log(LogLevel::kWarning,
         "there is no room for a packed copy of the weights, so products will be slower");
     optimisations.pack_weights = false;
     ABSL_ASSIGN_OR_RETURN(scheduled, schedule());
-    footprint = FootprintOf(scheduled, mesh());
+    usage = MemoryUsageOf(scheduled, mesh());
   }
-  ABSL_RETURN_IF_ERROR(CheckMemory("a run needs", footprint));
+  ABSL_RETURN_IF_ERROR(CheckMemory("a run needs", usage));
 
   const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
-  Log(LogLevel::kInfo, absl::StrCat("planned a run of ", FormatBytes(Total(footprint)), " for {",
-                                    absl::StrJoin(variant.sizes, ", ", absl::PairFormatter("=")),
+  Log(LogLevel::kInfo, absl::StrCat("planned a run of ", FormatBytes(Total(usage)), " for {",
+                                    absl::StrJoin(key.sizes, ", ", absl::PairFormatter("=")),
                                     "} in ", took.count(), " ms"));
   return scheduled;
 }
 
-absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const Variant& variant,
+absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const PlanKey& key,
                                                              Scheduled scheduled) {
-  ABSL_RETURN_IF_ERROR(derived_.Supply(scheduled, ParamStore::Reading(params_).params(), threads_));
+  ABSL_RETURN_IF_ERROR(
+      prepacked_.Supply(scheduled, ParamStore::Snapshot(params_).params(), threads_));
   auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
   ABSL_ASSIGN_OR_RETURN(compiled->executable,
                         Executable::Create(std::move(scheduled.plan), comp_nodes_));
-  plans_.Add(variant, compiled);
+  plans_.Add(key, compiled);
   return compiled;
 }
 
-absl::StatusOr<std::shared_ptr<const Compiled>> Engine::CompileFor(const Variant& variant) {
-  if (std::shared_ptr<const Compiled> found = plans_.Find(variant)) return found;
-  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, PlanFor(variant));
-  return Load(variant, std::move(scheduled));
+absl::StatusOr<std::shared_ptr<const Compiled>> Engine::CompileFor(const PlanKey& key) {
+  if (std::shared_ptr<const Compiled> found = plans_.Find(key)) return found;
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, PlanFor(key));
+  return Load(key, std::move(scheduled));
 }
 
 }  // namespace plait::internal

@@ -48,13 +48,13 @@ class Engine {
   // With other processes, it holds off this one's other threads.
   std::unique_lock<std::recursive_mutex> TakeTurn() const;
   // With other processes, the first failure that any of them has. Otherwise `status`.
-  absl::Status Agree(Topic topic, const absl::Status& status) const;
+  absl::Status Agree(Phase phase, const absl::Status& status) const;
 
   // `dims` and those that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
 
   // From the cache if it is there. Other threads go on running meanwhile.
-  absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const Variant& variant);
+  absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const PlanKey& key);
 
   void Log(LogLevel level, std::string_view message) const {
     if (log_) log_(level, message);
@@ -63,13 +63,13 @@ class Engine {
  private:
   Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
 
-  static absl::StatusOr<std::shared_ptr<Engine>> Start(Program unfolded, Target target,
+  static absl::StatusOr<std::shared_ptr<Engine>> Start(Program expanded, Target target,
                                                        const SessionOptions& options,
-                                                       const std::string& invitation,
+                                                       const std::string& unique_id,
                                                        ParamDigests& digests);
-  absl::StatusOr<Scheduled> PlanFor(const Variant& variant) const;
-  absl::StatusOr<std::shared_ptr<const Compiled>> Load(const Variant& variant, Scheduled scheduled);
-  absl::Status CheckMemory(std::string_view what, const Footprint& needed) const;
+  absl::StatusOr<Scheduled> PlanFor(const PlanKey& key) const;
+  absl::StatusOr<std::shared_ptr<const Compiled>> Load(const PlanKey& key, Scheduled scheduled);
+  absl::Status CheckMemory(std::string_view what, const MemoryUsage& needed) const;
 
   const int forks_;
   const Program program_;
@@ -83,7 +83,7 @@ class Engine {
   int number_ = 0;  // Among the sessions of its processes.
   std::map<std::string, absl::StatusOr<TensorFile>> sources_;
   ParamStore params_;
-  DerivedWeights derived_;
+  PrepackedWeights prepacked_;
   ThreadPool threads_;
   PlanCache plans_;
   ContextPool contexts_;

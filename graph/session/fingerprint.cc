@@ -29,8 +29,8 @@ std::vector<std::string> Described(const std::vector<Declaration>& sources) {
 
 }  // namespace
 
-ProcessGroup::Facts FactsOf(const Program& program, const Target& target,
-                            const SessionOptions& options) {
+ProcessGroup::Fingerprint FingerprintOf(const Program& program, const Target& target,
+                                        const SessionOptions& options) {
   std::vector<std::string> axes;
   axes.reserve(program.mesh.size());
   for (const auto& [name, size] : program.mesh) axes.push_back(absl::StrCat(name, "=", size));
@@ -51,25 +51,26 @@ ProcessGroup::Facts FactsOf(const Program& program, const Target& target,
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 
-ProcessGroup::Facts FactsOf(int session, const Variant& variant, const Compiled& compiled) {
-  ProcessGroup::Facts facts = {{"the session that they run", absl::StrCat("number ", session)}};
+ProcessGroup::Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled) {
+  ProcessGroup::Fingerprint fingerprint = {
+      {"the session that they run", absl::StrCat("number ", session)}};
   for (const Port& input : compiled.ports.inputs) {
-    facts.emplace_back("the shape of " + input.name, ToString(input.distribution.shape()));
+    fingerprint.emplace_back("the shape of " + input.name, ToString(input.distribution.shape()));
   }
   std::vector<std::string> outputs;
   for (const Port& output : compiled.ports.outputs) {
-    const auto& wanted = variant.attachments.outputs;
+    const auto& wanted = key.attachments.outputs;
     const bool whole = wanted && wanted->at(output.name).kind == Attachment::Kind::kOnHost;
     outputs.push_back(absl::StrCat(output.name, whole ? " whole" : ""));
   }
-  facts.insert(
-      facts.end(),
-      {{"their dims", absl::StrJoin(variant.sizes, ", ", absl::PairFormatter("="))},
+  fingerprint.insert(
+      fingerprint.end(),
+      {{"their dims", absl::StrJoin(key.sizes, ", ", absl::PairFormatter("="))},
        {"the outputs that they ask for", Brief(outputs, "outputs")},
-       {"updates", variant.updates ? "them on" : "them off"},
+       {"updates", key.updates ? "them on" : "them off"},
        {"the messages of their plans",
         absl::StrCat("the digest ", absl::Hex(compiled.executable->plan().traffic_digest))}});
-  return facts;
+  return fingerprint;
 }
 
 }  // namespace plait::internal

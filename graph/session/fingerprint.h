@@ -8,9 +8,9 @@
 namespace plait::internal {
 
 // The values of params are compared later, by `ParamDigests`.
-ProcessGroup::Facts FactsOf(const Program& program, const Target& target,
-                            const SessionOptions& options);
+ProcessGroup::Fingerprint FingerprintOf(const Program& program, const Target& target,
+                                        const SessionOptions& options);
 // `session` counts those of the group.
-ProcessGroup::Facts FactsOf(int session, const Variant& variant, const Compiled& compiled);
+ProcessGroup::Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled);
 
 }  // namespace plait::internal

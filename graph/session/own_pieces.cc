@@ -11,8 +11,10 @@
 namespace plait::internal {
 namespace {
 
-absl::StatusOr<Distribution> LyingIn(const std::vector<Shape>& pieces, const Declaration& input,
-                                     const std::vector<std::string>& partial, const Mesh& mesh) {
+absl::StatusOr<Distribution> DistributionOfPieces(const std::vector<Shape>& pieces,
+                                                  const Declaration& input,
+                                                  const std::vector<std::string>& partial,
+                                                  const Mesh& mesh) {
   if (Count(pieces) != mesh.size()) {
     return BadInput("it has ", pieces.size(), " pieces in all, but the mesh has ", mesh.size(),
                     " positions");
@@ -24,22 +26,22 @@ absl::StatusOr<Distribution> LyingIn(const std::vector<Shape>& pieces, const Dec
     if (cut.axes.emplace(axis, Partial{}).second && IsFloat(input.dtype)) continue;
     return BadInput("it cannot be partial on \"", axis, "\": it is split there, or not a float");
   }
-  ABSL_ASSIGN_OR_RETURN(Distribution lies,
+  ABSL_ASSIGN_OR_RETURN(Distribution sharding,
                         Distribution::Resolve(cut, mesh, Shape(input.shape.size())));
-  for (int axis = 0; Split& split : lies.splits) {
+  for (int axis = 0; Split& split : sharding.splits) {
     for (int piece = 0; piece < split.pieces(); ++piece) {
-      const Shape& shape = pieces[lies.device.value_or(mesh.Peer(split.over, 0, piece))];
+      const Shape& shape = pieces[sharding.device.value_or(mesh.Peer(split.over, 0, piece))];
       split.bounds[piece + 1] = split.bounds[piece] + (axis < Count(shape) ? shape[axis] : 0);
     }
     ++axis;
   }
   for (int position = 0; position < mesh.size(); ++position) {
-    const Shape fitting = lies.BoxAt(mesh, position).shape;
-    if (!lies.Includes(position) || pieces[position] == fitting) continue;
+    const Shape fitting = sharding.BoxAt(mesh, position).shape;
+    if (!sharding.Includes(position) || pieces[position] == fitting) continue;
     return BadInput("position ", position, " has a piece of shape ", ToString(pieces[position]),
                     " where the others leave room for ", ToString(fitting));
   }
-  return lies;
+  return sharding;
 }
 
 }  // namespace
@@ -62,7 +64,7 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engin
 
   std::vector<Json> all = {own};
   if (ProcessGroup* group = engine.comp_nodes().group.get()) {
-    ABSL_ASSIGN_OR_RETURN(const auto texts, group->Gather(Topic::kMeasuring, own.dump()));
+    ABSL_ASSIGN_OR_RETURN(const auto texts, group->Gather(Phase::kMeasuring, own.dump()));
     all.clear();
     for (const std::string& text : texts) all.push_back(Json::parse(text));
   }
@@ -81,7 +83,8 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engin
     if (!own.contains(key)) continue;
     ABSL_ASSIGN_OR_RETURN(
         measured[declared[i].name],
-        Within(where, LyingIn(pieces, declared[i], own[key]["partial"], engine.mesh())));
+        Annotate(where,
+                 DistributionOfPieces(pieces, declared[i], own[key]["partial"], engine.mesh())));
   }
   return measured;
 }

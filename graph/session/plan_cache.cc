@@ -17,20 +17,20 @@ int64_t BytesOf(const Plan& plan) {
 
 }  // namespace
 
-std::shared_ptr<const Compiled> PlanCache::Find(const Variant& variant) {
+std::shared_ptr<const Compiled> PlanCache::Find(const PlanKey& key) {
   const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find(entries_, variant, &Entry::variant);
+  const auto found = std::ranges::find(entries_, key, &Entry::key);
   if (found == entries_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found);
   return found->compiled;
 }
 
-void PlanCache::Add(Variant variant, std::shared_ptr<const Compiled> compiled) {
+void PlanCache::Add(PlanKey key, std::shared_ptr<const Compiled> compiled) {
   const int64_t bytes = BytesOf(compiled->executable->plan());
   std::list<Entry> dropped;  // They may wait for a GPU, so they outlive the lock.
   const std::scoped_lock lock(mutex_);
-  if (bytes > most_bytes_ || std::ranges::count(entries_, variant, &Entry::variant) > 0) return;
-  entries_.push_front({std::move(variant), std::move(compiled), bytes});
+  if (bytes > most_bytes_ || std::ranges::count(entries_, key, &Entry::key) > 0) return;
+  entries_.push_front({std::move(key), std::move(compiled), bytes});
   for (bytes_ += bytes; bytes_ > most_bytes_ || Count(entries_) > kMostPlans;) {
     bytes_ -= entries_.back().bytes;
     dropped.splice(dropped.end(), entries_, std::prev(entries_.end()));

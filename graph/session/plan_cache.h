@@ -5,18 +5,18 @@
 #include <memory>
 #include <mutex>
 
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/runtime/exec/executable.h"
 
 namespace plait::internal {
 
 // All that a plan depends on besides its session.
-struct Variant {
+struct PlanKey {
   DimSizes sizes;
   Attachments attachments;
   bool updates = false;
 
-  bool operator==(const Variant&) const = default;
+  bool operator==(const PlanKey&) const = default;
 };
 
 // A program made ready for one variant.
@@ -33,15 +33,15 @@ class PlanCache {
 
   explicit PlanCache(int64_t most_bytes) : most_bytes_(most_bytes) {}
 
-  std::shared_ptr<const Compiled> Find(const Variant& variant);
-  void Add(Variant variant, std::shared_ptr<const Compiled> compiled);
+  std::shared_ptr<const Compiled> Find(const PlanKey& key);
+  void Add(PlanKey key, std::shared_ptr<const Compiled> compiled);
 
   int count() const;
   int64_t bytes() const;
 
  private:
   struct Entry {
-    Variant variant;
+    PlanKey key;
     std::shared_ptr<const Compiled> compiled;
     int64_t bytes;
   };

@@ -17,7 +17,7 @@ using internal::Engine;
 template <class Body>
 auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
   if (engine.inherited()) return engine.CheckProcess();
-  return internal::Guarded(body);
+  return internal::CatchExceptions(body);
 }
 
 absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool updates) {
@@ -39,7 +39,7 @@ absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool u
 void BoundRun::Release::operator()(internal::Binding* binding) const {
   if (binding->engine().inherited()) return;
   std::unique_ptr<internal::Binding> owned(binding);
-  if (binding->stranded()) internal::KeepForEver(std::move(owned));
+  if (binding->stranded()) internal::LeakOnPurpose(std::move(owned));
 }
 
 absl::Status BoundRun::Run(const RunOptions& options) {
@@ -99,7 +99,8 @@ absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorR
 }
 
 absl::StatusOr<BoundRun> Session::Bind(const TensorMap& inputs) const {
-  return internal::Guarded([&] { return NewRun({inputs.begin(), inputs.end()}, nullptr, {}); });
+  return internal::CatchExceptions(
+      [&] { return NewRun({inputs.begin(), inputs.end()}, nullptr, {}); });
 }
 
 absl::StatusOr<BoundRun> Session::Bind(const TensorRefs& inputs, const TensorRefs& outputs,
@@ -114,7 +115,7 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, const RunOptions
 }
 
 absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims) const {
-  return internal::Guarded([&]() -> absl::StatusOr<PlanReport> {
+  return internal::CatchExceptions([&]() -> absl::StatusOr<PlanReport> {
     ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
     internal::Program program = engine_->program();
     program.applies_updates = updates();
@@ -124,9 +125,10 @@ absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims) const {
 
 absl::Status Session::WarmUp(const DimSizes& dims) const {
   return InThisProcess(*engine_, [&]() -> absl::Status {
-    const auto zeros = internal::Guarded([&] { return ZerosFor(*engine_, dims, updates()); });
+    const auto zeros =
+        internal::CatchExceptions([&] { return ZerosFor(*engine_, dims, updates()); });
     // Other processes have gone on to bind theirs.
-    if (!zeros.ok()) return engine_->Agree(internal::Topic::kBinding, zeros.status());
+    if (!zeros.ok()) return engine_->Agree(internal::Phase::kBinding, zeros.status());
     ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*rehearsal=*/true));
     // That a step on zeros is not finite says nothing about one on real data.
     const absl::Status status = run.Run();
@@ -156,7 +158,7 @@ absl::Status Session::Save(const std::string& path, const SaveOptions& options) 
 }
 
 absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options) {
-  return internal::Guarded([&]() -> absl::StatusOr<Session> {
+  return internal::CatchExceptions([&]() -> absl::StatusOr<Session> {
     ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Engine> engine, Engine::Create(graph.program(), options));
     return Session(std::move(engine));
   });

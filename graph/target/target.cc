@@ -74,7 +74,7 @@ Target Target::Undivided() const {
 }
 
 absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
-                                        [[maybe_unused]] const std::string& invitation) {
+                                        [[maybe_unused]] const std::string& unique_id) {
   const std::vector<Device> gpus = topology.Gpus();
   for (const Device& gpu : gpus) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
   CompNodes comp_nodes{std::move(topology)};
@@ -85,8 +85,8 @@ absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions&
     if (gpus.empty()) return comp_nodes;
     bool& has_transport = comp_nodes.topology.has_transport;
     std::shared_ptr<GpuTransport> transport;
-    if (!invitation.empty()) {
-      ABSL_ASSIGN_OR_RETURN(transport, JoinNccl(comp_nodes.topology, invitation));
+    if (!unique_id.empty()) {
+      ABSL_ASSIGN_OR_RETURN(transport, JoinNccl(comp_nodes.topology, unique_id));
     } else if (has_transport ||
                (options.cuda.transport == Transport::kAuto && !Gpus::ArePeers(gpus))) {
       absl::StatusOr<std::shared_ptr<GpuTransport>> nccl = OpenNccl(gpus);

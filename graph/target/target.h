@@ -21,8 +21,8 @@ struct Target {
 };
 
 // Their topology gains a transport if the choice was left open and the GPUs are not peers.
-// GPUs in several processes need the invitation that `NcclInvitation` gave the first.
+// GPUs in several processes need the invitation that `NcclUniqueId` gave the first.
 absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
-                                        const std::string& invitation);
+                                        const std::string& unique_id);
 
 }  // namespace plait::internal

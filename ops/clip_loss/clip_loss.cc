@@ -109,7 +109,7 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
     return Types{in[kImage], in[kText], in[kScale]};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
     return node.Follow(
@@ -191,7 +191,7 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     return Types{{DType::kF32, averages() ? Shape{} : Shape{image.shape[0]}}, folds, folds};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
     return node.Follow({.inputs = {features, features, {}},
@@ -207,8 +207,8 @@ class ClipLoss final : public Cloneable<ClipLoss> {
                      node.outputs[2], averages() ? dy / ScalarLike(dy, pairs) : dy});
   }
 
-  Var Compose(const std::vector<Var>& in) const override {
-    return ComposedClipLoss(in, options_.reduction);
+  Var Decompose(const std::vector<Var>& in) const override {
+    return DecomposeClipLoss(in, options_.reduction);
   }
 
   void Lower(Lowering& node) const override {

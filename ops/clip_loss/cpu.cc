@@ -104,32 +104,32 @@ namespace {
 HWY_EXPORT(FoldTile);
 HWY_EXPORT(DifferentiateTile);
 
-void Fold(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns,
+void Fold(const KernelContext& context, const LogitTile& tile, int64_t rows, int64_t columns,
           bool on_diagonal) {
-  float* by_row = call.output<float>(0) + tile.first_row;
-  float* by_column = call.output<float>(1) + tile.first_column;
-  HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *call.input<float>(2), by_row, by_row + rows, by_column,
+  float* by_row = context.output<float>(0) + tile.first_row;
+  float* by_column = context.output<float>(1) + tile.first_column;
+  HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *context.input<float>(2), by_row, by_row + rows, by_column,
                                  by_column + columns);
   // The pairs' own logits are the very ones that were folded, so no loss comes out negative.
   for (int64_t i = 0; on_diagonal && i < tile.rows; ++i) {
     const int64_t j = tile.first_row + i - tile.first_column;
     if (j >= 0 && j < tile.columns) {
-      call.output<float>(2)[tile.first_row + i] = tile.dots[i * tile.stride + j];
+      context.output<float>(2)[tile.first_row + i] = tile.dots[i * tile.stride + j];
     }
   }
 }
 
-void Differentiate(const Call& call, const LogitTile& tile, int64_t rows, int64_t columns,
-                   bool on_diagonal, bool wants_dscale) {
+void Differentiate(const KernelContext& context, const LogitTile& tile, int64_t rows,
+                   int64_t columns, bool on_diagonal, bool wants_dscale) {
   using K = ClipGradKernel;
   const auto side = [&](K::Input fold, K::Input weights, int64_t first, int64_t count) {
-    return Side{call.input<float>(fold) + first, call.input<float>(fold) + count + first,
-                call.input<float>(weights) + first};
+    return Side{context.input<float>(fold) + first, context.input<float>(fold) + count + first,
+                context.input<float>(weights) + first};
   };
   HWY_DYNAMIC_DISPATCH(DifferentiateTile)(
-      tile, *call.input<float>(K::kScale), side(K::kRows, K::kRowWeights, tile.first_row, rows),
+      tile, *context.input<float>(K::kScale), side(K::kRows, K::kRowWeights, tile.first_row, rows),
       side(K::kColumns, K::kColumnWeights, tile.first_column, columns), on_diagonal,
-      wants_dscale ? call.output<float>(2) + tile.first_row : nullptr);
+      wants_dscale ? context.output<float>(2) + tile.first_row : nullptr);
 }
 
 }  // namespace
@@ -142,26 +142,27 @@ int64_t ClipFoldKernel::ScratchBytes(const Signature& signature) {
   return LogitTiles::ScratchBytes(signature, LogitTiles::kForward);
 }
 
-absl::StatusOr<Routine> ClipFoldKernel::ForCpu(const Signature& signature) {
+absl::StatusOr<KernelFn> ClipFoldKernel::ForCpu(const Signature& signature) {
   ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
                         LogitTiles::Create(signature, LogitTiles::kForward));
   return [tiles, rows = signature.inputs[0].shape[0], columns = signature.inputs[1].shape[0],
-          on_diagonal = signature.outputs[2].size() > 0](const Call& call) {
-    tiles.ForEach(
-        call, [&](const LogitTile& tile) { cpu::Fold(call, tile, rows, columns, on_diagonal); });
+          on_diagonal = signature.outputs[2].size() > 0](const KernelContext& context) {
+    tiles.ForEach(context, [&](const LogitTile& tile) {
+      cpu::Fold(context, tile, rows, columns, on_diagonal);
+    });
   };
 }
 
-Routine ClipFinishKernel::ForCpu(const Signature& signature) {
-  return [count = signature.outputs[0].size()](const Call& call) {
+KernelFn ClipFinishKernel::ForCpu(const Signature& signature) {
+  return [count = signature.outputs[0].size()](const KernelContext& context) {
     for (int64_t i = 0; i < count; ++i) {
       double loss = 0;
       for (const int side : {0, 1}) {
-        const double largest = call.input<float>(side)[i];
-        const double log_sum = std::log(double{call.input<float>(side)[count + i]});
-        loss += largest - call.input<float>(2)[i] + log_sum;
+        const double largest = context.input<float>(side)[i];
+        const double log_sum = std::log(double{context.input<float>(side)[count + i]});
+        loss += largest - context.input<float>(2)[i] + log_sum;
       }
-      call.output<float>(0)[i] = static_cast<float>(loss / 2);
+      context.output<float>(0)[i] = static_cast<float>(loss / 2);
     }
   };
 }
@@ -170,14 +171,14 @@ int64_t ClipGradKernel::ScratchBytes(const Signature& signature) {
   return LogitTiles::ScratchBytes(signature, LogitTiles::kBackward);
 }
 
-absl::StatusOr<Routine> ClipGradKernel::ForCpu(const Signature& signature) const {
+absl::StatusOr<KernelFn> ClipGradKernel::ForCpu(const Signature& signature) const {
   ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
                         LogitTiles::Create(signature, LogitTiles::kBackward));
   return [*this, tiles, rows = signature.inputs[kImage].shape[0],
           columns = signature.inputs[kText].shape[0],
-          wants_dscale = signature.outputs[2].size() > 0](const Call& call) {
-    tiles.ForEach(call, [&](const LogitTile& tile) {
-      cpu::Differentiate(call, tile, rows, columns, on_diagonal, wants_dscale);
+          wants_dscale = signature.outputs[2].size() > 0](const KernelContext& context) {
+    tiles.ForEach(context, [&](const LogitTile& tile) {
+      cpu::Differentiate(context, tile, rows, columns, on_diagonal, wants_dscale);
     });
   };
 }

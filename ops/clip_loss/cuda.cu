@@ -146,7 +146,7 @@ __global__ void FinishPairs(const __grid_constant__ PairLossArguments a) {
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
+cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
   constexpr int64_t kFoldBytes = sizeof(cuda::LogitFold);
   cuda::LogitTiles tiles(signature);
   const int64_t across = CeilDiv(tiles.columns(), cuda::kPatchColumns);
@@ -177,7 +177,7 @@ cuda::Routine ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& s
   };
 }
 
-cuda::Routine ClipFinishKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
+cuda::KernelFn ClipFinishKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   return [count = signature.outputs[0].size()](const cuda::Stream& stream) {
     stream.Launch(cuda::FinishPairs, cuda::GridFor(count),
                   {count,

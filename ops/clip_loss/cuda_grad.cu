@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kPatchWarps* kWarp)
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const DType dtype = signature.inputs[kImage].dtype;
   const bool lifts = dtype == DType::kF16;
   cuda::LogitTiles tiles(signature);

@@ -14,15 +14,15 @@ namespace plait::internal {
 struct ClipFoldKernel {
   static std::string_view name() { return "clip_fold"; }
   static int64_t ScratchBytes(const Signature& signature);
-  static absl::StatusOr<Routine> ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static absl::StatusOr<KernelFn> ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 // rows, columns, diagonal -> each pair's loss
 struct ClipFinishKernel {
   static std::string_view name() { return "clip_finish"; }
-  static Routine ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static KernelFn ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 // Recomputes the block and adds its part to each of dimage [M, D], dtext [N, D] and dscale that is
@@ -38,8 +38,8 @@ struct ClipGradKernel {
 
   static std::string_view name() { return "clip_grad"; }
   static int64_t ScratchBytes(const Signature& signature);
-  absl::StatusOr<Routine> ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  absl::StatusOr<KernelFn> ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

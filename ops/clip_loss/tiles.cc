@@ -77,45 +77,48 @@ absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass p
   return tiles;
 }
 
-void LogitTiles::ForEach(const Call& call, absl::FunctionRef<void(const LogitTile&)> visit) const {
+void LogitTiles::ForEach(const KernelContext& context,
+                         absl::FunctionRef<void(const LogitTile&)> visit) const {
   const int64_t rows = image_.shape[0];
   const int64_t columns = text_.shape[0];
-  const int64_t parts = std::min({call.team == 1 ? 1 : int64_t{4} * call.team,
+  const int64_t parts = std::min({context.team == 1 ? 1 : int64_t{4} * context.team,
                                   CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
   // Tiles are dealt to `parts` groups by row, and by column. A phase pairs the groups off.
   for (int64_t phase = 0; phase < parts; ++phase) {
-    call.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {
+    context.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {
       for (int64_t row = part * tile_rows_; row < rows; row += parts * tile_rows_) {
         for (int64_t column = (part + phase) % parts * tile_columns_;
-             column < columns && !call.stopped(); column += parts * tile_columns_) {
-          Visit(call, lane, row, column, visit);
+             column < columns && !context.stopped(); column += parts * tile_columns_) {
+          Visit(context, lane, row, column, visit);
         }
       }
     });
   }
 }
 
-void LogitTiles::Visit(const Call& call, int lane, int64_t first_row, int64_t first_column,
+void LogitTiles::Visit(const KernelContext& context, int lane, int64_t first_row,
+                       int64_t first_column,
                        absl::FunctionRef<void(const LogitTile&)> visit) const {
   const int64_t rows = std::min(tile_rows_, image_.shape[0] - first_row);
   const int64_t columns = std::min(tile_columns_, text_.shape[0] - first_column);
   const auto& gemms = gemms_[(rows < tile_rows_ ? 1 : 0) | (columns < tile_columns_ ? 2 : 0)];
-  const std::byte* image = RowAt(call.input(0), image_, first_row);
-  const std::byte* text = RowAt(call.input(1), text_, first_column);
-  std::byte* tile = call.scratch(lane);
+  const std::byte* image = RowAt(context.input(0), image_, first_row);
+  const std::byte* text = RowAt(context.input(1), text_, first_column);
+  std::byte* tile = context.scratch(lane);
   std::byte* scratch = tile + tile_bytes();
 
-  gemms[kDots].Run(call, {image, text, tile, scratch});
-  float* dots = call.scratch<float>(lane);
+  gemms[kDots].Run(context, {image, text, tile, scratch});
+  float* dots = context.scratch<float>(lane);
   visit({first_row, rows, first_column, columns, dots, stride_, dots + tile_rows_ * stride_});
 
   const int64_t row_bytes = image_.shape[1] * SizeOf(DType::kF32);
   if (image_gradient_) {
-    gemms[kImageGradient].Run(call, {tile, text, call.output(0) + first_row * row_bytes, scratch});
+    gemms[kImageGradient].Run(context,
+                              {tile, text, context.output(0) + first_row * row_bytes, scratch});
   }
   if (text_gradient_) {
-    gemms[kTextGradient].Run(call,
-                             {tile, image, call.output(1) + first_column * row_bytes, scratch});
+    gemms[kTextGradient].Run(context,
+                             {tile, image, context.output(1) + first_column * row_bytes, scratch});
   }
 }
 

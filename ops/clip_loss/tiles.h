@@ -38,7 +38,7 @@ class LogitTiles {
 
   // Tiles that run at the same time share neither rows nor columns, and each row and column meets
   // its tiles in a fixed order. So a visitor may update both without locks, and sums repeat.
-  void ForEach(const Call& call, absl::FunctionRef<void(const LogitTile&)> visit) const;
+  void ForEach(const KernelContext& context, absl::FunctionRef<void(const LogitTile&)> visit) const;
 
  private:
   enum Product : uint8_t { kDots, kImageGradient, kTextGradient, kProducts };
@@ -48,7 +48,7 @@ class LogitTiles {
 
   int64_t tile_bytes() const;
   Problems ProblemsFor(int kind) const;
-  void Visit(const Call& call, int lane, int64_t first_row, int64_t first_column,
+  void Visit(const KernelContext& context, int lane, int64_t first_row, int64_t first_column,
              absl::FunctionRef<void(const LogitTile&)> visit) const;
 
   Layout image_;

@@ -46,34 +46,36 @@ void DifferentiateLogits(const Rows& rows, const T* logits, int64_t labelled, co
   });
 }
 
-Routine PrepareFold(const ClassPiece& piece, const Signature& signature) {
-  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
-    return [piece, rows = Rows(std::span(signature.inputs).first(1))](const Call& call) {
-      rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-        const int64_t label = call.input<int64_t>(1)[row];
-        RowFold& fold = call.output<RowFold>(0)[row] = {};
-        if (piece.Accepts(label)) {
-          fold = FoldLogits(rows, At(call.input<T>(0), at[0]), label - piece.first_class);
-        } else if (label != kIgnoredLabel) {
-          call.Fail(BadInput(piece.Refusal(label)));
-        }
-      });
-    };
+KernelFn PrepareFold(const ClassPiece& piece, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> KernelFn {
+    return
+        [piece, rows = Rows(std::span(signature.inputs).first(1))](const KernelContext& context) {
+          rows.ForEach(context, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+            const int64_t label = context.input<int64_t>(1)[row];
+            RowFold& fold = context.output<RowFold>(0)[row] = {};
+            if (piece.Accepts(label)) {
+              fold = FoldLogits(rows, At(context.input<T>(0), at[0]), label - piece.first_class);
+            } else if (label != kIgnoredLabel) {
+              context.Fail(BadInput(piece.Refusal(label)));
+            }
+          });
+        };
   });
 }
 
-Routine PrepareGradient(const ClassPiece& piece, const Signature& signature) {
-  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
-    return [piece, rows = Rows(std::span(signature.inputs).first(1))](const Call& call) {
-      rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-        const int64_t label = call.input<int64_t>(1)[row];
-        T* gradient = call.output<T>(0) + row * rows.length();
+KernelFn PrepareGradient(const ClassPiece& piece, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> KernelFn {
+    return [piece,
+            rows = Rows(std::span(signature.inputs).first(1))](const KernelContext& context) {
+      rows.ForEach(context, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+        const int64_t label = context.input<int64_t>(1)[row];
+        T* gradient = context.output<T>(0) + row * rows.length();
         if (label == kIgnoredLabel) {
           std::fill_n(gradient, rows.length(), T{});
           return;
         }
-        DifferentiateLogits(rows, At(call.input<T>(0), at[0]), label - piece.first_class,
-                            call.input<RowFold>(2)[row], call.input<float>(3)[row], gradient);
+        DifferentiateLogits(rows, At(context.input<T>(0), at[0]), label - piece.first_class,
+                            context.input<RowFold>(2)[row], context.input<float>(3)[row], gradient);
       });
     };
   });
@@ -89,23 +91,24 @@ namespace plait::internal {
 PLAIT_DISPATCH_ROUTINE(CrossEntropyFoldKernel, PrepareFold)
 PLAIT_DISPATCH_ROUTINE(CrossEntropyGradKernel, PrepareGradient)
 
-Routine CrossEntropyFinishKernel::ForCpu(const Signature& signature) {
-  return [rows = signature.inputs[1].size(),
-          pieces = signature.inputs[0].shape.back() / RowFold::kValues](const Call& call) {
-    for (int64_t row = 0; row < rows; ++row) {
-      const std::span parts(call.input<RowFold>(0) + row * pieces, pieces);
-      RowFold whole{std::ranges::max(parts, {}, &RowFold::largest).largest};
-      for (const RowFold& part : parts) {
-        whole.sum += part.sum * std::exp(part.largest - whole.largest);
-        whole.labelled += part.labelled;
-      }
-      const bool counts = call.input<int64_t>(1)[row] != kIgnoredLabel;
-      call.output<float>(0)[row] =
-          counts ? whole.largest - whole.labelled + std::log(whole.sum) : 0;
-      call.output<RowFold>(1)[row] = whole;
-      call.output<float>(2)[row] = counts ? 1 : 0;
-    }
-  };
+KernelFn CrossEntropyFinishKernel::ForCpu(const Signature& signature) {
+  return
+      [rows = signature.inputs[1].size(),
+       pieces = signature.inputs[0].shape.back() / RowFold::kValues](const KernelContext& context) {
+        for (int64_t row = 0; row < rows; ++row) {
+          const std::span parts(context.input<RowFold>(0) + row * pieces, pieces);
+          RowFold whole{std::ranges::max(parts, {}, &RowFold::largest).largest};
+          for (const RowFold& part : parts) {
+            whole.sum += part.sum * std::exp(part.largest - whole.largest);
+            whole.labelled += part.labelled;
+          }
+          const bool counts = context.input<int64_t>(1)[row] != kIgnoredLabel;
+          context.output<float>(0)[row] =
+              counts ? whole.largest - whole.labelled + std::log(whole.sum) : 0;
+          context.output<RowFold>(1)[row] = whole;
+          context.output<float>(2)[row] = counts ? 1 : 0;
+        }
+      };
 }
 
 }  // namespace plait::internal

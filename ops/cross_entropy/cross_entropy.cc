@@ -42,7 +42,7 @@ class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad, ClassLoss> {
   }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles l(node.in[0].rank());
     return node.Follow({{l.logits, l.rows, l.folds, Consecutive(node.in[3].rank())}, {l.logits}});
   }
@@ -84,10 +84,10 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
   }
 
   // Only the mean's sum over the rows stays partial. `Lower` completes the others.
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles l(node.in[0].rank());
     ABSL_ASSIGN_OR_RETURN(
-        Placed placed,
+        ShardingChoice placed,
         node.Follow({{l.logits, l.rows}, {averages() ? Labels{} : l.rows, l.folds, {}}}));
     placed.outputs[kLoss].partial &= ~placed.inputs[0].splits.back().over;
     placed.outputs[kFolds].partial = placed.outputs[kDivisor].partial = 0;
@@ -101,8 +101,8 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
         Apply(CrossEntropyGrad(), {node.inputs[0], node.inputs[1], node.outputs[kFolds], weights})};
   }
 
-  Var Compose(const std::vector<Var>& in) const override {
-    return ComposedCrossEntropy(in, options.reduction);
+  Var Decompose(const std::vector<Var>& in) const override {
+    return DecomposeCrossEntropy(in, options.reduction);
   }
 
   void Lower(Lowering& node) const override {

@@ -25,7 +25,7 @@ __device__ void ForEachOfLogits(const ClassArguments& a, int64_t start, PackInde
 
 struct ClassFoldArguments : ClassArguments {
   RowFold* folds;
-  Complaint* complaint;
+  DeviceError* device_error;
 };
 
 template <class T, int kWidth>
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kRowThreads, 2)
       fold.labelled = Convert<float>(PacksAt<T, 1>(a.logits, start)[at][0]);
     }
     a.folds[row] = counts ? fold : RowFold{};
-    if (!counts && label != kIgnoredLabel) a.complaint->Raise(label);
+    if (!counts && label != kIgnoredLabel) a.device_error->Raise(label);
   });
 }
 
@@ -118,8 +118,8 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine CrossEntropyFoldKernel::ForCuda(const Signature& signature,
-                                              cuda::Setup& setup) const {
+cuda::KernelFn CrossEntropyFoldKernel::ForCuda(const Signature& signature,
+                                               cuda::Setup& setup) const {
   setup.explain = [*this](int64_t label) { return Refusal(label); };
   const cuda::RowPlan plan(signature, setup.gpu, {.inputs = {0}});
   const auto kernel = PLAIT_FLOAT_KERNEL(plan.dtype(), plan.packed(), cuda::FoldClasses);
@@ -127,12 +127,12 @@ cuda::Routine CrossEntropyFoldKernel::ForCuda(const Signature& signature,
     stream.Launch(kernel, plan.grid(),
                   {{plan.rows(), *this, stream.input(0), stream.input<int64_t>(1)},
                    stream.output<RowFold>(0),
-                   stream.complaint()});
+                   stream.device_error()});
   };
 }
 
-cuda::Routine CrossEntropyFinishKernel::ForCuda(const Signature& signature,
-                                                cuda::Setup& /*setup*/) {
+cuda::KernelFn CrossEntropyFinishKernel::ForCuda(const Signature& signature,
+                                                 cuda::Setup& /*setup*/) {
   return [rows = signature.inputs[1].size(),
           pieces =
               signature.inputs[0].shape.back() / RowFold::kValues](const cuda::Stream& stream) {
@@ -142,8 +142,8 @@ cuda::Routine CrossEntropyFinishKernel::ForCuda(const Signature& signature,
   };
 }
 
-cuda::Routine CrossEntropyGradKernel::ForCuda(const Signature& signature,
-                                              cuda::Setup& setup) const {
+cuda::KernelFn CrossEntropyGradKernel::ForCuda(const Signature& signature,
+                                               cuda::Setup& setup) const {
   const cuda::RowPlan plan(signature, setup.gpu, {.inputs = {0}});
   const auto kernel = PLAIT_FLOAT_KERNEL(plan.dtype(), plan.packed(), cuda::DifferentiateClasses);
   return [*this, plan, kernel](const cuda::Stream& stream) {

@@ -33,22 +33,22 @@ struct RowFold {
 // logits, labels -> a RowFold for each row
 struct CrossEntropyFoldKernel : ClassPiece {
   static std::string_view name() { return "cross_entropy_fold"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // each row's RowFold from every piece, labels -> losses, whole RowFolds, 1 for each row that counts
 struct CrossEntropyFinishKernel {
   static std::string_view name() { return "cross_entropy_finish"; }
-  static Routine ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static KernelFn ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 // logits, labels, whole RowFolds, each row's upstream gradient -> dlogits
 struct CrossEntropyGradKernel : ClassPiece {
   static std::string_view name() { return "cross_entropy_grad"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

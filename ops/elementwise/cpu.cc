@@ -92,7 +92,7 @@ void IntegerBlock(const int64_t* const* in, int64_t* out, int64_t count) {
   }
 }
 
-Routine PrepareElementwise(const ElementwiseKernel& kernel, const Signature& signature) {
+KernelFn PrepareElementwise(const ElementwiseKernel& kernel, const Signature& signature) {
   return WithFormula(kernel.function, [&]<class F>(F) {
     if constexpr (F::kTakesIntegers) {
       if (!IsFloat(signature.inputs.back().dtype)) return Map(signature, IntegerBlock<F>);

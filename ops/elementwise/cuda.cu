@@ -60,11 +60,11 @@ struct AllFunctions {
 }  // namespace
 }  // namespace cuda::formulas
 
-cuda::Routine FormulaKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
+cuda::KernelFn FormulaKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
   return cuda::Map(cuda::MapTiles<cuda::formulas::AllFunctions>, formula, signature);
 }
 
-cuda::Routine ElementwiseKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn ElementwiseKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const FormulaKernel alone{Formula::Of(static_cast<uint8_t>(function), signature)};
   return alone.ForCuda(signature, setup);
 }

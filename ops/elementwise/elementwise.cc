@@ -123,7 +123,7 @@ class Elementwise final : public Cloneable<Elementwise> {
     return Types{{function_->trait == kGivesBool ? DType::kBool : dtype, shape}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.Elementwise(function_->trait == kLinear);
   }
 
@@ -143,10 +143,10 @@ class Elementwise final : public Cloneable<Elementwise> {
     return gradients;
   }
 
-  Var Recognise(const Match& output) const override { return RecogniseElementwise(output); }
+  Var FusePatterns(const Match& output) const override { return FuseElementwise(output); }
 
-  Var Compose(const std::vector<Var>& in) const override {
-    if (info().name == "gelu") return ComposedGelu(in[0], options_);
+  Var Decompose(const std::vector<Var>& in) const override {
+    if (info().name == "gelu") return DecomposeGelu(in[0], options_);
     return info().name == "silu" ? in[0] * sigmoid(in[0]) : Var();
   }
 
@@ -181,7 +181,7 @@ class CastOp final : public Cloneable<CastOp> {
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     return Types{{dtype_, in[0].shape}};
   }
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.Elementwise(/*linear=*/node.in[0].dtype == dtype_);
   }
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {

@@ -32,7 +32,7 @@ std::vector<Formula::Value> Append(Formula& whole, Formula part,
                 ? inputs[value.index]
                 : Formula::Value{Formula::Value::kStep, first_step + value.index};
   };
-  for (const Formula::Step& step : part.steps) {
+  for (const Formula::Operation& step : part.steps) {
     std::ranges::for_each(whole.steps.emplace_back(step).arguments, move);
   }
   std::ranges::for_each(part.results, move);
@@ -42,22 +42,22 @@ std::vector<Formula::Value> Append(Formula& whole, Formula part,
 bool Fits(const Formula& formula, const Instruction& launch) {
   int64_t bytes = 0;
   for (const Operand& input : launch.inputs) bytes += SizeOf(input.dtype());
-  for (const Formula::Step& step : formula.steps) bytes += SizeOf(step.dtype);
+  for (const Formula::Operation& step : formula.steps) bytes += SizeOf(step.dtype);
   return Count(launch.inputs) + Count(launch.outputs) <= Formula::kMaxOperands &&
          Count(formula.steps) <= Formula::kMaxSteps && bytes <= Formula::kMaxBytes;
 }
 
 }  // namespace
 
-bool ElementwiseKernel::Fuse(const KernelPair& pair, Instruction& fused) {
+bool ElementwiseKernel::Join(const KernelPair& pair, Instruction& joined) {
   const auto& [producer, consumer, needed] = pair;
   const std::optional<Formula> first = FormulaOf(producer);
   const std::optional<Formula> second = FormulaOf(consumer);
   if (!first || !second) return false;
 
   const auto read = [&](const Operand& input) {
-    const auto index = std::ranges::find(fused.inputs, input) - fused.inputs.begin();
-    if (index == Count(fused.inputs)) fused.inputs.push_back(input);
+    const auto index = std::ranges::find(joined.inputs, input) - joined.inputs.begin();
+    if (index == Count(joined.inputs)) joined.inputs.push_back(input);
     return Formula::Value{Formula::Value::kInput, static_cast<int>(index)};
   };
   Formula formula;
@@ -72,14 +72,14 @@ bool ElementwiseKernel::Fuse(const KernelPair& pair, Instruction& fused) {
     inputs.push_back(output == kNone ? read(input) : made[output]);
   }
   formula.results = Append(formula, *second, inputs);
-  fused.outputs = consumer.outputs;
+  joined.outputs = consumer.outputs;
   for (int i = 0; i < Count(made); ++i) {
     if (!needed(producer.outputs[i])) continue;
     formula.results.push_back(made[i]);
-    fused.outputs.push_back(producer.outputs[i]);
+    joined.outputs.push_back(producer.outputs[i]);
   }
-  if (!Fits(formula, fused)) return false;
-  fused.kernel = FormulaKernel{std::move(formula), pair.name()};
+  if (!Fits(formula, joined)) return false;
+  joined.kernel = FormulaKernel{std::move(formula), pair.name()};
   return true;
 }
 

@@ -35,9 +35,9 @@ struct ElementwiseKernel {
     tiling.reshapes = true;
     return tiling;
   }
-  static bool Fuse(const KernelPair& pair, Instruction& fused);
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  static bool Join(const KernelPair& pair, Instruction& joined);
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // A chain of those, of casts and of sums, on a GPU.
@@ -46,10 +46,10 @@ struct FormulaKernel {
   std::string names;
 
   std::string_view name() const { return names; }
-  static bool Fuse(const KernelPair& pair, Instruction& fused) {
-    return ElementwiseKernel::Fuse(pair, fused);
+  static bool Join(const KernelPair& pair, Instruction& joined) {
+    return ElementwiseKernel::Join(pair, joined);
   }
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // The inputs of a launch that only adds them up, in that order and all in one type. For any other

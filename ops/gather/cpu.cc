@@ -10,64 +10,64 @@ namespace plait::internal {
 namespace {
 
 // Fails the run at the first id that is out of range.
-bool CheckIds(const Call& call, int64_t count, const TablePiece& piece) {
-  const std::span ids(call.input<int64_t>(1), count);
+bool CheckIds(const KernelContext& context, int64_t count, const TablePiece& piece) {
+  const std::span ids(context.input<int64_t>(1), count);
   const auto bad = std::ranges::find_if(ids, [&](int64_t id) { return !piece.Accepts(id); });
   if (bad == ids.end()) return true;
-  call.Fail(BadInput(piece.Refusal(*bad)));
+  context.Fail(BadInput(piece.Refusal(*bad)));
   return false;
 }
 
 }  // namespace
 
-Routine GatherKernel::ForCpu(const Signature& signature) const {
+KernelFn GatherKernel::ForCpu(const Signature& signature) const {
   const Layout& table = signature.inputs[0];
   const Layout& result = signature.outputs[0];
   return [*this, table, result,
-          convert = cpu::Casting(table.dtype, result.dtype)](const Call& call) {
+          convert = cpu::Casting(table.dtype, result.dtype)](const KernelContext& context) {
     const int64_t rows = table.shape[1];
     const int64_t count = result.shape[1];
     const int64_t inner = result.shape[2];
     const int64_t from_width = SizeOf(table.dtype);
     const int64_t to_width = SizeOf(result.dtype);
-    if (!CheckIds(call, count, *this)) return;
-    call.ParallelFor(result.shape[0] * count, GrainFor(inner),
-                     [&](int64_t begin, int64_t end, int /*lane*/) {
-                       for (int64_t i = begin; i < end; ++i) {
-                         const int64_t row = RowOf(call.input<int64_t>(1)[i % count]);
-                         std::byte* to = call.output(0) + i * inner * to_width;
-                         if (row >= 0 && row < rows) {
-                           convert(call.input(0) + (i / count * rows + row) * inner * from_width,
-                                   from_width, to, to_width, inner);
-                         } else if (result.dtype == DType::kF32) {
-                           std::fill_n(reinterpret_cast<float*>(to), inner,
-                                       -0.0F);  // Adding it keeps a zero's sign.
-                         } else {
-                           std::memset(to, 0, inner * to_width);
-                         }
-                       }
-                     });
+    if (!CheckIds(context, count, *this)) return;
+    context.ParallelFor(
+        result.shape[0] * count, GrainFor(inner), [&](int64_t begin, int64_t end, int /*lane*/) {
+          for (int64_t i = begin; i < end; ++i) {
+            const int64_t row = RowOf(context.input<int64_t>(1)[i % count]);
+            std::byte* to = context.output(0) + i * inner * to_width;
+            if (row >= 0 && row < rows) {
+              convert(context.input(0) + (i / count * rows + row) * inner * from_width, from_width,
+                      to, to_width, inner);
+            } else if (result.dtype == DType::kF32) {
+              std::fill_n(reinterpret_cast<float*>(to), inner,
+                          -0.0F);  // Adding it keeps a zero's sign.
+            } else {
+              std::memset(to, 0, inner * to_width);
+            }
+          }
+        });
   };
 }
 
 // Each thread owns a range of the table's rows and picks out the ids that fall in it.
-Routine GatherGradKernel::ForCpu(const Signature& signature) const {
+KernelFn GatherGradKernel::ForCpu(const Signature& signature) const {
   return [*this, count = signature.inputs[1].size(),
-          shape = signature.outputs[0].shape](const Call& call) {
+          shape = signature.outputs[0].shape](const KernelContext& context) {
     const int64_t rows = shape[1];
     const int64_t inner = shape[2];
-    if (!CheckIds(call, count, *this)) return;
+    if (!CheckIds(context, count, *this)) return;
     const int64_t grain =
-        std::max(CeilDiv(shape[0] * rows, int64_t{4} * call.team), GrainFor(inner));
-    call.ParallelFor(shape[0] * rows, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
-      float* sums = call.output<float>(0);
+        std::max(CeilDiv(shape[0] * rows, int64_t{4} * context.team), GrainFor(inner));
+    context.ParallelFor(shape[0] * rows, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
+      float* sums = context.output<float>(0);
       std::fill(sums + begin * inner, sums + end * inner, 0.0F);
       for (int64_t outer = begin / rows; outer * rows < end; ++outer) {
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t row = RowOf(call.input<int64_t>(1)[i]);
+          const int64_t row = RowOf(context.input<int64_t>(1)[i]);
           const int64_t target = outer * rows + row;
           if (row < 0 || row >= rows || target < begin || target >= end) continue;
-          const float* dy = call.input<float>(0) + (outer * count + i) * inner;
+          const float* dy = context.input<float>(0) + (outer * count + i) * inner;
           for (int64_t k = 0; k < inner; ++k) sums[target * inner + k] += dy[k];
         }
       }

@@ -49,7 +49,7 @@ uint64_t ZerosOf(DType dtype) {
 }  // namespace cuda
 
 // Rows are only copied, in the largest units that their alignment allows.
-cuda::Routine GatherKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn GatherKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const Layout& table = signature.inputs[0];
   const int64_t size = SizeOf(table.dtype);
   const uint64_t starts = (table.shape[2] | table.offset | signature.outputs[0].offset) * size;

@@ -118,7 +118,7 @@ __global__ void SumOccurrences(const __grid_constant__ GatherGradArguments a) {
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine GatherGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn GatherGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const Layout& dy = signature.inputs[0];
   const Layout& sums = signature.outputs[0];
   const int64_t width = cuda::kVectorBytes / SizeOf(dy.dtype);

@@ -58,7 +58,7 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
   Use UseOf(int input) const override { return input == 2 ? Use::kLike : Use::kValue; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[2]}; }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles labels = LabelsFor(node.in[2], node.in[1]);
     return node.Follow({{labels.rows, labels.ids, labels.table}, {labels.table}});
   }
@@ -89,7 +89,7 @@ class Gather final : public Cloneable<Gather, Lookup> {
     return Types{{in[0].dtype, Splice(in[0].shape, axis, in[1].shape)}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles labels = LabelsFor(node.in[0], node.in[1]);
     return node.Follow({{labels.table, labels.ids}, {labels.rows}});
   }

@@ -25,16 +25,16 @@ struct TablePiece {
 // a CPU converts them to another type.
 struct GatherKernel : TablePiece {
   static std::string_view name() { return "gather"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // dy [outer, N, inner], ids [N] -> [outer, rows, inner], summed in f32 and in the order of the ids.
 // On a CPU both are f32. On a GPU the result is f32 or of dy's type.
 struct GatherGradKernel : TablePiece {
   static std::string_view name() { return "gather_grad"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

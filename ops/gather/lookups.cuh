@@ -22,14 +22,14 @@ struct Lookups {
 
   void Bind(const Stream& stream) {
     ids = stream.input<int64_t>(1);
-    complaint = stream.complaint();
+    device_error = stream.device_error();
   }
 
   // The row of this piece that an id names, or else `rows`.
   __device__ int64_t RowOf(int64_t position) const {
     const int64_t id = ids[position];
     if (!piece.Accepts(id)) {
-      complaint->Raise(id);
+      device_error->Raise(id);
       return rows;
     }
     const int64_t row = piece.RowOf(id);
@@ -40,7 +40,7 @@ struct Lookups {
   int64_t outer, rows, inner, count;
   Divisor by_rows, by_inner, by_count;
   const int64_t* ids = nullptr;
-  Complaint* complaint = nullptr;
+  DeviceError* device_error = nullptr;
 };
 
 }  // namespace plait::internal::cuda

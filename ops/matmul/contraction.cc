@@ -74,8 +74,8 @@ Operand Packed(PlanBuilder& plan, const Operand& b) {
       shape.begin();
   const int rank = Count(shape) - static_cast<int>(ones);
   return plan
-      .Derive(PackKernel{}, b.With(distinct.Permute(Consecutive(rank, Count(shape) - rank))),
-              DType::kF32, {shape.end() - rank, shape.end()})
+      .Prepack(PackKernel{}, b.With(distinct.Permute(Consecutive(rank, Count(shape) - rank))),
+               DType::kF32, {shape.end() - rank, shape.end()})
       .Slice(rank - 2, 0, b.shape().back())
       .Broadcast(b.layout.Transposed().shape);
 }

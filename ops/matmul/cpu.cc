@@ -34,13 +34,13 @@ Gemm::Problem ProblemOf(const Signature& signature) {
 }
 
 // Integer products are rare, so this is the plain loop.
-Routine IntegerProduct(const Walk& batch, const Gemm::Problem& p) {
-  return [batch, p, store = cpu::Storing(DType::kI64, p.c.dtype)](const Call& call) {
+KernelFn IntegerProduct(const Walk& batch, const Gemm::Problem& p) {
+  return [batch, p, store = cpu::Storing(DType::kI64, p.c.dtype)](const KernelContext& context) {
     const int64_t width = SizeOf(p.c.dtype);
     batch.ForEach(0, batch.size(), [&](int64_t /*index*/, const Walk::Offsets& at) {
-      const uint64_t* a = cpu::At(call.input<uint64_t>(0), at[0]);
-      const uint64_t* b = cpu::At(call.input<uint64_t>(1), at[1]);
-      call.ParallelFor(
+      const uint64_t* a = cpu::At(context.input<uint64_t>(0), at[0]);
+      const uint64_t* b = cpu::At(context.input<uint64_t>(1), at[1]);
+      context.ParallelFor(
           p.c.size(), GrainFor(p.a.shape[1]), [&](int64_t begin, int64_t end, int /*lane*/) {
             for (int64_t element = begin; element < end; ++element) {
               const int64_t i = element / p.c.shape[1];
@@ -51,7 +51,7 @@ Routine IntegerProduct(const Walk& batch, const Gemm::Problem& p) {
                        b[k * p.b.strides[0] + j * p.b.strides[1]];
               }
               store(reinterpret_cast<std::byte*>(&sum), sizeof(sum),
-                    call.output(0) + at[2] + (i * p.c.strides[0] + j) * width, width, 1);
+                    context.output(0) + at[2] + (i * p.c.strides[0] + j) * width, width, 1);
             }
           });
     });
@@ -64,23 +64,24 @@ int64_t MatMulKernel::ScratchBytes(const Signature& signature) {
   return IsFloat(signature.outputs[0].dtype) ? Gemm::ScratchBytes(ProblemOf(signature)) : 0;
 }
 
-absl::StatusOr<Routine> MatMulKernel::ForCpu(const Signature& signature) {
+absl::StatusOr<KernelFn> MatMulKernel::ForCpu(const Signature& signature) {
   const Gemm::Problem problem = ProblemOf(signature);
   if (!IsFloat(problem.c.dtype)) return IntegerProduct(BatchOf(signature), problem);
   ABSL_ASSIGN_OR_RETURN(const Gemm gemm, Gemm::Create(problem));
   // A vector does sixteen multiply-adds in the time that a streaming kernel moves an element.
   const int64_t grain = GrainFor(problem.c.size() / gemm.tiles() * CeilDiv(problem.a.shape[1], 16));
-  return [gemm, grain, batch = BatchOf(signature)](const Call& call) {
-    call.ParallelFor(batch.size() * gemm.tiles(), grain, [&](int64_t begin, int64_t end, int lane) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t matrix = task / gemm.tiles();
-        batch.ForEach(matrix, matrix + 1, [&](int64_t /*index*/, const Walk::Offsets& at) {
-          gemm.RunTile(call, task % gemm.tiles(),
-                       {call.input(0) + at[0], call.input(1) + at[1], call.output(0) + at[2],
-                        call.scratch(lane)});
+  return [gemm, grain, batch = BatchOf(signature)](const KernelContext& context) {
+    context.ParallelFor(
+        batch.size() * gemm.tiles(), grain, [&](int64_t begin, int64_t end, int lane) {
+          for (int64_t task = begin; task < end; ++task) {
+            const int64_t matrix = task / gemm.tiles();
+            batch.ForEach(matrix, matrix + 1, [&](int64_t /*index*/, const Walk::Offsets& at) {
+              gemm.RunTile(context, task % gemm.tiles(),
+                           {context.input(0) + at[0], context.input(1) + at[1],
+                            context.output(0) + at[2], context.scratch(lane)});
+            });
+          }
         });
-      }
-    });
   };
 }
 

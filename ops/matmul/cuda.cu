@@ -3,7 +3,7 @@
 
 namespace plait::internal {
 
-cuda::Routine MatMulKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn MatMulKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const cuda::Product product{signature.inputs[0], signature.inputs[1], signature.outputs[0],
                               has_bias ? std::optional(signature.inputs[2].dtype) : std::nullopt,
                               has_addend};

@@ -10,7 +10,7 @@ namespace plait::internal {
 namespace {
 
 // cuBLASLt is told that a bias, and an addend, are as aligned as the start of a buffer.
-bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& fused) {
+bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) {
   const Operand& product = pair.producer.outputs[0];
   const Operand& sum = pair.consumer.outputs[0];
   const std::vector<int> addends = AddendsOf(pair.consumer);
@@ -30,24 +30,24 @@ bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& fused) {
                               MergeAxes(std::array{view->Leading(rows)})[0].strides == Shape{0});
   if (is_row && !kernel.has_bias) {
     kernel.has_bias = true;
-    fused.inputs.insert(fused.inputs.begin() + 2, term.With(*view));
+    joined.inputs.insert(joined.inputs.begin() + 2, term.With(*view));
   } else if (view->IsDense() && !kernel.has_addend) {
     kernel.has_addend = true;
-    fused.inputs.push_back(term.With(*view));
+    joined.inputs.push_back(term.With(*view));
   } else {
     return false;
   }
-  fused.outputs = {sum.With(product.layout)};
+  joined.outputs = {sum.With(product.layout)};
   return true;
 }
 
 // A copy that only reorders the rows, as when attention's heads are put side by side. That may cost
 // cuBLASLt more calls, so it is for the products that Plait's own kernel takes.
-bool ReorderRows(const KernelPair& pair, Instruction& fused) {
+bool ReorderRows(const KernelPair& pair, Instruction& joined) {
   const Layout& product = pair.producer.outputs[0].layout;
   const Layout& from = pair.consumer.inputs[0].layout;
   const Operand& to = pair.consumer.outputs[0];
-  if (!cuda::Product{fused.inputs[0].layout, fused.inputs[1].layout, product}.small() ||
+  if (!cuda::Product{joined.inputs[0].layout, joined.inputs[1].layout, product}.small() ||
       !product.IsDense() || from.size() != product.size() || from.offset != product.offset) {
     return false;
   }
@@ -62,13 +62,13 @@ bool ReorderRows(const KernelPair& pair, Instruction& fused) {
     if (match == from.rank()) return false;
     moved.strides[axis] = to.layout.strides[match];
   }
-  fused.outputs = {to.With(moved)};
+  joined.outputs = {to.With(moved)};
   return to.layout.IsDense() && moved.IsDense(moved.rank() - 1);
 }
 
 // To round once, ONNX's Gemm widens a half bias, adds it to a product in f32, and narrows the sum.
 // cuBLASLt does just that with half operands, so these two take the casts back in.
-bool WidenBias(const KernelPair& pair, Instruction& fused) {
+bool WidenBias(const KernelPair& pair, Instruction& joined) {
   const auto* kernel = pair.consumer.kernel.As<MatMulKernel>();
   const Operand& narrow = pair.producer.inputs[0];
   const Operand& wide = pair.producer.outputs[0];
@@ -79,21 +79,21 @@ bool WidenBias(const KernelPair& pair, Instruction& fused) {
       wide.layout.offset != 0) {
     return false;
   }
-  fused.kernel = *kernel;
-  fused.inputs = pair.consumer.inputs;
-  fused.inputs[2].buffer = narrow.buffer;
-  fused.inputs[2].layout.dtype = narrow.dtype();
-  fused.outputs = pair.consumer.outputs;
+  joined.kernel = *kernel;
+  joined.inputs = pair.consumer.inputs;
+  joined.inputs[2].buffer = narrow.buffer;
+  joined.inputs[2].layout.dtype = narrow.dtype();
+  joined.outputs = pair.consumer.outputs;
   return true;
 }
 
-bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instruction& fused) {
+bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instruction& joined) {
   const Operand& to = pair.consumer.outputs[0];
   Layout narrow = pair.producer.outputs[0].layout;
   narrow.dtype = to.dtype();
-  fused.outputs = {to.With(narrow)};
+  joined.outputs = {to.With(narrow)};
   const auto alike = [&](const Operand& input) { return input.dtype() == to.dtype(); };
-  return IsHalf(to.dtype()) && !kernel.has_addend && std::ranges::all_of(fused.inputs, alike) &&
+  return IsHalf(to.dtype()) && !kernel.has_addend && std::ranges::all_of(joined.inputs, alike) &&
          InSameOrder(pair.producer.outputs[0], pair.consumer.inputs[0]) && to.layout.IsDense() &&
          to.layout.offset == narrow.offset;
 }
@@ -102,17 +102,17 @@ bool IsCast(const Instruction& launch) { return launch.kernel.As<ConvertKernel>(
 
 }  // namespace
 
-bool MatMulKernel::Fuse(const KernelPair& pair, Instruction& fused) {
-  if (IsCast(pair.producer)) return WidenBias(pair, fused);
+bool MatMulKernel::Join(const KernelPair& pair, Instruction& joined) {
+  if (IsCast(pair.producer)) return WidenBias(pair, joined);
   const auto* product = pair.producer.kernel.As<MatMulKernel>();
   if (product == nullptr || pair.needed(pair.producer.outputs[0])) return false;
   MatMulKernel kernel = *product;
-  fused.inputs = pair.producer.inputs;
+  joined.inputs = pair.producer.inputs;
   const bool joins = pair.consumer.kind == Instruction::Kind::kCopy
-                         ? !kernel.has_addend && ReorderRows(pair, fused)
-                     : IsCast(pair.consumer) ? NarrowResult(pair, kernel, fused)
-                                             : AddTerm(pair, kernel, fused);
-  fused.kernel = kernel;
+                         ? !kernel.has_addend && ReorderRows(pair, joined)
+                     : IsCast(pair.consumer) ? NarrowResult(pair, kernel, joined)
+                                             : AddTerm(pair, kernel, joined);
+  joined.kernel = kernel;
   return joins;
 }
 

@@ -17,17 +17,17 @@ struct MatMulKernel {
            : has_bias || has_addend ? "matmul+add"
                                     : "matmul";
   }
-  static bool Fuse(const KernelPair& pair, Instruction& fused);
+  static bool Join(const KernelPair& pair, Instruction& joined);
   static int64_t ScratchBytes(const Signature& signature);
-  static absl::StatusOr<Routine> ForCpu(const Signature& signature);
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  static absl::StatusOr<KernelFn> ForCpu(const Signature& signature);
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // For the CPU, in f32. [..., K, N] -> [..., N, K], with N rounded up to whole panels, whose
 // elements are in the order of runtime/cpu/panels.h.
 struct PackKernel {
   static std::string_view name() { return "pack"; }
-  static Routine ForCpu(const Signature& signature);
+  static KernelFn ForCpu(const Signature& signature);
 };
 
 // MatMulKernel, with a second input that is the first N rows of a packed one.
@@ -36,7 +36,7 @@ struct PackedMatMulKernel {
 
   static std::string_view name() { return "matmul"; }
   static Tiling TilingFor(const Signature& signature);
-  static Routine ForCpu(const Signature& signature);
+  static KernelFn ForCpu(const Signature& signature);
 };
 
 }  // namespace plait::internal

@@ -15,7 +15,7 @@ namespace {
 // The rules of any operator that is a contraction.
 class Product : public Operator {
  public:
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Contraction labels = LabelsFor(node.in[0].shape, node.in[1].shape);
     return node.Follow({{labels.a, labels.b}, {labels.result}});
   }

@@ -30,20 +30,20 @@ int64_t EvenPart(int64_t total, int64_t wanted, int64_t unit) {
 
 }  // namespace
 
-Routine PackKernel::ForCpu(const Signature& signature) {
+KernelFn PackKernel::ForCpu(const Signature& signature) {
   const cpu::Walk batch = {Matrices(signature.inputs[0]), Matrices(signature.outputs[0])};
-  return [batch, b = LastTwoAxes(signature.inputs[0])](const Call& call) {
+  return [batch, b = LastTwoAxes(signature.inputs[0])](const KernelContext& context) {
     const int64_t panels = CeilDiv(b.columns, cpu::kPanel);
     const auto pack = [&](int64_t begin, int64_t end, int /*lane*/) {
       batch.ForEach(begin / panels, CeilDiv(end, panels), [&](int64_t matrix, const auto& at) {
         const int64_t first = std::max<int64_t>(begin - matrix * panels, 0) * cpu::kPanel;
         cpu::StridedMatrix part = b;
-        part.first = cpu::At(call.input<float>(0), at[0]) + first * b.column_step;
+        part.first = cpu::At(context.input<float>(0), at[0]) + first * b.column_step;
         part.columns = std::min((end - matrix * panels) * cpu::kPanel, b.columns) - first;
-        PackPanels(part, reinterpret_cast<float*>(call.output(0) + at[1]) + first * b.rows);
+        PackPanels(part, reinterpret_cast<float*>(context.output(0) + at[1]) + first * b.rows);
       });
     };
-    call.ParallelFor(batch.size() * panels, GrainFor(b.rows * cpu::kPanel), pack);
+    context.ParallelFor(batch.size() * panels, GrainFor(b.rows * cpu::kPanel), pack);
   };
 }
 
@@ -59,7 +59,7 @@ Tiling PackedMatMulKernel::TilingFor(const Signature& signature) {
   return tiling;
 }
 
-Routine PackedMatMulKernel::ForCpu(const Signature& signature) {
+KernelFn PackedMatMulKernel::ForCpu(const Signature& signature) {
   const cpu::Walk batch = {Matrices(signature.inputs[0]), Matrices(signature.inputs[1]),
                            Matrices(signature.outputs[0])};
   const cpu::StridedMatrix a = LastTwoAxes(signature.inputs[0]);
@@ -74,22 +74,22 @@ Routine PackedMatMulKernel::ForCpu(const Signature& signature) {
   const int64_t grain =
       GrainFor(std::min(rows, c.rows) * std::min(columns, c.columns) * WorkOf(a.columns));
 
-  return [=](const Call& call) {
+  return [=](const KernelContext& context) {
     const auto multiply = [&](int64_t tile, const cpu::Walk::Offsets& at) {
       // Neighbouring tiles share their columns of b, which is the side that comes from memory.
       const int64_t row = tile % down * rows;
       const int64_t column = tile / down % across * columns;
       cpu::StridedMatrix part = a;
-      part.first = cpu::At(call.input<float>(0), at[0]) + row * a.row_step;
+      part.first = cpu::At(context.input<float>(0), at[0]) + row * a.row_step;
       part.rows = std::min(rows, c.rows - row);
       cpu::MultiplyPanels(
-          {part, cpu::At(call.input<float>(1), at[1]) + column * a.columns,
+          {part, cpu::At(context.input<float>(1), at[1]) + column * a.columns,
            std::min(columns, c.columns - column),
-           reinterpret_cast<float*>(call.output(0) + at[2]) + row * c.row_step + column,
+           reinterpret_cast<float*>(context.output(0) + at[2]) + row * c.row_step + column,
            c.row_step});
     };
     const int64_t each = down * across;
-    call.ParallelFor(batch.size() * each, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
+    context.ParallelFor(batch.size() * each, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
       batch.ForEach(begin / each, CeilDiv(end, each), [&](int64_t matrix, const auto& at) {
         const int64_t last = std::min(end, (matrix + 1) * each);
         for (int64_t tile = std::max(begin, matrix * each); tile < last; ++tile) multiply(tile, at);

@@ -31,20 +31,20 @@ float RowMean(const T* x, int64_t width) {
 
 template <class T>
 struct Forward {
-  void operator()(const Call& call) const {
-    rows.ForEachBlock(call,
+  void operator()(const KernelContext& context) const {
+    rows.ForEachBlock(context,
                       [&](int64_t first, int64_t count, const Walk::Offsets& at, int /*lane*/) {
-                        Block(call, first, count, At(call.input<T>(0), at[0]));
+                        Block(context, first, count, At(context.input<T>(0), at[0]));
                       });
   }
 
-  void Block(const Call& call, int64_t first, int64_t count, const T* block) const {
+  void Block(const KernelContext& context, int64_t first, int64_t count, const T* block) const {
     const int64_t width = rows.length();
     const int64_t step = rows.step(0);
-    const float* gamma = call.input<float>(1);
-    const float* beta = kernel.centered ? call.input<float>(2) : nullptr;
-    float* rstds = call.output<float>(1) + first;
-    float* means = kernel.centered ? call.output<float>(2) + first : nullptr;
+    const float* gamma = context.input<float>(1);
+    const float* beta = kernel.centered ? context.input<float>(2) : nullptr;
+    float* rstds = context.output<float>(1) + first;
+    float* means = kernel.centered ? context.output<float>(2) + first : nullptr;
     for (int64_t r = 0; means != nullptr && r < count; ++r) {
       means[r] = RowMean(At(block, r * step), width);
     }
@@ -60,7 +60,7 @@ struct Forward {
 
     const Vec offset = Splat(kernel.gamma_offset);
     const int64_t ahead = rows.look_ahead(0);
-    T* out = call.output<T>(0) + first * width;
+    T* out = context.output<T>(0) + first * width;
     for (int64_t r = 0; r < count; ++r) {
       const T* x = At(block, r * step);
       const Vec mean = Splat(means == nullptr ? 0 : means[r]);
@@ -82,34 +82,35 @@ struct Forward {
 // rms_norm lacks the mean(g). dgamma sums dy n over the rows, and dbeta sums dy.
 template <class T>
 struct Backward {
-  void operator()(const Call& call) const {
-    rows.ForEach(call, kernel.chunk_rows, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-      Row(call, row, At(call.input<T>(0), at[0]), At(call.input<T>(1), at[1]));
-    });
+  void operator()(const KernelContext& context) const {
+    rows.ForEach(
+        context, kernel.chunk_rows, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+          Row(context, row, At(context.input<T>(0), at[0]), At(context.input<T>(1), at[1]));
+        });
   }
 
   // The running sums of this row's chunk, or null if they are not wanted.
-  float* ChunkSums(const Call& call, int output, int64_t row) const {
+  float* ChunkSums(const KernelContext& context, int output, int64_t row) const {
     if (!wanted[output]) return nullptr;
-    float* sums = call.output<float>(output) + row / kernel.chunk_rows * rows.length();
+    float* sums = context.output<float>(output) + row / kernel.chunk_rows * rows.length();
     if (row % kernel.chunk_rows == 0) std::fill_n(sums, rows.length(), 0.0F);
     return sums;
   }
 
-  void Row(const Call& call, int64_t row, const T* x, const T* dy) const {
+  void Row(const KernelContext& context, int64_t row, const T* x, const T* dy) const {
     const int64_t width = rows.length();
-    const Vec rstd = Splat(call.input<float>(3)[row]);
-    const Vec mean = Splat(kernel.centered ? call.input<float>(4)[row] : 0);
+    const Vec rstd = Splat(context.input<float>(3)[row]);
+    const Vec mean = Splat(kernel.centered ? context.input<float>(4)[row] : 0);
     const auto normal = [=](int64_t i, auto lanes) PLAIT_SIMD {
       return Keep(hn::Mul(hn::Sub(Read(x + i, lanes), mean), rstd), hn::Zero(kFloats), lanes);
     };
-    const auto scaled = [dy, gamma = call.input<float>(2), offset = Splat(kernel.gamma_offset)](
+    const auto scaled = [dy, gamma = context.input<float>(2), offset = Splat(kernel.gamma_offset)](
                             int64_t i, auto lanes) PLAIT_SIMD {
       return hn::Mul(Read(dy + i, lanes), hn::Add(Read(gamma + i, lanes), offset));
     };
 
-    float* dgamma = ChunkSums(call, 1, row);
-    float* dbeta = ChunkSums(call, 2, row);
+    float* dgamma = ChunkSums(context, 1, row);
+    float* dbeta = ChunkSums(context, 2, row);
     const int64_t x_ahead = rows.look_ahead(0);
     const int64_t dy_ahead = rows.look_ahead(1);
     const double along = MeanOf(width, [&](int64_t i, auto lanes) PLAIT_SIMD {
@@ -126,7 +127,7 @@ struct Backward {
 
     const Vec projection = Splat(static_cast<float>(along));
     const Vec shift = Splat(kernel.centered ? static_cast<float>(MeanOf(width, scaled)) : 0);
-    T* out = call.output<T>(0) + row * width;
+    T* out = context.output<T>(0) + row * width;
     Generate(out, width, rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {
       PrefetchAt(dy + i, dy_ahead);
       return hn::Mul(rstd,
@@ -139,15 +140,15 @@ struct Backward {
   std::array<bool, 3> wanted;
 };
 
-Routine PrepareForward(const NormKernel& kernel, const Signature& signature) {
-  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+KernelFn PrepareForward(const NormKernel& kernel, const Signature& signature) {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> KernelFn {
     return Forward<T>{kernel, Rows(std::span(signature.inputs).first(1), /*work=*/2)};
   });
 }
 
-Routine PrepareBackward(const NormGradKernel& kernel, const Signature& signature) {
+KernelFn PrepareBackward(const NormGradKernel& kernel, const Signature& signature) {
   const auto wanted = [&](int output) { return signature.outputs[output].size() > 0; };
-  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> Routine {
+  return WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) -> KernelFn {
     return Backward<T>{
         kernel, Rows(std::span(signature.inputs).first(2)), {wanted(0), wanted(1), wanted(2)}};
   });

@@ -278,7 +278,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine NormKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn NormKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const int statistics = centered ? 2 : 1;  // There are as many weights.
   std::vector<int> terms = {0};
   for (int t = 1; t <= addends; ++t) terms.push_back(statistics + t);
@@ -306,7 +306,7 @@ cuda::Routine NormKernel::ForCuda(const Signature& signature, cuda::Setup& setup
   };
 }
 
-cuda::Routine NormGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn NormGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   std::array<bool, 3> wanted{};
   for (int i = 0; i < Count(wanted); ++i) wanted[i] = signature.outputs[i].size() > 0;
   const int64_t sums =

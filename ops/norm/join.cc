@@ -5,7 +5,7 @@
 
 namespace plait::internal {
 
-bool NormKernel::Fuse(const KernelPair& pair, Instruction& fused) const {
+bool NormKernel::Join(const KernelPair& pair, Instruction& joined) const {
   const auto& [sum, norm, needed] = pair;
   if (norm.kernel.As<NormKernel>() != this || addends > 0) return false;
   const Operand& x = norm.inputs[0];
@@ -15,18 +15,18 @@ bool NormKernel::Fuse(const KernelPair& pair, Instruction& fused) const {
       std::ranges::count_if(norm.inputs, made) > 1) {
     return false;
   }
-  fused.inputs = norm.inputs;
+  joined.inputs = norm.inputs;
   for (int i = 0; i < Count(terms); ++i) {
     const Operand& term = sum.inputs[terms[i]];
     const std::optional<Layout> rows = term.layout.Reshape(x.shape());
     if (!rows || !rows->IsDense(rows->rank() - 1)) return false;
-    (i == 0 ? fused.inputs[0] : fused.inputs.emplace_back()) = term.With(*rows);
+    (i == 0 ? joined.inputs[0] : joined.inputs.emplace_back()) = term.With(*rows);
   }
-  fused.outputs = norm.outputs;
-  if (needed(x)) fused.outputs.push_back(x);
+  joined.outputs = norm.outputs;
+  if (needed(x)) joined.outputs.push_back(x);
   NormKernel kernel = *this;
   kernel.addends = Count(terms) - 1;
-  fused.kernel = kernel;
+  joined.kernel = kernel;
   return true;
 }
 

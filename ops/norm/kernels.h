@@ -23,9 +23,9 @@ struct NormKernel : NormParameters {
     const std::string_view all = centered ? "add+add+layer_norm" : "add+add+rms_norm";
     return all.substr(std::string_view("add+").size() * (kMaxAddends - addends));
   }
-  bool Fuse(const KernelPair& pair, Instruction& fused) const;
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  bool Join(const KernelPair& pair, Instruction& joined) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // x, dy, gamma, rstd, mean? -> dx, dgamma, dbeta. An empty output is not computed.
@@ -34,8 +34,8 @@ struct NormGradKernel : NormParameters {
   int64_t chunk_rows;
 
   std::string_view name() const { return centered ? "layer_norm_grad" : "rms_norm_grad"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

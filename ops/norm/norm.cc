@@ -76,7 +76,7 @@ class NormGrad final : public Cloneable<NormGrad> {
     return Types{in[0], in[2], {beta_dtype_, in[2].shape}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const NormLabels l(node.in[0].rank());
     return node.Follow({{l.x, l.x, l.columns, l.rows, l.rows}, {l.x, l.columns, l.columns}});
   }
@@ -138,7 +138,7 @@ class Norm final : public Cloneable<Norm> {
     return types;
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const NormLabels l(node.in[0].rank());
     return node.Follow({{l.x, l.columns, l.columns}, {l.x, l.rows, l.rows}});
   }
@@ -152,7 +152,7 @@ class Norm final : public Cloneable<Norm> {
     return gradients;
   }
 
-  Var Compose(const std::vector<Var>& in) const override { return ComposedNorm(in, settings_); }
+  Var Decompose(const std::vector<Var>& in) const override { return DecomposeNorm(in, settings_); }
 
   void LowerPiece(Piece& piece) const override {
     std::vector<Operand> inputs = {DenseRows(piece, 0)};

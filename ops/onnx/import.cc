@@ -39,7 +39,7 @@ void At(const std::string& name, std::string_view kind, const Body& body) {
   try {
     body();
   } catch (const Refusal& refusal) {
-    throw Refusal(Within(where(), refusal.status));
+    throw Refusal(Annotate(where(), refusal.status));
   } catch (const std::logic_error&) {
     Refuse(where(), ": its inputs and attributes do not fit together");
   }
@@ -115,7 +115,7 @@ class Importer {
 
   void Translate(const ModelNode& node) {
     if (node.outputs.empty()) Refuse("it has no output");
-    Step step{graph_, node, model_.opset, path_};
+    NodeContext step{graph_, node, model_.opset, path_};
     for (const std::string& name : node.inputs) {
       step.inputs.push_back(name.empty() ? std::nullopt : std::optional(Find(name)));
     }
@@ -159,7 +159,7 @@ class Importer {
     const ModelNode* reshape = SoleUseOf(split.inputs[0], "Reshape");
     const ModelNode* gemm = reshape == nullptr ? nullptr : SoleUseOf(reshape->inputs[0], "Gemm");
     if (gemm == nullptr || gemm->inputs.size() != 3) return;
-    Step step{graph_, *gemm, model_.opset, path_};
+    NodeContext step{graph_, *gemm, model_.opset, path_};
     const auto is_own_weight = [&](const std::string& name, int rank) {
       // An optional input is fed in the shape that the model declares.
       return std::ranges::count(graph_.optional_inputs(), name) == 0 && readers_[name] == 1 &&
@@ -211,7 +211,7 @@ class Importer {
 absl::StatusOr<Graph> Import(const ByteSource& source, const std::string& path) {
   Library parser("libplait-onnx.so", "PlaitParseOnnx1");
   const auto parse = parser.Find<decltype(PlaitParseOnnx1)>("PlaitParseOnnx1");
-  ABSL_RETURN_IF_ERROR(Within("ONNX models need Plait's optional ONNX part", parser.status()));
+  ABSL_RETURN_IF_ERROR(Annotate("ONNX models need Plait's optional ONNX part", parser.status()));
   Model model;
   if (!parse(source, model)) return BadInput("this is not an ONNX model, or it is cut short");
   try {
@@ -234,7 +234,7 @@ absl::StatusOr<Graph> ReadModel(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const std::string start,
                         file->ReadText(0, std::min(file->size(), kTellingBytes)));
-  ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  ABSL_RETURN_IF_ERROR(DiagnoseWrongFileType(start));
   int64_t at = 0;
   const auto read = [&](void* buffer, int most) {
     const int64_t bytes = std::min<int64_t>(most, file->size() - at);

@@ -35,7 +35,7 @@ Value Stepped(const Value& x, int64_t axis, const Size& start, const Size& stop,
   return Gathered(range, step > 0 ? steps : Integer(graph, span - 1) - steps, axis);
 }
 
-Value Slice(const Step& n) {
+Value Slice(const NodeContext& n) {
   const Sizes starts = n[1].ToSizes();
   const Sizes stops = n[2].ToSizes();
   Value x = n[0];
@@ -46,7 +46,7 @@ Value Slice(const Step& n) {
   return x;
 }
 
-Values Split(Step& n) {
+Values Split(NodeContext& n) {
   const int64_t axis = n.Int("axis", 0);
   const int64_t count = n.Int("num_outputs", Count(n.node.outputs));
   if (count != Count(n.node.outputs)) Refuse("num_outputs is not the number of its outputs");
@@ -92,7 +92,7 @@ Value Picked(const Value& x, const Values& coordinates) {
   return Gathered(Reshaped(x, rows), flat.value_or(x));
 }
 
-Value GatherElements(Step& n) {
+Value GatherElements(NodeContext& n) {
   const Value& ids = n[1];
   const int picked = n[0].Axis(n.Int("axis", 0));
   Values coordinates;
@@ -102,7 +102,7 @@ Value GatherElements(Step& n) {
   return Picked(n[0], coordinates);
 }
 
-Value GatherNd(Step& n) {
+Value GatherNd(NodeContext& n) {
   const Value& ids = n[1];
   const int rank = ids.rank() - 1;
   const int64_t depth = ids.size(-1).number().value_or(0);
@@ -118,7 +118,7 @@ Value GatherNd(Step& n) {
   return Picked(n[0], coordinates);
 }
 
-Value Triangle(Step& n) {
+Value Triangle(NodeContext& n) {
   const Value& x = n[0];
   const Value above = Value::Arange(n.graph, x.size(-1)) - Along(n.graph, x.size(-2), 0, 2);
   const Value k = n.has(1) ? Reshaped(n[1], {}) : above.Scalar(0);
@@ -158,7 +158,7 @@ Value Interpolated(const Value& x, int axis, const Size& length, const std::stri
 }
 
 // As vision transformers resize their position embeddings.
-Value Resize(Step& n) {
+Value Resize(NodeContext& n) {
   if (!n.has(3) || !IsFloat(n[0].dtype()) || !n.Find<std::string>("mode") || n.Flag("antialias") ||
       n.Flag("exclude_outside")) {
     Refuse("only plain linear and cubic resizing of floats, to given sizes, is supported");

@@ -21,7 +21,7 @@ Value Rows(const Value& x, int axis) {
   return Reshaped(x, shape);
 }
 
-Value Gemm(Step& n) {
+Value Gemm(NodeContext& n) {
   const double alpha = n.Float("alpha", 1);
   const double beta = n.Float("beta", 1);
   // A fraction of an integer is a float, until the result is truncated.
@@ -34,7 +34,7 @@ Value Gemm(Step& n) {
 }
 
 // Before opset 13, these work on all the axes from `axis` on.
-Value AlongAxis(Step& n, Value (*function)(const Value&)) {
+Value AlongAxis(NodeContext& n, Value (*function)(const Value&)) {
   const Value& x = n[0];
   if (n.opset < 13) return Reshaped(function(Rows(x, x.Axis(n.Int("axis", 1)))), x.shape());
   const int64_t axis = n.Int("axis", -1);
@@ -54,7 +54,7 @@ Value LogSoftmax(const Value& x) {
 }
 
 // The normalised input, times the scale and plus the bias.
-Value Normalised(const Step& n, int axis, double eps, bool centered) {
+Value Normalised(const NodeContext& n, int axis, double eps, bool centered) {
   const Sizes trailing(n[0].shape().begin() + axis, n[0].shape().end());
   const DType dtype = n[0].dtype() == n[1].dtype() ? n[0].dtype() : DType::kF32;
   const Value x = Rows(CastTo(dtype, n[0]), axis);
@@ -77,7 +77,7 @@ Value Normalised(const Step& n, int axis, double eps, bool centered) {
   return CastTo(n[1].dtype(), n.has(2) ? scaled + bias : scaled);
 }
 
-Values Normalisation(Step& n, bool centered) {
+Values Normalisation(NodeContext& n, bool centered) {
   const int axis = n[0].Axis(n.Int("axis", -1));
   const double eps = n.Float("epsilon", 1e-5F);
   const int64_t stash_type = n.Int("stash_type", 1);
@@ -95,7 +95,7 @@ Values Normalisation(Step& n, bool centered) {
 }
 
 // A convolution whose windows tile the image is one product.
-Value PatchEmbedding(Step& n) {
+Value PatchEmbedding(NodeContext& n) {
   const Value& weights = n[1];
   const int spatial = weights.rank() - 2;
   const auto all_are = [&](const char* name, int64_t value) {
@@ -140,7 +140,7 @@ Value AsGiven(const Value& heads, const Value& given) {
   return given.rank() == 4 ? heads : Rows(Swapped(heads, 1, 2), 2);
 }
 
-Values Attention(Step& n) {
+Values Attention(NodeContext& n) {
   if (n.has(6) || n.wants(3)) Refuse("nonpad_kv_seqlen and qk_matmul_output are not supported");
   n.Ignore("qk_matmul_output_mode");
   n.Ignore("softmax_precision");
@@ -186,7 +186,7 @@ Values Attention(Step& n) {
   return {AsGiven(Multiplied(weights, values), n[0]), k, v};
 }
 
-Value Rotated(Step& n) {
+Value Rotated(NodeContext& n) {
   const Value x = InHeads(n[0], n.Int("num_heads", 0));
   const int64_t given = n.Int("rotary_embedding_dim", 0);
   const Size width = given == 0 ? x.size(3) : given;
@@ -216,10 +216,10 @@ Rules LayerRules() {
       {"Attention", Attention},
       {"Conv", PLAIT_RULE(PatchEmbedding(n))},
       {"Gemm", PLAIT_RULE(Gemm(n))},
-      {"LayerNormalization", [](Step& n) { return Normalisation(n, /*centered=*/true); }},
+      {"LayerNormalization", [](NodeContext& n) { return Normalisation(n, /*centered=*/true); }},
       {"LogSoftmax", PLAIT_RULE(AlongAxis(n, LogSoftmax))},
       {"MatMul", PLAIT_RULE(Multiplied(n[0], n[1]))},
-      {"RMSNormalization", [](Step& n) { return Normalisation(n, /*centered=*/false); }},
+      {"RMSNormalization", [](NodeContext& n) { return Normalisation(n, /*centered=*/false); }},
       {"RotaryEmbedding", PLAIT_RULE(Rotated(n))},
       {"Softmax", PLAIT_RULE(AlongAxis(n, Softmax))},
   };

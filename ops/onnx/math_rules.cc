@@ -10,7 +10,7 @@
 namespace plait::internal::onnx {
 namespace {
 
-Value Folded(const Step& n, Value (*combine)(const Value&, const Value&)) {
+Value Folded(const NodeContext& n, Value (*combine)(const Value&, const Value&)) {
   const Values all = n.all();
   return std::accumulate(all.begin() + 1, all.end(), all[0], combine);
 }
@@ -45,7 +45,7 @@ double LargestFinite(DType dtype) {
 }
 
 // A bound that is not given is the end of the type's finite range.
-Value Clip(const Step& n) {
+Value Clip(const NodeContext& n) {
   const Value& x = n[0];
   if (!IsFloat(x.dtype())) {
     const Value raised = n.has(1) ? Maximum(x, n[1]) : x;
@@ -55,12 +55,12 @@ Value Clip(const Step& n) {
   return Clipped(x, n.has(1) ? n[1] : x.Scalar(-end), n.has(2) ? n[2] : x.Scalar(end));
 }
 
-Value Converted(Step& n, DType dtype) {
+Value Converted(NodeContext& n, DType dtype) {
   for (const char* only_for_f8 : {"saturate", "round_mode"}) n.Ignore(only_for_f8);
   return CastTo(dtype, n[0]);
 }
 
-Value Gelu(Step& n) {
+Value Gelu(NodeContext& n) {
   const bool approximate = n.Word("approximate", {"none", "tanh"}) == "tanh";
   return Value::Computed(n[0].dtype(), n[0].shape(), {n[0]},
                          [&](const auto& in) { return gelu(in[0], {approximate}); });
@@ -76,7 +76,7 @@ Value Mirrored(const Value& x) {
   return IsFloat(x.dtype()) ? -x : x.Scalar(x.dtype() == DType::kU8 ? 255 : -1) - x;
 }
 
-Value Reduce(Step& n, Reduction how, const Value& x) {
+Value Reduce(NodeContext& n, Reduction how, const Value& x) {
   std::vector<int64_t> axes =
       n.Ints("axes", n.node.op == "ReduceSum" ? 13 : 18, 1).value_or(Shape());
   const bool keepdims = n.Flag("keepdims", true);
@@ -87,7 +87,7 @@ Value Reduce(Step& n, Reduction how, const Value& x) {
   return axes.empty() ? x : Reduced(how, x, axes, keepdims);
 }
 
-Value Mean(Step& n) {
+Value Mean(NodeContext& n) {
   const Value& x = n[0];
   if (IsFloat(x.dtype())) return Reduce(n, Reduction::kMean, x);
   const Value total = Reduce(n, Reduction::kSum, CastTo(DType::kI64, x));
@@ -96,7 +96,7 @@ Value Mean(Step& n) {
   return CastTo(x.dtype(), IntegerQuotient(total, Maximum(count, one)));
 }
 
-Value Norm(Step& n) {
+Value Norm(NodeContext& n) {
   const DType dtype = n[0].dtype();
   const Value x = IsFloat(dtype) ? n[0] : CastTo(DType::kI64, n[0]);
   const Value squares = Reduce(n, Reduction::kSum, x * x);
@@ -105,7 +105,7 @@ Value Norm(Step& n) {
 }
 
 // Of the places that have the largest value, the first or the last. NaN counts as the largest.
-Value PlaceOfLargest(Step& n, const Value& x) {
+Value PlaceOfLargest(NodeContext& n, const Value& x) {
   const int axis = x.Axis(n.Int("axis", 0));
   Value wins = Equal(x, Reduced(Reduction::kMax, x, {axis}, true));
   if (IsFloat(x.dtype())) wins = Maximum(wins, IsNaN(x));
@@ -120,7 +120,7 @@ Value PlaceOfLargest(Step& n, const Value& x) {
 }
 
 // As a product with a triangle, which suits the positions of a sequence.
-Value RunningSum(Step& n) {
+Value RunningSum(NodeContext& n) {
   const int axis = n[0].Axis(n[1].ToIntegers().at(0));
   if (IsFloat(n[0].dtype())) Refuse("only integers are summed");
   const Value to = Value::Arange(n.graph, n[0].size(axis));

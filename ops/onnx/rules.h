@@ -13,7 +13,7 @@
 
 namespace plait::internal::onnx {
 
-struct Step {
+struct NodeContext {
   bool has(int input) const { return input < Count(inputs) && inputs[input]; }
   const Value& operator[](int input) const;
   Values all() const;
@@ -53,11 +53,11 @@ struct Step {
   std::set<std::string_view> asked;
 };
 
-using Rule = Values (*)(Step&);
+using Rule = Values (*)(NodeContext&);
 using Rules = std::map<std::string_view, Rule>;
 
 // For a rule that gives one value.
-#define PLAIT_RULE(...) [](Step& n) { return Values{__VA_ARGS__}; }
+#define PLAIT_RULE(...) [](NodeContext& n) { return Values{__VA_ARGS__}; }
 
 Rules MathRules();
 Rules ShapeRules();

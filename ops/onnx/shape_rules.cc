@@ -8,7 +8,7 @@
 namespace plait::internal::onnx {
 namespace {
 
-Value Literal(Step& n) {
+Value Literal(NodeContext& n) {
   const auto stored = [&](const absl::StatusOr<Tensor>& tensor, DType dtype) {
     return Value::Stored(n.graph, n.node.outputs.at(0), Must(Must(tensor).To(dtype)), false);
   };
@@ -28,7 +28,7 @@ Value Literal(Step& n) {
   Refuse("only dense tensors of numbers are supported");
 }
 
-Value Filled(Step& n) {
+Value Filled(NodeContext& n) {
   const std::optional<StoredValue> given = n.Find<StoredValue>("value");
   const Tensor value = given ? TensorOf(*given, n.path) : Must(Tensor::Of<float>({}, {0}));
   if (value.size() != 1) Refuse("its value must have one element");
@@ -45,7 +45,7 @@ Size StepsOver(const Size& span, const Size& step) {
   return (AtLeastZero(span * sign) + step * sign - 1) / (step * sign);
 }
 
-Size LengthOfFloatRange(const Step& n) {
+Size LengthOfFloatRange(const NodeContext& n) {
   const auto at = [&](int input) { return Must(n[input].Evaluate().Values<double>()).at(0); };
   if (std::ranges::all_of(n.all(), &Value::fixed)) {
     const double steps = std::ceil((at(1) - at(0)) / at(2));
@@ -68,7 +68,7 @@ Size LengthOfFloatRange(const Step& n) {
   Refuse("its start or its step is too fine for a range over a named dim");
 }
 
-Value Range(const Step& n) {
+Value Range(const NodeContext& n) {
   const auto at = [&](int input) { return n[input].ToSizes().at(0); };
   const Size count =
       IsFloat(n[0].dtype()) ? LengthOfFloatRange(n) : StepsOver(at(1) - at(0), at(2));
@@ -77,12 +77,12 @@ Value Range(const Step& n) {
   return n[0].number() == 0 ? range : range + n[0];
 }
 
-Value ShapeValue(Step& n) {
+Value ShapeValue(NodeContext& n) {
   const Value all = Value::Known(n.graph, DType::kI64, {n[0].rank()}, n[0].shape());
   return Sliced(all, 0, n.Int("start", 0), n.Int("end", n[0].rank()));
 }
 
-Value Reshape(Step& n) {
+Value Reshape(NodeContext& n) {
   const Value& x = n[0];
   Sizes shape = n[1].ToSizes();
   const bool keeps_zeros = n.Flag("allowzero");
@@ -96,14 +96,14 @@ Value Reshape(Step& n) {
   return Reshaped(x, shape);
 }
 
-Value Flatten(Step& n) {
+Value Flatten(NodeContext& n) {
   const Value& x = n[0];
   const int64_t given = n.Int("axis", 1);
   const int axis = given == x.rank() ? x.rank() : x.Axis(given);
   return Reshaped(x, {Product(x.shape(), 0, axis), Product(x.shape(), axis, x.rank())});
 }
 
-Value Squeeze(Step& n) {
+Value Squeeze(NodeContext& n) {
   const Value& x = n[0];
   const std::optional<Shape> axes = n.Ints("axes", 13, 1);
   Sizes shape;
@@ -119,7 +119,7 @@ Value Squeeze(Step& n) {
   return Reshaped(x, shape);
 }
 
-Value Unsqueeze(Step& n) {
+Value Unsqueeze(NodeContext& n) {
   Shape axes = n.Ints("axes", 13, 1).value_or(Shape());
   for (int64_t& axis : axes) axis = Must(ResolveAxis(axis, n[0].rank() + Count(axes)));
   std::ranges::sort(axes);
@@ -129,13 +129,13 @@ Value Unsqueeze(Step& n) {
   return Reshaped(n[0], shape);
 }
 
-Value Transpose(Step& n) {
+Value Transpose(NodeContext& n) {
   Shape reversed(n[0].rank());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   return Transposed(n[0], n.Find<Shape>("perm").value_or(reversed));
 }
 
-Value Tile(const Step& n) {
+Value Tile(const NodeContext& n) {
   Value x = n[0];
   for (int axis = 0; const Size& repeats : n[1].ToSizes()) {
     if (repeats != 1) {
@@ -150,7 +150,7 @@ Value Tile(const Step& n) {
   return x;
 }
 
-Values Dropout(Step& n) {
+Values Dropout(NodeContext& n) {
   if (n.has(2) && n[2].number() != 0 && (!n.has(1) || n[1].number() != 0)) {
     Refuse("training mode is not supported");
   }

@@ -45,18 +45,18 @@ Tensor ReadExternal(const StoredValue& stored, const Layout& layout,
     return value;
   };
   const std::string& location = stored.external.at("location");
-  const auto file = Must(Within(location, InputFile::Open(ExternalPath(location, model_path))));
+  const auto file = Must(Annotate(location, InputFile::Open(ExternalPath(location, model_path))));
   const int64_t offset = number("offset", 0);
   if (number("length", layout.bytes()) != layout.bytes()) {
     Refuse("its external length does not suit its shape");
   }
   if (file->size() < kTellingBytes) {
-    const absl::Status kind = RefuseImpostor(Must(file->ReadText(0, file->size())));
-    if (kind.message().find("LFS") != std::string::npos) Must(Within(location, kind));
+    const absl::Status kind = DiagnoseWrongFileType(Must(file->ReadText(0, file->size())));
+    if (kind.message().find("LFS") != std::string::npos) Must(Annotate(location, kind));
   }
-  Must(Within(location, file->Require(offset + layout.bytes())));
+  Must(Annotate(location, file->Require(offset + layout.bytes())));
   Tensor tensor = Must(Tensor::Allocate(layout.dtype, layout.shape));
-  Must(Within(location, file->Read(offset, layout.bytes(), tensor.data())));
+  Must(Annotate(location, file->Read(offset, layout.bytes(), tensor.data())));
   return tensor;
 }
 

@@ -27,34 +27,34 @@ bool AllFinite(const std::byte* input, int64_t begin, int64_t end) {
   return finite;
 }
 
-Routine PrepareBeginStep(const BeginStepKernel& /*kernel*/, const Signature& signature) {
+KernelFn PrepareBeginStep(const BeginStepKernel& /*kernel*/, const Signature& signature) {
   const auto all_finite =
       WithStorageType(signature.inputs[1].dtype, []<class T>(T) { return &AllFinite<T>; });
-  return [all_finite](const Call& call) {
-    *call.output<int64_t>(0) = *call.input<int64_t>(0) + 1;
-    if (!all_finite(call.input(1), 0, 1)) {
-      call.Fail(BadInput(Refusal(StepFault::kLoss)));
-    } else if (!std::isfinite(*call.input<float>(2))) {
-      call.Fail(BadInput(Refusal(StepFault::kNorm)));
+  return [all_finite](const KernelContext& context) {
+    *context.output<int64_t>(0) = *context.input<int64_t>(0) + 1;
+    if (!all_finite(context.input(1), 0, 1)) {
+      context.Fail(BadInput(Refusal(StepFault::kLoss)));
+    } else if (!std::isfinite(*context.input<float>(2))) {
+      context.Fail(BadInput(Refusal(StepFault::kNorm)));
     }
   };
 }
 
 template <class T>
-StepFault Descend(const Call& call, int outputs, DescentRule::Factors f, int64_t begin,
+StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factors f, int64_t begin,
                   int64_t end) {
   constexpr bool kHalf = !std::is_same_v<T, float>;
   enum State : uint8_t { kRemainder, kMomentum, kVariance };
   std::array<const float*, 3> in{};
   std::array<float*, 3> out{};
   for (int k = 1; k < outputs; ++k) {
-    in[kHalf ? k - 1 : k] = call.input<float>(3 + k);
-    out[kHalf ? k - 1 : k] = call.output<float>(k);
+    in[kHalf ? k - 1 : k] = context.input<float>(3 + k);
+    out[kHalf ? k - 1 : k] = context.output<float>(k);
   }
   Vec zeros = hn::Zero(kFloats);  // Each result is added times 0, which is NaN unless it is finite.
   ForEachVector(begin, end,
-                [=, &zeros, weights = call.input<T>(2), gradients = call.input<T>(3),
-                 next = call.output<T>(0)](int64_t i, auto lanes) PLAIT_SIMD {
+                [=, &zeros, weights = context.input<T>(2), gradients = context.input<T>(3),
+                 next = context.output<T>(0)](int64_t i, auto lanes) PLAIT_SIMD {
                   const Vec old = Read(weights + i, lanes);
                   Vec weight = old;
                   if constexpr (kHalf) weight = hn::Add(weight, Read(in[kRemainder] + i, lanes));
@@ -89,18 +89,19 @@ StepFault Descend(const Call& call, int outputs, DescentRule::Factors f, int64_t
                   zeros = hn::MulAdd(Keep(changed, Splat(0), lanes), Splat(0), zeros);
                 });
   if (hn::AllFalse(kFloats, hn::IsNaN(zeros))) return StepFault::kNone;
-  return AllFinite<T>(call.input(3), begin, end) ? StepFault::kResult : StepFault::kGradient;
+  return AllFinite<T>(context.input(3), begin, end) ? StepFault::kResult : StepFault::kGradient;
 }
 
-Routine PrepareDescent(const DescentKernel& kernel, const Signature& signature) {
+KernelFn PrepareDescent(const DescentKernel& kernel, const Signature& signature) {
   const auto descend =
       WithStorageType(signature.outputs[0].dtype, []<class T>(T) { return &Descend<T>; });
   return [kernel, descend, outputs = Count(signature.outputs),
-          count = signature.outputs[0].size()](const Call& call) {
-    const auto factors = kernel.rule.FactorsAt(*call.input<int64_t>(0), *call.input<float>(1));
-    call.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
-      const StepFault fault = descend(call, outputs, factors, begin, end);
-      if (fault != StepFault::kNone) call.Fail(BadInput(Refusal(fault, kernel.param)));
+          count = signature.outputs[0].size()](const KernelContext& context) {
+    const auto factors =
+        kernel.rule.FactorsAt(*context.input<int64_t>(0), *context.input<float>(1));
+    context.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
+      const StepFault fault = descend(context, outputs, factors, begin, end);
+      if (fault != StepFault::kNone) context.Fail(BadInput(Refusal(fault, kernel.param)));
     });
   };
 }
@@ -114,7 +115,7 @@ float SumOfSquares(const std::byte* input, int64_t begin, int64_t count) {
   }));
 }
 
-Routine PrepareSquares(const SquaresKernel& /*kernel*/, const Signature& signature) {
+KernelFn PrepareSquares(const SquaresKernel& /*kernel*/, const Signature& signature) {
   struct Chunk {
     float (*sum)(const std::byte*, int64_t, int64_t);
     int input;
@@ -128,10 +129,10 @@ Routine PrepareSquares(const SquaresKernel& /*kernel*/, const Signature& signatu
       chunks.push_back({sum, k, begin, std::min(x.size() - begin, SquaresKernel::kChunk)});
     }
   }
-  return [chunks](const Call& call) {
-    call.ParallelFor(Count(chunks), 1, [&](int64_t i, int64_t /*end*/, int /*lane*/) {
+  return [chunks](const KernelContext& context) {
+    context.ParallelFor(Count(chunks), 1, [&](int64_t i, int64_t /*end*/, int /*lane*/) {
       const auto& [sum, input, begin, count] = chunks[i];
-      call.output<float>(0)[i] = sum(call.input(input), begin, count);
+      context.output<float>(0)[i] = sum(context.input(input), begin, count);
     });
   };
 }

@@ -15,7 +15,7 @@ struct BeginStepArguments {
   const std::byte* loss;
   const float* norm;
   int64_t* step;
-  Complaint* complaint;
+  DeviceError* device_error;
 };
 
 template <class T>
@@ -23,9 +23,9 @@ __global__ void CheckAndCountStep(const __grid_constant__ BeginStepArguments a) 
   ForEachItem(1, [&](int64_t /*item*/) {
     *a.step = *a.steps + 1;
     if (!IsFiniteFloat(Convert<float>(*reinterpret_cast<const T*>(a.loss)))) {
-      a.complaint->Raise(static_cast<int64_t>(StepFault::kLoss));
+      a.device_error->Raise(static_cast<int64_t>(StepFault::kLoss));
     } else if (!IsFiniteFloat(*a.norm)) {
-      a.complaint->Raise(static_cast<int64_t>(StepFault::kNorm));
+      a.device_error->Raise(static_cast<int64_t>(StepFault::kNorm));
     }
   });
 }
@@ -44,7 +44,7 @@ struct DescentArguments {
   const std::byte* weight;
   const std::byte* gradient;
   std::byte* next_weight;
-  Complaint* complaint;
+  DeviceError* device_error;
   State remainder, momentum, variance;
 };
 
@@ -93,7 +93,7 @@ __global__ void Descend(const __grid_constant__ DescentArguments a) {
       fault = IsFiniteFloat(g[k]) ? StepFault::kResult : StepFault::kGradient;
     }
   });
-  if (fault != StepFault::kNone) a.complaint->Raise(static_cast<int64_t>(fault));
+  if (fault != StepFault::kNone) a.device_error->Raise(static_cast<int64_t>(fault));
 }
 
 struct SquaresArguments {
@@ -148,18 +148,18 @@ __global__ void SumSquares(const __grid_constant__ SquaresArguments a) {
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine BeginStepKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
+cuda::KernelFn BeginStepKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
   setup.explain = [](int64_t fault) { return Refusal(static_cast<StepFault>(fault)); };
   const auto kernel = cuda::WithFloatType(signature.inputs[1].dtype,
                                           []<class T>(T) { return &cuda::CheckAndCountStep<T>; });
   return [kernel](const cuda::Stream& stream) {
     stream.Launch(kernel, cuda::GridFor(1),
                   {stream.input<int64_t>(0), stream.input(1), stream.input<float>(2),
-                   stream.output<int64_t>(0), stream.complaint()});
+                   stream.output<int64_t>(0), stream.device_error()});
   };
 }
 
-cuda::Routine DescentKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn DescentKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   setup.explain = [param = param](int64_t fault) {
     return Refusal(static_cast<StepFault>(fault), param);
   };
@@ -181,7 +181,7 @@ cuda::Routine DescentKernel::ForCuda(const Signature& signature, cuda::Setup& se
                              stream.input(2),
                              stream.input(3),
                              stream.output(0),
-                             stream.complaint()};
+                             stream.device_error()};
     const std::array states = {&a.remainder, &a.momentum, &a.variance};
     for (int k = 1; k < outputs; ++k) {
       *states[half ? k - 1 : k] = {stream.input<float>(3 + k), stream.output<float>(k)};
@@ -192,7 +192,7 @@ cuda::Routine DescentKernel::ForCuda(const Signature& signature, cuda::Setup& se
   };
 }
 
-cuda::Routine SquaresKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
+cuda::KernelFn SquaresKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   cuda::SquaresArguments arguments{};
   for (int k = 0; const Layout& x : signature.inputs) {
     arguments.chunks += CeilDiv(x.size(), kChunk);

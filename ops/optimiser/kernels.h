@@ -15,8 +15,8 @@ std::string Refusal(StepFault fault, std::string_view param = {});
 // any type, and the third an f32 scalar.
 struct BeginStepKernel {
   static std::string_view name() { return "begin_step"; }
-  Routine ForCpu(const Signature& signature) const;
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  KernelFn ForCpu(const Signature& signature) const;
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 // The formula of a step.
@@ -86,8 +86,8 @@ struct DescentKernel {
   std::string param;  // Its name, for errors.
 
   std::string_view name() const { return rule.adam ? "adamw" : "sgd"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // Dense floats of any shapes -> the sum of the squares in each chunk of each, as f32.
@@ -96,8 +96,8 @@ struct SquaresKernel {
   static constexpr int kMaxInputs = 112;  // A GPU kernel's arguments have room for this many.
 
   static std::string_view name() { return "squares"; }
-  Routine ForCpu(const Signature& signature) const;
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  KernelFn ForCpu(const Signature& signature) const;
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 }  // namespace plait::internal

@@ -99,14 +99,14 @@ class Optimiser final : public Cloneable<Optimiser> {
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override { return Types(1); }
-  absl::StatusOr<Placed> Place(const Placing& /*node*/) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& /*node*/) const override {
     return absl::InternalError("optimisers must be unfolded before partitioning");
   }
 
   bool HasState() const override { return true; }
 
-  absl::StatusOr<Var> Unfold(const std::vector<Var>& in,
-                             const std::vector<bool>& reached) const override {
+  absl::StatusOr<Var> ExpandOptimisers(const std::vector<Var>& in,
+                                       const std::vector<bool>& reached) const override {
     Program& program = *in[0].program();
     ABSL_RETURN_IF_ERROR(CheckOptions());
     const std::span<const Var> params = std::span(in).subspan(1);

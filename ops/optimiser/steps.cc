@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/graph/passes/update_check.h"
+#include "plait/graph/schedule/update_check.h"
 #include "plait/ops/reduce/emit.h"
 
 namespace plait::internal {
@@ -14,9 +14,9 @@ class BeginStepOp final : public Cloneable<BeginStepOp> {
   OperatorInfo info() const override { return {"begin_step", "steps, loss, norm"}; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Distribution scalar;
-    return Placed{{scalar, Distribution::Replicated(node.in[1].shape), scalar}, {scalar}};
+    return ShardingChoice{{scalar, Distribution::Replicated(node.in[1].shape), scalar}, {scalar}};
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -41,10 +41,11 @@ class DescendOp final : public Cloneable<DescendOp> {
     return types;
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    const Distribution& lies = node.in[3].distribution;
-    Placed placed{std::vector(node.in.size(), lies), std::vector(node.out.size(), lies)};
-    placed.inputs[0] = placed.inputs[1] = Distribution{.device = lies.device};
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    const Distribution& sharding = node.in[3].distribution;
+    ShardingChoice placed{std::vector(node.in.size(), sharding),
+                          std::vector(node.out.size(), sharding)};
+    placed.inputs[0] = placed.inputs[1] = Distribution{.device = sharding.device};
     return placed;
   }
 
@@ -69,9 +70,9 @@ class SumOfSquaresOp final : public Cloneable<SumOfSquaresOp> {
     return Types{{DType::kF32, {}}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    const Distribution& lies = node.in[0].distribution;
-    return node.AsTheyLie({{.partial = lies.sharded(), .device = lies.device}});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    const Distribution& sharding = node.in[0].distribution;
+    return node.AsPlaced({{.partial = sharding.sharded(), .device = sharding.device}});
   }
 
   void LowerPiece(Piece& piece) const override {

@@ -122,11 +122,11 @@ class Reducer {
         store_(Storing(DTypeOf<Value>(), signature.outputs[0].dtype)) {}
 
   // A task is one chunk of one outer index, and up to a block of inner ones.
-  void operator()(const Call& call) const {
+  void operator()(const KernelContext& context) const {
     const int64_t blocks = CeilDiv(inner_, kBlock);
     const int64_t per_chunk = CeilDiv(length_, chunks_);
     const int64_t grain = GrainFor(per_chunk * std::min(inner_, kBlock));
-    call.ParallelFor(
+    context.ParallelFor(
         outer_ * chunks_ * blocks, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
           for (int64_t task = begin; task < end; ++task) {
             const int64_t result = task / blocks;
@@ -134,9 +134,9 @@ class Reducer {
             const int64_t first = std::min(result % chunks_ * per_chunk, length_);
             const int64_t count = std::min(per_chunk, length_ - first);
             const std::byte* in =
-                call.input(0) +
+                context.input(0) +
                 ((result / chunks_ * length_ + first) * inner_ + column) * in_width_;
-            std::byte* out = call.output(0) + (result * inner_ + column) * out_width_;
+            std::byte* out = context.output(0) + (result * inner_ + column) * out_width_;
             inner_ == 1 ? FoldRun(in, count, out)
                         : FoldColumns(in, count, std::min(kBlock, inner_ - column), out);
           }
@@ -198,7 +198,7 @@ class Reducer {
   Converter store_;
 };
 
-Routine Prepare(const ReduceKernel& kernel, const Signature& signature) {
+KernelFn Prepare(const ReduceKernel& kernel, const Signature& signature) {
   if (IsFloat(signature.outputs[0].dtype)) {
     return Reducer(signature, HWY_DYNAMIC_DISPATCH(FloatFolder)(kernel.fold), kernel.divisor);
   }
@@ -212,7 +212,7 @@ Routine Prepare(const ReduceKernel& kernel, const Signature& signature) {
 }  // namespace
 }  // namespace cpu
 
-Routine ReduceKernel::ForCpu(const Signature& signature) const {
+KernelFn ReduceKernel::ForCpu(const Signature& signature) const {
   return cpu::Prepare(*this, signature);
 }
 

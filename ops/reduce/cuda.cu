@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kFoldThreads, 2)
 }
 
 template <class T>
-Routine ReduceAs(const ReduceKernel& reduction, const Layout& in, const Layout& out) {
+KernelFn ReduceAs(const ReduceKernel& reduction, const Layout& in, const Layout& out) {
   constexpr int kWidth = kVectorBytes / sizeof(T);
 
   ReduceArguments a{.fold = reduction.fold,
@@ -163,7 +163,7 @@ Routine ReduceAs(const ReduceKernel& reduction, const Layout& in, const Layout& 
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine ReduceKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
+cuda::KernelFn ReduceKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
   const Layout& in = signature.inputs[0];
   const auto as = [&]<class T>(T) { return cuda::ReduceAs<T>(*this, in, signature.outputs[0]); };
   return IsFloat(in.dtype) ? cuda::WithFloatType(in.dtype, as) : as(int64_t());

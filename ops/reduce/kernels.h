@@ -13,8 +13,8 @@ struct ReduceKernel {
   double divisor = 1;
 
   std::string_view name() const { return fold == Fold::kSum ? "sum" : "max"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

@@ -103,7 +103,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
     return ResultOf(in[0], IsFloat(in[0].dtype) ? in[0].dtype : DType::kI64);
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Reduced reduced = For(node.in[0].shape);
     const DType from = node.in[0].dtype;
     const DType to = node.out[0].dtype;
@@ -119,7 +119,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
       each = cast(each, DType::kF32);
       each = each / ScalarLike(each, static_cast<double>(For(x.shape).count()));
     }
-    return Gradients{Spread(cast(each, x.dtype), node.inputs[0], options)};
+    return Gradients{Broadcast(cast(each, x.dtype), node.inputs[0], options)};
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -150,9 +150,9 @@ class Max final : public Cloneable<Max, Reduction> {
                     ToString(in[0].shape));
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Reduced reduced = For(node.in[0].shape);
-    ABSL_ASSIGN_OR_RETURN(Placed placed,
+    ABSL_ASSIGN_OR_RETURN(ShardingChoice placed,
                           node.Follow({{reduced.x_labels()}, {reduced.result_labels()}}));
     placed.outputs[0].partial = 0;
     return placed;
@@ -162,9 +162,9 @@ class Max final : public Cloneable<Max, Reduction> {
     const Var x = node.inputs[0];
     const ReduceOptions same{options.axes, options.keepdims};
     const Var largest = Apply(With(same, Max(allow_empty_)), {x});
-    const Var winners = cast(equal(x, Spread(largest, x, same)), DType::kF32);
+    const Var winners = cast(equal(x, Broadcast(largest, x, same)), DType::kF32);
     const Var share = cast(node.grads[0], DType::kF32) / sum(winners, same);
-    return Gradients{cast(winners * Spread(share, x, same), TypeOf(x).dtype)};
+    return Gradients{cast(winners * Broadcast(share, x, same), TypeOf(x).dtype)};
   }
 
   // Each position finds its own largest. Where a reduced axis is split, the positions swap those
@@ -213,7 +213,7 @@ class SpreadOp final : public Cloneable<SpreadOp, Reduction> {
     return Types{{in[0].dtype, in[1].shape}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Reduced reduced = For(node.in[1].shape);
     return node.Follow({{reduced.result_labels(), reduced.x_labels()}, {reduced.x_labels()}});
   }
@@ -235,7 +235,7 @@ Var MaxOrLowest(Var x, ReduceOptions options) {
   return Apply(With(std::move(options), Max(/*allow_empty=*/true)), {x});
 }
 
-Var Spread(Var reduced, Var like, const ReduceOptions& options) {
+Var Broadcast(Var reduced, Var like, const ReduceOptions& options) {
   return Apply(With<SpreadOp>({options.axes, options.keepdims}), {reduced, like});
 }
 

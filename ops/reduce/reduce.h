@@ -34,7 +34,7 @@ namespace internal {
 Var MaxOrLowest(Var x, ReduceOptions options);
 
 // For gradient rules: `reduced` repeated along the axes that a reduction of `like` removed.
-Var Spread(Var reduced, Var like, const ReduceOptions& options = {});
+Var Broadcast(Var reduced, Var like, const ReduceOptions& options = {});
 
 // The gradient of an input of `shape`, from that of its broadcast form.
 Var Unbroadcast(Var gradient, const Shape& shape);

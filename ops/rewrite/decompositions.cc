@@ -40,7 +40,7 @@ Var AsColumn(Var x) {
 
 }  // namespace
 
-Var ComposedGelu(Var x, GeluOptions options) {
+Var DecomposeGelu(Var x, GeluOptions options) {
   const Var v = Wide(x);
   const auto number = [&](double value) { return ScalarLike(v, value); };
   const Var gate = options.approximate
@@ -49,7 +49,7 @@ Var ComposedGelu(Var x, GeluOptions options) {
   return cast(v * gate, TypeOf(x).dtype);
 }
 
-Var ComposedNorm(const std::vector<Var>& in, RmsNormOptions options) {
+Var DecomposeNorm(const std::vector<Var>& in, RmsNormOptions options) {
   const ReduceOptions rows{.axes = {-1}, .keepdims = true};
   const bool centered = in.size() == 3;
   Var x = Wide(in[0]);
@@ -59,7 +59,7 @@ Var ComposedNorm(const std::vector<Var>& in, RmsNormOptions options) {
   return cast(centered ? y + Wide(in[2]) : y, TypeOf(in[0]).dtype);
 }
 
-Var ComposedSoftmax(const std::vector<Var>& in, SoftmaxOptions options) {
+Var DecomposeSoftmax(const std::vector<Var>& in, SoftmaxOptions options) {
   const auto [dtype, shape] = TypeOf(in[0]);
   Var hidden = in.size() == 2 ? cast(in[1], DType::kBool) : Var();
   if (options.causal != Causal::kNone) {
@@ -84,7 +84,7 @@ Var ComposedSoftmax(const std::vector<Var>& in, SoftmaxOptions options) {
   return cast(options.empty_is_nan ? where(less(total, half), nan, y) : y, dtype);
 }
 
-Var ComposedClipLoss(const std::vector<Var>& in, LossReduction reduction) {
+Var DecomposeClipLoss(const std::vector<Var>& in, LossReduction reduction) {
   const Var logits = Wide(in[2]) * matmul(Wide(in[0]), Wide(in[1]), {.transpose_b = true});
   const Var pairs = ArangeBeside(logits, TypeOf(logits).shape[0]);
   const Var both = LogSoftmax(logits, 0) + LogSoftmax(logits, 1);
@@ -93,7 +93,7 @@ Var ComposedClipLoss(const std::vector<Var>& in, LossReduction reduction) {
   return reduction == LossReduction::kMean ? mean(losses) : losses;
 }
 
-Var ComposedCrossEntropy(const std::vector<Var>& in, LossReduction reduction) {
+Var DecomposeCrossEntropy(const std::vector<Var>& in, LossReduction reduction) {
   const Var given = cast(in[1], DType::kI64);
   const int64_t count = TypeOf(in[0]).shape.back();
   const Var zero = Constant64(given, 0);

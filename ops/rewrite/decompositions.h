@@ -10,10 +10,10 @@
 
 namespace plait::internal {
 
-Var ComposedGelu(Var x, GeluOptions options);
-Var ComposedNorm(const std::vector<Var>& in, RmsNormOptions options);  // With a beta, layer_norm.
-Var ComposedSoftmax(const std::vector<Var>& in, SoftmaxOptions options);
-Var ComposedClipLoss(const std::vector<Var>& in, LossReduction reduction);
-Var ComposedCrossEntropy(const std::vector<Var>& in, LossReduction reduction);
+Var DecomposeGelu(Var x, GeluOptions options);
+Var DecomposeNorm(const std::vector<Var>& in, RmsNormOptions options);  // With a beta, layer_norm.
+Var DecomposeSoftmax(const std::vector<Var>& in, SoftmaxOptions options);
+Var DecomposeClipLoss(const std::vector<Var>& in, LossReduction reduction);
+Var DecomposeCrossEntropy(const std::vector<Var>& in, LossReduction reduction);
 
 }  // namespace plait::internal

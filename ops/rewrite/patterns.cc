@@ -177,7 +177,7 @@ Var GuardedSoftmax(const Match& y) {
 
 }  // namespace
 
-Var RecogniseElementwise(const Match& y) {
+Var FuseElementwise(const Match& y) {
   if (!IsFloat(y.dtype())) return {};
   if (y.is("where")) return GuardedSoftmax(y);
   if (y.is("add")) return EitherWay(y, "add", NormPlus);
@@ -187,7 +187,7 @@ Var RecogniseElementwise(const Match& y) {
   return SpelledGelu(y);
 }
 
-Var RecogniseSoftmax(const Match& y) {
+Var FuseSoftmax(const Match& y) {
   if (!IsPlainSoftmax(y) || y.attribute<double>("scale") != 1) return {};
   Match logits = y[0];
   Var bias;
@@ -215,7 +215,7 @@ Var RecogniseSoftmax(const Match& y) {
                                    : softmax(x, {.scale = scale, .empty_is_nan = empty_is_nan});
 }
 
-Var RecogniseTranspose(const Match& y) {
+Var FuseTranspose(const Match& y) {
   if (!y[0].is("transpose") || !y[0][0].is("reshape") ||
       y[0].attribute<std::vector<int64_t>>("perm") != std::vector<int64_t>{0, 2, 1}) {
     return {};

@@ -8,12 +8,12 @@
 namespace plait::internal {
 
 // The norms, GELU, SiLU, and a softmax whose NaNs are cleared.
-Var RecogniseElementwise(const Match& y);
+Var FuseElementwise(const Match& y);
 
 // A softmax of scaled or biased logits.
-Var RecogniseSoftmax(const Match& y);
+Var FuseSoftmax(const Match& y);
 
 // A swap of the last two axes by way of rank 3, which would lose a shard of the heads.
-Var RecogniseTranspose(const Match& y);
+Var FuseTranspose(const Match& y);
 
 }  // namespace plait::internal

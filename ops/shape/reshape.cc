@@ -42,7 +42,7 @@ class Reshape final : public Cloneable<Reshape> {
 
   // Both shapes fall into runs of axes with equal products. Only a cut along the first axis of a
   // run keeps each piece's elements together, so those axes share a label.
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const VarNode& x = node.in[0];
     const Shape& to = node.out[0].shape;
     AxisRule rule{{Labels(x.shape.size(), kWhole)}, {Labels(to.size(), kWhole)}, /*linear=*/true};
@@ -75,7 +75,7 @@ class Reshape final : public Cloneable<Reshape> {
     return Gradients{reshape(node.grads[0], {shape.begin(), shape.end()})};
   }
 
-  Var Recognise(const Match& output) const override { return RecogniseTranspose(output); }
+  Var FusePatterns(const Match& output) const override { return FuseTranspose(output); }
 
   void LowerPiece(Piece& piece) const override {
     piece.SetOutput(piece.plan().Reshape(piece.input(0), piece.output_box(0).shape));

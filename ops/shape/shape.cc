@@ -31,7 +31,7 @@ class Transpose final : public Cloneable<Transpose> {
     return Types{{in[0].dtype, Layout::Dense(in[0].dtype, in[0].shape).Permute(axes(rank)).shape}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.Follow({{Consecutive(Count(perm_))}, {axes(Count(perm_))}, /*linear=*/true});
   }
 
@@ -72,7 +72,9 @@ class Expand final : public Cloneable<Expand> {
     return Types{{in[0].dtype, shape}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override { return node.Elementwise(); }
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.Elementwise();
+  }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     return Gradients{Unbroadcast(node.grads[0], TypeOf(node.inputs[0]).shape)};
@@ -100,7 +102,7 @@ class Concat final : public Cloneable<Concat> {
     return Types{joined};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     Labels labels = Consecutive(node.out[0].rank());
     labels[*ResolveAxis(axis_, Count(labels))] = kWhole;
     return node.Follow({std::vector(node.in.size(), labels), {labels}, /*linear=*/true});
@@ -139,8 +141,8 @@ class StopGrad final : public Cloneable<StopGrad> {
   }
   Use UseOf(int /*input*/) const override { return Use::kConstant; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    return node.AsTheyLie({node.in[0].distribution});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.AsPlaced({node.in[0].distribution});
   }
   void LowerPiece(Piece& piece) const override { piece.SetOutput(piece.input(0)); }
 };

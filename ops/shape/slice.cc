@@ -55,10 +55,10 @@ class SliceGrad final : public Cloneable<SliceGrad, Windowed> {
   Use UseOf(int input) const override { return input == 1 ? Use::kLike : Use::kValue; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[1]}; }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     Distribution dx = node.in[1].distribution;
     dx.partial = dx.device ? 0 : node.in[0].distribution.partial & ~dx.sharded();
-    return Placed{{Window(options, node.in[1].shape).Of(dx), dx}, {dx}};
+    return ShardingChoice{{Window(options, node.in[1].shape).Of(dx), dx}, {dx}};
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -90,8 +90,8 @@ class Slice final : public Cloneable<Slice, Windowed> {
     return types;
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    return node.AsTheyLie({Window(options, node.in[0].shape).Of(node.in[0].distribution)});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.AsPlaced({Window(options, node.in[0].shape).Of(node.in[0].distribution)});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {

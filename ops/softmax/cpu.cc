@@ -226,33 +226,35 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
 }
 
 template <class T, class M>
-Routine ForwardRoutine(const Problem& problem) {
-  return [problem](const Call& call) {
+KernelFn ForwardFn(const Problem& problem) {
+  return [problem](const KernelContext& context) {
     problem.rows.ForEachRun(
-        call, problem.rows.count(),
+        context, problem.rows.count(),
         [&](int64_t row, int64_t count, const Walk::Offsets& at, int lane) {
-          ForwardRows(problem, row, count, At(call.input<T>(0), at[0]),
-                      std::is_same_v<M, NoMask> ? nullptr : At(call.input<M>(1), at[1]),
-                      call.scratch<float>(lane), call.output<T>(0) + row * problem.rows.length());
+          ForwardRows(problem, row, count, At(context.input<T>(0), at[0]),
+                      std::is_same_v<M, NoMask> ? nullptr : At(context.input<M>(1), at[1]),
+                      context.scratch<float>(lane),
+                      context.output<T>(0) + row * problem.rows.length());
         });
   };
 }
 
-Routine PrepareForward(const SoftmaxParameters& parameters, const Signature& signature) {
+KernelFn PrepareForward(const SoftmaxParameters& parameters, const Signature& signature) {
   const Problem problem(parameters, signature);
   const bool masked = signature.inputs.size() == 2;
   return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) {
-    if (masked && IsFloat(signature.inputs[1].dtype)) return ForwardRoutine<T, float>(problem);
-    return masked ? ForwardRoutine<T, uint8_t>(problem) : ForwardRoutine<T, NoMask>(problem);
+    if (masked && IsFloat(signature.inputs[1].dtype)) return ForwardFn<T, float>(problem);
+    return masked ? ForwardFn<T, uint8_t>(problem) : ForwardFn<T, NoMask>(problem);
   });
 }
 
-Routine PrepareBackward(const SoftmaxParameters& parameters, const Signature& signature) {
-  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) -> Routine {
-    return [problem = Problem(parameters, signature)](const Call& call) {
-      problem.rows.ForEach(call, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-        BackwardRow(problem, problem.Visible(row), At(call.input<T>(0), at[0]),
-                    At(call.input<T>(1), at[1]), call.output<T>(0) + row * problem.rows.length());
+KernelFn PrepareBackward(const SoftmaxParameters& parameters, const Signature& signature) {
+  return WithStorageType(signature.outputs[0].dtype, [&]<class T>(T) -> KernelFn {
+    return [problem = Problem(parameters, signature)](const KernelContext& context) {
+      problem.rows.ForEach(context, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+        BackwardRow(problem, problem.Visible(row), At(context.input<T>(0), at[0]),
+                    At(context.input<T>(1), at[1]),
+                    context.output<T>(0) + row * problem.rows.length());
       });
     };
   });

@@ -158,8 +158,8 @@ __global__ void __launch_bounds__(kRowThreads, 1)
   });
 }
 
-Routine LaunchSoftmax(const SoftmaxParameters& parameters, const Signature& signature,
-                      const RowPlan& plan, void (*kernel)(SoftmaxArguments)) {
+KernelFn LaunchSoftmax(const SoftmaxParameters& parameters, const Signature& signature,
+                       const RowPlan& plan, void (*kernel)(SoftmaxArguments)) {
   const int64_t queries = parameters.diagonal ? signature.outputs[0].shape.end()[-2] : 0;
   const SoftmaxArguments arguments{plan.rows(),
                                    parameters.scale,
@@ -180,7 +180,7 @@ Routine LaunchSoftmax(const SoftmaxParameters& parameters, const Signature& sign
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine SoftmaxKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn SoftmaxKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const bool two = signature.inputs.size() == 2;
   const cuda::RowPlan plan(signature, setup.gpu, {two ? std::vector{0, 1} : std::vector{0}});
   using enum cuda::Logits;
@@ -193,7 +193,7 @@ cuda::Routine SoftmaxKernel::ForCuda(const Signature& signature, cuda::Setup& se
   return cuda::LaunchSoftmax(*this, signature, plan, kernel);
 }
 
-cuda::Routine SoftmaxGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn SoftmaxGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const cuda::RowPlan plan(signature, setup.gpu, {.inputs = {0, 1}});
   const auto kernel = PLAIT_FLOAT_KERNEL(plan.dtype(), plan.packed(), cuda::SoftmaxGradRows);
   return cuda::LaunchSoftmax(*this, signature, plan, kernel);

@@ -21,15 +21,15 @@ struct SoftmaxKernel : SoftmaxParameters {
   static std::string_view name() { return "softmax"; }
   static int64_t ScratchBytes(const Signature& signature);
   Tiling TilingFor(const Signature& signature) const;
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // y, dy -> dx
 struct SoftmaxGradKernel : SoftmaxParameters {
   static std::string_view name() { return "softmax_grad"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

@@ -25,7 +25,7 @@ class RowWise : public Operator {
             {"empty_is_nan", &options.empty_is_nan}};
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     AxisRule rule{.outputs = {Consecutive(node.out[0].rank())}};
     rule.outputs[0].back() = kWhole;
     if (options.causal != Causal::kNone) rule.coupled = {node.out[0].rank() - 2};
@@ -109,8 +109,8 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
     return Gradients{Apply(With<SoftmaxGrad>(options), {node.outputs[0], node.grads[0]})};
   }
 
-  Var Recognise(const Match& output) const override { return RecogniseSoftmax(output); }
-  Var Compose(const std::vector<Var>& in) const override { return ComposedSoftmax(in, options); }
+  Var FusePatterns(const Match& output) const override { return FuseSoftmax(output); }
+  Var Decompose(const std::vector<Var>& in) const override { return DecomposeSoftmax(in, options); }
 
   void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece); }
 };

@@ -4,14 +4,14 @@
 
 namespace plait::internal {
 
-Routine ArangeKernel::ForCpu(const Signature& signature) {
+KernelFn ArangeKernel::ForCpu(const Signature& signature) {
   const Layout& out = signature.outputs[0];
   return [count = out.size(), width = SizeOf(out.dtype),
-          store = cpu::Storing(DType::kI64, out.dtype)](const Call& call) {
-    call.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
+          store = cpu::Storing(DType::kI64, out.dtype)](const KernelContext& context) {
+    context.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
       for (int64_t i = begin; i < end; ++i) {
-        store(reinterpret_cast<const std::byte*>(&i), sizeof(i), call.output(0) + i * width, width,
-              1);
+        store(reinterpret_cast<const std::byte*>(&i), sizeof(i), context.output(0) + i * width,
+              width, 1);
       }
     });
   };

@@ -18,7 +18,7 @@ __global__ void CountUp(const __grid_constant__ ArangeArguments a) {
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine ArangeKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
+cuda::KernelFn ArangeKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   return [result = signature.outputs[0]](const cuda::Stream& stream) {
     cuda::ArangeArguments arguments{result.size(), cuda::AnyRows(result)};
     arguments.result.Bind(stream.output(0));

@@ -7,8 +7,8 @@ namespace plait::internal {
 // () -> [N], dense.
 struct ArangeKernel {
   static std::string_view name() { return "arange"; }
-  static Routine ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static KernelFn ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 }  // namespace plait::internal

@@ -13,8 +13,8 @@ namespace {
 
 class Source : public Operator {
  public:
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    return node.AsTheyLie({Distribution::Replicated(node.out[0].shape)});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.AsPlaced({Distribution::Replicated(node.out[0].shape)});
   }
 };
 

@@ -32,8 +32,8 @@ class AllGatherGrad final : public Cloneable<AllGatherGrad> {
     return types;
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
-    Placed placed = node.AsTheyLie({});
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    ShardingChoice placed = node.AsPlaced({});
     placed.outputs.assign(placed.inputs.begin(), placed.inputs.begin() + pieces_);
     return placed;
   }
@@ -75,7 +75,7 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
     return Types(in.size(), joined);
   }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     std::vector<Distribution> outputs;
     for (int i = 0; i < node.in.size(); ++i) {
       const std::optional<int> device = node.in[i].distribution.device;
@@ -86,7 +86,7 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
       }
       outputs.push_back(Distribution::Pinned(node.out[i].shape, *device));
     }
-    return node.AsTheyLie(std::move(outputs));
+    return node.AsPlaced(std::move(outputs));
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -116,10 +116,10 @@ class Move : public Operator {
  public:
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
 
-  absl::StatusOr<Placed> Place(const Placing& node) const override {
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     ABSL_ASSIGN_OR_RETURN(const Distribution target,
                           Distribution::Resolve(placement(), node.mesh, node.in[0].shape));
-    return Placed{{target}, {target}};
+    return ShardingChoice{{target}, {target}};
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override { return node.grads; }

@@ -27,11 +27,11 @@ absl::Status PastLimit(const Parts&... parts) {
 }
 
 // `status`, with "where: " before its message.
-absl::Status Within(std::string_view where, const absl::Status& status);
+absl::Status Annotate(std::string_view where, const absl::Status& status);
 
 template <class T>
-absl::StatusOr<T> Within(std::string_view where, absl::StatusOr<T> result) {
-  if (!result.ok()) return Within(where, result.status());
+absl::StatusOr<T> Annotate(std::string_view where, absl::StatusOr<T> result) {
+  if (!result.ok()) return Annotate(where, result.status());
   return result;
 }
 
@@ -41,7 +41,7 @@ absl::Status UnknownName(std::string_view kind, std::string_view name,
 
 // Runs `body` and returns what it throws as a status, so that no exception leaves the library.
 template <class Body>
-auto Guarded(const Body& body) -> decltype(body()) {
+auto CatchExceptions(const Body& body) -> decltype(body()) {
   try {
     return body();
   } catch (const std::bad_alloc&) {

@@ -33,7 +33,7 @@ int TileAxis(const Stage& stage, int operand, int axis) {
   return operand < Count(stage.tiling.inputs) ? stage.tiling.inputs[operand][axis] : axis;
 }
 
-class ChainRoutine {
+class ChainFn {
  public:
   struct Operand {
     ChainKernel::Place place;
@@ -41,13 +41,13 @@ class ChainRoutine {
     std::array<int64_t, kMaxRank> steps{};  // In bytes, from one tile to the next along each axis.
   };
 
-  void operator()(const Call& call) const {
-    call.ParallelFor(ElementCount(counts), grain, [&](int64_t begin, int64_t end, int lane) {
-      for (int64_t tile = begin; tile < end; ++tile) RunTile(call, tile, lane);
+  void operator()(const KernelContext& context) const {
+    context.ParallelFor(ElementCount(counts), grain, [&](int64_t begin, int64_t end, int lane) {
+      for (int64_t tile = begin; tile < end; ++tile) RunTile(context, tile, lane);
     });
   }
 
-  void RunTile(const Call& call, int64_t tile, int lane) const {
+  void RunTile(const KernelContext& context, int64_t tile, int lane) const {
     std::array<int64_t, kMaxRank> index{};
     int kind = 0;
     for (int axis = Count(counts) - 1; axis >= 0; tile /= counts[axis--]) {
@@ -55,12 +55,12 @@ class ChainRoutine {
       if (index[axis] == counts[axis] - 1) kind |= short_bits[axis];
     }
     const auto in_scratch = [&](int64_t offset) {
-      return Address{call.scratch_address->slot,
-                     call.scratch_address->offset + lane * call.scratch_bytes + offset};
+      return Address{context.scratch_address->slot,
+                     context.scratch_address->offset + lane * context.scratch_bytes + offset};
     };
     const Address own_scratch = in_scratch(own_scratch_at);
     std::array<Address, ChainKernel::kMaxOperands> addresses{};
-    Call part = call;
+    KernelContext part = context;
     part.team = 1;
     part.inputs = addresses.data();
     part.scratch_address = &own_scratch;
@@ -71,8 +71,8 @@ class ChainRoutine {
           address = in_scratch(offset);
           continue;
         }
-        address =
-            (place.kind == ChainKernel::Place::kInput ? call.inputs : call.outputs)[place.index];
+        address = (place.kind == ChainKernel::Place::kInput ? context.inputs
+                                                            : context.outputs)[place.index];
         address.offset += std::inner_product(index.begin(), index.end(), steps.begin(), int64_t{0});
       }
       part.outputs = &addresses[stages[stage].size() - 1];
@@ -84,7 +84,7 @@ class ChainRoutine {
   // Tiles differ in which axes end short. Those axes have a bit each, and the bits give the kind.
   std::array<int, kMaxRank> short_bits{};
   std::vector<std::vector<Operand>> stages;
-  std::vector<Routine> routines;  // By kind, then by stage.
+  std::vector<KernelFn> routines;  // By kind, then by stage.
   int64_t own_scratch_at = 0;
   int64_t grain = 1;
 };
@@ -180,8 +180,8 @@ int64_t ChainKernel::ScratchBytes(const Signature& /*signature*/) const {
   return scratch_at_.back() + own;
 }
 
-absl::StatusOr<Routine> ChainKernel::ForCpu(const Signature& /*signature*/) const {
-  ChainRoutine chain{.own_scratch_at = scratch_at_.back(), .grain = GrainFor(work_ / tiles())};
+absl::StatusOr<KernelFn> ChainKernel::ForCpu(const Signature& /*signature*/) const {
+  ChainFn chain{.own_scratch_at = scratch_at_.back(), .grain = GrainFor(work_ / tiles())};
   std::vector<Shape> kinds = {tile_};
   for (int axis = 0; axis < Count(tile_); ++axis) {
     chain.counts.push_back(CeilDiv(whole()[axis], tile_[axis]));
@@ -201,9 +201,9 @@ absl::StatusOr<Routine> ChainKernel::ForCpu(const Signature& /*signature*/) cons
     }
   }
   for (const Stage& stage : stages_) {
-    std::vector<ChainRoutine::Operand>& operands = chain.stages.emplace_back();
+    std::vector<ChainFn::Operand>& operands = chain.stages.emplace_back();
     for (int k = 0; k < Count(stage.places); ++k) {
-      ChainRoutine::Operand& operand = operands.emplace_back(stage.places[k]);
+      ChainFn::Operand& operand = operands.emplace_back(stage.places[k]);
       if (operand.place.kind == Place::kScratch) operand.offset = scratch_at_[operand.place.index];
       const Layout& layout = LayoutOf(stage, k);
       for (int axis = 0; axis < layout.rank(); ++axis) {

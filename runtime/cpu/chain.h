@@ -34,7 +34,7 @@ class ChainKernel {
 
   std::string_view name() const { return name_; }
   int64_t ScratchBytes(const Signature& signature) const;
-  absl::StatusOr<Routine> ForCpu(const Signature& signature) const;
+  absl::StatusOr<KernelFn> ForCpu(const Signature& signature) const;
 
  private:
   const Shape& whole() const { return stages_[0].signature.outputs[0].shape; }

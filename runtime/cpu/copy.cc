@@ -27,11 +27,13 @@ void StridedCopy::operator()(const std::byte* from, std::byte* to, int64_t begin
 
 }  // namespace cpu
 
-Routine ConvertKernel::ForCpu(const Signature& signature) {
-  return [copy = cpu::StridedCopy(signature.inputs[0], signature.outputs[0])](const Call& call) {
-    call.ParallelFor(copy.size(), 2 * GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
-      copy(call.input(0), call.output(0), begin, end);
-    });
+KernelFn ConvertKernel::ForCpu(const Signature& signature) {
+  return [copy = cpu::StridedCopy(signature.inputs[0], signature.outputs[0])](
+             const KernelContext& context) {
+    context.ParallelFor(copy.size(), 2 * GrainFor(1),
+                        [&](int64_t begin, int64_t end, int /*lane*/) {
+                          copy(context.input(0), context.output(0), begin, end);
+                        });
   };
 }
 

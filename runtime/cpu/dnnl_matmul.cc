@@ -78,7 +78,7 @@ absl::StatusOr<DnnlMatmul> DnnlMatmul::Create(const Layout& a, const Layout& b, 
   dnnl_threadpool_interop_set_max_concurrency(1);
   const absl::Cleanup restore = [&] { dnnl_threadpool_interop_set_max_concurrency(concurrency); };
 
-  return Guarded([&]() -> absl::StatusOr<DnnlMatmul> {
+  return CatchExceptions([&]() -> absl::StatusOr<DnnlMatmul> {
     dnnl::primitive_attr attributes;
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
     if (accumulate) {
@@ -101,7 +101,7 @@ absl::StatusOr<DnnlMatmul> DnnlMatmul::Create(const Layout& a, const Layout& b, 
 
 absl::Status DnnlMatmul::operator()(const std::byte* a, const std::byte* b, std::byte* c,
                                     std::byte* scratch) const {
-  return Guarded([&] {
+  return CatchExceptions([&] {
     constexpr std::array kRoles = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
                                    DNNL_ARG_SCRATCHPAD};
     const std::array<const void*, 4> addresses = {

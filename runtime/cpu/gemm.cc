@@ -114,7 +114,7 @@ class TiledProduct {
     return absl::OkStatus();
   }
 
-  void Run(const Call& call, int64_t tile, const Gemm::Matrices& matrices) const {
+  void Run(const KernelContext& context, int64_t tile, const Gemm::Matrices& matrices) const {
     const int64_t i = tile / tiling_.columns.parts();
     const int64_t j = tile % tiling_.columns.parts();
     const int64_t row = i * tiling_.rows.size;
@@ -123,7 +123,7 @@ class TiledProduct {
     if (tiling_.depth.total == 0 && !problem_.accumulate) return Clear(c, i, j);
 
     const int64_t parts = tiling_.depth.parts();
-    for (int64_t p = 0; p < parts && !call.stopped(); ++p) {
+    for (int64_t p = 0; p < parts && !context.stopped(); ++p) {
       const Step& step = *steps_[KindOf(i, j, p)];
       const int64_t k = p * tiling_.depth.size;
       std::byte* sums = step.c.copy ? matrices.scratch + tiling_.c_at : c;
@@ -133,7 +133,7 @@ class TiledProduct {
                        step.b.Pack(matrices.b + ByteOffset(problem_.b, k, column),
                                    matrices.scratch + tiling_.b_at),
                        sums, matrices.scratch + tiling_.dnnl_at);
-      if (!status.ok()) return call.Fail(status);
+      if (!status.ok()) return context.Fail(status);
       if (p == parts - 1 && step.c.copy) (*step.c.copy)(sums, c);
     }
   }
@@ -199,12 +199,12 @@ absl::StatusOr<Gemm> Gemm::Create(const Problem& problem) {
 
 int64_t Gemm::tiles() const { return tiled_->tiles(); }
 
-void Gemm::RunTile(const Call& call, int64_t tile, const Matrices& matrices) const {
-  tiled_->Run(call, tile, matrices);
+void Gemm::RunTile(const KernelContext& context, int64_t tile, const Matrices& matrices) const {
+  tiled_->Run(context, tile, matrices);
 }
 
-void Gemm::Run(const Call& call, const Matrices& matrices) const {
-  for (int64_t tile = 0; tile < tiles(); ++tile) RunTile(call, tile, matrices);
+void Gemm::Run(const KernelContext& context, const Matrices& matrices) const {
+  for (int64_t tile = 0; tile < tiles(); ++tile) RunTile(context, tile, matrices);
 }
 
 }  // namespace plait::internal::cpu

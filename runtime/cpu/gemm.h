@@ -39,9 +39,9 @@ class Gemm {
   static absl::StatusOr<Gemm> Create(const Problem& problem);
 
   int64_t tiles() const;
-  void RunTile(const Call& call, int64_t tile, const Matrices& matrices) const;
+  void RunTile(const KernelContext& context, int64_t tile, const Matrices& matrices) const;
   // All tiles, on the calling thread.
-  void Run(const Call& call, const Matrices& matrices) const;
+  void Run(const KernelContext& context, const Matrices& matrices) const;
 
  private:
   std::shared_ptr<const TiledProduct> tiled_;

@@ -46,9 +46,9 @@ constexpr int kMaxInputs = 3;
 using Inputs = std::array<const std::byte*, kMaxInputs>;
 
 template <class T>
-class MapRoutine {
+class MapFn {
  public:
-  MapRoutine(std::span<const Layout> output_and_inputs, BlockFunction<T> function)
+  MapFn(std::span<const Layout> output_and_inputs, BlockFunction<T> function)
       : walk_(output_and_inputs),
         function_(function),
         store_(Storing(DTypeOf<T>(), output_and_inputs[0].dtype)),
@@ -59,11 +59,11 @@ class MapRoutine {
     }
   }
 
-  void operator()(const Call& call) const {
+  void operator()(const KernelContext& context) const {
     Inputs inputs{};
-    for (int k = 0; k < Count(readers_); ++k) inputs[k] = call.input(k);
-    call.ParallelFor(walk_.size(), GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
-      MapRange(inputs, call.output(0), begin, end);
+    for (int k = 0; k < Count(readers_); ++k) inputs[k] = context.input(k);
+    context.ParallelFor(walk_.size(), GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
+      MapRange(inputs, context.output(0), begin, end);
     });
   }
 
@@ -95,12 +95,13 @@ class MapRoutine {
 
 // For rows that `function` can take where they are, such as a tile's beside a bias.
 template <class T>
-Routine MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
-  return [rows = Rows(operands), function, inputs = Count(operands) - 1](const Call& call) {
+KernelFn MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
+  return [rows = Rows(operands), function,
+          inputs = Count(operands) - 1](const KernelContext& context) {
     Inputs firsts{};
-    for (int k = 0; k < inputs; ++k) firsts[k] = call.input(k);
-    std::byte* output = call.output(0);
-    rows.ForEach(call, [&](int64_t /*row*/, const Walk::Offsets& at, int /*lane*/) {
+    for (int k = 0; k < inputs; ++k) firsts[k] = context.input(k);
+    std::byte* output = context.output(0);
+    rows.ForEach(context, [&](int64_t /*row*/, const Walk::Offsets& at, int /*lane*/) {
       std::array<const T*, kMaxInputs> in;
       for (int k = 0; k < kMaxInputs; ++k) {
         in[k] = reinterpret_cast<const T*>(firsts[k] + at[k + 1]);
@@ -113,7 +114,7 @@ Routine MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
 }  // namespace
 
 template <class T>
-Routine Map(const Signature& signature, BlockFunction<T> function) {
+KernelFn Map(const Signature& signature, BlockFunction<T> function) {
   std::vector<Layout> operands = signature.outputs;
   operands.insert(operands.end(), signature.inputs.begin(), signature.inputs.end());
   operands = MergeAxes(operands);
@@ -122,24 +123,24 @@ Routine Map(const Signature& signature, BlockFunction<T> function) {
            operand.shape.back() <= GrainFor(1);
   };
   if (std::ranges::all_of(operands, in_place)) return MapRows<T>(operands, function);
-  return MapRoutine<T>(operands, function);
+  return MapFn<T>(operands, function);
 }
 
-template Routine Map(const Signature&, BlockFunction<float>);
-template Routine Map(const Signature&, BlockFunction<int64_t>);
+template KernelFn Map(const Signature&, BlockFunction<float>);
+template KernelFn Map(const Signature&, BlockFunction<int64_t>);
 
 void AddTo(const Tensor& total, const Tensor& term) {
   const std::array operands = {total.layout(), total.layout(), term.layout()};
   const auto add = [&](const auto& map) {
     map.MapRange({total.data(), term.data()}, total.data(), 0, total.size());
   };
-  if (IsFloat(total.dtype())) return add(MapRoutine<float>(operands, BestFloatAdder()));
-  add(MapRoutine<int64_t>(operands, AddIntegers));
+  if (IsFloat(total.dtype())) return add(MapFn<float>(operands, BestFloatAdder()));
+  add(MapFn<int64_t>(operands, AddIntegers));
 }
 
 }  // namespace cpu
 
-Routine AddKernel::ForCpu(const Signature& signature) {
+KernelFn AddKernel::ForCpu(const Signature& signature) {
   if (IsFloat(signature.outputs[0].dtype)) return cpu::Map(signature, cpu::BestFloatAdder());
   return cpu::Map(signature, cpu::AddIntegers);
 }

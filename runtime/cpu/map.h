@@ -13,7 +13,7 @@ using BlockFunction = void (*)(const T* const* in, T* out, int64_t count);
 // Applies `function` to up to three inputs of the output's shape. It deals with strides, types
 // and threads, and hands `function` dense blocks of T, which is float or int64_t.
 template <class T>
-Routine Map(const Signature& signature, BlockFunction<T> function);
+KernelFn Map(const Signature& signature, BlockFunction<T> function);
 
 // total += term, on the calling thread and outside any plan.
 void AddTo(const Tensor& total, const Tensor& term);

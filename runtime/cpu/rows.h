@@ -31,8 +31,8 @@ class Rows {
 
   // Calls `visit(first, count, offsets, lane)` for runs of at most `longest` rows, a step apart.
   template <class Visit>
-  void ForEachRun(const Call& call, int64_t longest, const Visit& visit) const {
-    call.ParallelFor(count(), grain_, [&](int64_t begin, int64_t end, int lane) {
+  void ForEachRun(const KernelContext& context, int64_t longest, const Visit& visit) const {
+    context.ParallelFor(count(), grain_, [&](int64_t begin, int64_t end, int lane) {
       walk_.ForEachRun(begin, end, longest, [&](const Walk::Offsets& at, int64_t rows) {
         visit(std::exchange(begin, begin + rows), rows, at, lane);
       });
@@ -43,14 +43,14 @@ class Rows {
   // The same for blocks that fit in the first cache. A short row's passes each wait for the one
   // before, unless each goes over a whole block.
   template <class Visit>
-  void ForEachBlock(const Call& call, const Visit& visit) const {
-    ForEachRun(call, block_, visit);
+  void ForEachBlock(const KernelContext& context, const Visit& visit) const {
+    ForEachRun(context, block_, visit);
   }
 
   // Calls `visit(row, offsets, lane)` for each row. Runs of `grain` rows go to one thread.
   template <class Visit>
-  void ForEach(const Call& call, int64_t grain, const Visit& visit) const {
-    call.ParallelFor(count(), grain, [&](int64_t begin, int64_t end, int lane) {
+  void ForEach(const KernelContext& context, int64_t grain, const Visit& visit) const {
+    context.ParallelFor(count(), grain, [&](int64_t begin, int64_t end, int lane) {
       walk_.ForEach(begin, end,
                     [&](int64_t row, const Walk::Offsets& at) { visit(row, at, lane); });
       if (stream_) hwy::FlushStream();
@@ -58,8 +58,8 @@ class Rows {
   }
 
   template <class Visit>
-  void ForEach(const Call& call, const Visit& visit) const {
-    ForEach(call, grain_, visit);
+  void ForEach(const KernelContext& context, const Visit& visit) const {
+    ForEach(context, grain_, visit);
   }
 
  private:

@@ -22,15 +22,15 @@
 #define PLAIT_SIMD HWY_ATTR __attribute__((always_inline))
 
 // Defines `Kernel::ForCpu` as the best instruction set's `Prepare(kernel, signature)`.
-#define PLAIT_DISPATCH_ROUTINE(Kernel, Prepare)                               \
-  namespace cpu {                                                             \
-  HWY_EXPORT(Prepare);                                                        \
-  static Routine Dispatch(const Kernel& kernel, const Signature& signature) { \
-    return HWY_DYNAMIC_DISPATCH(Prepare)(kernel, signature);                  \
-  }                                                                           \
-  }                                                                           \
-  Routine Kernel::ForCpu(const Signature& signature) const {                  \
-    return cpu::Dispatch(*this, signature);                                   \
+#define PLAIT_DISPATCH_ROUTINE(Kernel, Prepare)                                \
+  namespace cpu {                                                              \
+  HWY_EXPORT(Prepare);                                                         \
+  static KernelFn Dispatch(const Kernel& kernel, const Signature& signature) { \
+    return HWY_DYNAMIC_DISPATCH(Prepare)(kernel, signature);                   \
+  }                                                                            \
+  }                                                                            \
+  KernelFn Kernel::ForCpu(const Signature& signature) const {                  \
+    return cpu::Dispatch(*this, signature);                                    \
   }
 
 HWY_BEFORE_NAMESPACE();

@@ -11,10 +11,10 @@ namespace {
 
 // An event on the legacy default stream would miss non-blocking streams, such as PyTorch's side
 // streams. Synchronising the device would cover those, but could not be cancelled.
-absl::Status RecordEveryStream(int gpu, cudaEvent_t event, Outcome& outcome) {
+absl::Status RecordEveryStream(int gpu, cudaEvent_t event, RunStatus& run_status) {
   std::unique_lock no_capture(CaptureLock(), std::defer_lock);
-  Poll([&] { return no_capture.try_lock() || outcome.Stopped("waiting for another run"); });
-  if (!no_capture) return outcome.status();
+  Poll([&] { return no_capture.try_lock() || run_status.Stopped("waiting for another run"); });
+  if (!no_capture) return run_status.status();
   const cudaError_t error = RecordContext(gpu, event);
   if (error == cudaErrorStreamCaptureUnsupported) {
     return absl::FailedPreconditionError(
@@ -27,12 +27,12 @@ absl::Status RecordEveryStream(int gpu, cudaEvent_t event, Outcome& outcome) {
 }  // namespace
 
 void FollowCallers(Queues& queues, std::span<const Device> gpus, std::span<const GpuStream> streams,
-                   Outcome& outcome) {
+                   RunStatus& run_status) {
   const int first = queues.all()[0];
   for (const Device& gpu : gpus) {
     if (std::ranges::count(streams, gpu.gpu, &GpuStream::gpu) > 0) continue;
     queues.WaitForForeign(first, gpu.gpu, [&](cudaEvent_t event) {
-      return RecordEveryStream(gpu.gpu, event, outcome);
+      return RecordEveryStream(gpu.gpu, event, run_status);
     });
   }
   for (const GpuStream& stream : streams) {

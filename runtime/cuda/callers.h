@@ -13,7 +13,7 @@ namespace plait::internal::cuda {
 
 // See Streams::Follow.
 void FollowCallers(Queues& queues, std::span<const Device> gpus, std::span<const GpuStream> streams,
-                   Outcome& outcome);
+                   RunStatus& run_status);
 
 // What the streams get from now on comes after all that is on the queues.
 void LeadCallers(Queues& queues, std::span<const GpuStream> streams);

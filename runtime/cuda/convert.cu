@@ -40,12 +40,12 @@ Conversion Converting(const Layout& from, const Layout& to) {
 
 }  // namespace cuda
 
-cuda::Routine ConvertKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
+cuda::KernelFn ConvertKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   return [convert = cuda::Converting(signature.inputs[0], signature.outputs[0])](
              const cuda::Stream& stream) { convert(stream, stream.input(0), stream.output(0)); };
 }
 
-cuda::Routine AddKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
+cuda::KernelFn AddKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   return cuda::Map(cuda::MapTiles<cuda::OnlyAdd>, Formula::Sum(signature), signature);
 }
 

@@ -35,32 +35,32 @@ cudaError_t CopyByAddresses(const std::byte* from, std::byte* to, const PitchedR
 
 // A capture refuses the calls that name the devices. Elsewhere those are the surer way, since they
 // also reach a caller's memory pool that the other GPU has not mapped.
-internal::Routine PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows) {
-  return [=](const Call& call) {
-    Queues& queues = CudaStreams::Of(call).queues();
+internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows) {
+  return [=](const KernelContext& context) {
+    Queues& queues = CudaStreams::Of(context).queues();
     const DeviceGuard guard(to_gpu);
-    cudaStream_t stream = queues.Next(call.queue);
-    if (call.stopped()) return;
+    cudaStream_t stream = queues.Next(context.queue);
+    if (context.stopped()) return;
     const cudaError_t error =
-        queues.capturing(call.queue)
-            ? CopyByAddresses(call.input(0), call.output(0), rows, stream)
-            : CopyByDevices(from_gpu, call.input(0), to_gpu, call.output(0), rows, stream);
-    if (error != cudaSuccess) call.Fail(Check(error, "copy between GPUs"));
+        queues.capturing(context.queue)
+            ? CopyByAddresses(context.input(0), context.output(0), rows, stream)
+            : CopyByDevices(from_gpu, context.input(0), to_gpu, context.output(0), rows, stream);
+    if (error != cudaSuccess) context.Fail(Check(error, "copy between GPUs"));
   };
 }
 
-internal::Routine HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes) {
-  return [&staging, direction, bytes](const Call& call) {
+internal::KernelFn HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes) {
+  return [&staging, direction, bytes](const KernelContext& context) {
     // A GPU's queue has only been told to wait for what the copy must follow.
-    if (direction == cudaMemcpyHostToDevice) call.streams->Drain(call.queue, call.label);
-    if (call.stopped()) return;
-    const absl::Status status = staging.Copy(direction, call.input(0), call.output(0), bytes);
-    if (!status.ok()) call.Fail(status);
+    if (direction == cudaMemcpyHostToDevice) context.streams->Drain(context.queue, context.label);
+    if (context.stopped()) return;
+    const absl::Status status = staging.Copy(direction, context.input(0), context.output(0), bytes);
+    if (!status.ok()) context.Fail(status);
   };
 }
 
-internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan, const Instruction& first,
-                                std::span<const Instruction> exchange) {
+internal::KernelFn CarriedCopies(GpuTransport& transport, const Plan& plan,
+                                 const Instruction& first, std::span<const Instruction> exchange) {
   const Topology& topology = plan.topology;
   const std::vector<int> ranks = topology.GpuRanks();
   std::vector<GpuTransport::Message> messages;
@@ -84,23 +84,23 @@ internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan, const
   return [&transport, party, self = topology.ListOf(first.comp_node), stage = 2 * first.exchange,
           own_queues = std::vector(own_queues.begin(), own_queues.end()),
           carry = transport.Prepare(ranks[first.comp_node], std::move(messages), first.gathers)](
-             const Call& call) {
-    Queues& queues = CudaStreams::Of(call).queues();
-    Rendezvous& rendezvous = CudaStreams::Of(call).rendezvous();
-    const auto stopped = [&] { return call.stopped(); };
-    queues.Join(own_queues, call.queue);
-    cudaStream_t stream = queues.Next(call.queue);
+             const KernelContext& context) {
+    Queues& queues = CudaStreams::Of(context).queues();
+    Rendezvous& rendezvous = CudaStreams::Of(context).rendezvous();
+    const auto stopped = [&] { return context.stopped(); };
+    queues.Join(own_queues, context.queue);
+    cudaStream_t stream = queues.Next(context.queue);
     std::shared_lock no_freeing(FreeingLock(), std::defer_lock);
     Poll([&] { return no_freeing.try_lock() || stopped(); });
     if (stopped() || !rendezvous.Meet(self, party, stage + 1, stopped)) return;
 
-    const absl::Status status = carry(call, stream);
-    if (!status.ok()) call.Fail(status);
+    const absl::Status status = carry(context, stream);
+    if (!status.ok()) context.Fail(status);
     if (!status.ok() || !rendezvous.Meet(self, party, stage + 2, stopped)) {
       return transport.MarkBroken();
     }
     no_freeing.unlock();
-    queues.Fork(call.queue, own_queues);
+    queues.Fork(context.queue, own_queues);
   };
 }
 

@@ -10,14 +10,14 @@
 namespace plait::internal::cuda {
 
 // Between two GPUs. If they are not peers, the driver takes the bytes through the host.
-internal::Routine PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows);
+internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows);
 
 // Between the CPU and a GPU. The thread that runs it waits until the bytes have arrived.
-internal::Routine HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes);
+internal::KernelFn HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes);
 
 // One GPU's sends and receives of an exchange, in one call of the transport. The call goes on the
 // queue of the `first` of them.
-internal::Routine CarriedCopies(GpuTransport& transport, const Plan& plan, const Instruction& first,
-                                std::span<const Instruction> exchange);
+internal::KernelFn CarriedCopies(GpuTransport& transport, const Plan& plan,
+                                 const Instruction& first, std::span<const Instruction> exchange);
 
 }  // namespace plait::internal::cuda

@@ -29,7 +29,7 @@ struct Formula {
 
   // It computes in f32 if its last argument is a float, and otherwise in i64. Its result is stored
   // as `dtype`, so a chain gives the same bits as its steps do one at a time.
-  struct Step {
+  struct Operation {
     uint8_t function;
     DType dtype;
     std::vector<Value> arguments;
@@ -37,7 +37,7 @@ struct Formula {
 
   // One function of all the inputs.
   static Formula Of(uint8_t function, const Signature& signature) {
-    Step step{function, signature.outputs[0].dtype};
+    Operation step{function, signature.outputs[0].dtype};
     for (int i = 0; i < Count(signature.inputs); ++i) step.arguments.push_back({Value::kInput, i});
     return {{step}, {{Value::kStep, 0}}};
   }
@@ -55,7 +55,7 @@ struct Formula {
     return sum;
   }
 
-  std::vector<Step> steps;
+  std::vector<Operation> steps;
   std::vector<Value> results;  // One for each output, of its type.
 };
 

@@ -50,8 +50,8 @@ class SessionGpus final : public Gpus {
   absl::Status Start() {
     const std::vector<Device> devices = topology_.Gpus();
     for (const Device& device : devices) {
-      ABSL_RETURN_IF_ERROR(Within(device.name(), DeviceGuard(device.gpu).status()));
-      ABSL_ASSIGN_OR_RETURN(gpus_[device], Within(device.name(), Measure(device.gpu, options_)));
+      ABSL_RETURN_IF_ERROR(Annotate(device.name(), DeviceGuard(device.gpu).status()));
+      ABSL_ASSIGN_OR_RETURN(gpus_[device], Annotate(device.name(), Measure(device.gpu, options_)));
       staging_.try_emplace(device, device.gpu);
       for (const Device& peer : devices) {
         if (transport_ == nullptr) EnablePeerAccess(device, peer);
@@ -70,16 +70,16 @@ class SessionGpus final : public Gpus {
     return staging_.at(gpu).Copy(cudaMemcpyDeviceToHost, from, to, bytes);
   }
 
-  absl::StatusOr<internal::Routine> Prepare(const Plan& plan, const Instruction& first,
-                                            std::span<const Instruction> batch,
-                                            std::vector<DataCheck>& checks) override {
-    ABSL_ASSIGN_OR_RETURN(internal::Routine routine, ByRoute(plan, first, batch, checks));
-    return
-        [routine = std::move(routine), label = plan.labels[first.label].c_str()](const Call& call) {
-          nvtxRangePushA(label);
-          const absl::Cleanup pop = [] { nvtxRangePop(); };
-          routine(call);
-        };
+  absl::StatusOr<internal::KernelFn> Prepare(const Plan& plan, const Instruction& first,
+                                             std::span<const Instruction> batch,
+                                             std::vector<DataCheck>& checks) override {
+    ABSL_ASSIGN_OR_RETURN(internal::KernelFn routine, ByRoute(plan, first, batch, checks));
+    return [routine = std::move(routine),
+            label = plan.labels[first.label].c_str()](const KernelContext& context) {
+      nvtxRangePushA(label);
+      const absl::Cleanup pop = [] { nvtxRangePop(); };
+      routine(context);
+    };
   }
 
   absl::StatusOr<std::unique_ptr<Streams>> NewStreams() override {
@@ -90,9 +90,9 @@ class SessionGpus final : public Gpus {
   }
 
  private:
-  absl::StatusOr<internal::Routine> ByRoute(const Plan& plan, const Instruction& first,
-                                            std::span<const Instruction> batch,
-                                            std::vector<DataCheck>& checks) {
+  absl::StatusOr<internal::KernelFn> ByRoute(const Plan& plan, const Instruction& first,
+                                             std::span<const Instruction> batch,
+                                             std::vector<DataCheck>& checks) {
     const Signature signature = plan.SignatureOf(first);
     const Device here = topology_.devices[first.comp_node];
     if (first.route == Route::kTransport) return CarriedCopies(*transport_, plan, first, batch);
@@ -109,9 +109,9 @@ class SessionGpus final : public Gpus {
     const DeviceGuard guard(here.gpu);
     absl::Status status;
     Setup setup{.gpu = gpus_.at(here), .status = &status};
-    Routine routine = first.kind == Instruction::Kind::kCopy
-                          ? ConvertKernel::ForCuda(signature, setup)
-                          : first.kernel.ForCuda(signature, setup);
+    KernelFn routine = first.kind == Instruction::Kind::kCopy
+                           ? ConvertKernel::ForCuda(signature, setup)
+                           : first.kernel.ForCuda(signature, setup);
     ABSL_RETURN_IF_ERROR(status);
     if (!routine) {
       return absl::UnimplementedError(absl::StrCat(first.name(), " has no CUDA kernel"));
@@ -124,10 +124,11 @@ class SessionGpus final : public Gpus {
     return OnGpu(here, std::move(routine), Count(checks) - 1);
   }
 
-  internal::Routine OnGpu(Device device, Routine routine, int check) const {
-    return [&gpu = gpus_.at(device), routine = std::move(routine), check](const Call& call) {
+  internal::KernelFn OnGpu(Device device, KernelFn routine, int check) const {
+    return [&gpu = gpus_.at(device), routine = std::move(routine),
+            check](const KernelContext& context) {
       const DeviceGuard guard(gpu.ordinal);
-      routine(Stream(call, gpu, check));
+      routine(Stream(context, gpu, check));
     };
   }
 
@@ -141,7 +142,7 @@ class SessionGpus final : public Gpus {
 }  // namespace
 }  // namespace cuda
 
-int64_t Gpus::ScratchBytes(const Kernel& kernel, const Signature& signature) {
+int64_t cuda::ScratchBytes(const Kernel& kernel, const Signature& signature) {
   cuda::Setup setup;
   kernel.ForCuda(signature, setup);
   return setup.scratch_bytes;

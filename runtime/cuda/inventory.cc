@@ -84,8 +84,8 @@ std::vector<std::string> Gpus::Unusable() {
 absl::StatusOr<DeviceInfo> Gpus::Describe(Device gpu) {
   const std::string refusal = gpu.name() + " cannot be used";
   const absl::StatusOr<Inventory>& gpus = KnownGpus();
-  if (!gpus.ok()) return Within(refusal, absl::UnavailableError(gpus.status().message()));
-  if (gpu.gpu < Count(*gpus)) return Within(refusal, (*gpus)[gpu.gpu]);
+  if (!gpus.ok()) return Annotate(refusal, absl::UnavailableError(gpus.status().message()));
+  if (gpu.gpu < Count(*gpus)) return Annotate(refusal, (*gpus)[gpu.gpu]);
   return BadInput(refusal, ": the last GPU of this machine is ", Device{Count(*gpus) - 1}.name());
 }
 

@@ -5,26 +5,26 @@
 
 namespace plait::internal::cuda {
 
-Stream::Stream(const Call& call, const Gpu& gpu, int check)
-    : call_(call), queues_(CudaStreams::Of(call).queues()), gpu_(gpu), check_(check) {}
+Stream::Stream(const KernelContext& context, const Gpu& gpu, int check)
+    : context_(context), queues_(CudaStreams::Of(context).queues()), gpu_(gpu), check_(check) {}
 
-const std::byte* Stream::Input(int index) const { return call_.input(index); }
-std::byte* Stream::Output(int index) const { return call_.output(index); }
-std::byte* Stream::Scratch() const { return call_.scratch(0); }
-Complaint* Stream::complaint() const { return CudaStreams::Of(call_).complaint(check_); }
+const std::byte* Stream::Input(int index) const { return context_.input(index); }
+std::byte* Stream::Output(int index) const { return context_.output(index); }
+std::byte* Stream::Scratch() const { return context_.scratch(0); }
+DeviceError* Stream::device_error() const { return CudaStreams::Of(context_).device_error(check_); }
 
 cudaStream_t Stream::Next() const {
-  cudaStream_t stream = queues_.Next(call_.queue);
-  return call_.stopped() ? nullptr : stream;
+  cudaStream_t stream = queues_.Next(context_.queue);
+  return context_.stopped() ? nullptr : stream;
 }
 
-bool Stream::stopped() const { return call_.stopped(); }
+bool Stream::stopped() const { return context_.stopped(); }
 
 void Stream::Report(cudaError_t error, const char* action) const {
   if (error != cudaSuccess) Fail(Check(error, action));
 }
 
-void Stream::Fail(const absl::Status& status) const { call_.Fail(status); }
+void Stream::Fail(const absl::Status& status) const { context_.Fail(status); }
 
 cudaLaunchConfig_t Stream::Configure(const void* kernel, const Grid& grid) const {
   // Several times what fits at once, which leaves little to the last wave.

@@ -52,7 +52,7 @@ class Setup {
 
 // How a kernel fails the run because of its data. It must go on and stay within its operands, for
 // a bad address would cost the process its GPU.
-struct Complaint {
+struct DeviceError {
   __device__ void Raise(int64_t bad_value) {
     value = bad_value;
     raised = true;
@@ -75,7 +75,7 @@ class Stream {
  public:
   static constexpr int kNoCheck = -1;
 
-  Stream(const Call& call, const Gpu& gpu, int check);
+  Stream(const KernelContext& context, const Gpu& gpu, int check);
 
   template <class T = std::byte>
   const T* input(int index) const {
@@ -89,7 +89,7 @@ class Stream {
   T* scratch(int64_t offset = 0) const {
     return reinterpret_cast<T*>(Scratch() + offset);
   }
-  Complaint* complaint() const;
+  DeviceError* device_error() const;
 
   // Every kernel takes one struct.
   template <class Arguments>
@@ -112,7 +112,7 @@ class Stream {
   std::byte* Scratch() const;
   cudaLaunchConfig_t Configure(const void* kernel, const Grid& grid) const;
 
-  const Call& call_;
+  const KernelContext& context_;
   Queues& queues_;
   const Gpu& gpu_;
   int check_;

@@ -124,7 +124,7 @@ Map::Map(Kernel kernel, const Formula& formula, const Signature& signature)
     a.operands[a.outputs_end++] = MapOperandOf(signature.outputs[i], slot_of(formula.results[i]));
   }
   for (const auto& [function, dtype, arguments] : formula.steps) {
-    MapStep& step = a.steps[a.step_count];
+    MapOperation& step = a.steps[a.step_count];
     step = {function, static_cast<uint8_t>(arguments.size()),
             IsFloat(slot_of(arguments.back()).dtype),
             slot_of({Formula::Value::kStep, a.step_count++})};

@@ -47,7 +47,7 @@ struct MapOperand {
   Indexer<1> offsets;
 };
 
-struct MapStep {
+struct MapOperation {
   uint8_t function;
   uint8_t arity;
   bool in_floats;
@@ -64,7 +64,7 @@ struct MapArguments {
   int scalars_end, inputs_end, outputs_end;
   int step_count;
   std::array<MapOperand, Formula::kMaxOperands> operands;
-  std::array<MapStep, Formula::kMaxSteps> steps;
+  std::array<MapOperation, Formula::kMaxSteps> steps;
 };
 
 // Calls `visit` with an unsigned integer of the operand's size.
@@ -162,7 +162,7 @@ __device__ void Saturate(DType dtype, Pack<int64_t, kWidth>& values) {
 }
 
 template <class Functions, class Value, int kRows>
-__device__ void RunStep(const MapStep& step, std::byte* slots, int count) {
+__device__ void RunStep(const MapOperation& step, std::byte* slots, int count) {
   using Values = Pack<Value, kRows * kQuad>;
   PLAIT_ROLLED
   for (int first = static_cast<int>(threadIdx.x) * kQuad; first < count;

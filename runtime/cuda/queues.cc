@@ -29,7 +29,7 @@ absl::StatusOr<Queues> Queues::Create(const Topology& topology, Capture capture,
     const bool local = topology.IsLocal(queue % topology.size());
     if (!device.is_gpu() || !local || (copies && topology.size() == 1)) continue;
     Lane& lane = self.lanes_[queue] = {device.gpu, device.name()};
-    const auto new_stream = [&] { return Within(lane.name, NewStream(lane.gpu, copies)); };
+    const auto new_stream = [&] { return Annotate(lane.name, NewStream(lane.gpu, copies)); };
     ABSL_ASSIGN_OR_RETURN(lane.stream, new_stream());
     if (capture != Capture::kNever) {
       ABSL_ASSIGN_OR_RETURN(lane.capture_stream, new_stream());
@@ -56,7 +56,7 @@ cudaStream_t Queues::Next(int queue) {
   constexpr int kMilestoneSpacing = 128;
   Lane& lane = lanes_[queue];
   if (capturing(queue)) return lane.capture_stream.get();
-  const bool watched = outcome_->interruptible() || transport_ != nullptr;
+  const bool watched = run_status_->interruptible() || transport_ != nullptr;
   if (watched && ++lane.since_milestone == kMilestoneSpacing) {
     lane.since_milestone = 0;
     Await([&] { return Query(lane.milestone); }, lane.name);
@@ -110,8 +110,8 @@ bool Queues::SignalForeign(int queue, absl::FunctionRef<absl::Status(cudaEvent_t
 }
 
 absl::StatusOr<Owned<cudaGraphExec_t>> Queues::CaptureOn(std::span<const int> queues,
-                                                         absl::FunctionRef<void(Outcome&)> feed) {
-  Outcome capture;
+                                                         absl::FunctionRef<void(RunStatus&)> feed) {
+  RunStatus capture;
   for (const int queue : queues) lanes_[queue].capture = &capture;
   absl::StatusOr<Owned<cudaGraphExec_t>> graph =
       CaptureGraph(lanes_[queues[0]].capture_stream, [&] {
@@ -174,16 +174,16 @@ bool Queues::Await(absl::FunctionRef<cudaError_t()> query, std::string_view wher
     state = query();
     if (state != cudaErrorNotReady) return true;
     if (transport_ != nullptr && ++polls % kPollsPerCheckup == 0) health = Health();
-    return !health.ok() || outcome_->Interrupted();
+    return !health.ok() || run_status_->Interrupted();
   });
   if (state != cudaErrorNotReady) {
-    if (state != cudaSuccess) outcome_->Fail(where, Check(state, kFinishing));
+    if (state != cudaSuccess) run_status_->Fail(where, Check(state, kFinishing));
     return true;
   }
   // The queue that was asked may only be waiting for the one at fault.
   const std::string waiting = "waiting for " + BusyGpus();
-  if (!health.ok()) outcome_->Fail(waiting, health);
-  outcome_->Stopped(waiting);
+  if (!health.ok()) run_status_->Fail(waiting, health);
+  run_status_->Stopped(waiting);
   return false;
 }
 
@@ -192,7 +192,7 @@ absl::Status Queues::Health() const {
   for (const int queue : streamed_) {
     const cudaError_t state = Query(lanes_[queue].stream);
     if (state != cudaSuccess && state != cudaErrorNotReady) {
-      return Within(lanes_[queue].name, Check(state, kFinishing));
+      return Annotate(lanes_[queue].name, Check(state, kFinishing));
     }
   }
   return transport_->Health();

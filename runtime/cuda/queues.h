@@ -23,7 +23,7 @@ class Queues {
 
   // Makes sure that a queue has an event for each of so many records.
   absl::Status Reserve(int queue, int records);
-  void ReportTo(Outcome& outcome) { outcome_ = &outcome; }
+  void ReportTo(RunStatus& run_status) { run_status_ = &run_status; }
 
   // The queues that have a stream.
   std::span<const int> all() const { return streamed_; }
@@ -45,7 +45,7 @@ class Queues {
 
   // A graph of what `feed` puts on these queues. A failure is returned, and leaves the run alone.
   absl::StatusOr<Owned<cudaGraphExec_t>> CaptureOn(std::span<const int> queues,
-                                                   absl::FunctionRef<void(Outcome&)> feed);
+                                                   absl::FunctionRef<void(RunStatus&)> feed);
   bool capturing(int queue) const { return lanes_[queue].capture != nullptr; }
   // The graph goes on the first of the queues that it was captured on.
   void Launch(const Owned<cudaGraphExec_t>& graph, std::span<const int> queues);
@@ -70,11 +70,11 @@ class Queues {
     // Asking after a stream would spoil its capture, and other threads may ask at any time. So
     // captures have a stream of their own.
     Owned<cudaStream_t> capture_stream;
-    Outcome* capture = nullptr;  // Where failures go while the queue is being captured.
+    RunStatus* capture = nullptr;  // Where failures go while the queue is being captured.
   };
 
-  Outcome& OutcomeOf(int queue) const {
-    return capturing(queue) ? *lanes_[queue].capture : *outcome_;
+  RunStatus& OutcomeOf(int queue) const {
+    return capturing(queue) ? *lanes_[queue].capture : *run_status_;
   }
   bool Mark(int queue, const Owned<cudaEvent_t>& event);
   bool Follow(int queue, const Owned<cudaEvent_t>& event);
@@ -86,7 +86,7 @@ class Queues {
   std::vector<Lane> lanes_;  // By queue. Those of CPUs and of other processes have no stream.
   std::vector<int> streamed_;
   GpuTransport* transport_ = nullptr;
-  Outcome* outcome_ = nullptr;
+  RunStatus* run_status_ = nullptr;
   bool graph_spans_gpus_ = false;  // Whether one stream may be holding the work of them all.
 };
 

@@ -17,17 +17,19 @@ class CudaStreams final : public Streams {
  public:
   // The transport may be null. Otherwise it must outlive this.
   CudaStreams(Queues queues, const Topology& topology, Capture capture, GpuTransport* transport);
-  static CudaStreams& Of(const Call& call) { return static_cast<CudaStreams&>(*call.streams); }
+  static CudaStreams& Of(const KernelContext& context) {
+    return static_cast<CudaStreams&>(*context.streams);
+  }
 
   absl::Status Load(const Executable& executable) override;
   void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
-              Outcome& outcome) override;
-  void Run(const Request& request, Outcome& outcome, absl::FunctionRef<void()> feed) override;
-  void Finish(Outcome& outcome) override;
+              RunStatus& run_status) override;
+  void Run(const Request& request, RunStatus& run_status, absl::FunctionRef<void()> feed) override;
+  void Finish(RunStatus& run_status) override;
   void Disconnect() override;
   bool abandoned() const override { return abandoned_; }
 
-  bool Replay(int segment, absl::FunctionRef<void(Outcome&)> feed) override;
+  bool Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) override;
   void Record(int queue, int count) override { queues_.Record(queue, count); }
   void Wait(int queue, int peer, int count) override { queues_.Wait(queue, peer, count); }
   void Drain(int queue, std::string_view label) override { queues_.Drain(queue, label); }
@@ -35,12 +37,12 @@ class CudaStreams final : public Streams {
   Queues& queues() { return queues_; }
   // Its threads are numbered as their lists are.
   Rendezvous& rendezvous() { return rendezvous_; }
-  Complaint* complaint(int check) const {
-    return reinterpret_cast<Complaint*>(complaints_.get()) + check;
+  DeviceError* device_error(int check) const {
+    return reinterpret_cast<DeviceError*>(device_errors_.get()) + check;
   }
 
  private:
-  void ReportTo(Outcome& outcome);
+  void ReportTo(RunStatus& run_status);
   absl::Status Settle();
   TransportTurn TakeTurn();
   void Conclude(const TransportTurn& turn);
@@ -54,10 +56,10 @@ class CudaStreams final : public Streams {
   Rendezvous rendezvous_;
 
   const Executable* executable_ = nullptr;
-  Memory complaints_;
-  int complaint_room_ = 0;
+  Memory device_errors_;
+  int device_error_capacity_ = 0;
 
-  Outcome* outcome_ = nullptr;
+  RunStatus* run_status_ = nullptr;
   std::span<CudaGraphCache::Graph> graphs_;  // By segment. It is empty if this run has none.
   bool unfinished_ = false;                  // Whether runs are queued that nobody has waited for.
   bool abandoned_ = false;                   // Whether the last run left work on the streams.

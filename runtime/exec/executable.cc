@@ -60,7 +60,7 @@ absl::Status Executable::Append(const Instruction& first, std::span<const Instru
   if (first.kind == Instruction::Kind::kRecord) ++records_[first.queue];
   if (first.does_work() && first.route != Route::kMessage) {
     const std::string& label = plan_.labels[first.label];
-    ABSL_ASSIGN_OR_RETURN(action.routine, Within(label, Prepare(first, batch, comp_nodes)));
+    ABSL_ASSIGN_OR_RETURN(action.routine, Annotate(label, Prepare(first, batch, comp_nodes)));
     action.inputs = Locate(first.inputs);
     action.outputs = Locate(first.outputs);
     action.scratch = &addresses_.back();
@@ -114,30 +114,30 @@ void Executable::ListMessages() {
   // For each comp node, the letters that each record of its message queue stands for.
   std::vector<std::vector<int>> recorded(topology.size());
   for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
-    int letters = 0;
+    int requests = 0;
     int exchange = kNone;
     for (Action& action : lists_[comp_node]) {
       const Instruction& half = *action.instruction;
       if (half.queue != topology.MessageQueueOf(comp_node)) continue;
-      if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(letters);
+      if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(requests);
       if (!half.is_message()) continue;
-      action.letters_of = comp_node;
-      if (std::exchange(exchange, half.exchange) != half.exchange) action.letters = letters;
+      action.requests_of = comp_node;
+      if (std::exchange(exchange, half.exchange) != half.exchange) action.requests = requests;
       const bool incoming = half.kind == Instruction::Kind::kReceive;
       const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;
       const int receiver = (incoming ? comp_node : half.peer) % most_in_process;
-      letters += static_cast<int>(Letters::PartsOf(operand.layout.bytes()));
+      requests += static_cast<int>(RequestList::PartsOf(operand.layout.bytes()));
       messages_[comp_node].push_back({incoming, topology.ProcessOf(half.peer),
                                       sender * most_in_process + receiver, plan_.AddressOf(operand),
-                                      operand.layout.bytes(), letters, plan_.labels[half.label]});
+                                      operand.layout.bytes(), requests, plan_.labels[half.label]});
     }
   }
   for (Action& action : lists_ | std::views::join) {
     const bool for_messages = action.peer >= topology.size() && !action.peer_on_gpu;
     if (action.kind != Instruction::Kind::kWait || !for_messages) continue;
-    action.letters_of = action.peer - topology.size();
-    action.letters = recorded[action.letters_of][action.count - 1];
+    action.requests_of = action.peer - topology.size();
+    action.requests = recorded[action.requests_of][action.count - 1];
   }
 }
 
@@ -166,9 +166,9 @@ absl::Status Executable::BindConstants(const CompNodes& comp_nodes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Routine> Executable::Prepare(const Instruction& first,
-                                            std::span<const Instruction> batch,
-                                            const CompNodes& comp_nodes) {
+absl::StatusOr<KernelFn> Executable::Prepare(const Instruction& first,
+                                             std::span<const Instruction> batch,
+                                             const CompNodes& comp_nodes) {
   if (plan_.topology.OnGpu(first.comp_node) || first.route == Route::kHost) {
     return comp_nodes.gpus->Prepare(plan_, first, batch, checks_);
   }

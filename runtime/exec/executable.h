@@ -34,12 +34,12 @@ class Executable {
     const Address* outputs;
     const Address* scratch;
     int64_t scratch_bytes;
-    Routine routine;
+    KernelFn routine;
     Step step;
     const Instruction* instruction;  // The first, if it stands for several.
     // Before it goes on, so many letters of that comp node's messages must have ended.
-    int letters;
-    int letters_of;
+    int requests;
+    int requests_of;
     int segment = kNone;  // The one that starts here.
   };
 
@@ -57,7 +57,7 @@ class Executable {
     int channel;  // Tells apart the pairs of comp nodes of two processes.
     Address address;
     int64_t bytes;
-    int letters;  // That the comp node has posted, with this one's.
+    int requests;  // That the comp node has posted, with this one's.
     std::string_view label;
   };
 
@@ -85,8 +85,8 @@ class Executable {
   absl::Status BindConstants(const CompNodes& comp_nodes);
   absl::Status Append(const Instruction& first, std::span<const Instruction> batch,
                       const CompNodes& comp_nodes);
-  absl::StatusOr<Routine> Prepare(const Instruction& first, std::span<const Instruction> batch,
-                                  const CompNodes& comp_nodes);
+  absl::StatusOr<KernelFn> Prepare(const Instruction& first, std::span<const Instruction> batch,
+                                   const CompNodes& comp_nodes);
   void ListMessages();
   void FindSegments();
   void AddSegment(std::span<Action> actions);

@@ -26,7 +26,7 @@ class GpuTransport {
 
   // Queues one rank's messages on a stream of its GPU. It may wait for the other ranks to do the
   // same, so each needs a thread of its own.
-  using Carry = std::function<absl::Status(const Call& call, CUstream_st* stream)>;
+  using Carry = std::function<absl::Status(const KernelContext& context, CUstream_st* stream)>;
 
   virtual ~GpuTransport() = default;
 

@@ -41,12 +41,13 @@ class Streams {
   // Has the next run come after the work that the caller's `streams` have now. On those of `gpus`
   // that have none of them, it comes after the work of every stream. The host does not wait.
   virtual void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
-                      Outcome& outcome) = 0;
+                      RunStatus& run_status) = 0;
   // Calls `feed`, which must go through the executable's lists. Then it finishes, unless it has had
   // the caller's streams wait for the work.
-  virtual void Run(const Request& request, Outcome& outcome, absl::FunctionRef<void()> feed) = 0;
+  virtual void Run(const Request& request, RunStatus& run_status,
+                   absl::FunctionRef<void()> feed) = 0;
   // Returns when the GPUs have finished, or the run is interrupted.
-  virtual void Finish(Outcome& outcome) = 0;
+  virtual void Finish(RunStatus& run_status) = 0;
 
   // Aborts the transport, which must be this session's alone.
   virtual void Disconnect() = 0;
@@ -56,7 +57,7 @@ class Streams {
 
   // Queues a segment as one graph, which `feed` may first have to fill. False if the caller must go
   // through the segment's actions itself.
-  virtual bool Replay(int segment, absl::FunctionRef<void(Outcome&)> feed) = 0;
+  virtual bool Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) = 0;
   virtual void Record(int queue, int count) = 0;
   // `Record(peer, count)` must have been called. If `queue` is a CPU's, the caller waits.
   virtual void Wait(int queue, int peer, int count) = 0;
@@ -74,8 +75,6 @@ class Gpus {
   static absl::StatusOr<DeviceInfo> Describe(Device gpu);
   // Whether each can reach the memory of every other.
   static bool ArePeers(std::span<const Device> gpus);
-  // Needs no GPU.
-  static int64_t ScratchBytes(const Kernel& kernel, const Signature& signature);
 
   static absl::StatusOr<std::shared_ptr<Gpus>> Open(const Topology& topology,
                                                     const CudaOptions& options,
@@ -90,9 +89,9 @@ class Gpus {
                                 int64_t bytes) = 0;
 
   // For an instruction that touches a GPU's memory, with the rest of that GPU's part of its batch.
-  virtual absl::StatusOr<Routine> Prepare(const Plan& plan, const Instruction& first,
-                                          std::span<const Instruction> batch,
-                                          std::vector<DataCheck>& checks) = 0;
+  virtual absl::StatusOr<KernelFn> Prepare(const Plan& plan, const Instruction& first,
+                                           std::span<const Instruction> batch,
+                                           std::vector<DataCheck>& checks) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Streams>> NewStreams() = 0;
 };

@@ -19,7 +19,7 @@ class alignas(kAlignment) RunContext::Cursor final : public ThreadPool::Job {
   void Rewind(std::span<const Executable::Action> list) { left_ = list; }
   bool finished() const { return left_.empty(); }
   bool has_own_thread() const { return &pool_ != &context_.pool_; }
-  void Resume() { pool_.Post(*this, &context_.outcome_); }
+  void Resume() { pool_.Post(*this, &context_.run_status_); }
   void Work() noexcept override;
 
   // While it is parked.
@@ -77,18 +77,18 @@ void RunContext::Cursor::Work() noexcept {
     const bool waits = action.kind == Instruction::Kind::kWait;
     // After either of these returns, another thread may have resumed this cursor already.
     if (waits && context_.events_[action.peer].Park(*this, action.count)) return;
-    if (action.letters > 0 && !context_.traffic_->Await(action.letters_of, action.letters)) {
+    if (action.requests > 0 && !context_.messages_->Await(action.requests_of, action.requests)) {
       return Resume();
     }
     if (action.routine) {
-      context_.Perform(action, context_.outcome_);
+      context_.Perform(action, context_.run_status_);
     } else if (waits) {
       if (action.peer_on_gpu) context_.streams_->Wait(action.queue, action.peer, action.count);
     } else if (action.kind == Instruction::Kind::kRecord) {
       if (action.on_gpu) context_.streams_->Record(action.queue, action.count);
       context_.events_[action.queue].Raise(action.count);
     } else {
-      context_.traffic_->Post(action.letters_of, context_.slots_);
+      context_.messages_->Post(action.requests_of, context_.slots_);
     }
   }
   context_.pool_.CountDown(context_.running_);
@@ -107,8 +107,8 @@ RunContext::RunContext(CompNodes comp_nodes, ThreadPool& pool)
         *this, own_thread ? pool_.Dedicated(topology.devices[i].gpu) : pool_));
   }
   if (comp_nodes_.group != nullptr) {
-    traffic_ = std::make_unique<Traffic>(*comp_nodes_.group, outcome_);
-    outcome_.SetWatch([this] { return traffic_->Watch(); });
+    messages_ = std::make_unique<RunMessages>(*comp_nodes_.group, run_status_);
+    run_status_.SetWatch([this] { return messages_->Watch(); });
   }
 }
 
@@ -122,7 +122,7 @@ absl::Status RunContext::Load(const Executable& executable) {
     ABSL_ASSIGN_OR_RETURN(const Memory arena, Hold(i, executable.plan().arena_bytes[i]));
     Bind(i, arena.get());
   }
-  if (traffic_ != nullptr) traffic_->Load(executable);
+  if (messages_ != nullptr) messages_->Load(executable);
   if (comp_nodes_.gpus == nullptr) return absl::OkStatus();
   if (streams_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams());
@@ -155,34 +155,35 @@ absl::Status RunContext::Follow(std::span<const Device> gpus, std::span<const Gp
       return BadInput("a stream is of cuda:", stream.gpu, ", which the session does not use");
     }
   }
-  outcome_.Reset(options, Outcome::Clock::now());
-  streams_->Follow(gpus, streams, outcome_);
-  return outcome_.status();
+  run_status_.Reset(options, RunStatus::Clock::now());
+  streams_->Follow(gpus, streams, run_status_);
+  return run_status_.status();
 }
 
-absl::Status RunContext::Run(const RunOptions& options, Outcome::Clock::time_point start,
+absl::Status RunContext::Run(const RunOptions& options, RunStatus::Clock::time_point start,
                              const absl::Status& readiness, std::span<const GpuStream> callers) {
   options_ = &options;
-  outcome_.Reset(options, start);
-  if (traffic_ != nullptr) ABSL_RETURN_IF_ERROR(traffic_->Begin());
-  if (!readiness.ok() && traffic_ == nullptr) return readiness;
-  if (!readiness.ok()) outcome_.Fail("cannot start a run", readiness);
+  run_status_.Reset(options, start);
+  if (messages_ != nullptr) ABSL_RETURN_IF_ERROR(messages_->Begin());
+  if (!readiness.ok() && messages_ == nullptr) return readiness;
+  if (!readiness.ok()) run_status_.Fail("cannot start a run", readiness);
   if (streams_ == nullptr) {
     MoveCursors();
   } else {
-    streams_->Run({slots_, callers, options.observers.empty()}, outcome_, [&] { MoveCursors(); });
+    streams_->Run({slots_, callers, options.observers.empty()}, run_status_,
+                  [&] { MoveCursors(); });
   }
-  if (traffic_ == nullptr) return outcome_.status();
-  absl::Status verdict = traffic_->End();
+  if (messages_ == nullptr) return run_status_.status();
+  absl::Status verdict = messages_->End();
   // Another process may have stopped before a message, which would then meet one of the next run's.
   if (!verdict.ok() && streams_ != nullptr) streams_->Disconnect();
   return verdict;
 }
 
 absl::Status RunContext::Finish(const RunOptions& options) {
-  outcome_.Reset(options, Outcome::Clock::now());
-  streams_->Finish(outcome_);
-  return outcome_.status();
+  run_status_.Reset(options, RunStatus::Clock::now());
+  streams_->Finish(run_status_);
+  return run_status_.status();
 }
 
 void RunContext::MoveCursors() {
@@ -204,7 +205,7 @@ void RunContext::MoveCursors() {
     }
   }
   if (own != nullptr) own->Work();
-  pool_.WorkUntilZero(running_, &outcome_);
+  pool_.WorkUntilZero(running_, &run_status_);
 }
 
 // Returns how many actions at the front a graph has stood in for. A segment's events are all its
@@ -212,7 +213,7 @@ void RunContext::MoveCursors() {
 int RunContext::Replay(std::span<const Executable::Action> actions) {
   const int segment = actions[0].segment;
   actions = actions.first(executable_->segments()[segment].length);
-  const bool replayed = streams_->Replay(segment, [&](Outcome& capture) {
+  const bool replayed = streams_->Replay(segment, [&](RunStatus& capture) {
     for (const Executable::Action& action : actions) {
       if (action.routine) {
         Perform(action, capture);
@@ -226,11 +227,11 @@ int RunContext::Replay(std::span<const Executable::Action> actions) {
   return replayed ? Count(actions) : 0;
 }
 
-void RunContext::Perform(const Executable::Action& action, Outcome& outcome) noexcept {
+void RunContext::Perform(const Executable::Action& action, RunStatus& run_status) noexcept {
   const LiveStep live{executable_->plan(), *action.instruction, slots_, comp_nodes_.gpus.get()};
   Step step = action.step;
   step.live = &live;
-  if (outcome.Stopped(step.node)) return;
+  if (run_status.Stopped(step.node)) return;
   // Observers are told of a GPU's steps as they happen, not as they are queued.
   const auto catch_up = [&] {
     if (action.on_gpu && !options_->observers.empty()) streams_->Drain(action.queue, step.node);
@@ -245,18 +246,18 @@ void RunContext::Perform(const Executable::Action& action, Outcome& outcome) noe
                     .scratch_bytes = action.scratch_bytes,
                     .team = executable_->plan().team,
                     .pool = &pool_,
-                    .outcome = &outcome,
+                    .run_status = &run_status,
                     .label = step.node,
                     .streams = streams_.get(),
                     .queue = action.queue});
     catch_up();
     for (Observer* observer : options_->observers) observer->After(step);
   } catch (const std::bad_alloc&) {
-    outcome.Fail(step.node, PastLimit("out of memory"));
+    run_status.Fail(step.node, PastLimit("out of memory"));
   } catch (const std::exception& error) {
-    outcome.Fail(step.node, absl::AbortedError(error.what()));
+    run_status.Fail(step.node, absl::AbortedError(error.what()));
   } catch (...) {
-    outcome.Fail(step.node, absl::AbortedError("an observer threw an exception"));
+    run_status.Fail(step.node, absl::AbortedError("an observer threw an exception"));
   }
 }
 

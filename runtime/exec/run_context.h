@@ -10,7 +10,7 @@
 
 namespace plait::internal {
 
-class Traffic;
+class RunMessages;
 
 // Each of an executable's lists has a cursor, which any thread of the pool may move until it must
 // wait. GPUs that a transport joins wait for each other without parking, so each has its own
@@ -42,7 +42,7 @@ class RunContext {
   // Allocates nothing unless it fails. The timeout counts from `start`. With `callers`, it only
   // queues the work and has those streams wait for it, and `Finish` must follow. A run that is not
   // ready still drains, since other processes may have begun it.
-  absl::Status Run(const RunOptions& options, Outcome::Clock::time_point start,
+  absl::Status Run(const RunOptions& options, RunStatus::Clock::time_point start,
                    const absl::Status& readiness = {}, std::span<const GpuStream> callers = {});
   absl::Status Finish(const RunOptions& options);
   bool abandoned() const { return streams_ != nullptr && streams_->abandoned(); }
@@ -59,7 +59,7 @@ class RunContext {
 
   void MoveCursors();
   int Replay(std::span<const Executable::Action> actions);
-  void Perform(const Executable::Action& action, Outcome& outcome) noexcept;
+  void Perform(const Executable::Action& action, RunStatus& run_status) noexcept;
 
   CompNodes comp_nodes_;
   std::vector<Device> gpus_;  // This process's.
@@ -73,8 +73,8 @@ class RunContext {
   const Executable* executable_ = nullptr;
 
   const RunOptions* options_ = nullptr;
-  Outcome outcome_;
-  std::unique_ptr<Traffic> traffic_;
+  RunStatus run_status_;
+  std::unique_ptr<RunMessages> messages_;
   std::atomic<int> running_ = 0;
 };
 

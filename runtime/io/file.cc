@@ -251,9 +251,9 @@ absl::Status OutputFolder::Commit() {
 
 absl::Status WriteFile(const std::string& path, std::string_view contents) {
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<OutputFile> file,
-                        Within(path, OutputFile::Create(path)));
-  ABSL_RETURN_IF_ERROR(Within(path, file->Append(contents)));
-  return Within(path, file->Commit());
+                        Annotate(path, OutputFile::Create(path)));
+  ABSL_RETURN_IF_ERROR(Annotate(path, file->Append(contents)));
+  return Annotate(path, file->Commit());
 }
 
 std::string Beside(const std::string& origin, const std::string& path) {

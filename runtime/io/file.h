@@ -12,7 +12,7 @@
 #include <absl/status/statusor.h>
 
 #include "plait/runtime/io/held_signals.h"
-#include "plait/runtime/tensor/tensor_writer.h"
+#include "plait/runtime/io/on_link.h"
 
 namespace plait::internal {
 
@@ -36,7 +36,7 @@ class ByteSource {
   virtual std::shared_ptr<void> Map(int64_t /*offset*/, int64_t /*bytes*/) const { return nullptr; }
   // Whether a read costs only its own bytes, wherever it starts.
   virtual bool seekable() const { return false; }
-  // Enough to tell the format, and for `RefuseImpostor`.
+  // Enough to tell the format, and for `DiagnoseWrongFileType`.
   absl::StatusOr<std::string> ReadStart() const;
 
  private:

@@ -61,14 +61,14 @@ absl::Status CheckLimits(std::string_view text, const ListLimit& list) {
   int depth = 0;
   size_t at = 0;
   for (; at < text.size() && depth >= 0 && depth <= kMaxNesting; ++at) {
-    const char letter = text[at];
-    if (letter == '"' || letter == '/') {
-      if (depth == 1 && letter == '"') in_list = text.substr(at).starts_with(limited);
+    const char request = text[at];
+    if (request == '"' || request == '/') {
+      if (depth == 1 && request == '"') in_list = text.substr(at).starts_with(limited);
       at = EndOfAside(text, at);
     }
-    const int curly = letter | 0x20;  // Makes a square bracket a curly one.
+    const int curly = request | 0x20;  // Makes a square bracket a curly one.
     depth += static_cast<int>(curly == '{') - static_cast<int>(curly == '}');
-    if (in_list && depth == 2 && letter == ',' && ++items > list.most) {
+    if (in_list && depth == 2 && request == ',' && ++items > list.most) {
       return PastLimit(limited, " is past the limit of ", list.most, " entries");
     }
   }
@@ -237,7 +237,7 @@ absl::StatusOr<Json> ParseJson(std::string_view text, const ListLimit& list) {
 absl::StatusOr<Json> ReadJson(const InputFile& file, const ListLimit& list) {
   ABSL_ASSIGN_OR_RETURN(const std::string start, file.ReadStart());
   ABSL_RETURN_IF_ERROR(CheckSize(file.size()));
-  ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  ABSL_RETURN_IF_ERROR(DiagnoseWrongFileType(start));
   ABSL_ASSIGN_OR_RETURN(const std::string text, file.ReadText(0, file.size()));
   return ParseJson(text, list);
 }

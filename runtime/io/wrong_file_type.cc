@@ -7,7 +7,7 @@
 
 namespace plait::internal {
 
-absl::Status RefuseImpostor(std::string_view start) {
+absl::Status DiagnoseWrongFileType(std::string_view start) {
   start = start.substr(0, kTellingBytes);
   if (start.empty()) return BadInput("the file is empty; if it is a download, that failed");
   if (start.find_first_not_of('\0') == std::string_view::npos) {

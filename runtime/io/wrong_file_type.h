@@ -14,6 +14,6 @@ inline constexpr int64_t kTellingBytes = 512;
 // An error that says what a file with these first bytes is, if it is a Git LFS pointer, a pickle,
 // a web page, a compressed archive or a download that never began. A valid safetensors file can
 // start like any of them, so rule that out first.
-absl::Status RefuseImpostor(std::string_view start);
+absl::Status DiagnoseWrongFileType(std::string_view start);
 
 }  // namespace plait::internal

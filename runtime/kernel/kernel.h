@@ -20,11 +20,11 @@ inline constexpr bool kBuiltWithCuda = PLAIT_CUDA != 0;
 // Holds any struct of parameters that has:
 //
 //   std::string_view name() const;
-//   absl::StatusOr<Routine> ForCpu(const Signature&) const;      // or just Routine
+//   absl::StatusOr<KernelFn> ForCpu(const Signature&) const;      // or just KernelFn
 //   int64_t ScratchBytes(const Signature&) const;                // for each CPU lane; optional
 //   Tiling TilingFor(const Signature&) const;                    // optional; lets a CPU chain it
-//   bool Fuse(const KernelPair&, Instruction& fused) const;      // optional; see fuse.h
-//   cuda::Routine ForCuda(const Signature&, cuda::Setup&) const; // optional; for CUDA builds
+//   bool Join(const KernelPair&, Instruction& joined) const;     // optional; see join_kernels.h
+//   cuda::KernelFn ForCuda(const Signature&, cuda::Setup&) const; // optional; for CUDA builds
 class Kernel {
  public:
   Kernel() = default;
@@ -39,13 +39,13 @@ class Kernel {
   std::optional<Tiling> TilingFor(const Signature& signature) const {
     return held_->TilingFor(signature);
   }
-  bool Fuse(const KernelPair& pair, Instruction& fused) const {
-    return held_ != nullptr && held_->Fuse(pair, fused);
+  bool Join(const KernelPair& pair, Instruction& joined) const {
+    return held_ != nullptr && held_->Join(pair, joined);
   }
-  absl::StatusOr<Routine> ForCpu(const Signature& signature) const {
+  absl::StatusOr<KernelFn> ForCpu(const Signature& signature) const {
     return held_->ForCpu(signature);
   }
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const {
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const {
     return held_->ForCuda(signature, setup);
   }
 
@@ -62,9 +62,9 @@ class Kernel {
     virtual std::string_view name() const = 0;
     virtual int64_t ScratchBytes(const Signature& signature) const = 0;
     virtual std::optional<Tiling> TilingFor(const Signature& signature) const = 0;
-    virtual bool Fuse(const KernelPair& pair, Instruction& fused) const = 0;
-    virtual absl::StatusOr<Routine> ForCpu(const Signature& signature) const = 0;
-    virtual cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const = 0;
+    virtual bool Join(const KernelPair& pair, Instruction& joined) const = 0;
+    virtual absl::StatusOr<KernelFn> ForCpu(const Signature& signature) const = 0;
+    virtual cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const = 0;
   };
 
   template <class Parameters>
@@ -83,17 +83,18 @@ class Kernel {
       }
       return std::nullopt;
     }
-    bool Fuse([[maybe_unused]] const KernelPair& pair,
-              [[maybe_unused]] Instruction& fused) const override {
-      if constexpr (requires { parameters.Fuse(pair, fused); }) return parameters.Fuse(pair, fused);
+    bool Join([[maybe_unused]] const KernelPair& pair,
+              [[maybe_unused]] Instruction& joined) const override {
+      if constexpr (requires { parameters.Join(pair, joined); })
+        return parameters.Join(pair, joined);
       return false;
     }
-    absl::StatusOr<Routine> ForCpu([[maybe_unused]] const Signature& signature) const override {
+    absl::StatusOr<KernelFn> ForCpu([[maybe_unused]] const Signature& signature) const override {
       if constexpr (requires { parameters.ForCpu(signature); }) return parameters.ForCpu(signature);
       return absl::UnimplementedError(std::string(name()) + " has no CPU kernel");
     }
-    cuda::Routine ForCuda([[maybe_unused]] const Signature& signature,
-                          [[maybe_unused]] cuda::Setup& setup) const override {
+    cuda::KernelFn ForCuda([[maybe_unused]] const Signature& signature,
+                           [[maybe_unused]] cuda::Setup& setup) const override {
       if constexpr (kBuiltWithCuda && requires { parameters.ForCuda(signature, setup); }) {
         return parameters.ForCuda(signature, setup);
       }
@@ -104,5 +105,10 @@ class Kernel {
 
   std::shared_ptr<const Interface> held_;
 };
+
+namespace cuda {
+// Returns the scratch memory that the kernel needs on a GPU. It needs a CUDA build, but no GPU.
+int64_t ScratchBytes(const Kernel& kernel, const Signature& signature);
+}  // namespace cuda
 
 }  // namespace plait::internal

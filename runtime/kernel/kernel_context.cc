@@ -18,12 +18,12 @@ using RangeBody = absl::FunctionRef<void(int64_t, int64_t, int)>;
 // ranges from one cache line, which can take 200 ns to change cores.
 class SharedLoop final : public ThreadPool::Job {
  public:
-  SharedLoop(const Call& call, int64_t count, int64_t grain, RangeBody body)
-      : call_(call), count_(count), grain_(grain), body_(body) {}
+  SharedLoop(const KernelContext& context, int64_t count, int64_t grain, RangeBody body)
+      : context_(context), count_(count), grain_(grain), body_(body) {}
 
   void Run() {
     const int64_t ranges = CeilDiv(count_, grain_);
-    const auto helpers = static_cast<int>(std::min<int64_t>(call_.team, ranges)) - 1;
+    const auto helpers = static_cast<int>(std::min<int64_t>(context_.team, ranges)) - 1;
     used_ = std::min(helpers + 1, kMostStretches);
     for (int i = 0; i < used_; ++i) {
       stretches_[i].next.store(CeilDiv(ranges * i, used_), std::memory_order_relaxed);
@@ -31,15 +31,15 @@ class SharedLoop final : public ThreadPool::Job {
     }
     if (helpers == 0) return TakeRanges(0);
     helping_ = helpers;
-    call_.pool->Post(*this, call_.outcome, helpers);
+    context_.pool->Post(*this, context_.run_status, helpers);
     TakeRanges(0);
-    helping_ -= call_.pool->Withdraw(*this);
-    call_.pool->WorkUntilZero(helping_, this);
+    helping_ -= context_.pool->Withdraw(*this);
+    context_.pool->WorkUntilZero(helping_, this);
   }
 
   void Work() noexcept override {
     TakeRanges(next_lane_++);
-    call_.pool->CountDown(helping_);
+    context_.pool->CountDown(helping_);
   }
 
  private:
@@ -54,13 +54,13 @@ class SharedLoop final : public ThreadPool::Job {
     for (int turn = 0; turn < used_; ++turn) {
       Stretch& stretch = stretches_[(lane + turn) % used_];
       for (int64_t range = stretch.next++; range < stretch.end; range = stretch.next++) {
-        if (call_.stopped()) return;
+        if (context_.stopped()) return;
         body_(range * grain_, std::min((range + 1) * grain_, count_), lane);
       }
     }
   }
 
-  const Call& call_;
+  const KernelContext& context_;
   const int64_t count_;
   const int64_t grain_;
   const RangeBody body_;
@@ -72,11 +72,11 @@ class SharedLoop final : public ThreadPool::Job {
 
 }  // namespace
 
-bool Call::stopped() const { return outcome->Stopped(label); }
+bool KernelContext::stopped() const { return run_status->Stopped(label); }
 
-void Call::Fail(const absl::Status& status) const { outcome->Fail(label, status); }
+void KernelContext::Fail(const absl::Status& status) const { run_status->Fail(label, status); }
 
-void Call::Share(int64_t count, int64_t grain, RangeBody body) const {
+void KernelContext::Share(int64_t count, int64_t grain, RangeBody body) const {
   SharedLoop(*this, count, grain, body).Run();
 }
 

@@ -12,7 +12,7 @@
 
 namespace plait::internal {
 
-class Outcome;
+class RunStatus;
 class Streams;
 class ThreadPool;
 
@@ -24,7 +24,7 @@ struct Address {
 
 // One execution of one kernel. Up to `team` threads work on it; each is a lane, with scratch
 // memory of its own.
-struct Call {
+struct KernelContext {
   template <class T = std::byte>
   const T* input(int index) const {
     return reinterpret_cast<const T*>(Locate(inputs[index]));
@@ -64,7 +64,7 @@ struct Call {
   int64_t scratch_bytes;
   int team;
   ThreadPool* pool;
-  Outcome* outcome;
+  RunStatus* run_status;
   std::string_view label;
   Streams* streams;  // Null if the run has no GPU.
   int queue;

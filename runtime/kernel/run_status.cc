@@ -4,7 +4,7 @@
 
 namespace plait::internal {
 
-void Outcome::Reset(const RunOptions& options, Clock::time_point start) {
+void RunStatus::Reset(const RunOptions& options, Clock::time_point start) {
   timeout_ = options.timeout;
   stop_ = options.stop;
   interruptible_ = timeout_ || stop_.stop_possible() || watch_;
@@ -13,17 +13,17 @@ void Outcome::Reset(const RunOptions& options, Clock::time_point start) {
   status_ = absl::OkStatus();
 }
 
-void Outcome::Fail(std::string_view where, const absl::Status& status) {
+void RunStatus::Fail(std::string_view where, const absl::Status& status) {
   const std::scoped_lock lock(mutex_);
-  if (!failed_.exchange(true)) status_ = Within(where, status);
+  if (!failed_.exchange(true)) status_ = Annotate(where, status);
 }
 
-absl::Status Outcome::status() const {
+absl::Status RunStatus::status() const {
   const std::scoped_lock lock(mutex_);
   return status_;
 }
 
-void Outcome::FailIfOverdue(std::string_view where) {
+void RunStatus::FailIfOverdue(std::string_view where) {
   if (failed_ || !Overdue()) return;
   if (stop_.stop_requested() || !timeout_) {
     return Fail(where, absl::CancelledError("the run was cancelled"));

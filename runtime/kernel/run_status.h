@@ -15,7 +15,7 @@
 namespace plait::internal {
 
 // The first failure of a run. It sticks, and every thread of the run sees it.
-class Outcome {
+class RunStatus {
  public:
   using Clock = std::chrono::steady_clock;
 

@@ -32,12 +32,12 @@ struct Tiling {
   bool needs_columns = false;  // Whether tiles that span the last axis would be slow.
 };
 
-struct Call;
+struct KernelContext;
 struct Instruction;
 struct KernelPair;
 
 // A kernel made ready for one set of layouts on one comp node. Many runs may call it at once.
-using Routine = std::function<void(const Call&)>;
+using KernelFn = std::function<void(const KernelContext&)>;
 
 namespace cuda {
 
@@ -45,7 +45,7 @@ class Setup;
 class Stream;
 
 // The same for a GPU. It queues work on the stream, and does not wait for it.
-using Routine = std::function<void(const Stream&)>;
+using KernelFn = std::function<void(const Stream&)>;
 
 }  // namespace cuda
 
@@ -54,16 +54,16 @@ using Routine = std::function<void(const Stream&)>;
 // Writes its input to its output, converting as the `cast` operator does.
 struct ConvertKernel {
   static std::string_view name() { return "convert"; }
-  static Routine ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static KernelFn ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 // Writes the sum of its inputs, of which a CPU takes two. The types may differ, and the output may
 // be an input.
 struct AddKernel {
   static std::string_view name() { return "add"; }
-  static Routine ForCpu(const Signature& signature);
-  static cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup);
+  static KernelFn ForCpu(const Signature& signature);
+  static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
 }  // namespace plait::internal

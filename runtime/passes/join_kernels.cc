@@ -186,7 +186,7 @@ std::vector<int> Successors(const Plan& plan) {
 
 }  // namespace
 
-Plan Fuse(Plan plan) {
+Plan JoinChains(Plan plan) {
   constexpr int kMostPassed = 2;  // Such as the copy and the packing of a product's other side.
   std::vector<int> uses(plan.buffers.size());
   for (const Instruction& instruction : plan.instructions) {

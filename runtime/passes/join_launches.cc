@@ -86,14 +86,14 @@ class LaunchFuser {
       if (from == kNone || !MayMove(from, index)) continue;
       const Instruction& producer = plan_.instructions[from];
       for (const Kernel* kernel : {&producer.kernel, &std::as_const(consumer).kernel}) {
-        Instruction fused{Instruction::Kind::kLaunch, consumer.comp_node, consumer.queue,
-                          consumer.label};
-        if (!kernel->Fuse({producer, consumer, needed}, fused)) continue;
+        Instruction joined{Instruction::Kind::kLaunch, consumer.comp_node, consumer.queue,
+                           consumer.label};
+        if (!kernel->Join({producer, consumer, needed}, joined)) continue;
         Tally(producer, -1);
         Tally(consumer, -1);
-        Tally(fused, 1);
+        Tally(joined, 1);
         gone_[from] = true;
-        consumer = std::move(fused);
+        consumer = std::move(joined);
         return true;
       }
     }
@@ -122,7 +122,7 @@ bool InSameOrder(const Operand& written, const Operand& read) {
          written.layout.offset == read.layout.offset && written.layout.size() == read.layout.size();
 }
 
-Plan FuseLaunches(Plan plan) {
+Plan JoinLaunches(Plan plan) {
   if (std::ranges::any_of(plan.topology.devices, &Device::is_gpu)) LaunchFuser(plan).Run();
   return plan;
 }

@@ -1,5 +1,6 @@
 layer_sources += files(
   'allocate.cc',
+  'finish.cc',
   'join_kernels.cc',
   'join_launches.cc',
   'synchronise.cc',

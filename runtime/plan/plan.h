@@ -96,7 +96,7 @@ struct Plan {
   };
 
   // What a kernel makes of a weight, once for all runs. The caller of a run binds it to the slot.
-  struct Derived {
+  struct PrepackedWeight {
     Kernel kernel;
     Operand source;
     Layout layout;
@@ -108,7 +108,7 @@ struct Plan {
   int slots = 1;
   std::vector<Buffer> buffers;
   std::vector<Constant> constants;
-  std::vector<Derived> derived;
+  std::vector<PrepackedWeight> prepacked;
   std::vector<int64_t> arena_bytes;
   // In an order that is right for one thread too: every wait follows its record.
   std::vector<Instruction> instructions;

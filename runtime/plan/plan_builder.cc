@@ -5,11 +5,6 @@
 #include <utility>
 
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/exec/gpus.h"
-#include "plait/runtime/passes/allocate.h"
-#include "plait/runtime/passes/join_kernels.h"
-#include "plait/runtime/passes/synchronise.h"
-#include "plait/runtime/passes/verify.h"
 #include "plait/runtime/plan/all_gather.h"
 
 namespace plait::internal {
@@ -92,7 +87,7 @@ void PlanBuilder::Launch(Kernel kernel, std::vector<Operand> inputs, std::vector
   Emit(std::move(launch));
 }
 
-Operand PlanBuilder::Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape) {
+Operand PlanBuilder::Prepack(Kernel kernel, const Operand& source, DType dtype, Shape shape) {
   const int comp_node = CompNodeOf(source);
   if (!IsWeight(source)) {
     Operand result = New(comp_node, dtype, std::move(shape));
@@ -100,7 +95,7 @@ Operand PlanBuilder::Derive(Kernel kernel, const Operand& source, DType dtype, S
     return result;
   }
   Operand result = Given(comp_node, dtype, std::move(shape));
-  plan_.derived.push_back({std::move(kernel), source, result.layout, SlotOf(result)});
+  plan_.prepacked.push_back({std::move(kernel), source, result.layout, SlotOf(result)});
   return result;
 }
 
@@ -146,13 +141,13 @@ void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
   for (Transfer& hop : hops) {
     auto& [from, to] = hop;
     const Route route = RouteOf(hop);
-    const bool as_it_lies = route == Route::kLocal ||
-                            (route == Route::kPeer && PitchedRows::Of(from.layout, to.layout));
-    if (!as_it_lies) {
+    const bool in_place = route == Route::kLocal ||
+                          (route == Route::kPeer && PitchedRows::Of(from.layout, to.layout));
+    if (!in_place) {
       if (!packed.contains(from)) packed.emplace(from, Dense(from));
       from = packed.at(from);
     }
-    if (from.dtype() != to.dtype() || !(as_it_lies || to.layout.IsDense())) {
+    if (from.dtype() != to.dtype() || !(in_place || to.layout.IsDense())) {
       landings.push_back({New(CompNodeOf(to), from.dtype(), to.shape()), to});
       to = landings.back().from;
     }
@@ -309,18 +304,8 @@ absl::Status PlanBuilder::CheckCount(int64_t instructions) {
 
 absl::Status PlanBuilder::status() const { return status_.ok() ? CheckCount(count_) : status_; }
 
-absl::StatusOr<Plan> PlanBuilder::Finish(bool fuse) && {
+absl::StatusOr<Plan> PlanBuilder::Build() && {
   ABSL_RETURN_IF_ERROR(status());
-  if (fuse) plan_ = FuseLaunches(Fuse(std::move(plan_)));
-  if constexpr (kBuiltWithCuda) {
-    for (Instruction& launch : plan_.instructions) {
-      if (launch.kind != Instruction::Kind::kLaunch || !OnGpu(launch.comp_node)) continue;
-      plan_.AddScratch(launch, Gpus::ScratchBytes(launch.kernel, plan_.SignatureOf(launch)));
-    }
-  }
-  plan_ = Synchronise(Allocate(std::move(plan_)));
-  ABSL_RETURN_IF_ERROR(CheckCount(Count(plan_.instructions)));
-  ABSL_RETURN_IF_ERROR(Verify(plan_));
   return std::move(plan_);
 }
 

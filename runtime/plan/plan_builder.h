@@ -10,7 +10,7 @@
 
 namespace plait::internal {
 
-// Takes instructions as if one thread were to run them all in order. `Finish` then places the
+// Takes instructions as if one thread were to run them all in order. `FinishPlan` then places the
 // buffers, derives the events and verifies the result, so no caller synchronises by itself. Work
 // whose outputs are all empty is dropped, and so is that of other processes.
 class PlanBuilder {
@@ -68,7 +68,7 @@ class PlanBuilder {
   }
 
   // The output of a kernel that needs no scratch. If `source` is a weight, no run computes it.
-  Operand Derive(Kernel kernel, const Operand& source, DType dtype, Shape shape);
+  Operand Prepack(Kernel kernel, const Operand& source, DType dtype, Shape shape);
 
   // Between any comp nodes and types, converting as the `cast` operator does.
   void Copy(const Operand& from, const Operand& to);
@@ -96,7 +96,7 @@ class PlanBuilder {
   // An error once the plan has too many instructions; further ones are dropped.
   absl::Status status() const;
 
-  absl::StatusOr<Plan> Finish(bool fuse = true) &&;
+  absl::StatusOr<Plan> Build() &&;
 
  private:
   Operand Duplicate(const Operand& operand, int comp_node, DType dtype);

@@ -59,7 +59,7 @@ absl::Status CheckDisjoint(std::vector<std::tuple<int64_t, int64_t, std::string>
 absl::StatusOr<StoredTensors> ListShard(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
-  if (!StartsSafetensors(start)) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  if (!StartsSafetensors(start)) ABSL_RETURN_IF_ERROR(DiagnoseWrongFileType(start));
   Metadata unused;
   return ListSafetensors(file, unused);
 }
@@ -81,7 +81,7 @@ absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputF
   ABSL_RETURN_IF_ERROR(file->Read(0, kLengthBytes, &length));
   if (length < 0 || length > kLongestHeader) return BadInput("this is not a safetensors file");
   ABSL_ASSIGN_OR_RETURN(const std::string text, file->ReadText(kLengthBytes, length));
-  ABSL_ASSIGN_OR_RETURN(const Json header, Within("header", ParseJson(text)));
+  ABSL_ASSIGN_OR_RETURN(const Json header, Annotate("header", ParseJson(text)));
   if (!header.is_object()) return BadInput("this is not a safetensors file");
 
   StoredTensors tensors;
@@ -93,7 +93,7 @@ absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputF
       }
       continue;
     }
-    ABSL_ASSIGN_OR_RETURN(const Shape range, Within(name, SizesAt(entry, "data_offsets")));
+    ABSL_ASSIGN_OR_RETURN(const Shape range, Annotate(name, SizesAt(entry, "data_offsets")));
     if (range.size() != 2 || range[0] > range[1]) {
       return BadInput(name, ": \"data_offsets\" ", ToString(range), " is not a range");
     }
@@ -118,7 +118,7 @@ absl::StatusOr<StoredTensors> ListShards(const InputFile& index) {
     }
     const std::string path = Beside(index.path(), shard_name.get<std::string>());
     if (!shards.contains(path)) {
-      ABSL_ASSIGN_OR_RETURN(shards[path], Within(path, ListShard(path)));
+      ABSL_ASSIGN_OR_RETURN(shards[path], Annotate(path, ListShard(path)));
     }
     if (!shards[path].contains(name)) return BadInput(path, " lacks the tensor \"", name, "\"");
     tensors[name] = shards[path][name];
@@ -139,7 +139,7 @@ absl::StatusOr<SafetensorsHeader> SafetensorsHeaderFor(const TensorWriter::Entri
   for (const auto* named : order) {
     const auto& [name, entry] = *named;
     if (name == kMetadataKey) return BadInput("safetensors reserves the name ", kMetadataKey);
-    ABSL_RETURN_IF_ERROR(Within(name, CheckShape(entry.shape)));
+    ABSL_RETURN_IF_ERROR(Annotate(name, CheckShape(entry.shape)));
     const int64_t begin = header.offsets[name] = header.data_bytes;
     header.data_bytes += Layout::Dense(entry.dtype, entry.shape).bytes();
     absl::StrAppend(&text, text == "{" ? "" : ",", JsonString(name), R"(:{"dtype":")",

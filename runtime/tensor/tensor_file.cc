@@ -27,7 +27,7 @@ absl::StatusOr<StoredTensors> List(const std::string& path, Metadata& metadata) 
   if (StartsSafetensors(start)) return ListSafetensors(file, metadata);
   // An array may hold any bytes, so the name of an archive's first entry decides.
   const bool zip = start.starts_with("PK\x03\x04") || start.starts_with("PK\x05\x06");
-  if (!zip || !absl::StrContains(start, ".npy")) ABSL_RETURN_IF_ERROR(RefuseImpostor(start));
+  if (!zip || !absl::StrContains(start, ".npy")) ABSL_RETURN_IF_ERROR(DiagnoseWrongFileType(start));
   if (zip) return ListNpz(file);
   if (path.ends_with(".json") || start.starts_with('{')) return ListShards(*file);
   ABSL_RETURN_IF_ERROR(file->Require(kShortestFile));
@@ -63,15 +63,15 @@ absl::StatusOr<Tensor> Load(const StoredTensor& stored, Layout part) {
 }  // namespace
 }  // namespace internal
 
+using internal::Annotate;
 using internal::StoredTensor;
-using internal::Within;
 
 absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path) {
   TensorFile file;
   file.path_ = path;
-  ABSL_ASSIGN_OR_RETURN(
-      file.tensors_,
-      Within(path, internal::Guarded([&] { return internal::List(path, file.metadata_); })));
+  ABSL_ASSIGN_OR_RETURN(file.tensors_, Annotate(path, internal::CatchExceptions([&] {
+                                                  return internal::List(path, file.metadata_);
+                                                })));
   return file;
 }
 
@@ -87,9 +87,9 @@ absl::StatusOr<const StoredTensor*> TensorFile::Find(std::string_view name) cons
   if (found == tensors_.end()) {
     const std::vector<std::string> all = names();
     const std::vector<std::string_view> known(all.begin(), all.end());
-    return Within(path_, internal::UnknownName("tensor", name, known));
+    return Annotate(path_, internal::UnknownName("tensor", name, known));
   }
-  ABSL_RETURN_IF_ERROR(Within(path_, Within(name, found->second.layout.status())));
+  ABSL_RETURN_IF_ERROR(Annotate(path_, Annotate(name, found->second.layout.status())));
   return &found->second;
 }
 
@@ -100,7 +100,7 @@ absl::StatusOr<Shape> TensorFile::ShapeOf(std::string_view name) const {
 
 absl::StatusOr<Tensor> TensorFile::Read(std::string_view name) const {
   ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
-  return Within(stored->file->path(), internal::Load(*stored, *stored->layout));
+  return Annotate(stored->file->path(), internal::Load(*stored, *stored->layout));
 }
 
 absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin,
@@ -111,7 +111,8 @@ absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin
     return internal::BadInput(path_, ": ", name, ": ", ToString(layout.shape), " has no rows from ",
                               begin, " up to ", end);
   }
-  return Within(stored->file->path(), internal::Load(*stored, layout.Slice(0, begin, end - begin)));
+  return Annotate(stored->file->path(),
+                  internal::Load(*stored, layout.Slice(0, begin, end - begin)));
 }
 
 bool TensorFile::IsSeekable(std::string_view name) const {

@@ -11,11 +11,11 @@
 
 namespace plait {
 
+using internal::Annotate;
 using internal::BadInput;
-using internal::Guarded;
+using internal::CatchExceptions;
 using internal::Layout;
 using internal::OutputFile;
-using internal::Within;
 
 struct TensorWriter::State {
   // Any further files of a folder are opened for each write, since descriptors are few.
@@ -91,7 +91,7 @@ absl::StatusOr<TensorWriter> TensorWriter::Safetensors(const std::string& path,
     }
     return writer;
   };
-  return Within(path, Guarded(create));
+  return Annotate(path, CatchExceptions(create));
 }
 
 absl::StatusOr<TensorWriter> TensorWriter::NpyFolder(const std::string& folder,
@@ -101,27 +101,27 @@ absl::StatusOr<TensorWriter> TensorWriter::NpyFolder(const std::string& folder,
     State& state = *writer.state_;
     ABSL_ASSIGN_OR_RETURN(state.folder, internal::OutputFolder::Create(folder));
     for (const auto& [name, entry] : entries) {
-      ABSL_RETURN_IF_ERROR(Within(name, internal::CheckShape(entry.shape)));
+      ABSL_RETURN_IF_ERROR(Annotate(name, internal::CheckShape(entry.shape)));
       const Layout layout =
           Layout::Dense(entry.dtype == DType::kBF16 ? DType::kF32 : entry.dtype, entry.shape);
       const std::string header = internal::NpyHeaderFor(layout);
       const std::string path = std::filesystem::path(state.folder->location()) / NpyName(name);
       state.slots[name] = {state.files.size(), std::ssize(header), layout};
       ABSL_RETURN_IF_ERROR(
-          Within(NpyName(name), state.AddFile(path, OnLink::kFollow, header, layout.bytes())));
+          Annotate(NpyName(name), state.AddFile(path, OnLink::kFollow, header, layout.bytes())));
     }
     return writer;
   };
-  return Within(folder, Guarded(create));
+  return Annotate(folder, CatchExceptions(create));
 }
 
 std::string TensorWriter::NpyName(std::string_view name) {
   std::string escaped;
-  for (const char letter : name) {
-    if (letter == '/' || letter == '%' || absl::ascii_iscntrl(letter)) {
-      absl::StrAppend(&escaped, "%", absl::Hex(letter, absl::kZeroPad2));
+  for (const char request : name) {
+    if (request == '/' || request == '%' || absl::ascii_iscntrl(request)) {
+      absl::StrAppend(&escaped, "%", absl::Hex(request, absl::kZeroPad2));
     } else {
-      escaped += letter;
+      escaped += request;
     }
   }
   return escaped + ".npy";
@@ -131,9 +131,9 @@ absl::Status TensorWriter::Append(std::string_view name, const Tensor& slice, in
   const auto append = [&] {
     const auto slot = state_->slots.find(name);
     if (slot == state_->slots.end()) return BadInput("it has no tensor \"", name, "\"");
-    return Within(name, state_->Append(slot->second, slice, axis));
+    return Annotate(name, state_->Append(slot->second, slice, axis));
   };
-  return Within(state_->path, Guarded(append));
+  return Annotate(state_->path, CatchExceptions(append));
 }
 
 absl::Status TensorWriter::Commit() && {
@@ -147,14 +147,14 @@ absl::Status TensorWriter::Commit() && {
     state->files.clear();  // Some now hold the files that they replaced.
     return state->folder->Commit();
   };
-  return Within(state->path, Guarded(commit));
+  return Annotate(state->path, CatchExceptions(commit));
 }
 
 namespace {
 
 template <class Create>
 absl::Status SaveWhole(const TensorMap& tensors, const Create& create) {
-  return Guarded([&]() -> absl::Status {
+  return CatchExceptions([&]() -> absl::Status {
     TensorWriter::Entries entries;
     for (const auto& [name, tensor] : tensors) entries[name] = {tensor.dtype(), tensor.shape()};
     ABSL_ASSIGN_OR_RETURN(TensorWriter writer, create(entries));

@@ -9,16 +9,13 @@
 
 #include <absl/status/statusor.h>
 
+#include "plait/runtime/io/on_link.h"
 #include "plait/runtime/tensor/tensor.h"
 
 namespace plait {
 
 // The text that a safetensors file has beside its tensors.
 using Metadata = std::map<std::string, std::string>;
-
-// What saving does if its path is a symbolic link: it replaces the file that the link leads to, or
-// else the link itself.
-enum class OnLink : uint8_t { kFollow, kReplace };
 
 // Writes tensors that need never be in memory whole. The room for them is taken at the start, and
 // they appear only at `Commit`. It must stay on one thread. Errors name the path.

@@ -12,10 +12,10 @@ using internal::Mesh;
 
 Shape PieceLengths(std::vector<MeshAxis> axes, const Placement& placement, int64_t length) {
   const Mesh mesh = Ok(Mesh::Create(std::move(axes)));
-  const Distribution lies = Ok(Distribution::Resolve(placement, mesh, {length}));
+  const Distribution sharding = Ok(Distribution::Resolve(placement, mesh, {length}));
   Shape lengths;
   for (int position = 0; position < mesh.size(); ++position) {
-    lengths.push_back(lies.BoxAt(mesh, position).shape[0]);
+    lengths.push_back(sharding.BoxAt(mesh, position).shape[0]);
   }
   return lengths;
 }

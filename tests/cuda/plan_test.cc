@@ -7,7 +7,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/runtime/base/library.h"
 #include "plait/runtime/passes/verify.h"
 #include "plait/tests/cuda/support.h"

@@ -1,10 +1,9 @@
-#include "plait/graph/passes/passes.h"
-
 #include <algorithm>
 #include <map>
 
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/graph/schedule/schedule.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {

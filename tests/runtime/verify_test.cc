@@ -4,7 +4,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/schedule.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {

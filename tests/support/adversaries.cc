@@ -10,6 +10,7 @@
 #include <absl/strings/match.h>
 #include <catch2/catch_test_macros.hpp>
 
+#include "plait/graph/schedule/schedule.h"
 #include "plait/graph/target/target.h"
 #include "plait/runtime/exec/executable.h"
 #include "plait/runtime/passes/verify.h"

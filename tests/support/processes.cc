@@ -32,9 +32,9 @@ struct PostOffice {
   std::vector<Message*> requests;
 };
 
-class ThreadWire final : public internal::Wire {
+class ThreadTransport final : public internal::HostTransport {
  public:
-  ThreadWire(std::shared_ptr<PostOffice> office, int rank, int size)
+  ThreadTransport(std::shared_ptr<PostOffice> office, int rank, int size)
       : office_(std::move(office)), rank_(rank), size_(size) {}
 
   int rank() const override { return rank_; }
@@ -91,11 +91,12 @@ std::vector<absl::Status> InProcesses(int count,
   std::vector<std::jthread> threads(count);
   for (int rank = 0; rank < count; ++rank) {
     threads[rank] = std::jthread([&, rank] {
-      statuses[rank] = internal::Guarded([&]() -> absl::Status {
-        auto wire = std::make_unique<ThreadWire>(office, rank, count);
-        ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(
-                                              std::move(wire), {options.patience, options.long_wait,
-                                                                options.on_long_wait}));
+      statuses[rank] = internal::CatchExceptions([&]() -> absl::Status {
+        auto transport = std::make_unique<ThreadTransport>(office, rank, count);
+        ABSL_ASSIGN_OR_RETURN(
+            auto group,
+            internal::ProcessGroup::Join(
+                std::move(transport), {options.patience, options.long_wait, options.on_long_wait}));
         return body(Processes(std::move(group)));
       });
     });

@@ -53,7 +53,7 @@ plait_status* Boundary(const char* function, std::initializer_list<const void*> 
   try {
     const absl::Status status = std::ranges::count(needed, nullptr) > 0
                                     ? BadInput(function, " was given a null pointer")
-                                    : Guarded([&]() -> absl::Status { return body(); });
+                                    : CatchExceptions([&]() -> absl::Status { return body(); });
     return status.ok() ? nullptr
                        : new plait_status{status.raw_code(), std::string(status.message())};
   } catch (...) {
@@ -173,7 +173,7 @@ absl::StatusOr<TensorRefs> RefsOf(const plait_binding* bindings, size_t count,
   for (const plait_binding& binding : given) {
     if (refs.contains(binding.name)) return BadInput(binding.name, ": it is listed twice");
     ABSL_ASSIGN_OR_RETURN(refs[binding.name],
-                          Within(binding.name, RefOf(binding, session.devices)));
+                          Annotate(binding.name, RefOf(binding, session.devices)));
   }
   return refs;
 }

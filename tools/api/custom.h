@@ -21,18 +21,18 @@ using internal::Gradients;
 using internal::kWhole;
 using internal::Labels;
 using internal::OperatorInfo;
-using internal::Placed;
-using internal::Placing;
 using internal::RequireFloat;
+using internal::ShardingChoice;
+using internal::ShardingContext;
 using internal::Types;
 using internal::VarNodes;
 
 // Its kernels.
-using internal::Call;
 using internal::GrainFor;
+using internal::KernelContext;
+using internal::KernelFn;
 using internal::Operand;
 using internal::Piece;
-using internal::Routine;
 using internal::Signature;
 namespace cuda = internal::cuda;  // NOLINT(misc-unused-alias-decls)
 

@@ -14,7 +14,7 @@
 namespace plait {
 
 using internal::BuiltinOperators;
-using internal::Guarded;
+using internal::CatchExceptions;
 
 namespace custom {
 
@@ -25,25 +25,25 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operato
     return internal::onnx::IsModelFile(path) ? internal::onnx::ReadModel(path)
                                              : ReadGraphFile(path, operators);
   };
-  return internal::Within(path, Guarded(read));
+  return internal::Annotate(path, CatchExceptions(read));
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path, const Registry& operators) {
-  return Guarded([&]() -> absl::Status {
+  return CatchExceptions([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(const std::string text, FormatGraphFile(graph, path, operators));
     return internal::WriteFile(path, text);
   });
 }
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text, const Registry& operators) {
-  return Guarded([&] {
+  return CatchExceptions([&] {
     return internal::onnx::IsModel(text) ? internal::onnx::ParseModel(text)
                                          : ParseGraphFile(text, "", operators);
   });
 }
 
 absl::StatusOr<std::string> FormatGraph(const Graph& graph, const Registry& operators) {
-  return Guarded([&] { return FormatGraphFile(graph, "", operators); });
+  return CatchExceptions([&] { return FormatGraphFile(graph, "", operators); });
 }
 
 }  // namespace custom
@@ -59,7 +59,7 @@ absl::Status SaveGraph(const Graph& graph, const std::string& path) {
 }
 
 absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
-  return Guarded([&]() -> absl::Status {
+  return CatchExceptions([&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(graph.program().status);
     if (!graph.weights().empty()) {
       return internal::BadInput("the graph has weights already, in ", graph.weights());

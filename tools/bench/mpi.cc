@@ -44,8 +44,8 @@ Case Collective(const Processes& processes, bool reduces, int bytes) {
   const int calls = bytes > 1 << 20 ? 3 : 5000;
   const auto start = [=]() -> absl::StatusOr<Trial> {
     Graph graph({{"dp", 2}});
-    const Placement lies = reduces ? Placement() : Placement{{"dp", Shard{0}}};
-    graph.Output("y", redistribute(graph.Input("x", DType::kF32, {"count"}, lies), {}));
+    const Placement sharding = reduces ? Placement() : Placement{{"dp", Shard{0}}};
+    graph.Output("y", redistribute(graph.Input("x", DType::kF32, {"count"}, sharding), {}));
     ABSL_ASSIGN_OR_RETURN(const Session session,
                           Compile(graph, {.threads = 1, .processes = processes}));
     ABSL_ASSIGN_OR_RETURN(const Tensor own, Ones(count));

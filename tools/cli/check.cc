@@ -77,18 +77,19 @@ std::vector<double> Direction(const std::vector<float>& values, const std::vecto
 // The function that a `grad` node differentiates: the sum of `of` times `seed`.
 class Objective {
  public:
-  static absl::StatusOr<Objective> For(const GradientRequest& request, const Twins& twins,
+  static absl::StatusOr<Objective> For(const GradientRequest& request,
+                                       const ReferenceGraphs& references,
                                        const SessionOptions& settings, const RunOptions& run,
                                        TensorMap inputs) {
-    ABSL_ASSIGN_OR_RETURN(const Graph widened, twins.Widened(request));
+    ABSL_ASSIGN_OR_RETURN(const Graph widened, references.Widened(request));
     ABSL_ASSIGN_OR_RETURN(Session session, Compile(widened, settings));
     ABSL_ASSIGN_OR_RETURN(TensorMap values, session.WithoutUpdates().Run(inputs, run));
-    ABSL_ASSIGN_OR_RETURN(const Graph nudged, twins.Nudged(request, values));
+    ABSL_ASSIGN_OR_RETURN(const Graph nudged, references.Nudged(request, values));
     ABSL_ASSIGN_OR_RETURN(session, Compile(nudged, settings));
     inputs.insert(values.begin(), values.end());
     for (const std::string& var : request.wrt) {
       const Tensor& value = values.at(var);
-      ABSL_ASSIGN_OR_RETURN(inputs[Twins::NudgeOf(var)],
+      ABSL_ASSIGN_OR_RETURN(inputs[ReferenceGraphs::NudgeOf(var)],
                             Tensor::Of(value.shape(), std::vector<float>(value.size())));
     }
     return Objective{request, run, session.WithoutUpdates(), std::move(inputs), std::move(values)};
@@ -131,7 +132,7 @@ class Objective {
     std::vector<float> nudge(direction.size());
     std::ranges::transform(direction, nudge.begin(), [&](double d) { return d * step; });
     TensorMap fed = inputs;
-    ABSL_ASSIGN_OR_RETURN(fed[Twins::NudgeOf(var)],
+    ABSL_ASSIGN_OR_RETURN(fed[ReferenceGraphs::NudgeOf(var)],
                           Tensor::Of(values.at(var).shape(), std::move(nudge)));
     ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, session.Run(fed, run));
     double change = 0;
@@ -207,13 +208,13 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   SessionOptions settings = job.settings();
   settings.processes.reset();
   settings.devices.resize(1);
-  ABSL_ASSIGN_OR_RETURN(const Twins twins, Twins::Of(job.graph()));
-  ABSL_ASSIGN_OR_RETURN(const Graph plain, twins.Plain());
+  ABSL_ASSIGN_OR_RETURN(const ReferenceGraphs references, ReferenceGraphs::Of(job.graph()));
+  ABSL_ASSIGN_OR_RETURN(const Graph plain, references.Plain());
   ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(plain, settings, inputs, run));
   Findings findings;
   for (const std::string& name : job.graph().outputs()) {
     const Tensor& got = on_mesh.at(name);
-    const double allowed = tolerance.value_or(ToleranceFor(twins.CoarsestFor(name)));
+    const double allowed = tolerance.value_or(ToleranceFor(references.CoarsestFor(name)));
     ABSL_ASSIGN_OR_RETURN(const Finding finding, IsFloat(got.dtype())
                                                      ? CompareFloats(got, on_one.at(name), allowed)
                                                      : CompareIntegers(got, on_one.at(name)));
@@ -221,10 +222,10 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   }
 
   settings.cuda.tf32 = false;
-  for (const GradientRequest& request : twins.requests()) {
+  for (const GradientRequest& request : references.requests()) {
     ProgressBar progress("differences");
     ABSL_ASSIGN_OR_RETURN(const Objective objective,
-                          Objective::For(request, twins, settings, run, inputs));
+                          Objective::For(request, references, settings, run, inputs));
     for (size_t i = 0; i < request.out.size(); ++i) {
       ABSL_ASSIGN_OR_RETURN(const Finding finding, CheckGradient(objective, i));
       findings.Add(request.out[i], "finite differences", finding);

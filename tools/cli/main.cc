@@ -26,7 +26,7 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
   std::promise<void> joined;
   const std::jthread watchdog([&, news = joined.get_future()] {
     if (news.wait_for(joining.patience + kStartUp) == std::future_status::ready) return;
-    Complain("MPI has not started in time; does every process run plait --mpi?");
+    ReportError("MPI has not started in time; does every process run plait --mpi?");
     std::_Exit(kExitFailure);
   });
   absl::StatusOr<Processes> processes = Processes::Start(joining);
@@ -37,7 +37,7 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
 // Prints the result or the error, and returns the exit status.
 int Conclude(const absl::StatusOr<Result>& result) {
   if (!result.ok()) {
-    Complain(result.status().message());
+    ReportError(result.status().message());
     const bool bad_input =
         absl::IsInvalidArgument(result.status()) || absl::IsResourceExhausted(result.status());
     return bad_input && !IsOutOfMemory(result.status()) ? kExitBadInput : kExitFailure;
@@ -45,7 +45,7 @@ int Conclude(const absl::StatusOr<Result>& result) {
   if (std::fputs(result->text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0) {
     return result->exit_status;
   }
-  Complain("cannot write to standard output");
+  ReportError("cannot write to standard output");
   return kExitFailure;
 }
 

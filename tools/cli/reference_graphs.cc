@@ -43,13 +43,13 @@ Json InputLike(const std::string& name, const Tensor& value) {
 
 }  // namespace
 
-absl::StatusOr<Twins> Twins::Of(const Graph& graph) {
+absl::StatusOr<ReferenceGraphs> ReferenceGraphs::Of(const Graph& graph) {
   ABSL_ASSIGN_OR_RETURN(const std::string text, FormatGraph(graph));
   Json file = Json::parse(text);
   file.erase("mesh");
   if (!file.contains("params")) file["params"] = Json::array();
 
-  Twins twins;
+  ReferenceGraphs references;
   std::map<std::string, DType> coarsest;
   for (const char* list : kEntryLists) {
     for (Json& entry : file[list]) {
@@ -57,8 +57,8 @@ absl::StatusOr<Twins> Twins::Of(const Graph& graph) {
       entry.erase("state_placement");
       if (entry.contains("device")) entry["device"] = 0;
       if (entry.value("op", "") == "grad") {
-        twins.requests_.push_back({NamesAt(entry, "of"), NamesAt(entry, "seed"),
-                                   NamesAt(entry, "wrt"), NamesAt(entry, "out")});
+        references.requests_.push_back({NamesAt(entry, "of"), NamesAt(entry, "seed"),
+                                        NamesAt(entry, "wrt"), NamesAt(entry, "out")});
       }
       DType dtype = HalfOrF32(entry);
       for (const char* key : kReadLists) {
@@ -68,16 +68,16 @@ absl::StatusOr<Twins> Twins::Of(const Graph& graph) {
     }
   }
   for (const Json& output : file["outputs"]) {
-    twins.coarsest_[output.is_string() ? output : output["name"]] =
+    references.coarsest_[output.is_string() ? output : output["name"]] =
         coarsest[output.is_string() ? output : output["var"]];
   }
-  twins.file_ = std::make_shared<const Json>(std::move(file));
-  return twins;
+  references.file_ = std::make_shared<const Json>(std::move(file));
+  return references;
 }
 
-absl::StatusOr<Graph> Twins::Plain() const { return ParseGraph(file_->dump()); }
+absl::StatusOr<Graph> ReferenceGraphs::Plain() const { return ParseGraph(file_->dump()); }
 
-absl::StatusOr<Graph> Twins::Widened(const GradientRequest& request) const {
+absl::StatusOr<Graph> ReferenceGraphs::Widened(const GradientRequest& request) const {
   Json file = InF32(*file_);
   std::set<std::string> outputs;
   for (const Names* names : {&request.of, &request.seeds, &request.wrt, &request.out}) {
@@ -90,7 +90,8 @@ absl::StatusOr<Graph> Twins::Widened(const GradientRequest& request) const {
   return ParseGraph(file.dump());
 }
 
-absl::StatusOr<Graph> Twins::Nudged(const GradientRequest& request, const TensorMap& values) const {
+absl::StatusOr<Graph> ReferenceGraphs::Nudged(const GradientRequest& request,
+                                              const TensorMap& values) const {
   const Json original = InF32(*file_);
   Json file = original;
   file["nodes"] = Json::array();

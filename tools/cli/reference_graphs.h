@@ -21,9 +21,9 @@ struct GradientRequest {
 };
 
 // Each twin has one mesh position.
-class Twins {
+class ReferenceGraphs {
  public:
-  static absl::StatusOr<Twins> Of(const Graph& graph);
+  static absl::StatusOr<ReferenceGraphs> Of(const Graph& graph);
 
   const std::vector<GradientRequest>& requests() const { return requests_; }
   // The least precise float type that the output depends on.

@@ -52,7 +52,7 @@ class Stepper {
         log_(job.speaks() ? options.log : "", done_.step) {}
 
   absl::Status Run(RunOptions watched) {
-    ABSL_RETURN_IF_ERROR(job_.Agree(absl::OkStatus(), Facts()));
+    ABSL_RETURN_IF_ERROR(job_.Agree(absl::OkStatus(), Fingerprint()));
     ABSL_RETURN_IF_ERROR(Prepare());
     if (!options_.save.empty() || !options_.exported.empty() || joins()) {
       watched.stop = DeferInterrupts();
@@ -68,7 +68,7 @@ class Stepper {
  private:
   bool joins() const { return batches_ != nullptr && batches_->count() > 1 && !session_.updates(); }
 
-  std::vector<std::pair<std::string, std::string>> Facts() const {
+  std::vector<std::pair<std::string, std::string>> Fingerprint() const {
     const auto given = [](const std::string& path) { return path.empty() ? "none" : "one"; };
     return {{"the step of their checkpoints", absl::StrCat(done_.step)},
             {"the row of their checkpoints", absl::StrCat(done_.row)},

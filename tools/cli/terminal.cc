@@ -52,7 +52,7 @@ void Warn(std::string_view message) {
 }
 
 void WarnAloud(std::string_view message) { Log(spdlog::level::warn, message); }
-void Complain(std::string_view message) { Log(spdlog::level::err, message); }
+void ReportError(std::string_view message) { Log(spdlog::level::err, message); }
 
 std::string Printable(std::string_view text) {
   std::string shown;

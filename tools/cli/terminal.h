@@ -19,7 +19,7 @@ void Inform(std::string_view message);
 void Warn(std::string_view message);
 // A warning that only this process can give, and so one that `Hush` does not drop.
 void WarnAloud(std::string_view message);
-void Complain(std::string_view message);
+void ReportError(std::string_view message);
 
 // `text` with its control characters spelled out, so that a name cannot steer the terminal.
 std::string Printable(std::string_view text);

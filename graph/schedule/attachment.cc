@@ -1,4 +1,4 @@
-#include "plait/graph/passes/attachment.h"
+#include "plait/graph/schedule/attachment.h"
 
 #include <utility>
 

@@ -22,10 +22,10 @@ struct Attachment {
   bool operator==(const Attachment&) const = default;
 
   Kind kind = Kind::kDetached;
-  std::optional<Shape> whole;        // An output that is given as this process's pieces has none.
-  std::vector<Layout> views;         // By mesh position, from the start of the slot.
-  int position = kNone;              // Of the first tensor.
-  std::optional<Distribution> lies;  // Of an input whose pieces decide that.
+  std::optional<Shape> whole;  // An output that is given as this process's pieces has none.
+  std::vector<Layout> views;   // By mesh position, from the start of the slot.
+  int position = kNone;        // Of the first tensor.
+  std::optional<Distribution> sharding;  // Of an input whose pieces decide that.
 };
 
 struct Attachments {

@@ -1,4 +1,4 @@
-#include "plait/graph/passes/update_check.h"
+#include "plait/graph/schedule/update_check.h"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal {
@@ -10,7 +10,7 @@ struct UpdateCheckArguments {
   int64_t count;
   const std::byte* old;
   const std::byte* next;
-  Complaint* complaint;
+  DeviceError* device_error;
 };
 
 template <class Bits>
@@ -21,13 +21,13 @@ __global__ void CheckUpdate(const __grid_constant__ UpdateCheckArguments a) {
     if (a.limits.Allow(next)) return;
     spoilt = spoilt || a.limits.Spoils(reinterpret_cast<const Bits*>(a.old)[i], next);
   });
-  if (spoilt) a.complaint->Raise(0);
+  if (spoilt) a.device_error->Raise(0);
 }
 
 }  // namespace
 }  // namespace cuda
 
-cuda::Routine UpdateCheckKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+cuda::KernelFn UpdateCheckKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   setup.explain = [*this](int64_t /*value*/) { return Refusal(); };
   const Layout& param = signature.inputs[0];
   const auto kernel =
@@ -35,7 +35,7 @@ cuda::Routine UpdateCheckKernel::ForCuda(const Signature& signature, cuda::Setup
   return
       [kernel, limits = LimitsFor(param.dtype), count = param.size()](const cuda::Stream& stream) {
         stream.Launch(kernel, cuda::GridFor(count),
-                      {limits, count, stream.input(0), stream.input(1), stream.complaint()});
+                      {limits, count, stream.input(0), stream.input(1), stream.device_error()});
       };
 }
 

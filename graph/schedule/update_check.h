@@ -47,8 +47,8 @@ struct UpdateCheckKernel {
   std::string Refusal() const;
 
   static std::string_view name() { return "check"; }
-  Routine ForCpu(const Signature& signature) const;
-  cuda::Routine ForCuda(const Signature& signature, cuda::Setup& setup) const;
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

@@ -1,12 +1,14 @@
+#include "plait/graph/schedule/schedule.h"
+
 #include <algorithm>
 #include <ranges>
 #include <set>
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/graph/passes/passes.h"
-#include "plait/graph/passes/update_check.h"
+#include "plait/graph/schedule/update_check.h"
 #include "plait/runtime/base/status.h"
+#include "plait/runtime/passes/finish.h"
 
 namespace plait::internal {
 namespace {
@@ -49,13 +51,13 @@ class Scheduler {
       plan_.Label(name + " (output)");
       ABSL_ASSIGN_OR_RETURN(
           const Pieces held,
-          Within(name + " (output)", AttachOutput(plan_, mesh_, attachment, values_[var])));
+          Annotate(name + " (output)", AttachOutput(plan_, mesh_, attachment, values_[var])));
       ports.outputs.push_back(PortOf(name, held, attachment));
     }
     for (const Program::Update& update : program_.updates) {
       if (program_.applies_updates) ports.updates.push_back(Store(update));
     }
-    ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(plan_).Finish(optimisations.join_kernels));
+    ABSL_ASSIGN_OR_RETURN(Plan plan, FinishPlan(std::move(plan_), optimisations.join_kernels));
     return Scheduled{std::move(plan), std::move(ports)};
   }
 
@@ -101,7 +103,7 @@ class Scheduler {
       if (attachment.in_plan()) plan_.Label(name + " (input)");
       absl::StatusOr<Pieces> held =
           AttachInput(plan_, mesh_, attachment, Declare(var), reads_left_[var] > 0);
-      if (!held.ok()) return Within(name + " (input)", held.status());
+      if (!held.ok()) return Annotate(name + " (input)", held.status());
       ports.push_back(PortOf(name, *held, attachment));
     }
     return ports;

@@ -1,0 +1,43 @@
+// From a partitioned program to a plan.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plait/graph/passes/passes.h"
+#include "plait/graph/schedule/attachment.h"
+#include "plait/runtime/base/memory.h"
+#include "plait/runtime/plan/plan.h"
+
+namespace plait::internal {
+
+// An input, param or output, and the slots of the plan that its pieces are bound to.
+struct Port {
+  std::string name;
+  DType dtype;
+  Distribution distribution;
+  bool attached;           // Whether the slots are the caller's own memory.
+  std::vector<int> slots;  // By mesh position; kNone where there is no piece.
+};
+
+struct Ports {
+  std::vector<Port> inputs;
+  std::vector<Port> params;
+  std::vector<Port> outputs;
+  // For each of the program's. Of the positions that share a param's piece, one has a slot.
+  std::vector<Port> updates;
+  std::vector<Memory> prepacked;  // For each of the plan's, once a session has made them.
+};
+
+struct Scheduled {
+  Plan plan;
+  Ports ports;
+};
+
+// Has each node whose value is needed emit its instructions, and finishes the plan.
+absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
+                                   const Topology& topology, int threads,
+                                   const Attachments& attachments = {},
+                                   Optimisations optimisations = {});
+
+}  // namespace plait::internal

@@ -1,0 +1,29 @@
+#include "plait/runtime/passes/finish.h"
+
+#include <utility>
+
+#include "plait/runtime/base/status.h"
+#include "plait/runtime/passes/allocate.h"
+#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/synchronise.h"
+#include "plait/runtime/passes/verify.h"
+
+namespace plait::internal {
+
+absl::StatusOr<Plan> FinishPlan(PlanBuilder builder, bool join_kernels) {
+  ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(builder).Build());
+  if (join_kernels) plan = JoinLaunches(JoinChains(std::move(plan)));
+  if constexpr (kBuiltWithCuda) {
+    for (Instruction& launch : plan.instructions) {
+      if (launch.kind != Instruction::Kind::kLaunch) continue;
+      if (!plan.topology.OnGpu(launch.comp_node)) continue;
+      plan.AddScratch(launch, cuda::ScratchBytes(launch.kernel, plan.SignatureOf(launch)));
+    }
+  }
+  plan = Synchronise(Allocate(std::move(plan)));
+  ABSL_RETURN_IF_ERROR(PlanBuilder::CheckCount(Count(plan.instructions)));
+  ABSL_RETURN_IF_ERROR(Verify(plan));
+  return plan;
+}
+
+}  // namespace plait::internal
