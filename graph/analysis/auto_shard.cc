@@ -117,7 +117,8 @@ absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims)
   absl::StatusOr<Program> specialised = at(2);
   if (!specialised.ok()) specialised = at(224);
   ABSL_RETURN_IF_ERROR(
-      Annotate("cannot choose shards without sizes for the dims (--dim)", specialised.status()));
+      Annotate("cannot choose shards without sizes for the dims (SessionOptions::dims)",
+               specialised.status()));
   ABSL_ASSIGN_OR_RETURN(Program fused, FusePatterns(*std::move(specialised)));
   for (const Node& node : fused.nodes) {
     if (node.op->HasState()) fused.outputs.push_back({"", node.outputs[0]});
@@ -167,7 +168,7 @@ absl::Status AutoShard(Graph& graph, const DimSizes& dims) {
     };
     if (!has("dp") && !has("tp")) {
       return internal::BadInput(
-          "to choose shards, the mesh needs an axis named dp or tp (--mesh dp=2,tp=2)");
+          "to choose shards, the mesh needs an axis named dp or tp (Graph::SetMeshAxis)");
     }
     if (has("tp")) ABSL_RETURN_IF_ERROR(internal::ShardWeights(program, dims));
     if (has("dp")) internal::ShardBatch(program.inputs.declared);

@@ -73,9 +73,9 @@ absl::StatusOr<int64_t> SizeOf(const Dim& dim, const DimSizes& sizes) {
   if (IsFormula(dim.name)) {
     return EvaluateFormula(dim.name, [&](const std::string& name) { return SizeOf(name, sizes); });
   }
-  return BadInput("dim \"", dim.name,
-                  "\" has no size; feed an input that has it, or give it one (--dim ", dim.name,
-                  "=N)");
+  return BadInput(
+      "dim \"", dim.name,
+      "\" has no size; feed an input that has it, or give it one (SessionOptions::dims)");
 }
 
 absl::StatusOr<Shape> ShapeOf(const std::vector<Dim>& dims, const DimSizes& sizes) {

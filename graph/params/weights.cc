@@ -81,7 +81,7 @@ class ParamSource {
     }
     if (options_.missing_param) return options_.missing_param(param);
     if (file_) return file_->ShapeOf(param.key).status();  // It offers the nearest name.
-    return BadInput("it has no value, and the graph names no weights file (--weights)");
+    return BadInput("it has no value, and the graph names no weights file (Graph::SetWeights)");
   }
 
   // Stored checkpoints of imported models lack the params that the importer took for constants.

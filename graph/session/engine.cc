@@ -160,7 +160,8 @@ absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& neede
     const int64_t limit = bounded ? max_memory_ : info.memory_bytes;
     if (bytes <= limit) continue;
     return PastLimit(what, " ", FormatBytes(bytes), " on ", info.name,
-                     ", past the memory limit of ", FormatBytes(limit), " (--max-memory)");
+                     ", past the memory limit of ", FormatBytes(limit),
+                     " (SessionOptions::max_memory)");
   }
   return absl::OkStatus();
 }

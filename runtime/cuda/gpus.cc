@@ -29,7 +29,7 @@ absl::StatusOr<Gpu> Measure(int ordinal, const CudaOptions& options) {
   for (const int margin : {options.forward_sm_margin, options.backward_sm_margin}) {
     if (margin >= 0 && margin < gpu.multiprocessors) continue;
     return BadInput("cannot keep ", margin, " of its ", gpu.multiprocessors,
-                    " multiprocessors free (--sm-margin)");
+                    " multiprocessors free (CudaOptions::*_sm_margin)");
   }
   return gpu;
 }

@@ -78,7 +78,7 @@ TEST_CASE("a margin of multiprocessors does not change a norm's results", "[gpu]
   CheckError(
       Compile(RowKernels(DType::kF32, 2, 8), {.devices = gpu, .cuda = {.backward_sm_margin = 9999}})
           .status(),
-      {"9999", "--sm-margin"});
+      {"9999", "sm_margin"});
 }
 
 TEST_CASE("the contrastive loss is right over several uneven tiles", "[gpu]") {

@@ -131,6 +131,15 @@ class CommandLine(InAFolder):
         self.assertEqual((self.folder / "out.safetensors").read_text(), "old")
         self.assertEqual(sorted(self.folder.iterdir()), before)
 
+    def test_an_error_of_the_library_names_the_flag_that_cures_it(self):
+        self.assertIn("(--dim NAME=N)", self.plait("plan", "graph.json", status=2).stderr)
+        done = self.plait("run", *FED, "--max-memory", "100", status=2)
+        self.assertIn("(--max-memory)", done.stderr)
+        self.graph(params=GRAPH["params"], outputs=["w"])
+        self.assertIn("(--weights)", self.plait("run", "graph.json", status=2).stderr)
+        done = self.plait("plan", "graph.json", "--auto-shard", status=2)
+        self.assertIn("(--mesh dp=2,tp=2)", done.stderr)
+
     def test_a_failed_write_or_a_timeout_exits_1_and_leaves_the_old_output(self):
         (self.folder / "out.safetensors").write_text("old")
         run = ["run", *FED, "-o", "out.safetensors"]

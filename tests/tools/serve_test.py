@@ -334,7 +334,8 @@ class Limits(Served):
         self.serve(LOSS, "--timeout", "0.05")
         self.assertIn("timeout", self.json(INFER, *ENDLESS, status=504)["error"])
         self.serve(LOSS, "--max-memory", "8MiB")
-        self.assertIn("memory limit", self.json(INFER, *ENDLESS, status=400)["error"])
+        refusal = self.json(INFER, *ENDLESS, status=400)["error"]
+        self.assertIn("memory limit of 8 MiB (--max-memory)", refusal)
 
     def test_requests_change_no_param_and_need_no_cache(self):
         doubled = [*PRODUCT["nodes"], {"op": "add", "in": ["w", "w"], "out": ["twice"]}]

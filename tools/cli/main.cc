@@ -9,6 +9,7 @@
 #include "plait/tools/cli/commands.h"
 #include "plait/tools/cli/interrupts.h"
 #include "plait/tools/cli/terminal.h"
+#include "plait/tools/serve/flag_names.h"
 
 namespace plait::cli {
 namespace {
@@ -37,7 +38,7 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
 // Prints the result or the error, and returns the exit status.
 int Conclude(const absl::StatusOr<Result>& result) {
   if (!result.ok()) {
-    ReportError(result.status().message());
+    ReportError(serve::WithFlagNames(result.status().message()));
     const bool bad_input =
         absl::IsInvalidArgument(result.status()) || absl::IsResourceExhausted(result.status());
     return bad_input && !IsOutOfMemory(result.status()) ? kExitBadInput : kExitFailure;

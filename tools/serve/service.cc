@@ -7,6 +7,7 @@
 #include <absl/strings/strip.h>
 
 #include "plait/tools/serve/document.h"
+#include "plait/tools/serve/flag_names.h"
 
 namespace plait::serve {
 namespace {
@@ -49,7 +50,7 @@ Service::Service(Session session, const SessionOptions& settings, RunOptions run
       queue_(Concurrency(settings, options), options.max_queue) {}
 
 Response Service::Refusal(int code, std::string_view message) const {
-  return {code, Dump({{"error", message}})};
+  return {code, Dump({{"error", WithFlagNames(message)}})};
 }
 
 Response Service::Answer(const Request& request) {
