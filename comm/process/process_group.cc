@@ -13,11 +13,12 @@
 
 #include "plait/runtime/base/shape.h"
 #include "plait/runtime/base/status.h"
+#include "plait/comm/process/run_messages.h"
 
 namespace plait::internal {
 namespace {
 
-// The host's name, a zero byte, and the cores that this process may use.
+// Returns the host's name, a zero byte, and the cores that this process may use.
 std::string HostAndCores() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
@@ -36,6 +37,11 @@ double InTenths(ProcessGroup::Seconds time) { return std::round(time.count() * 1
 
 }  // namespace
 
+std::shared_ptr<Coordinator> Coordinator::For(const std::optional<Processes>& processes) {
+  if (processes && processes->size() > 1) return processes->group();
+  return std::make_shared<Coordinator>();
+}
+
 void LeakOnPurpose(std::shared_ptr<const void> memory) {
   static std::mutex mutex;
   static auto& kept = *new std::vector<std::shared_ptr<const void>>;
@@ -43,22 +49,22 @@ void LeakOnPurpose(std::shared_ptr<const void> memory) {
   kept.push_back(std::move(memory));
 }
 
-ProcessGroup::ProcessGroup(std::unique_ptr<HostTransport> transport, Patience patience)
+ProcessGroup::ProcessGroup(std::unique_ptr<HostTransport> transport, ProcessOptions options)
     : transport_(std::move(transport)),
       rank_(transport_->rank()),
       size_(transport_->size()),
-      patience_(std::move(patience)),
+      options_(std::move(options)),
       exchange_(*transport_) {}
 
 absl::StatusOr<std::shared_ptr<ProcessGroup>> ProcessGroup::Join(
-    std::unique_ptr<HostTransport> transport, Patience patience) {
+    std::unique_ptr<HostTransport> transport, ProcessOptions options) {
   const auto release = [](const ProcessGroup* ended) {
     std::unique_ptr<const ProcessGroup> owned(ended);
     if (ended->abandoned_messages()) LeakOnPurpose(std::move(owned));
   };
-  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(transport), std::move(patience)),
+  std::shared_ptr<ProcessGroup> group(new ProcessGroup(std::move(transport), std::move(options)),
                                       release);
-  ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather(Phase::kJoining, HostAndCores()));
+  ABSL_ASSIGN_OR_RETURN(const auto places, group->Gather("joining", HostAndCores()));
   group->transport_->MakePrivate();
   for (const std::string& place : places) {
     group->hosts_.push_back(place.substr(0, place.find('\0')));
@@ -85,8 +91,8 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
   for (const Backoff backoff; !exchange_.Poll(); backoff.Pause()) {
     if (IsLong(backoff.waited(), reported))
       ReportWait(exchange_.Silent(), reported = backoff.waited());
-    if (!overdue && bound_.Overdue()) overdue.emplace();
-    if (exchange_.broken() || backoff.waited() > patience() ||
+    if (!overdue && deadline_.Overdue()) overdue.emplace();
+    if (exchange_.broken() || backoff.waited() > options_.patience ||
         (overdue && overdue->waited() > kGrace)) {
       return Lose(Unanswered(exchange_.Silent(), backoff.waited()));
     }
@@ -97,8 +103,8 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
   return texts;
 }
 
-absl::Status ProcessGroup::Agree(Phase phase, const absl::Status& status,
-                                 const Fingerprint& fingerprint) {
+absl::Status ProcessGroup::Compare(Phase phase, const absl::Status& status, Describe describe) {
+  const Fingerprint fingerprint = status.ok() ? describe() : Fingerprint();
   std::string own;
   for (const auto& [name, value] : fingerprint) {
     const size_t start = own.size();
@@ -110,7 +116,10 @@ absl::Status ProcessGroup::Agree(Phase phase, const absl::Status& status,
   ABSL_ASSIGN_OR_RETURN(const auto texts, Gather(phase, status.ok() ? Text(own) : Text(status)));
   const auto other =
       std::ranges::find_if(texts, [&](const auto& text) { return text != texts[0]; });
-  if (other == texts.end()) return absl::OkStatus();
+  if (other == texts.end()) {
+    if (!own.empty()) last_compared_ = std::hash<std::string>()(own);
+    return absl::OkStatus();
+  }
 
   std::vector<std::string_view> first = absl::StrSplit(texts[0], '\0');
   std::vector<std::string_view> second = absl::StrSplit(*other, '\0');
@@ -122,30 +131,12 @@ absl::Status ProcessGroup::Agree(Phase phase, const absl::Status& status,
                   *a, ", but rank ", other - texts.begin(), " has ", *b);
 }
 
-absl::Status ProcessGroup::Broadcast(std::span<const Block> blocks) {
-  ABSL_RETURN_IF_ERROR(lost_);
-  RequestList requests(*transport_);
-  for (const auto& [owner, data, bytes] : blocks) {
-    if (owner != rank_) requests.Receive(owner, StatusExchange::kFirstFreeTag, data, bytes);
-    for (int rank = 0; owner == rank_ && rank < size_; ++rank) {
-      if (rank != rank_) requests.Send(rank, StatusExchange::kFirstFreeTag, data, bytes);
-    }
-  }
-  Seconds reported{};
-  for (const Backoff backoff; !requests.TestAll(); backoff.Pause()) {
-    if (IsLong(backoff.waited(), reported)) {
-      ReportWait(std::array{requests.awaited()}, reported = backoff.waited());
-    }
-    if (!requests.broken() && backoff.waited() <= patience()) continue;
-    const absl::Status why = Unanswered(std::array{requests.awaited()}, backoff.waited());
-    requests.Abandon();
-    return Lose(why);
-  }
-  return absl::OkStatus();
+std::unique_ptr<Messenger> ProcessGroup::NewMessenger() {
+  return std::make_unique<RunMessages>(*this);
 }
 
 absl::Status ProcessGroup::Leave(const absl::Status& status) {
-  const absl::Status agreed = Agree(Phase::kLeaving, status);
+  const absl::Status agreed = Agree(StatusExchange::kLeaving, status);
   if (!abandoned_messages() && !std::exchange(closed_, true)) {
     transport_->Close();
     lost_ = absl::FailedPreconditionError("this process has left the others");
@@ -154,11 +145,11 @@ absl::Status ProcessGroup::Leave(const absl::Status& status) {
 }
 
 absl::Status ProcessGroup::Conclude() {
-  absl::Status verdict = exchange_.Verdict();
+  absl::Status status = exchange_.Result();
   if (exchange_.heard_of_leaving())
     lost_ = absl::FailedPreconditionError("another process has left");
-  if (exchange_.split_by_run()) Lose(verdict).IgnoreError();
-  return verdict;
+  if (exchange_.split_by_run()) Lose(status).IgnoreError();
+  return status;
 }
 
 absl::Status ProcessGroup::Lose(const absl::Status& why) {
@@ -169,11 +160,11 @@ absl::Status ProcessGroup::Lose(const absl::Status& why) {
 }
 
 bool ProcessGroup::IsLong(Seconds waited, Seconds reported) const {
-  return patience_.on_long_wait && waited > std::max(patience_.long_wait, 2 * reported);
+  return options_.on_long_wait && waited > std::max(options_.long_wait, 2 * reported);
 }
 
 void ProcessGroup::ReportWait(std::span<const int> ranks, Seconds waited) const {
-  patience_.on_long_wait(
+  options_.on_long_wait(
       absl::StrCat("rank ", rank_, " has waited ", InTenths(waited), " s for ", NameRanks(ranks)));
 }
 

@@ -1,106 +1,75 @@
-// The processes that run a mesh together, and what they settle outside a run.
+// The coordinator of several processes.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include <absl/status/statusor.h>
-
+#include "plait/comm/process/coordinator.h"
 #include "plait/comm/process/status_exchange.h"
-#include "plait/runtime/kernel/run_status.h"
 
 namespace plait::internal {
 
-// For memory that an abandoned message may still use.
-void LeakOnPurpose(std::shared_ptr<const void> memory);
-
-// Every process must make the same calls in the same order, and each call returns the same failure
-// to all. Once one has not answered, the group is lost and every call fails.
-class ProcessGroup {
+// Once a process has failed to answer, the group is lost and every call fails.
+class ProcessGroup final : public Coordinator {
  public:
   using Seconds = std::chrono::duration<double>;
-  // Each has a name, for when the processes differ in it.
-  using Fingerprint = std::vector<std::pair<std::string, std::string>>;
 
-  // How long a process has to answer once a run is past its deadline, cancelled or out of patience.
+  // A process has this long to answer once a run is past its deadline, cancelled or out of patience.
   static constexpr std::chrono::seconds kGrace{1};
 
-  // ProcessOptions describes these.
-  struct Patience {
-    Seconds limit;
-    Seconds long_wait;
-    std::function<void(std::string_view)> on_long_wait;
-  };
-
-  struct Block {
-    int owner;
-    std::byte* data;
-    int64_t bytes;
-  };
-
-  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(
-      std::unique_ptr<HostTransport> transport, Patience patience);
-
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  // Those that have this process's host, and those that have its cores too; itself included.
-  int HostRankOf(int rank) const;
-  int HostSizeOf(int rank) const;
-  int sharing_cores() const { return sharing_cores_; }
-
-  // Holds off the process's other threads. All that follows needs it.
-  std::unique_lock<std::recursive_mutex> TakeTurn() { return std::unique_lock(turn_); }
-
-  // Has the rounds that follow heed a run's timeout and stop token, as its own messages do.
-  void BoundBy(const RunOptions& options, RunStatus::Clock::time_point start) {
-    bound_.Reset(options, start);
-  }
-
-  // Everyone's text, by rank.
-  absl::StatusOr<std::vector<std::string>> Gather(Phase phase, absl::StatusOr<std::string> text);
-  absl::Status Agree(Phase phase, const absl::Status& status, const Fingerprint& fingerprint = {});
-  // Fills in everyone's copy of each parcel from its owner's. All must just have agreed.
-  absl::Status Broadcast(std::span<const Block> blocks);
-  // Tells the others, unless one of them has left already, and closes the wire.
+  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(std::unique_ptr<HostTransport> transport,
+                                                            ProcessOptions options);
+  // Tells the others, unless one of them has left already, and closes the transport.
   absl::Status Leave(const absl::Status& status);
 
-  // The processes' last agreement on what to run.
-  size_t agreed_run = 0;
-  int sessions = 0;
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  int sharing_cores() const override { return sharing_cores_; }
+  // These count among the processes that share a host with `rank`.
+  int HostRankOf(int rank) const;
+  int HostSizeOf(int rank) const;
 
-  // For the traffic of a run.
-  HostTransport& transport() { return *transport_; }
-  StatusExchange& exchange() { return exchange_; }
-  Seconds patience() const { return patience_.limit; }
-  // Whether a wait has become long, or twice as long as `reported`, when it was last reported.
-  bool IsLong(Seconds waited, Seconds reported) const;
-  void ReportWait(std::span<const int> ranks, Seconds waited) const;
-  // Of a round that has ended.
-  absl::Status Conclude();
-  // Gives up on the others, for good.
-  absl::Status Lose(const absl::Status& why);
-  absl::Status Unanswered(std::span<const int> ranks, Seconds waited) const;
-  const absl::Status& lost() const { return lost_; }
-  bool abandoned_messages() const { return absl::IsUnavailable(lost_); }
+  std::unique_lock<std::recursive_mutex> Lock() override { return std::unique_lock(mutex_); }
+  void SetDeadline(const RunOptions& options, RunStatus::Clock::time_point start) override {
+    deadline_.Reset(options, start);
+  }
+  absl::StatusOr<std::vector<std::string>> Gather(Phase phase,
+                                                  absl::StatusOr<std::string> text) override;
+  absl::Status Compare(Phase phase, const absl::Status& status, Describe describe) override;
+  size_t last_compared() const override { return last_compared_; }
+  int NewId() override { return ++last_id_; }
+  std::unique_ptr<Messenger> NewMessenger() override;
+  bool abandoned_messages() const override { return absl::IsUnavailable(lost_); }
 
  private:
-  ProcessGroup(std::unique_ptr<HostTransport> transport, Patience patience);
+  friend class RunMessages;
+
+  ProcessGroup(std::unique_ptr<HostTransport> transport, ProcessOptions options);
+
+  // Whether a wait has become long, or twice as long as when it was last `reported`.
+  bool IsLong(Seconds waited, Seconds reported) const;
+  void ReportWait(std::span<const int> ranks, Seconds waited) const;
+  absl::Status Unanswered(std::span<const int> ranks, Seconds waited) const;
+  // Returns the result of a status exchange that has completed.
+  absl::Status Conclude();
+  // Gives up on the other processes for good, and returns `why`.
+  absl::Status Lose(const absl::Status& why);
 
   std::unique_ptr<HostTransport> transport_;
   const int rank_;
   const int size_;
-  const Patience patience_;
+  const ProcessOptions options_;
   std::vector<std::string> hosts_;  // By rank.
   int sharing_cores_ = 1;
 
-  std::recursive_mutex turn_;
+  std::recursive_mutex mutex_;
   StatusExchange exchange_;
-  RunStatus bound_;
+  RunStatus deadline_;
+  size_t last_compared_ = 0;
+  int last_id_ = 0;
   bool closed_ = false;
   absl::Status lost_;
 };

@@ -19,7 +19,7 @@ absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t byt
     ABSL_ASSIGN_OR_RETURN(
         auto group,
         internal::ProcessGroup::Join(std::move(transport),
-                                     {options.patience, options.long_wait, options.on_long_wait}));
+                                     options));
     return Processes(std::move(group));
   });
 }
@@ -49,13 +49,13 @@ std::vector<std::string> Processes::DealGpus(int mesh_size, int gpus_on_host) co
 
 absl::Status Processes::Agree(const absl::Status& status,
                               const std::vector<std::pair<std::string, std::string>>& facts) const {
-  const auto turn = group_->TakeTurn();
+  const auto lock = group_->Lock();
   return internal::CatchExceptions(
-      [&] { return group_->Agree(internal::Phase::kAgreeing, status, facts); });
+      [&] { return group_->Compare("agreeing on a status", status, [&] { return facts; }); });
 }
 
 absl::Status Processes::Leave(const absl::Status& status) const {
-  const auto turn = group_->TakeTurn();
+  const auto lock = group_->Lock();
   return internal::CatchExceptions([&] { return group_->Leave(status); });
 }
 

@@ -7,57 +7,57 @@
 namespace plait::internal {
 namespace {
 
-constexpr std::chrono::microseconds kWatchInterval(250);
+constexpr std::chrono::microseconds kProgressInterval(250);
 constexpr int kPollsAtOnce = 32;
 
 }  // namespace
 
-void RunMessages::Load(const Executable& executable) {
-  lanes_.resize(executable.messages().size(), {.requests = RequestList(group_.transport())});
-  for (int comp_node = 0; Lane& lane : lanes_) {
-    lane.messages = executable.messages()[comp_node++];
-    lane.requests.Reserve(lane.messages.empty() ? 0 : lane.messages.back().requests);
+absl::Status RunMessages::Begin(const Executable& executable, RunStatus& run_status) {
+  ABSL_RETURN_IF_ERROR(group_.lost_);
+  run_status_ = &run_status;
+  const auto& messages = executable.messages();
+  if (queues_.size() < messages.size()) {
+    queues_.resize(messages.size(), {.requests = RequestList(*group_.transport_)});
   }
-}
-
-absl::Status RunMessages::Begin() {
-  ABSL_RETURN_IF_ERROR(group_.lost());
-  for (Lane& lane : lanes_) {
-    lane.requests.Clear();
-    lane.next = 0;
+  for (size_t comp_node = 0; comp_node < queues_.size(); ++comp_node) {
+    Queue& queue = queues_[comp_node];
+    if (comp_node < messages.size()) queue.messages = messages[comp_node];
+    queue.requests.Clear();
+    queue.ends.clear();
   }
   waiting_ = overdue_ = std::nullopt;
-  last_watch_ = {};
+  last_progress_ = {};
   failed_elsewhere_ = false;
-  moving_ = true;
-  group_.exchange().Open(Phase::kRunning);
+  running_ = true;
+  group_.exchange_.Open(StatusExchange::kRunning);
   return absl::OkStatus();
 }
 
 void RunMessages::Post(int comp_node, std::span<std::byte* const> slots) {
   const std::scoped_lock lock(mutex_);
   if (!given_up_.ok()) return;
-  Lane& lane = lanes_[comp_node];
-  const Executable::Message& message = lane.messages[lane.next++];
+  Queue& queue = queues_[comp_node];
+  const Executable::Message& message = queue.messages[queue.ends.size()];
   const int tag = StatusExchange::kFirstFreeTag + message.channel;
   std::byte* data = slots[message.address.slot] + message.address.offset;
   if (message.incoming) {
-    lane.requests.Receive(message.process, tag, data, message.bytes);
-  } else if (run_status_.failed()) {
-    lane.requests.SendBlank(message.process, tag, message.bytes);
+    queue.requests.Receive(message.process, tag, data, message.bytes);
+  } else if (run_status_->failed()) {
+    queue.requests.SendEmpty(message.process, tag, message.bytes);
   } else {
-    lane.requests.Send(message.process, tag, data, message.bytes);
+    queue.requests.Send(message.process, tag, data, message.bytes);
   }
+  queue.ends.push_back(queue.requests.posted());
 }
 
-bool RunMessages::Await(int comp_node, int requests) {
+bool RunMessages::Await(int comp_node, int count) {
   const std::scoped_lock lock(mutex_);
-  RequestList& lane = lanes_[comp_node].requests;
+  Queue& queue = queues_[comp_node];
   for (int poll = 0; poll < kPollsAtOnce; ++poll) {
     if (!given_up_.ok()) return true;
-    if (!lane.Test(requests)) continue;
+    if (!queue.requests.Test(queue.ends[count - 1])) continue;
     waiting_.reset();
-    ShareNews();
+    ShareFailures();
     return true;
   }
   PollAll();
@@ -65,20 +65,19 @@ bool RunMessages::Await(int comp_node, int requests) {
   return false;
 }
 
-bool RunMessages::Watch() {
+void RunMessages::Progress() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock && moving_ && given_up_.ok() && last_watch_.waited() > kWatchInterval) {
-    last_watch_ = {};
+  if (lock && running_ && given_up_.ok() && last_progress_.waited() > kProgressInterval) {
+    last_progress_ = {};
     waiting_.reset();
     PollAll();
   }
-  return run_status_.failed();
 }
 
 absl::Status RunMessages::End() {
-  moving_ = false;
-  ShareNews();
-  group_.exchange().Announce(absl::OkStatus());
+  running_ = false;
+  ShareFailures();
+  group_.exchange_.Announce(absl::OkStatus());
   for (int poll = 1; given_up_.ok() && !PollAll(); ++poll) {
     if (poll % kPollsAtOnce == 0) KeepWaiting();
   }
@@ -86,68 +85,67 @@ absl::Status RunMessages::End() {
 }
 
 bool RunMessages::PollAll() {
-  bool ended = group_.exchange().Poll();
-  for (Lane& lane : lanes_) ended = lane.requests.TestAll() && ended;
-  ShareNews();
+  bool ended = group_.exchange_.Poll();
+  for (Queue& queue : queues_) ended = queue.requests.TestAll() && ended;
+  ShareFailures();
   return ended;
 }
 
-// Only a failure of this process's own is announced, so that the verdict names the cause.
-void RunMessages::ShareNews() {
-  const auto got_blank = [](const Lane& lane) { return lane.requests.got_blank(); };
-  if (run_status_.failed()) {
-    if (!failed_elsewhere_) group_.exchange().Announce(run_status_.status());
-  } else if (group_.exchange().heard_of_failure() || std::ranges::any_of(lanes_, got_blank)) {
+// Only a failure of this process's own is announced, so that the result names the cause.
+void RunMessages::ShareFailures() {
+  const auto got_empty = [](const Queue& queue) { return queue.requests.got_empty(); };
+  if (run_status_->failed()) {
+    if (!failed_elsewhere_) group_.exchange_.Announce(run_status_->status());
+  } else if (group_.exchange_.heard_of_failure() || std::ranges::any_of(queues_, got_empty)) {
     failed_elsewhere_ = true;
-    run_status_.Fail("another process", absl::AbortedError("it failed"));
-    group_.exchange().Announce(absl::OkStatus());
+    run_status_->Fail("another process", absl::AbortedError("it failed"));
+    group_.exchange_.Announce(absl::OkStatus());
   }
 }
 
 void RunMessages::KeepWaiting() {
-  StatusExchange& exchange = group_.exchange();
-  if (exchange.split_by_run()) return GiveUp(exchange.Verdict());
+  StatusExchange& exchange = group_.exchange_;
+  if (exchange.split_by_run()) return GiveUp(exchange.Result());
   const auto stuck = std::ranges::find_if(
-      lanes_, [](const Lane& lane) { return lane.requests.ended() < lane.requests.posted(); });
+      queues_, [](const Queue& queue) { return queue.requests.ended() < queue.requests.posted(); });
   std::string_view where = "the end of the run";
-  if (stuck != lanes_.end()) {
-    where = std::ranges::upper_bound(stuck->messages, stuck->requests.ended(), {},
-                                     &Executable::Message::requests)
-                ->label;
+  if (stuck != queues_.end()) {
+    const auto end = std::ranges::upper_bound(stuck->ends, stuck->requests.ended());
+    where = stuck->messages[end - stuck->ends.begin()].label;
   }
-  run_status_.FailIfOverdue(where);
+  run_status_->FailIfOverdue(where);
   if (!waiting_) {
     waiting_.emplace();
     reported_ = {};
   }
   if (group_.IsLong(waiting_->waited(), reported_)) {
     group_.ReportWait(
-        stuck == lanes_.end() ? exchange.Silent() : std::vector{stuck->requests.awaited()},
+        stuck == queues_.end() ? exchange.Silent() : std::vector{stuck->requests.awaited()},
         reported_ = waiting_->waited());
   }
-  const bool impatient = waiting_->waited() > group_.patience();
-  if (impatient && !run_status_.failed()) {
-    run_status_.Fail(where,
+  const bool impatient = waiting_->waited() > group_.options_.patience;
+  if (impatient && !run_status_->failed()) {
+    run_status_->Fail(where,
                      absl::DeadlineExceededError("another process kept it waiting too long"));
   }
-  if (!overdue_ && (impatient || run_status_.Overdue() || exchange.heard_of_deadline())) {
+  if (!overdue_ && (impatient || run_status_->Overdue() || exchange.heard_of_deadline())) {
     overdue_.emplace();
   }
 
-  const bool broken = exchange.broken() || (stuck != lanes_.end() && stuck->requests.broken());
+  const bool broken = exchange.broken() || (stuck != queues_.end() && stuck->requests.broken());
   const bool late =
       overdue_ && std::min(overdue_->waited(), waiting_->waited()) > ProcessGroup::kGrace;
   if (!broken && !late) return waiting_->Pause();
   // Those that were only waiting too have said so by now.
   std::vector<int> silent = exchange.Silent();
-  if (stuck != lanes_.end() && (silent.empty() || broken)) silent = {stuck->requests.awaited()};
+  if (stuck != queues_.end() && (silent.empty() || broken)) silent = {stuck->requests.awaited()};
   GiveUp(Annotate(where, group_.Unanswered(silent, waiting_->waited())));
 }
 
 void RunMessages::GiveUp(const absl::Status& why) {
-  run_status_.Fail("waiting", why);
-  group_.exchange().Announce(absl::IsUnavailable(why) ? why : absl::OkStatus());
-  for (Lane& lane : lanes_) lane.requests.Abandon();
+  run_status_->Fail("waiting", why);
+  group_.exchange_.Announce(absl::IsUnavailable(why) ? why : absl::OkStatus());
+  for (Queue& queue : queues_) queue.requests.Abandon();
   given_up_ = group_.Lose(why);
 }
 

@@ -1,4 +1,4 @@
-// The messages of one run between CPU comp nodes of different processes, and its ending on all.
+// The messenger of a process group.
 #pragma once
 
 #include <mutex>
@@ -7,54 +7,45 @@
 #include <vector>
 
 #include "plait/comm/process/process_group.h"
-#include "plait/runtime/exec/executable.h"
-#include "plait/runtime/kernel/run_status.h"
+#include "plait/runtime/exec/messenger.h"
 
 namespace plait::internal {
 
-// After a failure every message is still sent, but blank, so all processes drain and the next run
-// works. Any thread of the run may call this, while the run has the group's turn.
-class RunMessages {
+// After a failure every message is still sent, but empty, so all processes drain and the next run
+// works. The run must hold the group's lock.
+class RunMessages final : public Messenger {
  public:
-  RunMessages(ProcessGroup& group, RunStatus& run_status)
-      : group_(group), run_status_(run_status) {}
+  explicit RunMessages(ProcessGroup& group) : group_(group) {}
 
-  void Load(const Executable& executable);
-  absl::Status Begin();
-
-  // Starts the comp node's next message.
-  void Post(int comp_node, std::span<std::byte* const> slots);
-  // Whether the comp node's first `requests` have ended, or been given up. It waits only briefly,
-  // since the peer may be waiting for another comp node of this process.
-  bool Await(int comp_node, int requests);
-  // Keeps messages moving during long kernels. True once the run has failed, here or elsewhere.
-  bool Watch();
-
-  // Waits for the other processes, and returns the status that all of them get.
-  absl::Status End();
+  absl::Status Begin(const Executable& executable, RunStatus& run_status) override;
+  void Post(int comp_node, std::span<std::byte* const> slots) override;
+  bool Await(int comp_node, int count) override;
+  void Progress() override;
+  absl::Status End() override;
 
  private:
-  struct Lane {
+  // The messages of one comp node.
+  struct Queue {
     std::span<const Executable::Message> messages;
     RequestList requests;
-    int next = 0;
+    std::vector<int> ends;  // For each posted message, the number of requests up to its last.
   };
 
   bool PollAll();
-  void ShareNews();
-  // After a poll that found something still under way.
+  void ShareFailures();
+  // Pauses, or gives up, after a poll that found something still in flight.
   void KeepWaiting();
   void GiveUp(const absl::Status& why);
 
   ProcessGroup& group_;
-  RunStatus& run_status_;
+  RunStatus* run_status_ = nullptr;
   std::mutex mutex_;
-  std::vector<Lane> lanes_;  // By comp node.
-  Backoff last_watch_;
+  std::vector<Queue> queues_;  // By comp node.
+  Backoff last_progress_;
   std::optional<Backoff> waiting_;
-  ProcessGroup::Seconds reported_{};  // How long that wait was when it was last reported.
+  ProcessGroup::Seconds reported_{};  // This is how long that wait was when it was last reported.
   std::optional<Backoff> overdue_;
-  bool moving_ = false;  // Between `Begin` and `End`.
+  bool running_ = false;
   bool failed_elsewhere_ = false;
   absl::Status given_up_;
 };

@@ -1,7 +1,6 @@
 #include "plait/comm/process/status_exchange.h"
 
 #include <algorithm>
-#include <array>
 
 #include "plait/runtime/base/shape.h"
 #include "plait/runtime/base/status.h"
@@ -11,14 +10,6 @@ namespace {
 
 constexpr int kHeaderTag = 0;
 constexpr int kTextTag = 1;
-
-std::string_view Doing(int32_t phase) {
-  constexpr std::array<std::string_view, 9> kWords = {
-      "joining",        "compiling a graph", "loading params",    "binding its own pieces",
-      "binding inputs", "running",           "fetching a tensor", "agreeing on a status",
-      "leaving"};
-  return phase >= 0 && phase < Count(kWords) ? kWords[phase] : "of another version";
-}
 
 template <class T>
 std::byte* BytesAt(T* object) {
@@ -48,7 +39,8 @@ void StatusExchange::Announce(const absl::Status& status, std::string_view text)
   if (own.here) return;
   own.here = true;
   own.text = status.ok() ? text : status.message();
-  own.header = {std::ssize(own.text), status.raw_code(), static_cast<int32_t>(phase_)};
+  own.header = {std::ssize(own.text), status.raw_code()};
+  phase_.copy(own.header.phase_text.data(), own.header.phase_text.size() - 1);
   for (int rank = 0; rank < Count(ranks_); ++rank) {
     if (rank == transport_.rank()) continue;
     own.requests.Send(rank, kHeaderTag, BytesAt(&own.header), sizeof(Header));
@@ -56,7 +48,7 @@ void StatusExchange::Announce(const absl::Status& status, std::string_view text)
   }
 }
 
-void StatusExchange::Hear(int rank) {
+void StatusExchange::Receive(int rank) {
   RankStatus& entry = ranks_[rank];
   if (entry.here || !entry.requests.TestAll()) return;
   if (entry.requests.posted() == 1) {
@@ -69,14 +61,14 @@ void StatusExchange::Hear(int rank) {
   heard_of_failure_ |= code != absl::StatusCode::kOk;
   heard_of_deadline_ |=
       code == absl::StatusCode::kDeadlineExceeded || code == absl::StatusCode::kCancelled;
-  heard_of_leaving_ |= entry.header.phase == static_cast<int32_t>(Phase::kLeaving);
-  split_by_run_ |=
-      (entry.header.phase == static_cast<int32_t>(Phase::kRunning)) != (phase_ == Phase::kRunning);
+  entry.header.phase_text.back() = '\0';
+  heard_of_leaving_ |= entry.header.phase() == kLeaving;
+  split_by_run_ |= (entry.header.phase() == kRunning) != (phase_ == kRunning);
 }
 
 bool StatusExchange::Poll() {
   for (int rank = 0; rank < Count(ranks_); ++rank) {
-    if (rank != transport_.rank()) Hear(rank);
+    if (rank != transport_.rank()) Receive(rank);
   }
   return ranks_[transport_.rank()].requests.TestAll() &&
          std::ranges::all_of(ranks_, &RankStatus::here);
@@ -99,7 +91,7 @@ std::vector<int> StatusExchange::Silent() const {
   return ranks;
 }
 
-absl::Status StatusExchange::Verdict() const {
+absl::Status StatusExchange::Result() const {
   for (const RankStatus& entry : ranks_) {
     if (!entry.here || entry.header.code == 0) continue;
     return {static_cast<absl::StatusCode>(entry.header.code),
@@ -107,10 +99,10 @@ absl::Status StatusExchange::Verdict() const {
                                : absl::StrCat("rank ", &entry - ranks_.data(), ": ", entry.text)};
   }
   for (const RankStatus& entry : ranks_) {
-    if (!entry.here || entry.header.phase == static_cast<int32_t>(phase_)) continue;
+    if (!entry.here || entry.header.phase() == phase_) continue;
     return BadInput("the processes are out of step: rank ", transport_.rank(), " is ",
-                    Doing(static_cast<int32_t>(phase_)), ", but rank ", &entry - ranks_.data(),
-                    " is ", Doing(entry.header.phase));
+                    phase_, ", but rank ", &entry - ranks_.data(),
+                    " is ", entry.header.phase());
   }
   return absl::OkStatus();
 }

@@ -1,76 +1,68 @@
-// One note from each process to every other. All then know the same, and so decide the same.
+// An all-gather of one status from each process. All then know the same, and so decide the same.
 #pragma once
 
-#include <optional>
+#include <array>
 #include <string>
 #include <vector>
 
 #include <absl/status/status.h>
 
+#include "plait/comm/process/coordinator.h"
 #include "plait/comm/transport/request_list.h"
 
 namespace plait::internal {
 
-// What a process is doing when it takes part in a round.
-enum class Phase : uint8_t {
-  kJoining,
-  kCompiling,
-  kLoading,
-  kMeasuring,
-  kBinding,
-  kRunning,
-  kFetching,
-  kAgreeing,
-  kLeaving,
-};
-
 // Unlike a collective of MPI's, it can tell who has not answered. It allocates nothing while the
-// notes are empty.
+// statuses are OK and have no text.
 class StatusExchange {
  public:
   static constexpr int kFirstFreeTag = 2;
+  static constexpr Phase kRunning = "running";
+  static constexpr Phase kLeaving = "leaving";
 
   explicit StatusExchange(HostTransport& transport);
 
   void Open(Phase phase);
-  // Only the first call counts. A failure's message takes the place of the text.
+  // Sends this process's status. Only the first call counts, and a failure's message replaces `text`.
   void Announce(const absl::Status& status, std::string_view text = {});
-  // Whether every note has come, and this process's own has gone.
+  // Returns whether every status has arrived, and this process's own has been sent.
   bool Poll();
   void Abandon();
 
   bool broken() const;
-  // The processes whose notes have not come.
+  // Returns the ranks whose statuses have not arrived.
   std::vector<int> Silent() const;
-  // The gravest news so far: a failure, the lowest rank's first, or else another topic.
-  absl::Status Verdict() const;
+  // Returns the failure of the lowest rank so far, or else an error if a rank is in another phase.
+  absl::Status Result() const;
   bool heard_of_failure() const { return heard_of_failure_; }
   bool heard_of_deadline() const { return heard_of_deadline_; }
   bool heard_of_leaving() const { return heard_of_leaving_; }
-  // Whether some are in a run and some not, so that messages will never be met.
+  // Whether some processes are in a run and some are not, so that messages will never be matched.
   bool split_by_run() const { return split_by_run_; }
 
   const std::string& text(int rank) const { return ranks_[rank].text; }
 
  private:
   struct Header {
+    Phase phase() const { return phase_text.data(); }
+
     int64_t length;
     int32_t code;
-    int32_t phase;
+    std::array<char, 28> phase_text;  // It ends with a zero.
   };
 
   struct RankStatus {
-    RequestList requests;
+    RequestList requests;  // Those of this process's own entry are its sends.
     Header header{};
     std::string text;
     bool here = false;
   };
 
-  void Hear(int rank);
+  void Receive(int rank);
 
   HostTransport& transport_;
-  Phase phase_ = Phase::kJoining;
-  std::vector<RankStatus> ranks_;  // By rank. The letters of its own are those that it sends.
+  Phase phase_;
+  std::vector<RankStatus> ranks_;
   bool heard_of_failure_ = false;
   bool heard_of_deadline_ = false;
   bool heard_of_leaving_ = false;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <thread>
 
-#include "plait/runtime/base/shape.h"
-
 namespace plait::internal {
 
 // Past 4 KiB MPI first asks the receiver, which takes longer than a few short messages do.
@@ -12,12 +10,10 @@ static int64_t PartLength(int64_t bytes) {
   return bytes <= 9000 ? 3000 : HostTransport::kLongestMessage;
 }
 
-int64_t RequestList::PartsOf(int64_t bytes) { return CeilDiv(bytes, PartLength(bytes)); }
-
 void RequestList::Clear() {
   requests_.clear();
   ended_ = 0;
-  got_blank_ = false;
+  got_empty_ = false;
 }
 
 void RequestList::Send(int to, int tag, const std::byte* data, int64_t bytes) {
@@ -34,8 +30,8 @@ void RequestList::Receive(int from, int tag, std::byte* data, int64_t bytes) {
   }
 }
 
-void RequestList::SendBlank(int to, int tag, int64_t bytes) {
-  for (int64_t part = 0; part < PartsOf(bytes); ++part) {
+void RequestList::SendEmpty(int to, int tag, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += PartLength(bytes)) {
     requests_.push_back({transport_->Send(to, tag, nullptr, 0), to, /*incoming=*/false});
   }
 }
@@ -46,7 +42,7 @@ bool RequestList::Test(int count) {
     const int64_t bytes = transport_->Test(requests_[ended_].handle);
     broken_ = bytes == HostTransport::kBroken;
     if (bytes < 0) return false;
-    got_blank_ = got_blank_ || (bytes == 0 && requests_[ended_].incoming);
+    got_empty_ = got_empty_ || (bytes == 0 && requests_[ended_].incoming);
   }
   return true;
 }

@@ -19,20 +19,17 @@ class RequestList {
 
   explicit RequestList(HostTransport& transport) : transport_(&transport) {}
 
-  void Reserve(size_t count) { requests_.reserve(count); }
   void Clear();
 
   // A message of any length. An empty one is not sent.
   void Send(int to, int tag, const std::byte* data, int64_t bytes);
   void Receive(int from, int tag, std::byte* data, int64_t bytes);
   // Takes the place of a message of so many bytes, and tells its receiver that there is none.
-  void SendBlank(int to, int tag, int64_t bytes);
-
-  static int64_t PartsOf(int64_t bytes);
+  void SendEmpty(int to, int tag, int64_t bytes);
 
   int posted() const { return static_cast<int>(requests_.size()); }
   int ended() const { return ended_; }
-  bool got_blank() const { return got_blank_; }
+  bool got_empty() const { return got_empty_; }
   bool broken() const { return broken_; }
   // The process that the first letter under way is for, or from.
   int awaited() const { return requests_[ended_].peer; }
@@ -46,7 +43,7 @@ class RequestList {
   HostTransport* transport_;
   std::vector<Request> requests_;
   int ended_ = 0;
-  bool got_blank_ = false;
+  bool got_empty_ = false;
   bool broken_ = false;
 };
 

@@ -32,11 +32,11 @@ absl::Status ParamDigests::Add(const Tensor& whole, DType dtype, const Distribut
   return append((topology.rank + 1) % topology.processes, next_);
 }
 
-absl::Status ParamDigests::Compare(ProcessGroup& group,
+absl::Status ParamDigests::Compare(Coordinator& coordinator,
                                    const std::vector<Declaration>& params) const {
-  ABSL_ASSIGN_OR_RETURN(const auto texts, group.Gather(Phase::kLoading, own_ + next_));
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const int next = (rank + 1) % group.size();
+  ABSL_ASSIGN_OR_RETURN(const auto texts, coordinator.Gather("comparing params", own_ + next_));
+  for (int rank = 0; rank < coordinator.size(); ++rank) {
+    const int next = (rank + 1) % coordinator.size();
     const std::string_view expected = std::string_view(texts[rank]).substr(own_.size());
     const auto differs = std::ranges::mismatch(expected, texts[next]).in1;
     if (differs == expected.end()) continue;

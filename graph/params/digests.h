@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "plait/comm/process/process_group.h"
+#include "plait/comm/process/coordinator.h"
 #include "plait/graph/ir/program.h"
 #include "plait/runtime/plan/topology.h"
 
@@ -18,7 +18,7 @@ class ParamDigests {
                    const Topology& topology);
 
   // Gives every process the same error if any two differ.
-  absl::Status Compare(ProcessGroup& group, const std::vector<Declaration>& params) const;
+  absl::Status Compare(Coordinator& coordinator, const std::vector<Declaration>& params) const;
 
  private:
   // These have a digest for each param, of this rank's pieces and of the next rank's.

@@ -1,8 +1,1 @@
-layer_sources += files(
-  'digests.cc',
-  'host_copies.cc',
-  'param_store.cc',
-  'prepacked_weights.cc',
-  'transfer.cc',
-  'weights.cc',
-)
+layer_sources += files('digests.cc', 'param_store.cc', 'prepacked_weights.cc', 'weights.cc')

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "plait/graph/params/transfer.h"
+#include "plait/graph/io/host_tensor.h"
 #include "plait/runtime/kernel/run_status.h"
 
 namespace plait::internal {

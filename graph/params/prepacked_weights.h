@@ -7,8 +7,9 @@
 #include <tuple>
 #include <vector>
 
-#include "plait/graph/params/transfer.h"
+#include "plait/graph/io/host_tensor.h"
 #include "plait/runtime/base/thread_pool.h"
+#include "plait/graph/schedule/schedule.h"
 
 namespace plait::internal {
 

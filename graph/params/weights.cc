@@ -137,64 +137,48 @@ class ParamSource {
   std::vector<std::string> saved_names_;
 };
 
-class ParamLoader {
- public:
-  ParamLoader(const Mesh& mesh, const CompNodes& comp_nodes, ParamDigests& digests)
-      : mesh_(mesh), comp_nodes_(comp_nodes), digests_(digests) {}
-
-  absl::StatusOr<DevicePieces> Load(const Declaration& param, int index,
-                                    const ParamSource& source) {
-    ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
-    ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
-                          Distribution::Resolve(param.placement, mesh_, shape));
-    ABSL_ASSIGN_OR_RETURN(const Tensor whole, source.Find(index, shape, lazy()));
-    if (whole.shape() != shape) {
-      return BadInput("it is declared as ", ToString(shape), " but given as ",
-                      ToString(whole.shape()));
-    }
-    ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
-                          Scatter(whole, param.dtype, distribution, mesh_, comp_nodes_.topology));
-    if (lazy()) {
-      ABSL_RETURN_IF_ERROR(
-          digests_.Add(whole, param.dtype, distribution, mesh_, comp_nodes_.topology));
-    }
-    const auto allocate = std::bind_front(&CompNodes::Allocate, &comp_nodes_);
-    ABSL_ASSIGN_OR_RETURN(DevicePieces delivered, Deliver(pieces, comp_nodes_, allocate));
-    if (!lazy() || comp_nodes_.gpus != nullptr) return delivered;
-
-    // A session must not depend on a file that may change under it.
-    std::map<const std::byte*, Memory> copies;
-    for (int position = 0; position < mesh_.size(); ++position) {
-      if (delivered[position] == nullptr) continue;
-      Memory& copy = copies[delivered[position].get()];
-      if (copy == nullptr) {
-        ABSL_ASSIGN_OR_RETURN(copy, AllocateHost(pieces[position].layout().bytes()));
-        std::copy_n(pieces[position].data(), pieces[position].layout().bytes(), copy.get());
-      }
-      delivered[position] = copy;
-    }
-    return delivered;
+absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index, const ParamSource& source,
+                                       const Target& target, RunContext& context,
+                                       ParamDigests& digests) {
+  const auto& [mesh, topology, threads, optimisations] = target;
+  // Among several processes, each maps the file and reads only the pieces that it holds or compares.
+  const bool mapped = topology.processes > 1;
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
+  ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
+                        Distribution::Resolve(param.placement, mesh, shape));
+  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, mapped));
+  if (whole.shape() != shape) {
+    return BadInput("it is declared as ", ToString(shape), " but given as ", ToString(whole.shape()));
   }
+  // The copies round floats as they go, but other conversions must be checked.
+  if (!IsFloat(whole.dtype()) || !IsFloat(param.dtype)) {
+    ABSL_ASSIGN_OR_RETURN(whole, AsDeclared(whole, param.dtype));
+  }
+  if (mapped) ABSL_RETURN_IF_ERROR(digests.Add(whole, param.dtype, distribution, mesh, topology));
 
- private:
-  // A process reads only the pieces that it holds or compares.
-  bool lazy() const { return comp_nodes_.topology.processes > 1; }
-
-  const Mesh& mesh_;
-  const CompNodes& comp_nodes_;
-  ParamDigests& digests_;
-};
+  // A session must not depend on a mapped file, which may change under it.
+  const Layout layout{whole.dtype(), shape, whole.strides()};
+  ABSL_ASSIGN_OR_RETURN(HostCopies feed,
+                        HostCopies::Feed({"", layout, param.dtype, distribution, mesh, topology,
+                                          threads, /*allow_in_place=*/!mapped}));
+  ABSL_RETURN_IF_ERROR(feed.Prepare(context.comp_nodes()));
+  context.Recycle();
+  const auto allocate = [&](int position, int64_t bytes) {
+    return context.comp_nodes().Allocate(target.topology.devices[position], bytes);
+  };
+  ABSL_ASSIGN_OR_RETURN(const HostTensor bound, HostTensor::Bind(feed, whole, context, allocate));
+  ABSL_RETURN_IF_ERROR(bound.Copy(context));
+  return bound.pieces();
+}
 
 }  // namespace
 
-absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Mesh& mesh,
-                                                     const CompNodes& comp_nodes,
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target, RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests) {
   ABSL_ASSIGN_OR_RETURN(const ParamSource source,
                         ParamSource::Open(program, options, !options.checkpoint.empty()));
   std::optional<ParamSource> afresh;
-  ParamLoader loader(mesh, comp_nodes, digests);
   std::vector<DevicePieces> params;
   for (int index = 0; const Declaration& param : program.params.declared) {
     const bool absent = source.PredatesParam(index);
@@ -205,7 +189,7 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
     }
     ABSL_ASSIGN_OR_RETURN(
         params.emplace_back(),
-        Annotate(param.name + " (param)", loader.Load(param, index++, absent ? *afresh : source)));
+        Annotate(param.name + " (param)", LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
   }
   ABSL_RETURN_IF_ERROR(source.CheckRelevant());
   return params;

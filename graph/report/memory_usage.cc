@@ -6,7 +6,6 @@
 
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/params/prepacked_weights.h"
-#include "plait/graph/params/transfer.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
@@ -16,26 +15,39 @@ void Grow(int64_t& total, int64_t bytes) {
   if (__builtin_add_overflow(total, bytes, &total)) total = std::numeric_limits<int64_t>::max();
 }
 
-// Calls `visit(device, box)` for each position that has a piece.
-template <class Visit>
-void ForEachPiece(const Distribution& sharding, const Mesh& mesh, const Topology& topology,
-                  const Visit& visit) {
-  for (int position = 0; position < mesh.size(); ++position) {
-    if (sharding.Includes(position) && topology.IsLocal(position)) {
-      visit(topology.devices[position], sharding.BoxAt(mesh, position));
-    }
-  }
-}
-
 MemoryUsage DistinctPieces(DType dtype, const Distribution& sharding, const Mesh& mesh,
                            const Topology& topology) {
   MemoryUsage usage;
   std::set<std::pair<Device, Box>> seen;
-  ForEachPiece(sharding, mesh, topology, [&](Device device, const Box& box) {
-    if (seen.emplace(device, box).second) {
-      Grow(usage[device], ElementCount(box.shape) * SizeOf(dtype));
-    }
-  });
+  for (int position = 0; position < mesh.size(); ++position) {
+    if (!sharding.Includes(position) || !topology.IsLocal(position)) continue;
+    const Device device = topology.devices[position];
+    const Box box = sharding.BoxAt(mesh, position);
+    if (seen.emplace(device, box).second) Grow(usage[device], ElementCount(box.shape) * SizeOf(dtype));
+  }
+  return usage;
+}
+
+MemoryUsage Arenas(const Plan& plan) {
+  MemoryUsage usage;
+  for (int i = 0; i < plan.topology.size(); ++i) {
+    Grow(usage[plan.topology.devices[i]], plan.arena_bytes[i]);
+  }
+  return usage;
+}
+
+// A process may have mapped an input of which it reads only its pieces. Otherwise the whole counts.
+MemoryUsage OnHost(const Port& port, const HostCopies& copies, const Topology& topology,
+                   bool whole_counts) {
+  MemoryUsage usage = copies.plan == nullptr ? MemoryUsage() : Arenas(*copies.plan);
+  const int64_t whole_bytes = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
+  if (whole_counts) Grow(usage[Device()], whole_bytes);
+  std::set<int> slots;
+  for (int position = 0; position < topology.size(); ++position) {
+    const HostCopies::Piece& piece = copies.pieces[position];
+    if (piece.slot == kNone || !slots.insert(piece.slot).second) continue;
+    if (!piece.offset || !whole_counts) Grow(usage[topology.devices[position]], piece.bytes);
+  }
   return usage;
 }
 
@@ -48,30 +60,17 @@ void Grow(MemoryUsage& total, const MemoryUsage& part) {
 MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh) {
   const auto& [plan, ports] = scheduled;
   const Topology& topology = plan.topology;
-  MemoryUsage total;
-  for (int i = 0; i < topology.size(); ++i) Grow(total[topology.devices[i]], plan.arena_bytes[i]);
+  MemoryUsage total = Arenas(plan);
   for (const Plan::Constant& constant : plan.constants) {
     Grow(total[topology.devices[constant.comp_node]], constant.value.layout().bytes());
   }
   Grow(total[Device()], PrepackedWeights::Bytes(plan));
-  for (const std::vector<Port>* held : {&ports.params, &ports.updates}) {
-    for (const Port& port : *held) {
-      Grow(total, DistinctPieces(port.dtype, port.distribution, mesh, topology));
+  for (const auto* group : {&ports.params, &ports.updates, &ports.inputs, &ports.outputs}) {
+    const bool whole_counts = group != &ports.inputs || topology.processes == 1;
+    for (const Port& port : *group) {
+      Grow(total, port.host ? OnHost(port, *port.host, topology, whole_counts)
+                            : DistinctPieces(port.dtype, port.distribution, mesh, topology));
     }
-  }
-  for (const Port& port : ports.inputs) {
-    MemoryUsage input = DistinctPieces(port.dtype, port.distribution, mesh, topology);
-    if (topology.processes == 1) {
-      input[Device()] = ElementCount(port.distribution.shape()) * SizeOf(port.dtype);
-    }
-    Grow(total, input);
-  }
-  for (const Port& port : ports.outputs) {
-    Grow(total[Device()], OutputBuffers::Bytes(port, mesh));
-    const int64_t width = SizeOf(port.distribution.StorageOf(port.dtype));
-    ForEachPiece(port.distribution, mesh, topology, [&](Device device, const Box& box) {
-      if (device.is_gpu()) Grow(total[device], ElementCount(box.shape) * width);
-    });
   }
   return total;
 }

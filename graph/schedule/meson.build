@@ -1,2 +1,2 @@
-layer_sources += files('attachment.cc', 'schedule.cc', 'update_check.cc')
+layer_sources += files('schedule.cc', 'update_check.cc')
 cuda_sources += files('update_check.cu')

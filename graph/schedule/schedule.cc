@@ -29,30 +29,36 @@ class Scheduler {
   Scheduler(const Program& program, const Mesh& mesh, const Topology& topology, int threads)
       : program_(program),
         mesh_(mesh),
-        devices_(topology.devices),
+        topology_(topology),
+        threads_(threads),
         plan_(topology, TeamSize(threads, topology)),
         values_(program.vars.size()),
         reads_left_(program.vars.size()),
         from_gradient_(program.vars.size()) {}
 
-  absl::StatusOr<Scheduled> Run(const Attachments& attachments, Optimisations optimisations) && {
+  absl::StatusOr<Scheduled> Run(const IoLayouts& layouts, Optimisations optimisations) && {
     CountReads();
     Ports ports;
-    ABSL_ASSIGN_OR_RETURN(ports.inputs, Feed(program_.inputs, attachments.inputs));
-    ABSL_ASSIGN_OR_RETURN(ports.params, Feed(program_.params, {}));
+    for (const VarId var : program_.inputs.vars) {
+      const std::string& name = program_.vars[var].name;
+      const auto found = layouts.inputs.find(name);
+      const IoLayout layout = found == layouts.inputs.end() ? IoLayout() : found->second;
+      ABSL_ASSIGN_OR_RETURN(ports.inputs.emplace_back(),
+                            Annotate(name + " (input)", Input(var, layout)));
+    }
+    for (const VarId var : program_.params.vars) {
+      ABSL_ASSIGN_OR_RETURN(const Pieces held, EmitInput(plan_, mesh_, {}, Declare(var), true));
+      ports.params.push_back(PortOf(program_.vars[var].name, held));
+    }
     if (optimisations.pack_weights) MarkWeights();
     for (const Node& node : program_.nodes) {
       Lower(node);
       ABSL_RETURN_IF_ERROR(plan_.status());
     }
     for (const auto& [name, var] : program_.outputs) {
-      const Attachment attachment =
-          attachments.outputs ? attachments.outputs->at(name) : Attachment();
-      plan_.Label(name + " (output)");
-      ABSL_ASSIGN_OR_RETURN(
-          const Pieces held,
-          Annotate(name + " (output)", AttachOutput(plan_, mesh_, attachment, values_[var])));
-      ports.outputs.push_back(PortOf(name, held, attachment));
+      const IoLayout layout = layouts.outputs ? layouts.outputs->at(name) : IoLayout();
+      ABSL_ASSIGN_OR_RETURN(ports.outputs.emplace_back(),
+                            Annotate(name + " (output)", Output(name, var, layout)));
     }
     for (const Program::Update& update : program_.updates) {
       if (program_.applies_updates) ports.updates.push_back(Store(update));
@@ -94,19 +100,31 @@ class Scheduler {
     return values_[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh_.size())};
   }
 
-  absl::StatusOr<std::vector<Port>> Feed(const Program::Sources& sources,
-                                         const Attachments::ByName& attached) {
-    std::vector<Port> ports;
-    for (const VarId var : sources.vars) {
-      const std::string& name = program_.vars[var].name;
-      const Attachment attachment = attached.contains(name) ? attached.at(name) : Attachment();
-      if (attachment.in_plan()) plan_.Label(name + " (input)");
-      absl::StatusOr<Pieces> held =
-          AttachInput(plan_, mesh_, attachment, Declare(var), reads_left_[var] > 0);
-      if (!held.ok()) return Annotate(name + " (input)", held.status());
-      ports.push_back(PortOf(name, *held, attachment));
-    }
-    return ports;
+  absl::StatusOr<Port> Input(VarId var, const IoLayout& layout) {
+    const std::string& name = program_.vars[var].name;
+    if (!layout.on_host()) plan_.Label(name + " (input)");
+    ABSL_ASSIGN_OR_RETURN(const Pieces held,
+                          EmitInput(plan_, mesh_, layout, Declare(var), reads_left_[var] > 0));
+    Port port = PortOf(name, held);
+    if (!layout.on_host()) return port;
+    ABSL_ASSIGN_OR_RETURN(port.host, HostCopies::Feed(RequestFor(port, layout, " (input)")));
+    return port;
+  }
+
+  absl::StatusOr<Port> Output(const std::string& name, VarId var, const IoLayout& layout) {
+    plan_.Label(name + " (output)");
+    ABSL_ASSIGN_OR_RETURN(const Pieces held, EmitOutput(plan_, mesh_, layout, values_[var]));
+    Port port = PortOf(name, held);
+    if (!layout.on_host()) return port;
+    ABSL_ASSIGN_OR_RETURN(port.host, HostCopies::Fetch(RequestFor(port, layout, " (output)")));
+    return port;
+  }
+
+  // Strides of another rank are those of a tensor that the run will refuse for its shape.
+  HostCopies::Request RequestFor(const Port& port, const IoLayout& layout, const char* role) const {
+    Layout whole = Layout::Dense(port.dtype, port.distribution.shape());
+    if (Count(layout.host_strides) == whole.rank()) whole.strides = layout.host_strides;
+    return {port.name + role, whole, port.dtype, port.distribution, mesh_, topology_, threads_};
   }
 
   Port Store(const Program::Update& update) {
@@ -117,7 +135,7 @@ class Scheduler {
     std::set<std::pair<Device, int>> stored;
     for (int position = 0; Operand& piece : value.at) {
       const bool first = piece.buffer != kNone && plan_.IsLocal(position) &&
-                         stored.emplace(devices_[position], mesh_.RankIn(sharded, position)).second;
+                         stored.emplace(topology_.devices[position], mesh_.RankIn(sharded, position)).second;
       piece = first ? plan_.Expose(piece) : Operand();
       if (first && NeedsCheck(update) && piece.layout.size() > 0) {
         // State such as a mask may become infinite, but a step along a gradient has then diverged.
@@ -127,7 +145,7 @@ class Scheduler {
       }
       ++position;
     }
-    return PortOf(name, value, {});
+    return PortOf(name, value);
   }
 
   void MarkWeights() {
@@ -170,8 +188,8 @@ class Scheduler {
     }
   }
 
-  Port PortOf(const std::string& name, const Pieces& value, const Attachment& attachment) const {
-    Port port{name, value.dtype, value.distribution, attachment.in_plan()};
+  Port PortOf(const std::string& name, const Pieces& value) const {
+    Port port{name, value.dtype, value.distribution};
     for (const Operand& piece : value.at) {
       port.slots.push_back(piece.buffer == kNone ? kNone : plan_.SlotOf(piece));
     }
@@ -180,7 +198,8 @@ class Scheduler {
 
   const Program& program_;
   const Mesh& mesh_;
-  const std::vector<Device>& devices_;
+  const Topology& topology_;
+  const int threads_;
   PlanBuilder plan_;
   std::vector<Pieces> values_;       // By var.
   std::vector<int> reads_left_;      // By var.
@@ -191,8 +210,8 @@ class Scheduler {
 
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
-                                   const Attachments& attachments, Optimisations optimisations) {
-  return Scheduler(program, mesh, topology, threads).Run(attachments, optimisations);
+                                   const IoLayouts& layouts, Optimisations optimisations) {
+  return Scheduler(program, mesh, topology, threads).Run(layouts, optimisations);
 }
 
 }  // namespace plait::internal

@@ -1,13 +1,15 @@
 // From a partitioned program to a plan.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "plait/graph/passes/passes.h"
-#include "plait/graph/schedule/attachment.h"
+#include "plait/graph/io/io_layout.h"
 #include "plait/runtime/base/memory.h"
 #include "plait/runtime/plan/plan.h"
+#include "plait/graph/io/host_copies.h"
 
 namespace plait::internal {
 
@@ -16,8 +18,9 @@ struct Port {
   std::string name;
   DType dtype;
   Distribution distribution;
-  bool attached;           // Whether the slots are the caller's own memory.
   std::vector<int> slots;  // By mesh position; kNone where there is no piece.
+  // It is set for an input or an output that is whole on the host.
+  std::optional<HostCopies> host;
 };
 
 struct Ports {
@@ -37,7 +40,7 @@ struct Scheduled {
 // Has each node whose value is needed emit its instructions, and finishes the plan.
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
-                                   const Attachments& attachments = {},
+                                   const IoLayouts& layouts = {},
                                    Optimisations optimisations = {});
 
 }  // namespace plait::internal

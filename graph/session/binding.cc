@@ -1,18 +1,29 @@
+// Binding a run: finding its plan, and giving each of the plan's slots its memory.
 #include "plait/graph/session/binding.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
-#include <absl/strings/str_join.h>
-
+#include "plait/graph/io/own_pieces.h"
 #include "plait/graph/ir/dims.h"
-#include "plait/graph/session/attach.h"
 #include "plait/graph/session/fingerprint.h"
-#include "plait/graph/session/own_pieces.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {
+
+// Returns the host tensors of `inputs`, dense and in their declared types.
+absl::StatusOr<TensorRefs> Converted(const Program& program, TensorRefs inputs) {
+  for (const Declaration& input : program.inputs.declared) {
+    const auto given = inputs.find(input.name);
+    if (given == inputs.end()) continue;
+    absl::StatusOr<Tensor> tensor = AsDeclared(given->second.tensors()[0], input.dtype);
+    if (tensor.ok()) tensor = tensor->To(input.dtype);
+    ABSL_ASSIGN_OR_RETURN(given->second, Annotate(input.name + " (input)", std::move(tensor)));
+  }
+  return inputs;
+}
 
 absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& inputs,
                                    const TensorRefs* outputs, DimSizes dims,
@@ -29,11 +40,11 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
     const TensorRef& ref = given == inputs.end() ? TensorRef() : given->second;
-    ABSL_ASSIGN_OR_RETURN(Attachment attachment,
-                          Annotate(input.name + " (input)", AttachmentOf(ref, topology, false)));
-    if (measured.contains(input.name)) attachment.sharding = measured.at(input.name);
-    shapes[input.name] = attachment.sharding ? attachment.sharding->shape() : ref.shape();
-    if (attachment.in_plan()) key.attachments.inputs[input.name] = std::move(attachment);
+    ABSL_ASSIGN_OR_RETURN(IoLayout layout, Annotate(input.name + " (input)",
+                                                    IoLayout::Of(ref, topology, /*written=*/false)));
+    if (measured.contains(input.name)) layout.sharding = measured.at(input.name);
+    shapes[input.name] = layout.sharding ? layout.sharding->shape() : ref.shape();
+    if (layout != IoLayout()) key.layouts.inputs[input.name] = std::move(layout);
   }
   ABSL_ASSIGN_OR_RETURN(dims, engine.WithFixedDims(std::move(dims)));
   ABSL_ASSIGN_OR_RETURN(key.sizes, InferDims(program, shapes, std::move(dims)));
@@ -43,208 +54,191 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   std::ranges::transform(program.outputs, names.begin(), &Program::Output::name);
   if (outputs->empty()) return BadInput("no output is asked for");
   const std::set<std::string_view> known(names.begin(), names.end());
-  auto& wanted = key.attachments.outputs.emplace();
+  auto& wanted = key.layouts.outputs.emplace();
   for (const auto& [name, ref] : *outputs) {
     if (!known.contains(name)) return UnknownName("output", name, names);
-    ABSL_ASSIGN_OR_RETURN(wanted[name],
-                          Annotate(name + " (output)", AttachmentOf(ref, topology, true)));
+    ABSL_ASSIGN_OR_RETURN(wanted[name], Annotate(name + " (output)",
+                                                 IoLayout::Of(ref, topology, /*written=*/true)));
   }
   return key;
-}
-
-absl::Status CheckWhole(const Port& port, const Tensor& whole) {
-  if (whole.dtype() == port.dtype && whole.shape() == port.distribution.shape()) {
-    return absl::OkStatus();
-  }
-  return BadInput("it is ", port.dtype, ToString(port.distribution.shape()), ", but its memory is ",
-                  whole.dtype(), ToString(whole.shape()));
 }
 
 }  // namespace
 
 Binding::~Binding() {
-  const auto attached = [](const std::vector<Port>& ports) {
-    return std::ranges::any_of(ports, &Port::attached);
-  };
-  const bool callers_memory =
-      compiled_ && (attached(compiled_->ports.inputs) || attached(compiled_->ports.outputs));
   MakeIdle({}).IgnoreError();
   // What a GPU has left of an interrupted run matters only if it is in the caller's memory.
-  if (callers_memory && result_) Wait({}).IgnoreError();
+  if (!slots_.callers_gpus.empty() && result_) Wait({}).IgnoreError();
+  slots_ = {};
   engine_->contexts().Return(std::move(context_));
 }
 
 absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
                            const DimSizes& dims, Updates updates) {
-  updates_ = engine_->program().updates.empty() ? Updates::kLeftOut : updates;
-  const auto turn = engine_->TakeTurn();
-  ABSL_ASSIGN_OR_RETURN(const auto measured, MeasureOwnPieces(*engine_, inputs));
-  return Agree(CatchExceptions([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs, outputs, dims, measured));
+  const Program& program = engine_->program();
+  updates_ = program.updates.empty() ? Updates::kLeftOut : updates;
+  const auto lock = engine_->coordinator().Lock();
+  ABSL_ASSIGN_OR_RETURN(const auto measured, MeasureOwnPieces(program.inputs.declared, inputs,
+                                                              engine_->mesh(), engine_->coordinator()));
+  return CompareRuns(CatchExceptions([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(inputs_, outputs == nullptr ? Converted(program, inputs) : inputs);
+    if (outputs != nullptr) outputs_ = *outputs;
+    ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs_, outputs, dims, measured));
     key_.updates = updates_ != Updates::kLeftOut;
-    return BindHere(inputs, outputs);
+    ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(key_));
+    absl::Status status = BindAll();
+    if (!absl::IsResourceExhausted(status)) return status;
+
+    engine_->Log(LogLevel::kWarning,
+                 absl::StrCat(status.message(), "; freeing the memory kept for other runs"));
+    slots_ = {};
+    context_->ReleaseMemory();
+    engine_->contexts().ReleaseIdleMemory();
+    return BindAll();
   }));
 }
 
-absl::Status Binding::Agree(const absl::Status& status) {
-  ProcessGroup* group = engine_->comp_nodes().group.get();
-  if (group == nullptr) return status;
-  ProcessGroup::Fingerprint fingerprint;
-  if (status.ok()) fingerprint = FingerprintOf(engine_->number(), key_, *compiled_);
-  ABSL_RETURN_IF_ERROR(group->Agree(Phase::kBinding, status, fingerprint));
-  group->agreed_run = identity_ =
-      std::hash<std::string>()(absl::StrJoin(fingerprint, "\n", absl::PairFormatter(" ")));
+absl::Status Binding::CompareRuns(const absl::Status& status) {
+  Coordinator& coordinator = engine_->coordinator();
+  ABSL_RETURN_IF_ERROR(coordinator.Compare(kBindingInputs, status, [&] {
+    return FingerprintOf(engine_->id(), key_, *compiled_, slots_.fetched_names);
+  }));
+  fingerprint_ = coordinator.last_compared();
   return absl::OkStatus();
 }
 
-absl::Status Binding::BindHere(const TensorRefs& inputs, const TensorRefs* outputs) {
-  ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(key_));
-  input_refs_ = inputs;
-  if (outputs != nullptr) output_refs_ = *outputs;
-  absl::Status status = BindPorts();
-  if (!absl::IsResourceExhausted(status)) return status;
-
-  engine_->Log(LogLevel::kWarning,
-               absl::StrCat(status.message(), "; freeing the memory kept for other runs"));
-  inputs_.clear();
-  allocated_.clear();
-  written_.clear();
-  before_ = after_ = {};
-  context_->ReleaseMemory();
-  engine_->contexts().ReleaseIdleMemory();
-  return BindPorts();
-}
-
-absl::Status Binding::BindPorts() {
-  ABSL_RETURN_IF_ERROR(context_->Load(*compiled_->executable));
+absl::Status Binding::BindAll() {
+  context_->Recycle();
+  ABSL_ASSIGN_OR_RETURN(slots_.frame, context_->Load(*compiled_->executable));
   const Ports& ports = compiled_->ports;
   for (const Port& port : ports.inputs) {
     ABSL_RETURN_IF_ERROR(Annotate(port.name + " (input)", BindInput(port)));
   }
   const ParamStore::Snapshot snapshot(engine_->params());
-  for (int i = 0; i < Count(ports.params); ++i) BindSlots(ports.params[i], snapshot.params()[i]);
-  for (int i = 0;
-       const Plan::PrepackedWeight& prepacked : compiled_->executable->plan().prepacked) {
-    context_->Bind(prepacked.slot, ports.prepacked[i++].get());
+  for (int i = 0; i < Count(ports.params); ++i) BindPieces(ports.params[i], snapshot.params()[i]);
+  for (int i = 0; const Plan::PrepackedWeight& weight : compiled_->executable->plan().prepacked) {
+    slots_.frame.slots[weight.slot] = ports.prepacked[i++].get();
   }
   for (const Port& port : ports.outputs) {
     ABSL_RETURN_IF_ERROR(Annotate(port.name + " (output)", BindOutput(port)));
   }
+  if (key_.layouts.outputs) return absl::OkStatus();
+  for (const HostTensor& input : slots_.held) ABSL_RETURN_IF_ERROR(input.Copy(*context_));
   return absl::OkStatus();
 }
 
 absl::Status Binding::BindInput(const Port& port) {
-  const TensorRef& ref = input_refs_.at(port.name);
-  if (port.attached) {
-    BindAttached(port, ref, key_.attachments.inputs.at(port.name));
+  const TensorRef& ref = inputs_.at(port.name);
+  if (!port.host) {
+    BindOnDevices(port, ref, key_.layouts.inputs.at(port.name));
     return absl::OkStatus();
   }
-  const Tensor& whole = ref.tensors()[0];
-  HostCopies* again = key_.attachments.outputs ? &before_ : nullptr;
-  if (again != nullptr) ABSL_RETURN_IF_ERROR(CheckWhole(port, whole));
-  ABSL_ASSIGN_OR_RETURN(const HostPieces pieces,
-                        Scatter(whole, port.dtype, port.distribution, engine_->mesh(),
-                                engine_->target().topology, again));
-  ABSL_ASSIGN_OR_RETURN(inputs_.emplace_back(),
-                        Deliver(pieces, engine_->comp_nodes(),
-                                std::bind_front(&RunContext::Hold, context_.get()), again));
-  BindSlots(port, inputs_.back());
+  ABSL_ASSIGN_OR_RETURN(HostTensor input, BindOnHost(port, *port.host, ref.tensors()[0]));
+  const bool at_every_run = key_.layouts.outputs && input.needs_copies();
+  (at_every_run ? slots_.feeds : slots_.held).push_back(std::move(input));
   return absl::OkStatus();
 }
 
 absl::Status Binding::BindOutput(const Port& port) {
-  const TensorRef& ref = output_refs_[port.name];
-  if (const auto& wanted = key_.attachments.outputs; wanted && port.attached) {
-    BindAttached(port, ref, wanted->at(port.name));
+  const TensorRef& ref = outputs_[port.name];
+  if (!port.host) {
+    BindOnDevices(port, ref, key_.layouts.outputs->at(port.name));  // NOLINT(*-optional-access)
     return absl::OkStatus();
   }
   const bool callers = !ref.tensors().empty();
   ABSL_ASSIGN_OR_RETURN(
-      const Tensor whole,
+      Tensor whole,
       callers ? ref.tensors()[0] : Tensor::Allocate(port.dtype, port.distribution.shape()));
-  ABSL_RETURN_IF_ERROR(CheckWhole(port, whole));
-  OutputBuffers& buffers =
-      callers ? written_.emplace_back() : (allocated_[port.name] = {&port}).buffers;
-  ABSL_ASSIGN_OR_RETURN(buffers, OutputBuffers::For(whole, port, engine_->mesh()));
-  const Topology& topology = engine_->comp_nodes().topology;
-  for (int position = 0; position < Count(port.slots); ++position) {
-    if (port.slots[position] == kNone || !topology.IsLocal(position)) continue;
-    const Tensor& piece = buffers.pieces()[position];
-    std::byte* address = piece.data();
-    if (topology.OnGpu(position)) {
-      ABSL_ASSIGN_OR_RETURN(const Memory held, context_->Hold(position, piece.layout().bytes()));
-      address = held.get();
-    }
-    context_->Bind(port.slots[position], address);
+  ABSL_ASSIGN_OR_RETURN(HostTensor output, BindOnHost(port, *port.host, std::move(whole)));
+  if (!callers) {
+    slots_.allocated[port.name] = {&port, std::move(output)};
+  } else if (output.needs_copies()) {
+    slots_.fetches.push_back(std::move(output));
+    slots_.fetched_names.push_back(port.name);
   }
-  if (callers) after_.Append(Fetching(port, buffers));
   return absl::OkStatus();
 }
 
-void Binding::BindSlots(const Port& port, const DevicePieces& pieces) {
-  for (int position = 0; position < Count(pieces); ++position) {
-    if (port.slots[position] != kNone) context_->Bind(port.slots[position], pieces[position].get());
+absl::StatusOr<HostTensor> Binding::BindOnHost(const Port& port, const HostCopies& copies,
+                                               Tensor whole) {
+  if (whole.dtype() != port.dtype || whole.shape() != port.distribution.shape()) {
+    return BadInput("it is ", port.dtype, ToString(port.distribution.shape()),
+                    ", but its memory is ", whole.dtype(), ToString(whole.shape()));
   }
+  const auto lend = [&](int position, int64_t bytes) {
+    return context_->Lend(engine_->target().topology.devices[position], bytes);
+  };
+  ABSL_ASSIGN_OR_RETURN(HostTensor bound, HostTensor::Bind(copies, std::move(whole), *context_, lend));
+  BindPieces(port, bound.pieces());
+  return bound;
 }
 
-void Binding::BindAttached(const Port& port, const TensorRef& ref, const Attachment& attachment) {
+void Binding::BindOnDevices(const Port& port, const TensorRef& ref, const IoLayout& layout) {
   const Topology& topology = engine_->target().topology;
   for (int position = 0; position < Count(port.slots); ++position) {
     if (port.slots[position] == kNone || !topology.IsLocal(position)) continue;
-    context_->Bind(port.slots[position], SlotAddress(ref, attachment, position));
+    slots_.frame.slots[port.slots[position]] = layout.SlotAddress(ref, position);
     const Device device = topology.devices[position];
-    if (device.is_gpu() && std::ranges::count(callers_gpus_, device) == 0) {
-      callers_gpus_.push_back(device);
+    if (device.is_gpu() && std::ranges::count(slots_.callers_gpus, device) == 0) {
+      slots_.callers_gpus.push_back(device);
     }
   }
 }
 
-HostCopies Binding::Fetching(const Port& port, const OutputBuffers& buffers) const {
-  std::vector<std::byte*> addresses;
-  addresses.reserve(port.slots.size());
-  for (const int slot : port.slots) {
-    addresses.push_back(slot == kNone ? nullptr : context_->AddressOf(slot));
+void Binding::BindPieces(const Port& port, const DevicePieces& pieces) {
+  for (int position = 0; position < Count(pieces); ++position) {
+    const int slot = port.slots[position];
+    if (slot != kNone) slots_.frame.slots[slot] = pieces[position].get();
   }
-  return buffers.Fetching(port, engine_->mesh(), engine_->comp_nodes(), addresses);
 }
 
-absl::StatusOr<const Binding::AllocatedOutput*> Binding::Finished(std::string_view name) const {
+absl::Status Binding::CheckFinished(std::string_view output) const {
   if (state_ != State::kIdle || !result_ || !result_->ok()) {
     return absl::FailedPreconditionError("there are no outputs until a run has succeeded");
   }
-  if (const auto found = allocated_.find(name); found != allocated_.end()) return &found->second;
-  std::vector<std::string_view> names;
-  names.reserve(allocated_.size());
-  for (const auto& [known, output] : allocated_) names.push_back(known);
-  return UnknownName("allocated output", name, names);
+  if (slots_.allocated.contains(output)) return absl::OkStatus();
+  const auto names = std::views::keys(slots_.allocated);
+  return UnknownName("allocated output", output, std::vector(names.begin(), names.end()));
 }
 
-absl::StatusOr<Tensor> Binding::Output(std::string_view name) const {
-  ABSL_ASSIGN_OR_RETURN(const AllocatedOutput* output, Finished(name));
-  const auto turn = engine_->TakeTurn();
-  ABSL_RETURN_IF_ERROR(Fetching(*output->port, output->buffers).Run());
-  return output->buffers.whole();
+absl::StatusOr<Tensor> Binding::Output(std::string_view name) {
+  ABSL_RETURN_IF_ERROR(CheckFinished(name));
+  const HostTensor& output = slots_.allocated.at(name).second;
+  const auto lock = engine_->coordinator().Lock();
+  ABSL_RETURN_IF_ERROR(engine_->coordinator().Compare("fetching a tensor", absl::OkStatus(), [&] {
+    return Fingerprint{{"what they fetch", absl::StrCat(name, " of run ", absl::Hex(fingerprint_))}};
+  }));
+  ABSL_RETURN_IF_ERROR(output.Copy(*context_));
+  return output.whole();
 }
 
-absl::StatusOr<TensorMap> Binding::Outputs() const {
+absl::StatusOr<TensorMap> Binding::Outputs() {
   TensorMap wholes;
-  for (const auto& [name, output] : allocated_) {
-    ABSL_ASSIGN_OR_RETURN(wholes[output.port->name], Output(name));
+  for (const auto& [name, output] : slots_.allocated) {
+    ABSL_ASSIGN_OR_RETURN(wholes[std::string(name)], Output(name));
   }
   return wholes;
 }
 
 absl::StatusOr<std::vector<Tensor>> Binding::OwnPieces(std::string_view name) const {
-  ABSL_ASSIGN_OR_RETURN(const AllocatedOutput* output, Finished(name));
-  const auto& [topology, gpus, group] = engine_->comp_nodes();
+  ABSL_RETURN_IF_ERROR(CheckFinished(name));
+  const auto& [port, output] = slots_.allocated.at(name);
+  const Distribution& distribution = port->distribution;
+  const auto& [topology, gpus] = engine_->comp_nodes();
   std::vector<Tensor> pieces;
   for (int position = 0; position < topology.size(); ++position) {
     if (!topology.IsLocal(position)) continue;
-    const Tensor& piece = pieces.emplace_back(output->buffers.pieces()[position]);
-    if (!topology.OnGpu(position) || piece.size() == 0) continue;
-    ABSL_RETURN_IF_ERROR(gpus->Download(topology.devices[position],
-                                        context_->AddressOf(output->port->slots[position]),
-                                        piece.data(), piece.layout().bytes()));
+    Tensor& piece = pieces.emplace_back();
+    if (!distribution.Includes(position)) continue;
+    ABSL_ASSIGN_OR_RETURN(piece, Tensor::Allocate(distribution.StorageOf(port->dtype),
+                                                  distribution.BoxAt(engine_->mesh(), position).shape));
+    const std::byte* from = output.pieces()[position].get();
+    const int64_t bytes = piece.layout().bytes();
+    if (topology.OnGpu(position)) {
+      ABSL_RETURN_IF_ERROR(gpus->Download(topology.devices[position], from, piece.data(), bytes));
+    } else {
+      std::copy_n(from, bytes, piece.data());
+    }
   }
   return pieces;
 }

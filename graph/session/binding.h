@@ -1,18 +1,21 @@
-// One run's hold on a plan, a run context, and its inputs and outputs.
+// The implementation of BoundRun: a plan and a run context, bound to a run's inputs and outputs.
 #pragma once
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "plait/graph/io/host_tensor.h"
 #include "plait/graph/session/engine.h"
 
 namespace plait::internal {
 
-// See BoundRun, which is a handle to this.
+inline constexpr Phase kBindingInputs = "binding inputs";
+
 class Binding final : ThreadPool::Job {
  public:
   enum class Updates : uint8_t { kLeftOut, kDiscarded, kApplied };
@@ -23,8 +26,7 @@ class Binding final : ThreadPool::Job {
 
   const Engine& engine() const { return *engine_; }
 
-  // With no `outputs`, it computes them all, and inputs are converted and read now, not at each
-  // run.
+  // Without `outputs`, the run computes them all, and its inputs are converted and fed only now.
   absl::Status Bind(const TensorRefs& inputs, const TensorRefs* outputs, const DimSizes& dims,
                     Updates updates);
 
@@ -33,62 +35,60 @@ class Binding final : ThreadPool::Job {
   absl::Status Enqueue(std::span<const GpuStream> streams);
   absl::Status Wait(const RunOptions& options);
 
-  absl::StatusOr<TensorMap> Outputs() const;
-  absl::StatusOr<Tensor> Output(std::string_view name) const;
+  absl::StatusOr<TensorMap> Outputs();
+  absl::StatusOr<Tensor> Output(std::string_view name);
   absl::StatusOr<std::vector<Tensor>> OwnPieces(std::string_view name) const;
 
-  // Whether messages that were given up may still use its memory.
-  bool stranded() const;
-
  private:
+  using Time = RunStatus::Clock::time_point;
   enum class State : uint8_t { kIdle, kStarted, kEnqueued };
 
-  struct AllocatedOutput {
-    const Port* port;
-    OutputBuffers buffers;
+  // The memory that the plan's slots point into.
+  struct Slots {
+    Frame frame;
+    // Every run copies these before and after the plan.
+    std::vector<HostTensor> feeds;
+    std::vector<HostTensor> fetches;
+    std::vector<std::string> fetched_names;
+    // These inputs were fed once or are used in place, and these outputs are fetched on request.
+    std::vector<HostTensor> held;
+    std::map<std::string_view, std::pair<const Port*, HostTensor>> allocated;
+    std::vector<Device> callers_gpus;  // These GPUs hold tensors of the caller's.
   };
 
-  absl::Status BindHere(const TensorRefs& inputs, const TensorRefs* outputs);
-  absl::Status BindPorts();
+  absl::Status BindAll();
   absl::Status BindInput(const Port& port);
   absl::Status BindOutput(const Port& port);
-  void BindSlots(const Port& port, const DevicePieces& pieces);
-  void BindAttached(const Port& port, const TensorRef& ref, const Attachment& attachment);
-  HostCopies Fetching(const Port& port, const OutputBuffers& buffers) const;
+  absl::StatusOr<HostTensor> BindOnHost(const Port& port, const HostCopies& copies, Tensor whole);
+  void BindOnDevices(const Port& port, const TensorRef& ref, const IoLayout& layout);
+  void BindPieces(const Port& port, const DevicePieces& pieces);
+  // Checks that every process is about to do this same run.
+  absl::Status CompareRuns(const absl::Status& status);
+  absl::Status CheckFinished(std::string_view output) const;
 
-  absl::StatusOr<const AllocatedOutput*> Finished(std::string_view name) const;
-
-  // Ends what was started or queued. Only the latter's failure is returned, since nobody else hears
-  // it.
+  // Ends what was started or queued. It returns only the latter's failure, which nobody else hears.
   absl::Status MakeIdle(const RunOptions& options);
   absl::Status FollowCaller(const RunOptions& options);
-  absl::Status RunNow(const RunOptions& options, RunStatus::Clock::time_point start,
-                      absl::Status readiness);
-  absl::Status RunOnCurrentParams(const RunOptions& options, RunStatus::Clock::time_point start,
-                                  absl::Status readiness);
-  absl::Status Agree(const absl::Status& status);
+  absl::Status RunNow(const RunOptions& options, Time start, absl::Status readiness);
+  absl::Status RunOnCurrentParams(const RunOptions& options, Time start, absl::Status readiness);
+  absl::Status Fetch(const RunOptions& options, Time start);
   void Work() noexcept override;
 
   std::shared_ptr<Engine> engine_;
   std::unique_ptr<RunContext> context_;
+  Updates updates_ = Updates::kLeftOut;
+  TensorRefs inputs_;
+  TensorRefs outputs_;
   PlanKey key_;
   std::shared_ptr<const Compiled> compiled_;
-  Updates updates_ = Updates::kLeftOut;
-  size_t identity_ = 0;  // It is the same in processes that have bound the same run.
-  TensorRefs input_refs_;
-  TensorRefs output_refs_;
-
-  std::vector<DevicePieces> inputs_;
-  std::map<std::string_view, AllocatedOutput> allocated_;  // The outputs that are Plait's.
-  std::vector<OutputBuffers> written_;  // Those that are the caller's, on the host.
-  std::vector<Device> callers_gpus_;    // Those that hold the caller's memory.
-  HostCopies before_;
-  HostCopies after_;
+  Slots slots_;
+  size_t fingerprint_ = 0;  // See Coordinator::last_compared.
 
   State state_ = State::kIdle;
-  std::optional<absl::Status> result_;  // Of the last run.
+  std::optional<absl::Status> result_;  // It is that of the last run.
+  // These pass a started run to its worker.
   std::atomic<int> unfinished_ = 0;
-  RunStatus::Clock::time_point started_at_;
+  Time started_at_;
   RunOptions started_with_;
   absl::Status started_ready_;
   std::function<void(const absl::Status&)> on_done_;

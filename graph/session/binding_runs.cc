@@ -1,87 +1,106 @@
-// How a binding runs: at once, on a worker, or on the caller's streams.
+// Running a binding: at once, on a worker, or on the caller's streams.
 #include <algorithm>
 
 #include <absl/cleanup/cleanup.h>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/graph/schedule/update_check.h"
 #include "plait/graph/session/binding.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
+namespace {
+
+// Returns new memory for this process's pieces of a param. Equal pieces on one device share it.
+absl::StatusOr<DevicePieces> AllocatePieces(const Port& param, const Engine& engine) {
+  const Topology& topology = engine.target().topology;
+  DevicePieces pieces(topology.size());
+  std::map<std::pair<Device, Box>, Memory> blocks;
+  for (int position = 0; position < topology.size(); ++position) {
+    if (!param.distribution.Includes(position) || !topology.IsLocal(position)) continue;
+    const Device device = topology.devices[position];
+    const Box box = param.distribution.BoxAt(engine.mesh(), position);
+    const int64_t bytes = ElementCount(box.shape) * SizeOf(param.dtype);
+    Memory& block = blocks[{device, box}];
+    if (block == nullptr && bytes > 0) {
+      ABSL_ASSIGN_OR_RETURN(
+          block, Annotate(param.name + " (update)", engine.comp_nodes().Allocate(device, bytes)));
+    }
+    pieces[position] = block;
+  }
+  return pieces;
+}
+
+}  // namespace
 
 absl::Status Binding::FollowCaller(const RunOptions& options) {
-  return context_->Follow(callers_gpus_, options.streams, options);
+  return context_->Follow(slots_.callers_gpus, options.streams, options);
 }
 
-absl::Status Binding::RunNow(const RunOptions& options, RunStatus::Clock::time_point start,
-                             absl::Status readiness) {
-  const auto turn = engine_->TakeTurn();
-  ProcessGroup* group = engine_->comp_nodes().group.get();
-  if (group != nullptr) group->BoundBy(options, start);
-  const absl::Cleanup unbound = [group] {
-    if (group != nullptr) group->BoundBy({}, {});
-  };
-  if (group != nullptr && group->agreed_run != identity_) {
-    ABSL_RETURN_IF_ERROR(result_.emplace(Agree(absl::OkStatus())));
+absl::Status Binding::RunNow(const RunOptions& options, Time start, absl::Status readiness) {
+  Coordinator& coordinator = engine_->coordinator();
+  const auto lock = coordinator.Lock();
+  coordinator.SetDeadline(options, start);
+  const absl::Cleanup clear_deadline = [&] { coordinator.SetDeadline({}, {}); };
+  if (coordinator.last_compared() != fingerprint_) {
+    ABSL_RETURN_IF_ERROR(CompareRuns(absl::OkStatus()));
   }
-  if (readiness.ok()) readiness = before_.Run();
+  for (const HostTensor& feed : slots_.feeds) {
+    if (readiness.ok()) readiness = feed.Copy(*context_, options, start);
+  }
   if (!engine_->program().updates.empty()) {
-    return result_.emplace(RunOnCurrentParams(options, start, std::move(readiness)));
+    return RunOnCurrentParams(options, start, std::move(readiness));
   }
-  absl::Status status = context_->Run(options, start, readiness);
-  if (status.ok()) status = after_.Run();
-  return result_.emplace(std::move(status));
+  ABSL_RETURN_IF_ERROR(context_->Run(slots_.frame, {options, start, std::move(readiness)}));
+  return Fetch(options, start);
 }
 
-absl::Status Binding::RunOnCurrentParams(const RunOptions& options,
-                                         RunStatus::Clock::time_point start,
+absl::Status Binding::Fetch(const RunOptions& options, Time start) {
+  for (const HostTensor& fetch : slots_.fetches) {
+    ABSL_RETURN_IF_ERROR(fetch.Copy(*context_, options, start));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Binding::RunOnCurrentParams(const RunOptions& options, Time start,
                                          absl::Status readiness) {
   const std::vector<Program::Update>& updates = engine_->program().updates;
   const Ports& ports = compiled_->ports;
   const auto allocate = [&](ParamStore::Params params) -> absl::StatusOr<ParamStore::Params> {
     for (int i = 0; i < Count(updates); ++i) {
-      ABSL_ASSIGN_OR_RETURN(
-          params[updates[i].param],
-          AllocatePieces(ports.updates[i], engine_->mesh(), engine_->comp_nodes()));
+      ABSL_ASSIGN_OR_RETURN(params[updates[i].param], AllocatePieces(ports.updates[i], *engine_));
     }
     return params;
   };
   ParamStore::Transaction transaction(engine_->params());
   if (key_.updates) readiness.Update(transaction.Begin(options, start, allocate));
   // A process that has no room for the updates could not receive them, even to drain.
-  ABSL_RETURN_IF_ERROR(engine_->Agree(Phase::kAgreeing, readiness));
+  ABSL_RETURN_IF_ERROR(engine_->coordinator().Agree("beginning a step", readiness));
   {
     const ParamStore::Snapshot snapshot(engine_->params());
     for (int i = 0; i < Count(updates); ++i) {
-      BindSlots(ports.params[updates[i].param], snapshot.params()[updates[i].param]);
-      if (key_.updates) BindSlots(ports.updates[i], transaction.next()[updates[i].param]);
+      BindPieces(ports.params[updates[i].param], snapshot.params()[updates[i].param]);
+      if (key_.updates) BindPieces(ports.updates[i], transaction.next()[updates[i].param]);
     }
-    const absl::Status status = context_->Run(options, start);
-    if (stranded() && key_.updates) {
+    const absl::Status status = context_->Run(slots_.frame, {options, start});
+    if (engine_->coordinator().abandoned_messages() && key_.updates) {
       LeakOnPurpose(std::make_shared<ParamStore::Params>(transaction.next()));
     }
     if (status.message().ends_with(kStepRefused)) return absl::AbortedError(status.message());
     ABSL_RETURN_IF_ERROR(status);
   }
-  ABSL_RETURN_IF_ERROR(after_.Run());
+  ABSL_RETURN_IF_ERROR(Fetch(options, start));
   if (updates_ == Updates::kApplied) transaction.Commit();
   return absl::OkStatus();
 }
 
-bool Binding::stranded() const {
-  const ProcessGroup* group = engine_->comp_nodes().group.get();
-  return group != nullptr && group->abandoned_messages();
-}
-
 absl::Status Binding::Run(const RunOptions& options) {
   ABSL_RETURN_IF_ERROR(MakeIdle(options));
-  const RunStatus::Clock::time_point start = RunStatus::Clock::now();
-  return RunNow(options, start, FollowCaller(options));
+  const Time start = RunStatus::Clock::now();
+  return result_.emplace(RunNow(options, start, FollowCaller(options)));
 }
 
 absl::Status Binding::Start(RunOptions options, std::function<void(const absl::Status&)> on_done) {
-  if (engine_->comp_nodes().group != nullptr) {
+  if (engine_->coordinator().size() > 1) {
     return BadInput(
         "a run that spans processes cannot be started, since their workers could take "
         "runs in different orders; call Run");
@@ -106,7 +125,7 @@ void Binding::Work() noexcept {
 
 absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
   const Topology& topology = engine_->comp_nodes().topology;
-  if (std::ranges::count(topology.devices, Device()) > 0 || !before_.empty() || !after_.empty()) {
+  if (std::ranges::count(topology.devices, Device()) > 0 || !slots_.feeds.empty() || !slots_.fetches.empty()) {
     return BadInput(
         "a run on the caller's streams can have no comp node, and none of the caller's memory, on "
         "the host");
@@ -118,7 +137,7 @@ absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
   if (streams.empty()) return BadInput("no stream is given");
   if (state_ == State::kStarted) ABSL_RETURN_IF_ERROR(MakeIdle({}));
   ABSL_RETURN_IF_ERROR(context_->Follow({}, streams, {}));
-  result_ = context_->Run({}, {}, {}, streams);
+  result_ = context_->Run(slots_.frame, {.options = {}, .callers = streams});
   state_ = result_->ok() ? State::kEnqueued : State::kIdle;
   return *result_;
 }

@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <optional>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/params/weights.h"
 #include "plait/runtime/base/status.h"
@@ -71,10 +70,28 @@ absl::Status WriteParams(const Engine& engine, TensorMap params, const std::stri
   return SaveSafetensors(path, params, metadata, shared ? OnLink::kReplace : OnLink::kFollow);
 }
 
-absl::StatusOr<OutputBuffers> RoomFor(const Port& port, const Mesh& mesh) {
-  ABSL_ASSIGN_OR_RETURN(const Tensor whole,
-                        Tensor::Allocate(port.dtype, port.distribution.shape()));
-  return OutputBuffers::For(whole, port, mesh);
+// The memory that a fetch uses, which must be leaked if its messages are abandoned.
+struct ParamFetch {
+  std::unique_ptr<RunContext> context;
+  HostCopies copies;
+  HostTensor tensor;
+};
+
+absl::Status BindParam(const Engine& engine, const Declaration& param, const DevicePieces& pieces,
+                       ParamFetch& fetch) {
+  const auto& [mesh, topology, threads, optimisations] = engine.target();
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
+  ABSL_ASSIGN_OR_RETURN(const Tensor whole, Tensor::Allocate(param.dtype, shape));
+  ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
+                        Distribution::Resolve(param.placement, mesh, shape));
+  ABSL_ASSIGN_OR_RETURN(
+      fetch.copies, HostCopies::Fetch({param.name + " (param)", whole.layout(), param.dtype,
+                                       distribution, mesh, topology, threads, /*allow_in_place=*/false}));
+  ABSL_RETURN_IF_ERROR(fetch.copies.Prepare(engine.comp_nodes()));
+  fetch.context->Recycle();
+  const auto piece = [&](int position, int64_t /*bytes*/) { return pieces[position]; };
+  ABSL_ASSIGN_OR_RETURN(fetch.tensor, HostTensor::Bind(fetch.copies, whole, *fetch.context, piece));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -82,34 +99,34 @@ absl::StatusOr<OutputBuffers> RoomFor(const Port& port, const Mesh& mesh) {
 absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
   const Program& program = engine.program();
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, SavedNames(program));
-  const auto turn = engine.TakeTurn();
+  Coordinator& coordinator = engine.coordinator();
+  const auto lock = coordinator.Lock();
   const ParamStore::Snapshot snapshot(engine.params());
+  const auto fetch = std::make_shared<ParamFetch>(engine.contexts().New());
   TensorMap wholes;
-  for (int i = 0; const Declaration& param : program.params.declared) {
-    const Port port{
-        param.name, param.dtype,
-        *Distribution::Resolve(param.placement, engine.mesh(), *ShapeOf(param.shape, {}))};
-    const absl::StatusOr<OutputBuffers> buffers = RoomFor(port, engine.mesh());
-    // Other processes have gone on to fetch it.
-    if (!buffers.ok()) return engine.Agree(Phase::kFetching, buffers.status());
-    std::vector<std::byte*> addresses;
-    for (const Memory& piece : snapshot.params()[i]) addresses.push_back(piece.get());
-    ABSL_RETURN_IF_ERROR(
-        buffers->Fetching(port, engine.mesh(), engine.comp_nodes(), addresses).Run());
-    wholes[names[i++]] = buffers->whole();
+  for (int i = 0; i < Count(names); ++i) {
+    const Declaration& param = program.params.declared[i];
+    const absl::Status bound = BindParam(engine, param, snapshot.params()[i], *fetch);
+    ABSL_RETURN_IF_ERROR(coordinator.Compare("fetching a tensor", bound, [&] {
+      return Fingerprint{{"what they fetch", absl::StrCat(param.name, " of session ", engine.id())}};
+    }));
+    const absl::Status fetched = fetch->tensor.Copy(*fetch->context);
+    if (coordinator.abandoned_messages()) LeakOnPurpose(fetch);
+    ABSL_RETURN_IF_ERROR(fetched);
+    wholes[names[i]] = fetch->tensor.whole();
   }
   return wholes;
 }
 
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
-  const auto turn = engine.TakeTurn();
+  Coordinator& coordinator = engine.coordinator();
+  const auto lock = coordinator.Lock();
   ABSL_ASSIGN_OR_RETURN(TensorMap params, FetchParams(engine));
-  const ProcessGroup* group = engine.comp_nodes().group.get();
   absl::Status status;
-  if (group == nullptr || group->rank() == 0) {
+  if (coordinator.rank() == 0) {
     status = CatchExceptions([&] { return WriteParams(engine, std::move(params), path, options); });
   }
-  return engine.Agree(Phase::kAgreeing, status);
+  return coordinator.Agree("saving params", status);
 }
 
 }  // namespace plait::internal

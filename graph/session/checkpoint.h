@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plait/graph/session/engine.h"
+#include "plait/graph/session/session.h"
 
 namespace plait::internal {
 

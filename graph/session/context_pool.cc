@@ -8,7 +8,7 @@ std::unique_ptr<RunContext> ContextPool::Take() {
   const std::scoped_lock lock(mutex_);
   if (idle_.empty()) {
     idle_.reserve(++made_);  // So that returning it cannot fail.
-    return std::make_unique<RunContext>(comp_nodes_, threads_);
+    return New();
   }
   std::unique_ptr<RunContext> context = std::move(idle_.back());
   idle_.pop_back();

@@ -6,15 +6,21 @@
 #include <vector>
 
 #include "plait/runtime/exec/run_context.h"
+#include "plait/comm/process/coordinator.h"
 
 namespace plait::internal {
 
 // There is one for each run that has been in progress at one time. Any thread may use it.
 class ContextPool {
  public:
-  ContextPool(const CompNodes& comp_nodes, ThreadPool& threads, int64_t most_bytes)
-      : comp_nodes_(comp_nodes), threads_(threads), most_bytes_(most_bytes) {}
+  ContextPool(const CompNodes& comp_nodes, ThreadPool& threads, Coordinator& coordinator,
+              int64_t most_bytes)
+      : comp_nodes_(comp_nodes), threads_(threads), coordinator_(coordinator), most_bytes_(most_bytes) {}
 
+  // Returns a context that is not for the pool, for work that must leave its memory as it is.
+  std::unique_ptr<RunContext> New() const {
+    return std::make_unique<RunContext>(comp_nodes_, threads_, coordinator_.NewMessenger());
+  }
   std::unique_ptr<RunContext> Take();
   // It keeps its memory if the idle ones then have no more than the limit.
   void Return(std::unique_ptr<RunContext> context) noexcept;
@@ -25,6 +31,7 @@ class ContextPool {
  private:
   const CompNodes& comp_nodes_;
   ThreadPool& threads_;
+  Coordinator& coordinator_;
   const int64_t most_bytes_;
 
   mutable std::mutex mutex_;

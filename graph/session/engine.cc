@@ -9,7 +9,6 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/comm/transport/nccl.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/params/weights.h"
 #include "plait/graph/session/fingerprint.h"
@@ -46,30 +45,19 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
   absl::StatusOr<Target> target = Target::For(program, options);
   absl::StatusOr<Program> expanded =
       target.ok() ? CatchExceptions([&] { return ExpandOptimisers(program); }) : target.status();
+  const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
+  const auto lock = coordinator->Lock();
+  ABSL_RETURN_IF_ERROR(coordinator->Compare("compiling a graph", expanded.status(), [&] {
+    return FingerprintOf(*expanded, *target, options);
+  }));
+  ABSL_ASSIGN_OR_RETURN(const std::string unique_id, ShareNcclId(target->topology, *coordinator));
   ParamDigests digests;
-  if (!options.processes || options.processes->size() == 1) {
-    ABSL_RETURN_IF_ERROR(expanded.status());
-    return Start(*std::move(expanded), *std::move(target), options, "", digests);
-  }
-
-  ProcessGroup& group = *options.processes->group();
-  const auto turn = group.TakeTurn();
-  ABSL_RETURN_IF_ERROR(group.Agree(
-      Phase::kCompiling, expanded.status(),
-      expanded.ok() ? FingerprintOf(*expanded, *target, options) : ProcessGroup::Fingerprint()));
-  std::vector<std::string> unique_ids(1);
-  if constexpr (kBuiltWithCuda) {
-    if (target->topology.has_transport) {
-      ABSL_ASSIGN_OR_RETURN(unique_ids,
-                            group.Gather(Phase::kCompiling, NcclUniqueId(group.rank())));
-    }
-  }
   absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions([&] {
-    return Start(*std::move(expanded), *std::move(target), options, unique_ids[0], digests);
+    return Start(*std::move(expanded), *std::move(target), options, unique_id, digests);
   });
-  ABSL_RETURN_IF_ERROR(group.Agree(Phase::kLoading, engine.status()));
-  ABSL_RETURN_IF_ERROR(digests.Compare(group, (*engine)->program_.params.declared));
-  (*engine)->number_ = ++group.sessions;
+  ABSL_RETURN_IF_ERROR(coordinator->Agree("loading params", engine.status()));
+  ABSL_RETURN_IF_ERROR(digests.Compare(*coordinator, (*engine)->program_.params.declared));
+  (*engine)->id_ = coordinator->NewId();
   return engine;
 }
 
@@ -94,7 +82,7 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program expanded, Target t
   ABSL_ASSIGN_OR_RETURN(const MemoryUsage params, MemoryUsageOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
   ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
-                        LoadParams(program, engine->mesh(), engine->comp_nodes_, options, digests));
+                        LoadParams(program, engine->target_, *engine->contexts_.New(), options, digests));
   engine->params_.Load(std::move(loaded));
   for (const std::string& path : {program.weights, options.checkpoint}) {
     if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));
@@ -111,24 +99,15 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
       checkpoint_(options.checkpoint),
       target_(std::move(target)),
       comp_nodes_(std::move(comp_nodes)),
+      coordinator_(Coordinator::For(options.processes)),
       max_memory_(options.max_memory),
       cache_bytes_(CacheBytes(options, target_.topology)),
       log_(options.log),
       threads_(target_.threads),
       plans_(ShareForPlans(cache_bytes_)),
-      contexts_(comp_nodes_, threads_, cache_bytes_ - ShareForPlans(cache_bytes_)) {}
+      contexts_(comp_nodes_, threads_, *coordinator_, cache_bytes_ - ShareForPlans(cache_bytes_)) {}
 
 bool Engine::inherited() const { return Forks() != forks_; }
-
-std::unique_lock<std::recursive_mutex> Engine::TakeTurn() const {
-  return comp_nodes_.group == nullptr ? std::unique_lock<std::recursive_mutex>()
-                                      : comp_nodes_.group->TakeTurn();
-}
-
-absl::Status Engine::Agree(Phase phase, const absl::Status& status) const {
-  const auto turn = TakeTurn();
-  return comp_nodes_.group == nullptr ? status : comp_nodes_.group->Agree(phase, status);
-}
 
 absl::StatusOr<TensorFile> Engine::OpenSource(const std::string& path) const {
   const auto held = sources_.find(path);
@@ -169,20 +148,20 @@ absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& neede
 absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
   const auto start = std::chrono::steady_clock::now();
   Program program = program_;
-  if (const auto& wanted = key.attachments.outputs) {
+  if (const auto& wanted = key.layouts.outputs) {
     std::erase_if(program.outputs,
                   [&](const Program::Output& output) { return !wanted->contains(output.name); });
   }
   program.applies_updates = key.updates;
   for (const VarId input : program.inputs.vars) {
-    const auto fed = key.attachments.inputs.find(program.vars[input].name);
-    if (fed == key.attachments.inputs.end()) continue;
+    const auto fed = key.layouts.inputs.find(program.vars[input].name);
+    if (fed == key.layouts.inputs.end()) continue;
     if (const auto& sharding = fed->second.sharding) program.fed_as[input] = *sharding;
   }
   Optimisations optimisations = target_.optimisations;
   ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), key.sizes, mesh(), optimisations));
   const auto schedule = [&] {
-    return Schedule(program, mesh(), target_.topology, target_.threads, key.attachments,
+    return Schedule(program, mesh(), target_.topology, target_.threads, key.layouts,
                     optimisations);
   };
   ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, schedule());
@@ -208,6 +187,11 @@ absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const PlanKey& key,
   ABSL_RETURN_IF_ERROR(
       prepacked_.Supply(scheduled, ParamStore::Snapshot(params_).params(), threads_));
   auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
+  for (std::vector<Port>* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
+    for (Port& port : *ports) {
+      if (port.host) ABSL_RETURN_IF_ERROR(port.host->Prepare(comp_nodes_));
+    }
+  }
   ABSL_ASSIGN_OR_RETURN(compiled->executable,
                         Executable::Create(std::move(scheduled.plan), comp_nodes_));
   plans_.Add(key, compiled);

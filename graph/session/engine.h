@@ -3,18 +3,16 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
-#include "plait/comm/process/status_exchange.h"
+#include "plait/comm/process/coordinator.h"
 #include "plait/graph/params/digests.h"
 #include "plait/graph/params/param_store.h"
 #include "plait/graph/params/prepacked_weights.h"
-#include "plait/graph/params/transfer.h"
 #include "plait/graph/report/memory_usage.h"
 #include "plait/graph/session/context_pool.h"
 #include "plait/graph/session/plan_cache.h"
-#include "plait/graph/session/session.h"
+#include "plait/runtime/tensor/tensor_file.h"
 #include "plait/graph/target/target.h"
 #include "plait/runtime/base/thread_pool.h"
 
@@ -34,6 +32,7 @@ class Engine {
   const Target& target() const { return target_; }
   const Mesh& mesh() const { return target_.mesh; }
   const CompNodes& comp_nodes() const { return comp_nodes_; }
+  Coordinator& coordinator() const { return *coordinator_; }
   ParamStore& params() { return params_; }
   ThreadPool& threads() { return threads_; }
   const PlanCache& plans() const { return plans_; }
@@ -43,12 +42,8 @@ class Engine {
   // The weights or the checkpoint. A session that trains gets the file that it was compiled with,
   // whatever has the path since.
   absl::StatusOr<TensorFile> OpenSource(const std::string& path) const;
-  int number() const { return number_; }
-
-  // With other processes, it holds off this one's other threads.
-  std::unique_lock<std::recursive_mutex> TakeTurn() const;
-  // With other processes, the first failure that any of them has. Otherwise `status`.
-  absl::Status Agree(Phase phase, const absl::Status& status) const;
+  // It is the same in every process, and tells this session from their others.
+  int id() const { return id_; }
 
   // `dims` and those that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
@@ -77,10 +72,11 @@ class Engine {
   const std::string checkpoint_;
   const Target target_;
   const CompNodes comp_nodes_;
+  const std::shared_ptr<Coordinator> coordinator_;
   const int64_t max_memory_;
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
-  int number_ = 0;  // Among the sessions of its processes.
+  int id_ = 0;
   std::map<std::string, absl::StatusOr<TensorFile>> sources_;
   ParamStore params_;
   PrepackedWeights prepacked_;

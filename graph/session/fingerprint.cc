@@ -29,7 +29,7 @@ std::vector<std::string> Described(const std::vector<Declaration>& sources) {
 
 }  // namespace
 
-ProcessGroup::Fingerprint FingerprintOf(const Program& program, const Target& target,
+Fingerprint FingerprintOf(const Program& program, const Target& target,
                                         const SessionOptions& options) {
   std::vector<std::string> axes;
   axes.reserve(program.mesh.size());
@@ -51,22 +51,20 @@ ProcessGroup::Fingerprint FingerprintOf(const Program& program, const Target& ta
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 
-ProcessGroup::Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled) {
-  ProcessGroup::Fingerprint fingerprint = {
+Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled, const std::vector<std::string>& fetched) {
+  Fingerprint fingerprint = {
       {"the session that they run", absl::StrCat("number ", session)}};
   for (const Port& input : compiled.ports.inputs) {
     fingerprint.emplace_back("the shape of " + input.name, ToString(input.distribution.shape()));
   }
   std::vector<std::string> outputs;
-  for (const Port& output : compiled.ports.outputs) {
-    const auto& wanted = key.attachments.outputs;
-    const bool whole = wanted && wanted->at(output.name).kind == Attachment::Kind::kOnHost;
-    outputs.push_back(absl::StrCat(output.name, whole ? " whole" : ""));
-  }
+  outputs.reserve(compiled.ports.outputs.size());
+  for (const Port& output : compiled.ports.outputs) outputs.push_back(output.name);
   fingerprint.insert(
       fingerprint.end(),
       {{"their dims", absl::StrJoin(key.sizes, ", ", absl::PairFormatter("="))},
        {"the outputs that they ask for", Brief(outputs, "outputs")},
+       {"the outputs that they fetch whole", Brief(fetched, "outputs")},
        {"updates", key.updates ? "them on" : "them off"},
        {"the messages of their plans",
         absl::StrCat("the digest ", absl::Hex(compiled.executable->plan().traffic_digest))}});

@@ -1,16 +1,16 @@
 // What processes compare before any data moves.
 #pragma once
 
-#include "plait/comm/process/process_group.h"
+#include "plait/comm/process/coordinator.h"
 #include "plait/graph/session/plan_cache.h"
 #include "plait/graph/target/target.h"
 
 namespace plait::internal {
 
 // The values of params are compared later, by `ParamDigests`.
-ProcessGroup::Fingerprint FingerprintOf(const Program& program, const Target& target,
+Fingerprint FingerprintOf(const Program& program, const Target& target,
                                         const SessionOptions& options);
-// `session` counts those of the group.
-ProcessGroup::Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled);
+// `fetched` names the outputs that every run fetches whole, which involves all the processes.
+Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled, const std::vector<std::string>& fetched);
 
 }  // namespace plait::internal

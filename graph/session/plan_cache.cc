@@ -26,7 +26,12 @@ std::shared_ptr<const Compiled> PlanCache::Find(const PlanKey& key) {
 }
 
 void PlanCache::Add(PlanKey key, std::shared_ptr<const Compiled> compiled) {
-  const int64_t bytes = BytesOf(compiled->executable->plan());
+  int64_t bytes = BytesOf(compiled->executable->plan());
+  for (const auto* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
+    for (const Port& port : *ports) {
+      if (port.host && port.host->executable) bytes += BytesOf(port.host->executable->plan());
+    }
+  }
   std::list<Entry> dropped;  // They may wait for a GPU, so they outlive the lock.
   const std::scoped_lock lock(mutex_);
   if (bytes > most_bytes_ || std::ranges::count(entries_, key, &Entry::key) > 0) return;

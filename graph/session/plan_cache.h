@@ -13,7 +13,7 @@ namespace plait::internal {
 // All that a plan depends on besides its session.
 struct PlanKey {
   DimSizes sizes;
-  Attachments attachments;
+  IoLayouts layouts;
   bool updates = false;
 
   bool operator==(const PlanKey&) const = default;

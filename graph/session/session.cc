@@ -3,7 +3,6 @@
 #include <cstring>
 #include <utility>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/session/binding.h"
 #include "plait/graph/session/checkpoint.h"
@@ -39,7 +38,7 @@ absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool u
 void BoundRun::Release::operator()(internal::Binding* binding) const {
   if (binding->engine().inherited()) return;
   std::unique_ptr<internal::Binding> owned(binding);
-  if (binding->stranded()) internal::LeakOnPurpose(std::move(owned));
+  if (binding->engine().coordinator().abandoned_messages()) internal::LeakOnPurpose(std::move(owned));
 }
 
 absl::Status BoundRun::Run(const RunOptions& options) {
@@ -128,7 +127,10 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
     const auto zeros =
         internal::CatchExceptions([&] { return ZerosFor(*engine_, dims, updates()); });
     // Other processes have gone on to bind theirs.
-    if (!zeros.ok()) return engine_->Agree(internal::Phase::kBinding, zeros.status());
+    if (!zeros.ok()) {
+      const auto lock = engine_->coordinator().Lock();
+      return engine_->coordinator().Agree(internal::kBindingInputs, zeros.status());
+    }
     ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*rehearsal=*/true));
     // That a step on zeros is not finite says nothing about one on real data.
     const absl::Status status = run.Run();

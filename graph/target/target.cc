@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/comm/transport/nccl.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/passes/passes.h"
@@ -12,7 +11,7 @@
 namespace plait::internal {
 namespace {
 
-absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions) {
+absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions, const Coordinator& coordinator) {
   const std::vector<std::string>& names = options.devices;
   if (Count(names) > positions) {
     return BadInput(names.size(), " devices are named, but the mesh has only ", positions,
@@ -25,10 +24,10 @@ absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions
     if (!kBuiltWithCuda) ABSL_RETURN_IF_ERROR(Describe(device).status());
   }
   topology.has_transport = options.cuda.transport == Transport::kNccl && topology.Gpus().size() > 1;
-  if (!options.processes || options.processes->size() == 1) return topology;
+  topology.processes = coordinator.size();
+  topology.rank = coordinator.rank();
+  if (topology.processes == 1) return topology;
 
-  topology.processes = options.processes->size();
-  topology.rank = options.processes->rank();
   const int64_t on_cpu = std::ranges::count(topology.devices, Device());
   if (on_cpu > 0 && on_cpu < positions) {
     return BadInput("a mesh that spans processes must be all on CPUs or all on GPUs");
@@ -40,11 +39,9 @@ absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions
   return topology;
 }
 
-// Processes that may use the same cores share them.
-int ThreadsOf(const SessionOptions& options) {
-  if (options.threads > 0) return options.threads;
-  return std::max(
-      DefaultThreads() / (options.processes ? options.processes->group()->sharing_cores() : 1), 1);
+absl::Status CheckGpus(const Topology& topology) {
+  for (const Device& gpu : topology.Gpus()) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -59,10 +56,12 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   if (options.max_memory < 0) return BadInput("max_memory cannot be ", options.max_memory);
   if (options.cache_bytes.value_or(0) < 0) return BadInput("cache_bytes cannot be negative");
   ABSL_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(program.mesh));
-  ABSL_ASSIGN_OR_RETURN(Topology topology, TopologyOf(options, mesh.size()));
+  const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
+  ABSL_ASSIGN_OR_RETURN(Topology topology, TopologyOf(options, mesh.size(), *coordinator));
+  const int fair_share = std::max(DefaultThreads() / coordinator->sharing_cores(), 1);
   return Target{std::move(mesh),
                 std::move(topology),
-                ThreadsOf(options),
+                options.threads > 0 ? options.threads : fair_share,
                 {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels}};
 }
 
@@ -73,14 +72,25 @@ Target Target::Undivided() const {
   return whole;
 }
 
-absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
+absl::StatusOr<std::string> ShareNcclId([[maybe_unused]] const Topology& topology,
+                                        [[maybe_unused]] Coordinator& coordinator) {
+  if constexpr (kBuiltWithCuda) {
+    if (topology.processes > 1 && topology.has_transport) {
+      const absl::Status usable = CheckGpus(topology);
+      ABSL_ASSIGN_OR_RETURN(
+          const std::vector<std::string> ids,
+          coordinator.Gather("joining NCCL", usable.ok() ? NcclUniqueId(topology.rank) : usable));
+      return ids[0];
+    }
+  }
+  return "";
+}
+
+absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, [[maybe_unused]] const SessionOptions& options,
                                         [[maybe_unused]] const std::string& unique_id) {
   const std::vector<Device> gpus = topology.Gpus();
-  for (const Device& gpu : gpus) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
+  ABSL_RETURN_IF_ERROR(CheckGpus(topology));
   CompNodes comp_nodes{std::move(topology)};
-  if (options.processes && options.processes->size() > 1) {
-    comp_nodes.group = options.processes->group();
-  }
   if constexpr (kBuiltWithCuda) {
     if (gpus.empty()) return comp_nodes;
     bool& has_transport = comp_nodes.topology.has_transport;

@@ -4,6 +4,7 @@
 #include "plait/graph/passes/passes.h"
 #include "plait/graph/target/options.h"
 #include "plait/runtime/exec/comp_nodes.h"
+#include "plait/comm/process/coordinator.h"
 
 namespace plait::internal {
 
@@ -20,8 +21,11 @@ struct Target {
   Optimisations optimisations;
 };
 
-// Their topology gains a transport if the choice was left open and the GPUs are not peers.
-// GPUs in several processes need the invitation that `NcclUniqueId` gave the first.
+// Checks that every process can use its GPUs, and returns the unique id with which they all join
+// NCCL. It is empty unless the mesh has GPUs in several processes.
+absl::StatusOr<std::string> ShareNcclId(const Topology& topology, Coordinator& coordinator);
+
+// The comp nodes' topology gains a transport if the choice was left open and the GPUs are not peers.
 absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
                                         const std::string& unique_id);
 

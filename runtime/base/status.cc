@@ -18,10 +18,10 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   b = b.substr(0, kLongestCompared);
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char request : a) {
+  for (const char letter : a) {
     size_t diagonal = row[0]++;
     for (size_t j = 0; j < b.size(); ++j) {
-      const size_t replace = diagonal + (request == b[j] ? 0 : 1);
+      const size_t replace = diagonal + (letter == b[j] ? 0 : 1);
       diagonal = std::exchange(row[j + 1], std::min({replace, row[j] + 1, row[j + 1] + 1}));
     }
   }

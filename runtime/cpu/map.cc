@@ -129,15 +129,6 @@ KernelFn Map(const Signature& signature, BlockFunction<T> function) {
 template KernelFn Map(const Signature&, BlockFunction<float>);
 template KernelFn Map(const Signature&, BlockFunction<int64_t>);
 
-void AddTo(const Tensor& total, const Tensor& term) {
-  const std::array operands = {total.layout(), total.layout(), term.layout()};
-  const auto add = [&](const auto& map) {
-    map.MapRange({total.data(), term.data()}, total.data(), 0, total.size());
-  };
-  if (IsFloat(total.dtype())) return add(MapFn<float>(operands, BestFloatAdder()));
-  add(MapFn<int64_t>(operands, AddIntegers));
-}
-
 }  // namespace cpu
 
 KernelFn AddKernel::ForCpu(const Signature& signature) {

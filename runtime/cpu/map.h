@@ -2,7 +2,6 @@
 #pragma once
 
 #include "plait/runtime/kernel/kernel.h"
-#include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal::cpu {
 
@@ -14,8 +13,5 @@ using BlockFunction = void (*)(const T* const* in, T* out, int64_t count);
 // and threads, and hands `function` dense blocks of T, which is float or int64_t.
 template <class T>
 KernelFn Map(const Signature& signature, BlockFunction<T> function);
-
-// total += term, on the calling thread and outside any plan.
-void AddTo(const Tensor& total, const Tensor& term);
 
 }  // namespace plait::internal::cpu

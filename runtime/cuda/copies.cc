@@ -52,7 +52,9 @@ internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows) {
 internal::KernelFn HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes) {
   return [&staging, direction, bytes](const KernelContext& context) {
     // A GPU's queue has only been told to wait for what the copy must follow.
-    if (direction == cudaMemcpyHostToDevice) context.streams->Drain(context.queue, context.label);
+    if (direction == cudaMemcpyHostToDevice && context.streams != nullptr) {
+      context.streams->Drain(context.queue, context.label);
+    }
     if (context.stopped()) return;
     const absl::Status status = staging.Copy(direction, context.input(0), context.output(0), bytes);
     if (!status.ok()) context.Fail(status);

@@ -94,10 +94,10 @@ class SessionGpus final : public Gpus {
                                              std::span<const Instruction> batch,
                                              std::vector<DataCheck>& checks) {
     const Signature signature = plan.SignatureOf(first);
-    const Device here = topology_.devices[first.comp_node];
+    const Device here = plan.topology.devices[first.comp_node];
     if (first.route == Route::kTransport) return CarriedCopies(*transport_, plan, first, batch);
     if (first.route != Route::kLocal) {
-      const Device source = topology_.devices[plan.buffers[first.inputs[0].buffer].comp_node];
+      const Device source = plan.topology.devices[plan.buffers[first.inputs[0].buffer].comp_node];
       const std::optional<PitchedRows> rows =
           PitchedRows::Of(signature.inputs[0], signature.outputs[0]);
       if (!rows) return absl::InternalError("a copy between devices was not packed");

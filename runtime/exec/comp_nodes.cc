@@ -22,9 +22,8 @@ absl::StatusOr<DeviceInfo> Describe(Device device) {
 
 bool HasGpuDeviceFile() { return access("/dev/nvidiactl", F_OK) == 0; }
 
-absl::StatusOr<Memory> CompNodes::Allocate(int comp_node, int64_t bytes) const {
-  return topology.OnGpu(comp_node) ? gpus->Allocate(topology.devices[comp_node], bytes)
-                                   : AllocateHost(bytes);
+absl::StatusOr<Memory> CompNodes::Allocate(Device device, int64_t bytes) const {
+  return device.is_gpu() ? gpus->Allocate(device, bytes) : AllocateHost(bytes);
 }
 
 }  // namespace internal

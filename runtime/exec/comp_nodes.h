@@ -9,8 +9,6 @@
 
 namespace plait::internal {
 
-class ProcessGroup;
-
 // Says why, if this machine or this build cannot use the device.
 absl::StatusOr<DeviceInfo> Describe(Device device);
 
@@ -19,11 +17,10 @@ bool HasGpuDeviceFile();
 
 // One for each mesh position. Several may share a device.
 struct CompNodes {
-  absl::StatusOr<Memory> Allocate(int comp_node, int64_t bytes) const;
+  absl::StatusOr<Memory> Allocate(Device device, int64_t bytes) const;
 
   Topology topology;
   std::shared_ptr<Gpus> gpus;           // Null if all are on the CPU.
-  std::shared_ptr<ProcessGroup> group;  // Null if all are in this process.
 };
 
 }  // namespace plait::internal

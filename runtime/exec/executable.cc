@@ -7,7 +7,6 @@
 #include <set>
 #include <utility>
 
-#include "plait/comm/transport/request_list.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
@@ -18,6 +17,7 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
   auto self = std::make_unique<Executable>();
   const Plan& plan = self->plan_ = std::move(given);
   self->id_ = ++next_id;
+  self->uses_streams_ = comp_nodes.gpus != nullptr && !plan.topology.host_driven;
   self->lists_.resize(plan.topology.size());
   self->records_.resize(plan.topology.queues());
   ABSL_RETURN_IF_ERROR(self->BindConstants(comp_nodes));
@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
     }
   }
   for (Action& action : self->lists_ | std::views::join) action.step.count = self->steps_;
-  if (comp_nodes.gpus != nullptr) {
+  if (self->uses_streams_) {
     self->FindSegments();
   } else if (plan.topology.processes > 1) {
     self->ListMessages();
@@ -54,8 +54,8 @@ absl::Status Executable::Append(const Instruction& first, std::span<const Instru
                 .queue = first.queue,
                 .peer = first.peer,
                 .count = first.count,
-                .on_gpu = topology.OnGpu(first.comp_node),
-                .peer_on_gpu = first.peer != kNone && topology.DeviceOfQueue(first.peer).is_gpu(),
+                .on_gpu = uses_streams_ && topology.OnGpu(first.comp_node),
+                .peer_on_gpu = uses_streams_ && first.peer != kNone && topology.DeviceOfQueue(first.peer).is_gpu(),
                 .instruction = &first};
   if (first.kind == Instruction::Kind::kRecord) ++records_[first.queue];
   if (first.does_work() && first.route != Route::kMessage) {
@@ -111,33 +111,32 @@ void Executable::ListMessages() {
   const Topology& topology = plan_.topology;
   const int most_in_process = topology.FirstOf(1);
   messages_.resize(topology.size());
-  // For each comp node, the letters that each record of its message queue stands for.
+  // For each comp node, how many messages each record of its message queue stands for.
   std::vector<std::vector<int>> recorded(topology.size());
   for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
-    int requests = 0;
+    std::vector<Message>& messages = messages_[comp_node];
     int exchange = kNone;
     for (Action& action : lists_[comp_node]) {
       const Instruction& half = *action.instruction;
       if (half.queue != topology.MessageQueueOf(comp_node)) continue;
-      if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(requests);
+      if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(Count(messages));
       if (!half.is_message()) continue;
-      action.requests_of = comp_node;
-      if (std::exchange(exchange, half.exchange) != half.exchange) action.requests = requests;
+      action.messages_of = comp_node;
+      if (std::exchange(exchange, half.exchange) != half.exchange) action.messages = Count(messages);
       const bool incoming = half.kind == Instruction::Kind::kReceive;
       const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;
       const int receiver = (incoming ? comp_node : half.peer) % most_in_process;
-      requests += static_cast<int>(RequestList::PartsOf(operand.layout.bytes()));
-      messages_[comp_node].push_back({incoming, topology.ProcessOf(half.peer),
+      messages.push_back({incoming, topology.ProcessOf(half.peer),
                                       sender * most_in_process + receiver, plan_.AddressOf(operand),
-                                      operand.layout.bytes(), requests, plan_.labels[half.label]});
+                                      operand.layout.bytes(), plan_.labels[half.label]});
     }
   }
   for (Action& action : lists_ | std::views::join) {
-    const bool for_messages = action.peer >= topology.size() && !action.peer_on_gpu;
-    if (action.kind != Instruction::Kind::kWait || !for_messages) continue;
-    action.requests_of = action.peer - topology.size();
-    action.requests = recorded[action.requests_of][action.count - 1];
+    if (action.kind != Instruction::Kind::kWait || action.peer < topology.size()) continue;
+    if (topology.DeviceOfQueue(action.peer).is_gpu()) continue;
+    action.messages_of = action.peer - topology.size();
+    action.messages = recorded[action.messages_of][action.count - 1];
   }
 }
 

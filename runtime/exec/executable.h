@@ -37,9 +37,9 @@ class Executable {
     KernelFn routine;
     Step step;
     const Instruction* instruction;  // The first, if it stands for several.
-    // Before it goes on, so many letters of that comp node's messages must have ended.
-    int requests;
-    int requests_of;
+    // This action waits until the first `messages` of comp node `messages_of` have completed.
+    int messages;
+    int messages_of;
     int segment = kNone;  // The one that starts here.
   };
 
@@ -57,7 +57,6 @@ class Executable {
     int channel;  // Tells apart the pairs of comp nodes of two processes.
     Address address;
     int64_t bytes;
-    int requests;  // That the comp node has posted, with this one's.
     std::string_view label;
   };
 
@@ -67,6 +66,8 @@ class Executable {
   const Plan& plan() const { return plan_; }
   // No other executable of this process has it, even after this one is gone.
   uint64_t id() const { return id_; }
+
+  bool uses_streams() const { return uses_streams_; }
 
   // See Topology::ListOf. Fed in the plan's order, a stream never waits for a record yet to come.
   const std::vector<std::vector<Action>>& lists() const { return lists_; }
@@ -94,6 +95,7 @@ class Executable {
 
   Plan plan_;
   uint64_t id_;
+  bool uses_streams_;
   std::vector<Address> addresses_;
   std::vector<std::vector<Action>> lists_;
   int steps_ = 0;

@@ -5,7 +5,6 @@
 #include <span>
 #include <utility>
 
-#include "plait/comm/process/run_messages.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/base/thread_pool.h"
 
@@ -14,21 +13,25 @@ namespace plait::internal {
 // A place in a list of actions.
 class alignas(kAlignment) RunContext::Cursor final : public ThreadPool::Job {
  public:
-  Cursor(RunContext& context, ThreadPool& pool) : context_(context), pool_(pool) {}
+  explicit Cursor(RunContext& context) : context_(context) {}
 
   void Rewind(std::span<const Executable::Action> list) { left_ = list; }
   bool finished() const { return left_.empty(); }
-  bool has_own_thread() const { return &pool_ != &context_.pool_; }
-  void Resume() { pool_.Post(*this, &context_.run_status_); }
+  bool has_own_thread() const {
+    return gpu_thread != nullptr && context_.frame_->executable->uses_streams();
+  }
+  void Resume() {
+    (has_own_thread() ? *gpu_thread : context_.pool_).Post(*this, &context_.run_status_);
+  }
   void Work() noexcept override;
 
-  // While it is parked.
+  ThreadPool* gpu_thread = nullptr;
+  // These are set while the cursor is parked.
   int awaited_count = 0;
   Cursor* next_parked = nullptr;
 
  private:
   RunContext& context_;
-  ThreadPool& pool_;
   std::span<const Executable::Action> left_;
 };
 
@@ -77,7 +80,7 @@ void RunContext::Cursor::Work() noexcept {
     const bool waits = action.kind == Instruction::Kind::kWait;
     // After either of these returns, another thread may have resumed this cursor already.
     if (waits && context_.events_[action.peer].Park(*this, action.count)) return;
-    if (action.requests > 0 && !context_.messages_->Await(action.requests_of, action.requests)) {
+    if (action.messages > 0 && !context_.messenger_->Await(action.messages_of, action.messages)) {
       return Resume();
     }
     if (action.routine) {
@@ -88,63 +91,68 @@ void RunContext::Cursor::Work() noexcept {
       if (action.on_gpu) context_.streams_->Record(action.queue, action.count);
       context_.events_[action.queue].Raise(action.count);
     } else {
-      context_.messages_->Post(action.requests_of, context_.slots_);
+      context_.messenger_->Post(action.messages_of, context_.frame_->slots);
     }
   }
   context_.pool_.CountDown(context_.running_);
 }
 
-RunContext::RunContext(CompNodes comp_nodes, ThreadPool& pool)
+// A plan of host copies has up to one more comp node for each process.
+RunContext::RunContext(CompNodes comp_nodes, ThreadPool& pool, std::unique_ptr<Messenger> messenger)
     : comp_nodes_(std::move(comp_nodes)),
       gpus_(comp_nodes_.topology.Gpus()),
       pool_(pool),
-      events_(comp_nodes_.topology.queues()) {
-  const Topology& topology = comp_nodes_.topology;
-  const bool thread_per_gpu = topology.has_transport && gpus_.size() > 1;
-  for (int i = 0; i < topology.size(); ++i) {
-    const bool own_thread = thread_per_gpu && topology.OnGpu(i) && topology.IsLocal(i);
-    cursors_.push_back(std::make_unique<Cursor>(
-        *this, own_thread ? pool_.Dedicated(topology.devices[i].gpu) : pool_));
+      events_(comp_nodes_.topology.queues() + 2 * comp_nodes_.topology.processes),
+      messenger_(std::move(messenger)) {
+  for (int list = 0; list < Count(events_) / 2; ++list) {
+    cursors_.push_back(std::make_unique<Cursor>(*this));
   }
-  if (comp_nodes_.group != nullptr) {
-    messages_ = std::make_unique<RunMessages>(*comp_nodes_.group, run_status_);
-    run_status_.SetWatch([this] { return messages_->Watch(); });
-  }
+  if (messenger_ != nullptr) run_status_.SetProgress([this] { messenger_->Progress(); });
 }
 
 RunContext::~RunContext() = default;
 
-absl::Status RunContext::Load(const Executable& executable) {
-  executable_ = &executable;
-  slots_ = executable.slots();
-  held_ = 0;
-  for (int i = 0; i < comp_nodes_.topology.size(); ++i) {
-    ABSL_ASSIGN_OR_RETURN(const Memory arena, Hold(i, executable.plan().arena_bytes[i]));
-    Bind(i, arena.get());
-  }
-  if (messages_ != nullptr) messages_->Load(executable);
-  if (comp_nodes_.gpus == nullptr) return absl::OkStatus();
-  if (streams_ == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams());
-  }
-  return streams_->Load(executable);
-}
-
-absl::StatusOr<Memory> RunContext::Hold(int comp_node, int64_t bytes) {
-  Block& block = held_ < blocks_.size() ? blocks_[held_] : blocks_.emplace_back();
-  ++held_;
-  if (bytes > 0 && (block.comp_node != comp_node || block.bytes < bytes)) {
-    block = {};  // Frees the old memory first.
-    ABSL_ASSIGN_OR_RETURN(Memory memory, comp_nodes_.Allocate(comp_node, bytes));
-    block = {std::move(memory), comp_node, bytes};
+absl::StatusOr<Memory> RunContext::Lend(Device device, int64_t bytes) {
+  if (bytes == 0) return Memory();
+  Block& block = lent_ < blocks_.size() ? blocks_[lent_] : blocks_.emplace_back();
+  ++lent_;
+  if (block.device != device || block.bytes < bytes) {
+    block = {};  // This frees the old memory first.
+    ABSL_ASSIGN_OR_RETURN(Memory memory, comp_nodes_.Allocate(device, bytes));
+    block = {std::move(memory), device, bytes};
   }
   return block.memory;
+}
+
+void RunContext::ReleaseMemory() {
+  blocks_.clear();
+  Recycle();
 }
 
 int64_t RunContext::bytes() const {
   int64_t total = 0;
   for (const Block& block : blocks_) total += block.bytes;
   return total;
+}
+
+absl::StatusOr<Frame> RunContext::Load(const Executable& executable) {
+  const Plan& plan = executable.plan();
+  Frame frame{&executable, executable.slots()};
+  for (int i = 0; i < plan.topology.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(const Memory arena, Lend(plan.topology.devices[i], plan.arena_bytes[i]));
+    frame.slots[i] = arena.get();
+  }
+  if (!executable.uses_streams()) return frame;
+  if (streams_ == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams());
+  }
+  ABSL_RETURN_IF_ERROR(streams_->Load(executable));
+  const bool thread_per_gpu = plan.topology.has_transport && gpus_.size() > 1;
+  for (int i = 0; thread_per_gpu && i < plan.topology.size(); ++i) {
+    if (!plan.topology.OnGpu(i) || !plan.topology.IsLocal(i)) continue;
+    cursors_[i]->gpu_thread = &pool_.Dedicated(plan.topology.devices[i].gpu);
+  }
+  return frame;
 }
 
 absl::Status RunContext::Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
@@ -160,24 +168,30 @@ absl::Status RunContext::Follow(std::span<const Device> gpus, std::span<const Gp
   return run_status_.status();
 }
 
-absl::Status RunContext::Run(const RunOptions& options, RunStatus::Clock::time_point start,
-                             const absl::Status& readiness, std::span<const GpuStream> callers) {
-  options_ = &options;
-  run_status_.Reset(options, start);
-  if (messages_ != nullptr) ABSL_RETURN_IF_ERROR(messages_->Begin());
-  if (!readiness.ok() && messages_ == nullptr) return readiness;
-  if (!readiness.ok()) run_status_.Fail("cannot start a run", readiness);
-  if (streams_ == nullptr) {
-    MoveCursors();
-  } else {
-    streams_->Run({slots_, callers, options.observers.empty()}, run_status_,
-                  [&] { MoveCursors(); });
+absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
+  const Executable& executable = *frame.executable;
+  const bool collective = messenger_ != nullptr && request.collective;
+  frame_ = &frame;
+  // Observers hear of the graph's own work, and not of feeds and fetches.
+  observers_ = request.options.observers;
+  if (executable.plan().topology.host_driven) observers_ = {};
+  run_status_.Reset(request.options, request.start);
+  if (collective) ABSL_RETURN_IF_ERROR(messenger_->Begin(executable, run_status_));
+  if (!request.readiness.ok()) {
+    if (!collective) return request.readiness;
+    run_status_.Fail("cannot start a run", request.readiness);
   }
-  if (messages_ == nullptr) return run_status_.status();
-  absl::Status verdict = messages_->End();
+  if (executable.uses_streams()) {
+    streams_->Run({frame.slots, request.callers, observers_.empty()}, run_status_,
+                  [&] { AdvanceCursors(); });
+  } else {
+    AdvanceCursors();
+  }
+  if (!collective) return run_status_.status();
+  absl::Status status = messenger_->End();
   // Another process may have stopped before a message, which would then meet one of the next run's.
-  if (!verdict.ok() && streams_ != nullptr) streams_->Disconnect();
-  return verdict;
+  if (!status.ok() && executable.uses_streams()) streams_->Disconnect();
+  return status;
 }
 
 absl::Status RunContext::Finish(const RunOptions& options) {
@@ -186,17 +200,19 @@ absl::Status RunContext::Finish(const RunOptions& options) {
   return run_status_.status();
 }
 
-void RunContext::MoveCursors() {
-  for (Event& event : events_) event.Reset();
+void RunContext::AdvanceCursors() {
+  const auto& lists = frame_->executable->lists();
+  const auto cursors = std::span(cursors_).first(lists.size());
+  for (Event& event : std::span(events_).first(2 * lists.size())) event.Reset();
   int busy = 0;
-  for (int i = 0; i < Count(cursors_); ++i) {
-    cursors_[i]->Rewind(executable_->lists()[i]);
-    busy += cursors_[i]->finished() ? 0 : 1;
+  for (int i = 0; i < Count(lists); ++i) {
+    cursors[i]->Rewind(lists[i]);
+    busy += lists[i].empty() ? 0 : 1;
   }
   running_ = busy;
   // The caller takes one cursor itself, so a plan with one list involves no other thread.
   Cursor* own = nullptr;
-  for (const std::unique_ptr<Cursor>& cursor : cursors_) {
+  for (const std::unique_ptr<Cursor>& cursor : cursors) {
     if (cursor->finished()) continue;
     if (own == nullptr && !cursor->has_own_thread()) {
       own = cursor.get();
@@ -212,7 +228,7 @@ void RunContext::MoveCursors() {
 // own, so no cursor parks on them.
 int RunContext::Replay(std::span<const Executable::Action> actions) {
   const int segment = actions[0].segment;
-  actions = actions.first(executable_->segments()[segment].length);
+  actions = actions.first(frame_->executable->segments()[segment].length);
   const bool replayed = streams_->Replay(segment, [&](RunStatus& capture) {
     for (const Executable::Action& action : actions) {
       if (action.routine) {
@@ -228,30 +244,31 @@ int RunContext::Replay(std::span<const Executable::Action> actions) {
 }
 
 void RunContext::Perform(const Executable::Action& action, RunStatus& run_status) noexcept {
-  const LiveStep live{executable_->plan(), *action.instruction, slots_, comp_nodes_.gpus.get()};
+  const Executable& executable = *frame_->executable;
+  const LiveStep live{executable.plan(), *action.instruction, frame_->slots, comp_nodes_.gpus.get()};
   Step step = action.step;
   step.live = &live;
   if (run_status.Stopped(step.node)) return;
   // Observers are told of a GPU's steps as they happen, not as they are queued.
   const auto catch_up = [&] {
-    if (action.on_gpu && !options_->observers.empty()) streams_->Drain(action.queue, step.node);
+    if (action.on_gpu && !observers_.empty()) streams_->Drain(action.queue, step.node);
   };
   try {
     catch_up();
-    for (Observer* observer : options_->observers) observer->Before(step);
-    action.routine({.slots = slots_.data(),
+    for (Observer* observer : observers_) observer->Before(step);
+    action.routine({.slots = frame_->slots.data(),
                     .inputs = action.inputs,
                     .outputs = action.outputs,
                     .scratch_address = action.scratch,
                     .scratch_bytes = action.scratch_bytes,
-                    .team = executable_->plan().team,
+                    .team = executable.plan().team,
                     .pool = &pool_,
                     .run_status = &run_status,
                     .label = step.node,
-                    .streams = streams_.get(),
+                    .streams = executable.uses_streams() ? streams_.get() : nullptr,
                     .queue = action.queue});
     catch_up();
-    for (Observer* observer : options_->observers) observer->After(step);
+    for (Observer* observer : observers_) observer->After(step);
   } catch (const std::bad_alloc&) {
     run_status.Fail(step.node, PastLimit("out of memory"));
   } catch (const std::exception& error) {

@@ -1,4 +1,4 @@
-// The executor, and what one run at a time needs: arenas, events and the slots' addresses.
+// The executor, and what one run at a time needs: memory, events and streams.
 #pragma once
 
 #include <atomic>
@@ -6,45 +6,57 @@
 #include <vector>
 
 #include "plait/runtime/exec/executable.h"
+#include "plait/runtime/exec/messenger.h"
 #include "plait/runtime/kernel/run_status.h"
 
 namespace plait::internal {
 
-class RunMessages;
+// An executable, and the address of each of its slots.
+struct Frame {
+  const Executable* executable = nullptr;
+  std::vector<std::byte*> slots;
+};
 
-// Each of an executable's lists has a cursor, which any thread of the pool may move until it must
-// wait. GPUs that a transport joins wait for each other without parking, so each has its own
+struct RunRequest {
+  const RunOptions& options;
+  RunStatus::Clock::time_point start;  // The timeout counts from here.
+  // A run that is not ready does no work. It still drains, since other processes may have begun it.
+  absl::Status readiness;
+  // With these streams, the run only queues its work and has them wait for it. `Finish` must follow.
+  std::span<const GpuStream> callers;
+  bool collective = true;  // Whether the other processes run their parts of the plan too.
+};
+
+// Each of an executable's lists has a cursor, which any thread of the pool may advance until it
+// must wait. GPUs that a transport joins wait for each other without parking, so each has its own
 // thread. After a failure the cursors skip all work but still record and wait, so every run drains.
 class RunContext {
  public:
-  RunContext(CompNodes comp_nodes, ThreadPool& pool);
+  // The messenger is null if all comp nodes are in this process.
+  RunContext(CompNodes comp_nodes, ThreadPool& pool, std::unique_ptr<Messenger> messenger);
   ~RunContext();
 
-  // Makes room for `executable`, which must outlive its runs, and binds its constants.
-  absl::Status Load(const Executable& executable);
+  const CompNodes& comp_nodes() const { return comp_nodes_; }
 
-  // A block that is the caller's until the next `Load`. The same calls then get the same blocks
-  // back, if those are large enough.
-  absl::StatusOr<Memory> Hold(int comp_node, int64_t bytes);
-
+  // Lends a block of memory until the next `Recycle`. The same calls then get the same blocks back,
+  // if those are large enough.
+  absl::StatusOr<Memory> Lend(Device device, int64_t bytes);
+  void Recycle() { lent_ = 0; }
+  void ReleaseMemory();
   int64_t bytes() const;
-  // A `Load` must follow.
-  void ReleaseMemory() { blocks_.clear(); }
 
-  void Bind(int slot, std::byte* address) { slots_[slot] = address; }
-  std::byte* AddressOf(int slot) const { return slots_[slot]; }
+  // Returns a frame that has the executable's constants, and arenas from `Lend`. The executable must
+  // outlive its runs. Of those that use GPU streams, only the one loaded last may be run.
+  absl::StatusOr<Frame> Load(const Executable& executable);
 
-  // See Streams::Follow. It is for the caller's thread, whose default stream may be among
-  // `streams`.
+  // See Streams::Follow. It is for the caller's thread, whose default stream may be among `streams`.
   absl::Status Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
                       const RunOptions& options);
 
-  // Allocates nothing unless it fails. The timeout counts from `start`. With `callers`, it only
-  // queues the work and has those streams wait for it, and `Finish` must follow. A run that is not
-  // ready still drains, since other processes may have begun it.
-  absl::Status Run(const RunOptions& options, RunStatus::Clock::time_point start,
-                   const absl::Status& readiness = {}, std::span<const GpuStream> callers = {});
+  // It allocates nothing unless it fails.
+  absl::Status Run(const Frame& frame, const RunRequest& request);
   absl::Status Finish(const RunOptions& options);
+  // Whether a GPU may still be working on a run that was interrupted.
   bool abandoned() const { return streams_ != nullptr && streams_->abandoned(); }
 
  private:
@@ -53,28 +65,28 @@ class RunContext {
 
   struct Block {
     Memory memory;
-    int comp_node = kNone;
+    Device device;
     int64_t bytes = 0;
   };
 
-  void MoveCursors();
+  void AdvanceCursors();
   int Replay(std::span<const Executable::Action> actions);
   void Perform(const Executable::Action& action, RunStatus& run_status) noexcept;
 
   CompNodes comp_nodes_;
-  std::vector<Device> gpus_;  // This process's.
+  std::vector<Device> gpus_;  // These are the GPUs of this process.
   ThreadPool& pool_;
   std::vector<Block> blocks_;
-  size_t held_ = 0;
-  std::vector<std::unique_ptr<Cursor>> cursors_;
-  std::vector<Event> events_;  // By queue.
+  size_t lent_ = 0;
+  std::vector<std::unique_ptr<Cursor>> cursors_;  // By list.
+  std::vector<Event> events_;                     // By queue.
   std::unique_ptr<Streams> streams_;
-  std::vector<std::byte*> slots_;
-  const Executable* executable_ = nullptr;
+  std::unique_ptr<Messenger> messenger_;
 
-  const RunOptions* options_ = nullptr;
+  // These describe the run in progress.
+  const Frame* frame_ = nullptr;
+  std::span<Observer* const> observers_;
   RunStatus run_status_;
-  std::unique_ptr<RunMessages> messages_;
   std::atomic<int> running_ = 0;
 };
 

@@ -7,7 +7,7 @@ namespace plait::internal {
 void RunStatus::Reset(const RunOptions& options, Clock::time_point start) {
   timeout_ = options.timeout;
   stop_ = options.stop;
-  interruptible_ = timeout_ || stop_.stop_possible() || watch_;
+  interruptible_ = timeout_ || stop_.stop_possible() || progress_;
   start_ = start;
   failed_ = false;
   status_ = absl::OkStatus();

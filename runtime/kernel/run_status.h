@@ -24,9 +24,9 @@ class RunStatus {
 
   void Fail(std::string_view where, const absl::Status& status);
 
-  // For a run that spans processes. It is called whenever the run looks for an interruption, and
-  // says whether any of them has failed.
-  void SetWatch(std::function<bool()> watch) { watch_ = std::move(watch); }
+  // A run that spans processes calls `progress` whenever it looks for an interruption. Any failure
+  // then counts as one, since the other processes may have stopped.
+  void SetProgress(std::function<void()> progress) { progress_ = std::move(progress); }
 
   // Whether the run has failed. Being interrupted is a failure at `where`.
   bool Stopped(std::string_view where) {
@@ -43,14 +43,17 @@ class RunStatus {
     return stop_.stop_requested() || (timeout_ && Clock::now() - start_ >= *timeout_);
   }
   // Whether waiting for a device has lost its point.
-  bool Interrupted() const { return (watch_ && watch_()) || Overdue(); }
+  bool Interrupted() const {
+    if (progress_) progress_();
+    return (progress_ && failed()) || Overdue();
+  }
   void FailIfOverdue(std::string_view where);
 
   absl::Status status() const;
 
  private:
   bool interruptible_ = false;
-  std::function<bool()> watch_;
+  std::function<void()> progress_;
   std::optional<std::chrono::duration<double>> timeout_;
   Clock::time_point start_;
   std::stop_token stop_;

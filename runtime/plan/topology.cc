@@ -48,6 +48,7 @@ int Topology::ProcessOf(int comp_node) const {
 
 int Topology::ListOf(int comp_node) const {
   if (!OnGpu(comp_node)) return comp_node;
+  if (host_driven) return FirstOf(ProcessOf(comp_node) + 1) - 1;
   int first = FirstOf(ProcessOf(comp_node));
   while (has_transport ? devices[first] != devices[comp_node] : !OnGpu(first)) ++first;
   return first;

@@ -64,6 +64,9 @@ struct Topology {
 
   std::vector<Device> devices = {Device()};  // By comp node.
   bool has_transport = false;
+  // In a plan of host copies the GPUs only hold memory. The last comp node of each process is its
+  // host, whose list has all the copies and waits for each of them, so the plan needs no streams.
+  bool host_driven = false;
   int processes = 1;
   int rank = 0;  // Of this process. A plan has only the instructions of its comp nodes.
 };

@@ -96,7 +96,7 @@ std::vector<absl::Status> InProcesses(int count,
         ABSL_ASSIGN_OR_RETURN(
             auto group,
             internal::ProcessGroup::Join(
-                std::move(transport), {options.patience, options.long_wait, options.on_long_wait}));
+                std::move(transport), options));
         return body(Processes(std::move(group)));
       });
     });

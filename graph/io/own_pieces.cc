@@ -1,10 +1,9 @@
-#include "plait/graph/session/own_pieces.h"
+#include "plait/graph/io/own_pieces.h"
 
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/io/json.h"
 
@@ -46,10 +45,13 @@ absl::StatusOr<Distribution> DistributionOfPieces(const std::vector<Shape>& piec
 
 }  // namespace
 
-absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engine& engine,
-                                                                     const TensorRefs& inputs) {
+absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(
+    const std::vector<Declaration>& declared, const TensorRefs& inputs, const Mesh& mesh,
+    Coordinator& coordinator) {
   std::map<std::string, Distribution> measured;
-  const std::vector<Declaration>& declared = engine.program().inputs.declared;
+  if (std::ranges::none_of(inputs, [](const auto& fed) { return fed.second.partial().has_value(); })) {
+    return measured;
+  }
   Json own = Json::object();
   for (int i = 0; i < Count(declared); ++i) {
     const auto fed = inputs.find(declared[i].name);
@@ -60,14 +62,11 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engin
     entry["shapes"] = Json::array();
     for (const Tensor& piece : fed->second.tensors()) entry["shapes"].push_back(piece.shape());
   }
-  if (own.empty()) return measured;
 
-  std::vector<Json> all = {own};
-  if (ProcessGroup* group = engine.comp_nodes().group.get()) {
-    ABSL_ASSIGN_OR_RETURN(const auto texts, group->Gather(Phase::kMeasuring, own.dump()));
-    all.clear();
-    for (const std::string& text : texts) all.push_back(Json::parse(text));
-  }
+  ABSL_ASSIGN_OR_RETURN(const auto texts, coordinator.Gather("binding its own pieces", own.dump()));
+  std::vector<Json> all;
+  all.reserve(texts.size());
+  for (const std::string& text : texts) all.push_back(Json::parse(text));
   for (int i = 0; i < Count(declared); ++i) {
     const std::string key = absl::StrCat(i);
     const std::string where = declared[i].name + " (input)";
@@ -84,7 +83,7 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(const Engin
     ABSL_ASSIGN_OR_RETURN(
         measured[declared[i].name],
         Annotate(where,
-                 DistributionOfPieces(pieces, declared[i], own[key]["partial"], engine.mesh())));
+                 DistributionOfPieces(pieces, declared[i], own[key]["partial"], mesh)));
   }
   return measured;
 }

@@ -1,0 +1,1 @@
+layer_sources += files('host_copies.cc', 'host_tensor.cc', 'io_layout.cc', 'own_pieces.cc')
