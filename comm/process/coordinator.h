@@ -25,8 +25,8 @@ using Phase = std::string_view;
 using Fingerprint = std::vector<std::pair<std::string, std::string>>;
 
 // This class is the coordinator of a single process, and does nothing. `ProcessGroup` overrides it.
-// There, every process must make the same calls in the same order, while it holds `Lock()`, and each
-// call returns the same failure to all.
+// There, every process must make the same calls in the same order, while it holds `Lock()`, and
+// each call returns the same failure to all.
 class Coordinator {
  public:
   using Describe = absl::FunctionRef<Fingerprint()>;

@@ -11,9 +11,9 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
+#include "plait/comm/process/run_messages.h"
 #include "plait/runtime/base/shape.h"
 #include "plait/runtime/base/status.h"
-#include "plait/comm/process/run_messages.h"
 
 namespace plait::internal {
 namespace {

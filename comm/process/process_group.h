@@ -17,11 +17,12 @@ class ProcessGroup final : public Coordinator {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  // A process has this long to answer once a run is past its deadline, cancelled or out of patience.
+  // A process has this long to answer once a run is past its deadline, cancelled or out of
+  // patience.
   static constexpr std::chrono::seconds kGrace{1};
 
-  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(std::unique_ptr<HostTransport> transport,
-                                                            ProcessOptions options);
+  static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(
+      std::unique_ptr<HostTransport> transport, ProcessOptions options);
   // Tells the others, unless one of them has left already, and closes the transport.
   absl::Status Leave(const absl::Status& status);
 

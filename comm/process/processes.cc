@@ -16,10 +16,7 @@ absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t byt
     const char* why = nullptr;
     std::unique_ptr<internal::HostTransport> transport(open(communicator, bytes, &why));
     if (transport == nullptr) return absl::FailedPreconditionError(why);
-    ABSL_ASSIGN_OR_RETURN(
-        auto group,
-        internal::ProcessGroup::Join(std::move(transport),
-                                     options));
+    ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(std::move(transport), options));
     return Processes(std::move(group));
   });
 }

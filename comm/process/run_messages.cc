@@ -126,7 +126,7 @@ void RunMessages::KeepWaiting() {
   const bool impatient = waiting_->waited() > group_.options_.patience;
   if (impatient && !run_status_->failed()) {
     run_status_->Fail(where,
-                     absl::DeadlineExceededError("another process kept it waiting too long"));
+                      absl::DeadlineExceededError("another process kept it waiting too long"));
   }
   if (!overdue_ && (impatient || run_status_->Overdue() || exchange.heard_of_deadline())) {
     overdue_.emplace();

@@ -100,9 +100,8 @@ absl::Status StatusExchange::Result() const {
   }
   for (const RankStatus& entry : ranks_) {
     if (!entry.here || entry.header.phase() == phase_) continue;
-    return BadInput("the processes are out of step: rank ", transport_.rank(), " is ",
-                    phase_, ", but rank ", &entry - ranks_.data(),
-                    " is ", entry.header.phase());
+    return BadInput("the processes are out of step: rank ", transport_.rank(), " is ", phase_,
+                    ", but rank ", &entry - ranks_.data(), " is ", entry.header.phase());
   }
   return absl::OkStatus();
 }

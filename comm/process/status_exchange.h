@@ -23,7 +23,8 @@ class StatusExchange {
   explicit StatusExchange(HostTransport& transport);
 
   void Open(Phase phase);
-  // Sends this process's status. Only the first call counts, and a failure's message replaces `text`.
+  // Sends this process's status. Only the first call counts, and a failure's message replaces
+  // `text`.
   void Announce(const absl::Status& status, std::string_view text = {});
   // Returns whether every status has arrived, and this process's own has been sent.
   bool Poll();

@@ -51,7 +51,8 @@ class HostCopyPlanner {
       } else if (const std::optional<int64_t> offset = OffsetInPlace(position)) {
         Record(position, plan_.Given(CompNodeOf(position), request_.dtype, box.shape), offset);
       } else {
-        const Operand piece = plan_.Expose(plan_.New(CompNodeOf(position), request_.dtype, box.shape));
+        const Operand piece =
+            plan_.Expose(plan_.New(CompNodeOf(position), request_.dtype, box.shape));
         const Operand part = whole.Slice(box);
         plan_.Copy(positions_.OnGpu(position) ? plan_.As(request_.dtype, part) : part, piece);
         Record(position, piece, std::nullopt);
@@ -79,8 +80,8 @@ class HostCopyPlanner {
     // Where the copies alone must fill a dense tensor, the verifier can check that they do.
     const int host = HostOf(positions_.rank);
     const bool filled = request_.whole.IsDense() && !any_in_place;
-    const Operand whole = filled ? plan_.Expose(NewWhole(host))
-                                 : plan_.Borrow(host, request_.whole, /*given=*/false);
+    const Operand whole =
+        filled ? plan_.Expose(NewWhole(host)) : plan_.Borrow(host, request_.whole, /*given=*/false);
     const Operand total = filled || distribution_.partial == 0 ? whole : NewWhole(host);
     std::vector<PlanBuilder::Summation> sums;
     for (int process = 0; process < positions_.processes; ++process) {

@@ -37,7 +37,8 @@ struct HostCopies {
 
   // A feed reads only the pieces of this process, and involves no other.
   static absl::StatusOr<HostCopies> Feed(const Request& request);
-  // A fetch gives the whole tensor to every process. It adds partial pieces in the order of the mesh.
+  // A fetch gives the whole tensor to every process. It adds partial pieces in the order of the
+  // mesh.
   static absl::StatusOr<HostCopies> Fetch(const Request& request);
 
   // Turns `plan` into `executable`.

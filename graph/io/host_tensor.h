@@ -13,8 +13,8 @@ namespace plait::internal {
 // The memory of a tensor's pieces, by mesh position. It is null where this process has none.
 using DevicePieces = std::vector<Memory>;
 
-// Converts a tensor for an input or a param of `dtype`, as `Tensor::To` does. It returns one of that
-// type as it is, and refuses floats for integers.
+// Converts a tensor for an input or a param of `dtype`, as `Tensor::To` does. It returns one of
+// that type as it is, and refuses floats for integers.
 absl::StatusOr<Tensor> AsDeclared(const Tensor& tensor, DType dtype);
 
 class HostTensor {
@@ -23,8 +23,8 @@ class HostTensor {
 
   // `copies` must be prepared, and outlive the result. `allocate` provides the memory of each piece
   // that is not used in place.
-  static absl::StatusOr<HostTensor> Bind(const HostCopies& copies, Tensor whole, RunContext& context,
-                                         Allocate allocate);
+  static absl::StatusOr<HostTensor> Bind(const HostCopies& copies, Tensor whole,
+                                         RunContext& context, Allocate allocate);
 
   const Tensor& whole() const { return whole_; }
   const DevicePieces& pieces() const { return pieces_; }

@@ -75,7 +75,8 @@ absl::StatusOr<Distribution> DistributionOfSlots(const PlanBuilder& plan, const 
 
 }  // namespace
 
-absl::StatusOr<IoLayout> IoLayout::Of(const TensorRef& ref, const Topology& topology, bool written) {
+absl::StatusOr<IoLayout> IoLayout::Of(const TensorRef& ref, const Topology& topology,
+                                      bool written) {
   const std::vector<Tensor>& tensors = ref.tensors();
   if (tensors.empty() && !ref.partial()) {
     return written ? absl::StatusOr<IoLayout>(IoLayout()) : BadInput("it is not fed");

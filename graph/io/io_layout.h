@@ -41,8 +41,9 @@ struct IoLayouts {
   std::optional<ByName> outputs;  // If this is set, only these outputs are computed.
 };
 
-// Both return the pieces whose slots a run must bind, and emit any copies between those and `value`.
-// An input's `value` comes with its type and distribution, and gets its pieces if it is `needed`.
+// Both return the pieces whose slots a run must bind, and emit any copies between those and
+// `value`. An input's `value` comes with its type and distribution, and gets its pieces if it is
+// `needed`.
 absl::StatusOr<Pieces> EmitInput(PlanBuilder& plan, const Mesh& mesh, const IoLayout& layout,
                                  Pieces& value, bool needed);
 absl::StatusOr<Pieces> EmitOutput(PlanBuilder& plan, const Mesh& mesh, const IoLayout& layout,

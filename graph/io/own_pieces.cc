@@ -49,7 +49,8 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(
     const std::vector<Declaration>& declared, const TensorRefs& inputs, const Mesh& mesh,
     Coordinator& coordinator) {
   std::map<std::string, Distribution> measured;
-  if (std::ranges::none_of(inputs, [](const auto& fed) { return fed.second.partial().has_value(); })) {
+  if (std::ranges::none_of(inputs,
+                           [](const auto& fed) { return fed.second.partial().has_value(); })) {
     return measured;
   }
   Json own = Json::object();
@@ -82,8 +83,7 @@ absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(
     if (!own.contains(key)) continue;
     ABSL_ASSIGN_OR_RETURN(
         measured[declared[i].name],
-        Annotate(where,
-                 DistributionOfPieces(pieces, declared[i], own[key]["partial"], mesh)));
+        Annotate(where, DistributionOfPieces(pieces, declared[i], own[key]["partial"], mesh)));
   }
   return measured;
 }

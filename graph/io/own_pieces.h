@@ -12,8 +12,8 @@
 
 namespace plait::internal {
 
-// Returns a distribution for each input that is fed as `TensorRef::OwnPieces`. If there are any, the
-// processes tell each other the shapes of theirs, and all get the same result.
+// Returns a distribution for each input that is fed as `TensorRef::OwnPieces`. If there are any,
+// the processes tell each other the shapes of theirs, and all get the same result.
 absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(
     const std::vector<Declaration>& declared, const TensorRefs& inputs, const Mesh& mesh,
     Coordinator& coordinator);

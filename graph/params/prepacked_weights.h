@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "plait/graph/io/host_tensor.h"
-#include "plait/runtime/base/thread_pool.h"
 #include "plait/graph/schedule/schedule.h"
+#include "plait/runtime/base/thread_pool.h"
 
 namespace plait::internal {
 

@@ -137,18 +137,20 @@ class ParamSource {
   std::vector<std::string> saved_names_;
 };
 
-absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index, const ParamSource& source,
-                                       const Target& target, RunContext& context,
-                                       ParamDigests& digests) {
+absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
+                                       const ParamSource& source, const Target& target,
+                                       RunContext& context, ParamDigests& digests) {
   const auto& [mesh, topology, threads, optimisations] = target;
-  // Among several processes, each maps the file and reads only the pieces that it holds or compares.
+  // Among several processes, each maps the file and reads only the pieces that it holds or
+  // compares.
   const bool mapped = topology.processes > 1;
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
                         Distribution::Resolve(param.placement, mesh, shape));
   ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, mapped));
   if (whole.shape() != shape) {
-    return BadInput("it is declared as ", ToString(shape), " but given as ", ToString(whole.shape()));
+    return BadInput("it is declared as ", ToString(shape), " but given as ",
+                    ToString(whole.shape()));
   }
   // The copies round floats as they go, but other conversions must be checked.
   if (!IsFloat(whole.dtype()) || !IsFloat(param.dtype)) {
@@ -173,7 +175,8 @@ absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index, cons
 
 }  // namespace
 
-absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target, RunContext& context,
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target,
+                                                     RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests) {
   ABSL_ASSIGN_OR_RETURN(const ParamSource source,
@@ -189,7 +192,8 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
     }
     ABSL_ASSIGN_OR_RETURN(
         params.emplace_back(),
-        Annotate(param.name + " (param)", LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
+        Annotate(param.name + " (param)",
+                 LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
   }
   ABSL_RETURN_IF_ERROR(source.CheckRelevant());
   return params;

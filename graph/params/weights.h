@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "plait/graph/params/digests.h"
 #include "plait/graph/io/host_tensor.h"
+#include "plait/graph/params/digests.h"
 #include "plait/graph/target/target.h"
 #include "plait/runtime/tensor/tensor_file.h"
 
@@ -18,7 +18,8 @@ inline constexpr const char* kSavedVersion = "1";
 // The pieces of each param: from the checkpoint if there is one, else from the weights file, its
 // value or `options.missing_param`. A value comes before weights that Plait did not save and that
 // were named before the param was declared. With other processes, it fills in `digests`.
-absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target, RunContext& context,
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target,
+                                                     RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests);
 

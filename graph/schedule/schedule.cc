@@ -134,8 +134,9 @@ class Scheduler {
     const MeshAxes sharded = value.distribution.sharded();
     std::set<std::pair<Device, int>> stored;
     for (int position = 0; Operand& piece : value.at) {
-      const bool first = piece.buffer != kNone && plan_.IsLocal(position) &&
-                         stored.emplace(topology_.devices[position], mesh_.RankIn(sharded, position)).second;
+      const bool first =
+          piece.buffer != kNone && plan_.IsLocal(position) &&
+          stored.emplace(topology_.devices[position], mesh_.RankIn(sharded, position)).second;
       piece = first ? plan_.Expose(piece) : Operand();
       if (first && NeedsCheck(update) && piece.layout.size() > 0) {
         // State such as a mask may become infinite, but a step along a gradient has then diverged.
@@ -209,8 +210,8 @@ class Scheduler {
 }  // namespace
 
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
-                                   const Topology& topology, int threads,
-                                   const IoLayouts& layouts, Optimisations optimisations) {
+                                   const Topology& topology, int threads, const IoLayouts& layouts,
+                                   Optimisations optimisations) {
   return Scheduler(program, mesh, topology, threads).Run(layouts, optimisations);
 }
 

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "plait/graph/passes/passes.h"
+#include "plait/graph/io/host_copies.h"
 #include "plait/graph/io/io_layout.h"
+#include "plait/graph/passes/passes.h"
 #include "plait/runtime/base/memory.h"
 #include "plait/runtime/plan/plan.h"
-#include "plait/graph/io/host_copies.h"
 
 namespace plait::internal {
 
@@ -40,7 +40,6 @@ struct Scheduled {
 // Has each node whose value is needed emit its instructions, and finishes the plan.
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
-                                   const IoLayouts& layouts = {},
-                                   Optimisations optimisations = {});
+                                   const IoLayouts& layouts = {}, Optimisations optimisations = {});
 
 }  // namespace plait::internal

@@ -40,8 +40,9 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
     const TensorRef& ref = given == inputs.end() ? TensorRef() : given->second;
-    ABSL_ASSIGN_OR_RETURN(IoLayout layout, Annotate(input.name + " (input)",
-                                                    IoLayout::Of(ref, topology, /*written=*/false)));
+    ABSL_ASSIGN_OR_RETURN(
+        IoLayout layout,
+        Annotate(input.name + " (input)", IoLayout::Of(ref, topology, /*written=*/false)));
     if (measured.contains(input.name)) layout.sharding = measured.at(input.name);
     shapes[input.name] = layout.sharding ? layout.sharding->shape() : ref.shape();
     if (layout != IoLayout()) key.layouts.inputs[input.name] = std::move(layout);
@@ -57,8 +58,8 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   auto& wanted = key.layouts.outputs.emplace();
   for (const auto& [name, ref] : *outputs) {
     if (!known.contains(name)) return UnknownName("output", name, names);
-    ABSL_ASSIGN_OR_RETURN(wanted[name], Annotate(name + " (output)",
-                                                 IoLayout::Of(ref, topology, /*written=*/true)));
+    ABSL_ASSIGN_OR_RETURN(
+        wanted[name], Annotate(name + " (output)", IoLayout::Of(ref, topology, /*written=*/true)));
   }
   return key;
 }
@@ -78,8 +79,9 @@ absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
   const Program& program = engine_->program();
   updates_ = program.updates.empty() ? Updates::kLeftOut : updates;
   const auto lock = engine_->coordinator().Lock();
-  ABSL_ASSIGN_OR_RETURN(const auto measured, MeasureOwnPieces(program.inputs.declared, inputs,
-                                                              engine_->mesh(), engine_->coordinator()));
+  ABSL_ASSIGN_OR_RETURN(
+      const auto measured,
+      MeasureOwnPieces(program.inputs.declared, inputs, engine_->mesh(), engine_->coordinator()));
   return CompareRuns(CatchExceptions([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(inputs_, outputs == nullptr ? Converted(program, inputs) : inputs);
     if (outputs != nullptr) outputs_ = *outputs;
@@ -168,7 +170,8 @@ absl::StatusOr<HostTensor> Binding::BindOnHost(const Port& port, const HostCopie
   const auto lend = [&](int position, int64_t bytes) {
     return context_->Lend(engine_->target().topology.devices[position], bytes);
   };
-  ABSL_ASSIGN_OR_RETURN(HostTensor bound, HostTensor::Bind(copies, std::move(whole), *context_, lend));
+  ABSL_ASSIGN_OR_RETURN(HostTensor bound,
+                        HostTensor::Bind(copies, std::move(whole), *context_, lend));
   BindPieces(port, bound.pieces());
   return bound;
 }
@@ -206,7 +209,8 @@ absl::StatusOr<Tensor> Binding::Output(std::string_view name) {
   const HostTensor& output = slots_.allocated.at(name).second;
   const auto lock = engine_->coordinator().Lock();
   ABSL_RETURN_IF_ERROR(engine_->coordinator().Compare("fetching a tensor", absl::OkStatus(), [&] {
-    return Fingerprint{{"what they fetch", absl::StrCat(name, " of run ", absl::Hex(fingerprint_))}};
+    return Fingerprint{
+        {"what they fetch", absl::StrCat(name, " of run ", absl::Hex(fingerprint_))}};
   }));
   ABSL_RETURN_IF_ERROR(output.Copy(*context_));
   return output.whole();
@@ -230,8 +234,9 @@ absl::StatusOr<std::vector<Tensor>> Binding::OwnPieces(std::string_view name) co
     if (!topology.IsLocal(position)) continue;
     Tensor& piece = pieces.emplace_back();
     if (!distribution.Includes(position)) continue;
-    ABSL_ASSIGN_OR_RETURN(piece, Tensor::Allocate(distribution.StorageOf(port->dtype),
-                                                  distribution.BoxAt(engine_->mesh(), position).shape));
+    ABSL_ASSIGN_OR_RETURN(piece,
+                          Tensor::Allocate(distribution.StorageOf(port->dtype),
+                                           distribution.BoxAt(engine_->mesh(), position).shape));
     const std::byte* from = output.pieces()[position].get();
     const int64_t bytes = piece.layout().bytes();
     if (topology.OnGpu(position)) {

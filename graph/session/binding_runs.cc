@@ -125,7 +125,8 @@ void Binding::Work() noexcept {
 
 absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
   const Topology& topology = engine_->comp_nodes().topology;
-  if (std::ranges::count(topology.devices, Device()) > 0 || !slots_.feeds.empty() || !slots_.fetches.empty()) {
+  if (std::ranges::count(topology.devices, Device()) > 0 || !slots_.feeds.empty() ||
+      !slots_.fetches.empty()) {
     return BadInput(
         "a run on the caller's streams can have no comp node, and none of the caller's memory, on "
         "the host");

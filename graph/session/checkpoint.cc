@@ -84,9 +84,9 @@ absl::Status BindParam(const Engine& engine, const Declaration& param, const Dev
   ABSL_ASSIGN_OR_RETURN(const Tensor whole, Tensor::Allocate(param.dtype, shape));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
                         Distribution::Resolve(param.placement, mesh, shape));
-  ABSL_ASSIGN_OR_RETURN(
-      fetch.copies, HostCopies::Fetch({param.name + " (param)", whole.layout(), param.dtype,
-                                       distribution, mesh, topology, threads, /*allow_in_place=*/false}));
+  ABSL_ASSIGN_OR_RETURN(fetch.copies, HostCopies::Fetch({param.name + " (param)", whole.layout(),
+                                                         param.dtype, distribution, mesh, topology,
+                                                         threads, /*allow_in_place=*/false}));
   ABSL_RETURN_IF_ERROR(fetch.copies.Prepare(engine.comp_nodes()));
   fetch.context->Recycle();
   const auto piece = [&](int position, int64_t /*bytes*/) { return pieces[position]; };
@@ -108,7 +108,8 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
     const Declaration& param = program.params.declared[i];
     const absl::Status bound = BindParam(engine, param, snapshot.params()[i], *fetch);
     ABSL_RETURN_IF_ERROR(coordinator.Compare("fetching a tensor", bound, [&] {
-      return Fingerprint{{"what they fetch", absl::StrCat(param.name, " of session ", engine.id())}};
+      return Fingerprint{
+          {"what they fetch", absl::StrCat(param.name, " of session ", engine.id())}};
     }));
     const absl::Status fetched = fetch->tensor.Copy(*fetch->context);
     if (coordinator.abandoned_messages()) LeakOnPurpose(fetch);

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "plait/runtime/exec/run_context.h"
 #include "plait/comm/process/coordinator.h"
+#include "plait/runtime/exec/run_context.h"
 
 namespace plait::internal {
 
@@ -15,7 +15,10 @@ class ContextPool {
  public:
   ContextPool(const CompNodes& comp_nodes, ThreadPool& threads, Coordinator& coordinator,
               int64_t most_bytes)
-      : comp_nodes_(comp_nodes), threads_(threads), coordinator_(coordinator), most_bytes_(most_bytes) {}
+      : comp_nodes_(comp_nodes),
+        threads_(threads),
+        coordinator_(coordinator),
+        most_bytes_(most_bytes) {}
 
   // Returns a context that is not for the pool, for work that must leave its memory as it is.
   std::unique_ptr<RunContext> New() const {

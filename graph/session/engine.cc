@@ -52,9 +52,8 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
   }));
   ABSL_ASSIGN_OR_RETURN(const std::string unique_id, ShareNcclId(target->topology, *coordinator));
   ParamDigests digests;
-  absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions([&] {
-    return Start(*std::move(expanded), *std::move(target), options, unique_id, digests);
-  });
+  absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions(
+      [&] { return Start(*std::move(expanded), *std::move(target), options, unique_id, digests); });
   ABSL_RETURN_IF_ERROR(coordinator->Agree("loading params", engine.status()));
   ABSL_RETURN_IF_ERROR(digests.Compare(*coordinator, (*engine)->program_.params.declared));
   (*engine)->id_ = coordinator->NewId();
@@ -81,8 +80,9 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program expanded, Target t
   }
   ABSL_ASSIGN_OR_RETURN(const MemoryUsage params, MemoryUsageOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
-  ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
-                        LoadParams(program, engine->target_, *engine->contexts_.New(), options, digests));
+  ABSL_ASSIGN_OR_RETURN(
+      std::vector<DevicePieces> loaded,
+      LoadParams(program, engine->target_, *engine->contexts_.New(), options, digests));
   engine->params_.Load(std::move(loaded));
   for (const std::string& path : {program.weights, options.checkpoint}) {
     if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));
@@ -161,8 +161,7 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
   Optimisations optimisations = target_.optimisations;
   ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), key.sizes, mesh(), optimisations));
   const auto schedule = [&] {
-    return Schedule(program, mesh(), target_.topology, target_.threads, key.layouts,
-                    optimisations);
+    return Schedule(program, mesh(), target_.topology, target_.threads, key.layouts, optimisations);
   };
   ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, schedule());
   MemoryUsage usage = MemoryUsageOf(scheduled, mesh());

@@ -12,9 +12,9 @@
 #include "plait/graph/report/memory_usage.h"
 #include "plait/graph/session/context_pool.h"
 #include "plait/graph/session/plan_cache.h"
-#include "plait/runtime/tensor/tensor_file.h"
 #include "plait/graph/target/target.h"
 #include "plait/runtime/base/thread_pool.h"
+#include "plait/runtime/tensor/tensor_file.h"
 
 namespace plait::internal {
 

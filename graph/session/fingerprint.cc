@@ -30,7 +30,7 @@ std::vector<std::string> Described(const std::vector<Declaration>& sources) {
 }  // namespace
 
 Fingerprint FingerprintOf(const Program& program, const Target& target,
-                                        const SessionOptions& options) {
+                          const SessionOptions& options) {
   std::vector<std::string> axes;
   axes.reserve(program.mesh.size());
   for (const auto& [name, size] : program.mesh) axes.push_back(absl::StrCat(name, "=", size));
@@ -51,9 +51,9 @@ Fingerprint FingerprintOf(const Program& program, const Target& target,
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 
-Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled, const std::vector<std::string>& fetched) {
-  Fingerprint fingerprint = {
-      {"the session that they run", absl::StrCat("number ", session)}};
+Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled,
+                          const std::vector<std::string>& fetched) {
+  Fingerprint fingerprint = {{"the session that they run", absl::StrCat("number ", session)}};
   for (const Port& input : compiled.ports.inputs) {
     fingerprint.emplace_back("the shape of " + input.name, ToString(input.distribution.shape()));
   }

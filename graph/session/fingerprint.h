@@ -9,8 +9,9 @@ namespace plait::internal {
 
 // The values of params are compared later, by `ParamDigests`.
 Fingerprint FingerprintOf(const Program& program, const Target& target,
-                                        const SessionOptions& options);
+                          const SessionOptions& options);
 // `fetched` names the outputs that every run fetches whole, which involves all the processes.
-Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled, const std::vector<std::string>& fetched);
+Fingerprint FingerprintOf(int session, const PlanKey& key, const Compiled& compiled,
+                          const std::vector<std::string>& fetched);
 
 }  // namespace plait::internal

@@ -9,8 +9,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "plait/graph/report/report.h"
 #include "plait/graph/io/tensor_ref.h"
+#include "plait/graph/report/report.h"
 #include "plait/graph/target/options.h"
 #include "plait/runtime/kernel/observer.h"
 #include "plait/runtime/tensor/tensor_file.h"

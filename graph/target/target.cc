@@ -11,7 +11,8 @@
 namespace plait::internal {
 namespace {
 
-absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions, const Coordinator& coordinator) {
+absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions,
+                                    const Coordinator& coordinator) {
   const std::vector<std::string>& names = options.devices;
   if (Count(names) > positions) {
     return BadInput(names.size(), " devices are named, but the mesh has only ", positions,
@@ -86,7 +87,8 @@ absl::StatusOr<std::string> ShareNcclId([[maybe_unused]] const Topology& topolog
   return "";
 }
 
-absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, [[maybe_unused]] const SessionOptions& options,
+absl::StatusOr<CompNodes> OpenCompNodes(Topology topology,
+                                        [[maybe_unused]] const SessionOptions& options,
                                         [[maybe_unused]] const std::string& unique_id) {
   const std::vector<Device> gpus = topology.Gpus();
   ABSL_RETURN_IF_ERROR(CheckGpus(topology));

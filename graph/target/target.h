@@ -1,10 +1,10 @@
 // What a program is to run on.
 #pragma once
 
+#include "plait/comm/process/coordinator.h"
 #include "plait/graph/passes/passes.h"
 #include "plait/graph/target/options.h"
 #include "plait/runtime/exec/comp_nodes.h"
-#include "plait/comm/process/coordinator.h"
 
 namespace plait::internal {
 
@@ -25,7 +25,8 @@ struct Target {
 // NCCL. It is empty unless the mesh has GPUs in several processes.
 absl::StatusOr<std::string> ShareNcclId(const Topology& topology, Coordinator& coordinator);
 
-// The comp nodes' topology gains a transport if the choice was left open and the GPUs are not peers.
+// The comp nodes' topology gains a transport if the choice was left open and the GPUs are not
+// peers.
 absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
                                         const std::string& unique_id);
 

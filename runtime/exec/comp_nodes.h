@@ -20,7 +20,7 @@ struct CompNodes {
   absl::StatusOr<Memory> Allocate(Device device, int64_t bytes) const;
 
   Topology topology;
-  std::shared_ptr<Gpus> gpus;           // Null if all are on the CPU.
+  std::shared_ptr<Gpus> gpus;  // Null if all are on the CPU.
 };
 
 }  // namespace plait::internal

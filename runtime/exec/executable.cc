@@ -55,7 +55,8 @@ absl::Status Executable::Append(const Instruction& first, std::span<const Instru
                 .peer = first.peer,
                 .count = first.count,
                 .on_gpu = uses_streams_ && topology.OnGpu(first.comp_node),
-                .peer_on_gpu = uses_streams_ && first.peer != kNone && topology.DeviceOfQueue(first.peer).is_gpu(),
+                .peer_on_gpu = uses_streams_ && first.peer != kNone &&
+                               topology.DeviceOfQueue(first.peer).is_gpu(),
                 .instruction = &first};
   if (first.kind == Instruction::Kind::kRecord) ++records_[first.queue];
   if (first.does_work() && first.route != Route::kMessage) {
@@ -122,14 +123,15 @@ void Executable::ListMessages() {
       if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(Count(messages));
       if (!half.is_message()) continue;
       action.messages_of = comp_node;
-      if (std::exchange(exchange, half.exchange) != half.exchange) action.messages = Count(messages);
+      if (std::exchange(exchange, half.exchange) != half.exchange)
+        action.messages = Count(messages);
       const bool incoming = half.kind == Instruction::Kind::kReceive;
       const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;
       const int receiver = (incoming ? comp_node : half.peer) % most_in_process;
       messages.push_back({incoming, topology.ProcessOf(half.peer),
-                                      sender * most_in_process + receiver, plan_.AddressOf(operand),
-                                      operand.layout.bytes(), plan_.labels[half.label]});
+                          sender * most_in_process + receiver, plan_.AddressOf(operand),
+                          operand.layout.bytes(), plan_.labels[half.label]});
     }
   }
   for (Action& action : lists_ | std::views::join) {

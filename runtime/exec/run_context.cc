@@ -245,7 +245,8 @@ int RunContext::Replay(std::span<const Executable::Action> actions) {
 
 void RunContext::Perform(const Executable::Action& action, RunStatus& run_status) noexcept {
   const Executable& executable = *frame_->executable;
-  const LiveStep live{executable.plan(), *action.instruction, frame_->slots, comp_nodes_.gpus.get()};
+  const LiveStep live{executable.plan(), *action.instruction, frame_->slots,
+                      comp_nodes_.gpus.get()};
   Step step = action.step;
   step.live = &live;
   if (run_status.Stopped(step.node)) return;

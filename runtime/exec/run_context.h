@@ -22,7 +22,8 @@ struct RunRequest {
   RunStatus::Clock::time_point start;  // The timeout counts from here.
   // A run that is not ready does no work. It still drains, since other processes may have begun it.
   absl::Status readiness;
-  // With these streams, the run only queues its work and has them wait for it. `Finish` must follow.
+  // With these streams, the run only queues its work and has them wait for it. `Finish` must
+  // follow.
   std::span<const GpuStream> callers;
   bool collective = true;  // Whether the other processes run their parts of the plan too.
 };
@@ -45,11 +46,12 @@ class RunContext {
   void ReleaseMemory();
   int64_t bytes() const;
 
-  // Returns a frame that has the executable's constants, and arenas from `Lend`. The executable must
-  // outlive its runs. Of those that use GPU streams, only the one loaded last may be run.
+  // Returns a frame that has the executable's constants, and arenas from `Lend`. The executable
+  // must outlive its runs. Of those that use GPU streams, only the one loaded last may be run.
   absl::StatusOr<Frame> Load(const Executable& executable);
 
-  // See Streams::Follow. It is for the caller's thread, whose default stream may be among `streams`.
+  // See Streams::Follow. It is for the caller's thread, whose default stream may be among
+  // `streams`.
   absl::Status Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
                       const RunOptions& options);
 

@@ -93,10 +93,8 @@ std::vector<absl::Status> InProcesses(int count,
     threads[rank] = std::jthread([&, rank] {
       statuses[rank] = internal::CatchExceptions([&]() -> absl::Status {
         auto transport = std::make_unique<ThreadTransport>(office, rank, count);
-        ABSL_ASSIGN_OR_RETURN(
-            auto group,
-            internal::ProcessGroup::Join(
-                std::move(transport), options));
+        ABSL_ASSIGN_OR_RETURN(auto group,
+                              internal::ProcessGroup::Join(std::move(transport), options));
         return body(Processes(std::move(group)));
       });
     });
