@@ -1,19 +1,44 @@
-layer_sources += files('builtin.cc')
-
-foreach folder : [
-  'clip_loss',
-  'cross_entropy',
+# Each family of operators is a folder, and includes only the families before it. The family
+# `my_op` has the public header my_op/my_op.h, and defines `RegisterMyOp`.
+families = [
+  'source',
+  'cast',
+  'reduce',
+  'shape',
+  'transfer',
   'elementwise',
+  'statistics',
   'gather',
   'matmul',
   'norm',
-  'optimiser',
-  'reduce',
-  'rewrite',
-  'shape',
   'softmax',
-  'source',
-  'transfer',
+  'cross_entropy',
+  'clip_loss',
+  'optimiser',
 ]
-  subdir(folder)
+
+# These headers are installed. A family's meson.build adds any that its public header includes.
+operator_headers = []
+family_includes = []
+family_declarations = []
+family_calls = []
+foreach family : families
+  subdir(family)
+  operator_headers += 'ops' / family / family + '.h'
+  family_includes += '#include "plait/@0@"'.format(operator_headers[-1])
+  register = 'Register'
+  foreach word : family.split('_')
+    register += word.substring(0, 1).to_upper() + word.substring(1)
+  endforeach
+  family_declarations += f'void @register@(Builtins& builtins);'
+  family_calls += f'    @register@(builtins);'
 endforeach
+
+generated = {
+  'INCLUDES': '\n'.join(family_includes),
+  'DECLARATIONS': '\n'.join(family_declarations),
+  'CALLS': '\n'.join(family_calls),
+}
+layer_sources += configure_file(input: 'builtin.cc.in', output: 'builtin.cc', configuration: generated)
+ops_header = configure_file(input: 'ops.h.in', output: 'ops.h', configuration: generated)
+run_command('ln', '-sf', '-t', include_root / 'plait', meson.current_build_dir() / 'ops.h', check: true)

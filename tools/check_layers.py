@@ -18,7 +18,7 @@ def may_include(path: str, header: str) -> bool:
     target = header.removeprefix("plait/")
     if target in PUBLIC:
         target = f"tools/api/{target}"
-    if path.startswith("tests/") or target == "config.h":
+    if path.startswith("tests/") or target in ("config.h", "ops.h"):
         return True
     for rank, layer in enumerate(LAYERS):
         if path.startswith(f"{layer}/"):

@@ -36,7 +36,7 @@ class AxisFamilies {
     }
     for (const VarId param : program_.params.vars) from_params_[param] = true;
     for (const Node& node : program_.nodes) {
-      if (dynamic_cast<const Grad*>(node.op.get()) == nullptr && !node.op->HasState()) Follow(node);
+      if (AsGrad(node) == nullptr && node.op->info().kind != Kind::kOptimiser) Follow(node);
     }
   }
 
@@ -73,7 +73,7 @@ class AxisFamilies {
 
     // Views and casts of a weight are weights too.
     if (node.inputs.size() == 1) from_params_[node.outputs[0]] = from_params_[node.inputs[0]];
-    for (int i = 0; node.op->info().name == "matmul" && i < Count(node.inputs); ++i) {
+    for (int i = 0; node.op->info().kind == Kind::kMatMul && i < Count(node.inputs); ++i) {
       for (int axis = 0; from_params_[node.inputs[i]] && axis < Count(rule.inputs[i]); ++axis) {
         Family& family = Of(node.inputs[i], axis);
         (std::ranges::count(rule.outputs[0], rule.inputs[i][axis]) > 0 ? family.made
@@ -121,7 +121,7 @@ absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims)
                specialised.status()));
   ABSL_ASSIGN_OR_RETURN(Program fused, FusePatterns(*std::move(specialised)));
   for (const Node& node : fused.nodes) {
-    if (node.op->HasState()) fused.outputs.push_back({"", node.outputs[0]});
+    if (node.op->info().kind == Kind::kOptimiser) fused.outputs.push_back({"", node.outputs[0]});
   }
   return Simplify(std::move(fused));
 }

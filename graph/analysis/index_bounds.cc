@@ -11,31 +11,31 @@ namespace {
 using MaybeBounds = std::optional<IndexBounds>;
 
 MaybeBounds BoundsOfSource(const Program& program, const Node& node) {
-  const std::string_view name = node.op->info().name;
-  if (name == "arange") return IndexBounds{0, program.vars[node.outputs[0]].shape[0] - 1};
-  if (name == "size") {
+  const Kind kind = node.op->info().kind;
+  if (kind == Kind::kIota) return IndexBounds{0, program.vars[node.outputs[0]].shape[0] - 1};
+  if (kind == Kind::kSize) {
     const int64_t size = AttributeOf<Dim>(*node.op, "dim").size;
     return IndexBounds{size, size};
   }
-  if (name != "constant") return std::nullopt;
+  if (kind != Kind::kLiteral) return std::nullopt;
   const auto values = AttributeOf<Tensor>(*node.op, "value").Values<int64_t>();
   if (!values.ok() || values->empty()) return std::nullopt;
   return IndexBounds{std::ranges::min(*values), std::ranges::max(*values)};
 }
 
-MaybeBounds BoundsOfPair(std::string_view name, const MaybeBounds& a, const MaybeBounds& b) {
+MaybeBounds BoundsOfPair(Kind kind, const MaybeBounds& a, const MaybeBounds& b) {
   if (!a || !b) return std::nullopt;
-  if (name == "add") {
+  if (kind == Kind::kAdd) {
     return IndexBounds{a->least + b->least, a->most + b->most, a->stride + b->stride};
   }
-  if (name == "sub" && b->stride == 0) {
+  if (kind == Kind::kSubtract && b->stride == 0) {
     return IndexBounds{a->least - b->most, a->most - b->least, a->stride};
   }
-  if ((name == "concat" || name == "where") && a->stride == b->stride) {
+  if ((kind == Kind::kConcat || kind == Kind::kSelect) && a->stride == b->stride) {
     return IndexBounds{std::min(a->least, b->least), std::max(a->most, b->most), a->stride};
   }
   for (const auto& [x, factor] : {std::pair{*a, *b}, {*b, *a}}) {
-    if (name != "mul" || factor.stride != 0 || factor.least != factor.most) continue;
+    if (kind != Kind::kMultiply || factor.stride != 0 || factor.least != factor.most) continue;
     return IndexBounds{x.least * factor.most, x.most * factor.most, x.stride * factor.most};
   }
   return std::nullopt;
@@ -45,15 +45,15 @@ MaybeBounds BoundsOfPair(std::string_view name, const MaybeBounds& a, const Mayb
 
 MaybeBounds BoundsOf(const Program& program, const Node& node, std::span<const MaybeBounds> known) {
   if (program.vars[node.outputs[0]].dtype != DType::kI64) return std::nullopt;
-  const std::string_view name = node.op->info().name;
-  const auto operands = std::span(node.inputs).subspan(name == "where" ? 1 : 0);
+  const Kind kind = node.op->info().kind;
+  const auto operands = std::span(node.inputs).subspan(kind == Kind::kSelect ? 1 : 0);
   MaybeBounds bounds = operands.empty() ? BoundsOfSource(program, node) : known[operands[0]];
   // Each element of their results is one of their first input's.
-  constexpr std::array kMoves = {"cast",    "expand", "gather",   "max",
-                                 "reshape", "slice",  "transpose"};
-  if (operands.size() > 1 && name != "gather") {
-    for (const VarId var : operands.subspan(1)) bounds = BoundsOfPair(name, bounds, known[var]);
-  } else if (!operands.empty() && name != "concat" && std::ranges::count(kMoves, name) == 0) {
+  constexpr std::array kMoves = {Kind::kCast,  Kind::kReshape, Kind::kBroadcast,
+                                 Kind::kSlice, Kind::kGather,  Kind::kPick};
+  if (operands.size() > 1 && kind != Kind::kGather) {
+    for (const VarId var : operands.subspan(1)) bounds = BoundsOfPair(kind, bounds, known[var]);
+  } else if (!operands.empty() && kind != Kind::kConcat && std::ranges::count(kMoves, kind) == 0) {
     return std::nullopt;
   }
   if (!operands.empty() && ElementCount(program.vars[operands[0]].shape) == 0) return std::nullopt;

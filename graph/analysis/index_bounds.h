@@ -1,20 +1,12 @@
 // Bounds on integer vars that serve as indices.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 #include <span>
 
 #include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
-
-// The value of an attribute that the operator is known to have.
-template <class T>
-const T& AttributeOf(const Operator& op, std::string_view name) {
-  const Attributes attributes = AttributesOf(op);
-  return *std::get<T*>(std::ranges::find(attributes, name, &Attribute::name)->field);
-}
 
 // Every element is `stride` times the number of its row, plus an offset within the bounds.
 struct IndexBounds {

@@ -58,7 +58,7 @@ class RowTracer {
       return;
     }
     bounds_[result] = BoundsOf(program_, node, bounds_);
-    if (resized && node.op->info().name == "arange" && bounds_[result] &&
+    if (resized && node.op->info().kind == Kind::kIota && bounds_[result] &&
         program_.vars[result].shape[0] == count_ && GrowsOnlyAlong(result, 0)) {
       rows_[result] = {.axis = 0, .numbered_by = &node};
       bounds_[result] = IndexBounds{.stride = 1};
@@ -72,7 +72,7 @@ class RowTracer {
       const Rows& rows = Of(node.inputs[i]);
       if (rows.mixed_by != nullptr) mixed_by = rows.mixed_by;
       if (rows.numbered_by == nullptr || (looks_up && i == 1)) continue;
-      const bool is_ids = i == 1 && node.op->info().name == "gather";
+      const bool is_ids = i == 1 && node.op->info().kind == Kind::kGather;
       (bounds_[result] && !is_ids ? numbered_by : mixed_by) = rows.numbered_by;
     }
     if (mixed_by == nullptr && !resized &&
@@ -97,11 +97,11 @@ class RowTracer {
 
   // For a slice that gives back one input of a concat, that input.
   VarId PartCutOut(const Node& node) const {
-    if (node.op->info().name != "slice") return kNone;
+    if (node.op->info().kind != Kind::kSlice) return kNone;
     const VarId whole = node.inputs[0];
     const Node* concat = makers_[whole];
     const int axis = AxisOf(node);
-    if (concat == nullptr || concat->op->info().name != "concat" || AxisOf(*concat) != axis ||
+    if (concat == nullptr || concat->op->info().kind != Kind::kConcat || AxisOf(*concat) != axis ||
         program_.vars[whole].shape[axis] != doubled_.vars[whole].shape[axis]) {
       return kNone;
     }
@@ -116,7 +116,7 @@ class RowTracer {
 
   // Whether it is a gather along the rows, in which each id lies within its own row of the table.
   bool LooksUpOwnRow(const Node& node) const {
-    if (node.op->info().name != "gather") return false;
+    if (node.op->info().kind != Kind::kGather) return false;
     const Rows& table = Of(node.inputs[0]);
     const std::optional<IndexBounds>& ids = bounds_[node.inputs[1]];
     return ids && table.axis == AxisOf(node) && table.repeats == 1 && ids->most < ids->stride &&
@@ -140,11 +140,11 @@ class RowTracer {
   // The rows of the node's first outputs. An attribute of a `resized` node depends on their number,
   // which is harmless only if that attribute is the output's shape.
   std::vector<Rows> Through(const Node& node, bool resized) const {
-    const std::string_view name = node.op->info().name;
-    if (name == "reshape") return {Reshaped(node.inputs[0], node.outputs[0])};
-    if (name == "expand" && !HasRows(node.inputs[0])) return {Repeated(node.outputs[0])};
-    if ((resized && name != "expand") || node.op->HasState()) return {};
-    const auto* grad = dynamic_cast<const Grad*>(node.op.get());
+    const Kind kind = node.op->info().kind;
+    if (kind == Kind::kReshape) return {Reshaped(node.inputs[0], node.outputs[0])};
+    if (kind == Kind::kBroadcast && !HasRows(node.inputs[0])) return {Repeated(node.outputs[0])};
+    if ((resized && kind != Kind::kBroadcast) || kind == Kind::kOptimiser) return {};
+    const Grad* grad = AsGrad(node);
     if (grad == nullptr) return ByRule(node);
 
     // A row's gradient comes only from that row of the results.

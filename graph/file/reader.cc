@@ -144,7 +144,7 @@ class Reader {
     for (const Attribute& attribute : op->attributes()) fields.Read(attribute);
     ABSL_RETURN_IF_ERROR(fields.Finish());
     ABSL_RETURN_IF_ERROR(op->info().CheckInputCount(Count(in)));
-    if (const int count = op->OutputCount(Count(in)); count != Count(out)) {
+    if (const int count = op->info().OutputCount(Count(in)); count != Count(out)) {
       return BadInput("it has ", count, count == 1 ? " output" : " outputs", " but \"out\" names ",
                       out.size());
     }

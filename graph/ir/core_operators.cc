@@ -6,8 +6,8 @@
 namespace plait::internal {
 namespace {
 
-// Adds tensors that lie alike, each position its own pieces.
-Pieces AddInPlace(Lowering& node, std::span<const Pieces> terms) {
+// Adds tensors of one distribution. Each position adds its own pieces.
+Pieces AddLocally(Lowering& node, std::span<const Pieces> terms) {
   Pieces total = terms[0];
   for (int position = 0; terms.size() > 1 && position < node.mesh.size(); ++position) {
     if (!total.distribution.Includes(position)) continue;
@@ -22,8 +22,11 @@ Pieces AddInPlace(Lowering& node, std::span<const Pieces> terms) {
 }  // namespace
 
 OperatorInfo Grad::info() const {
-  return {"grad", "of, wrt, seed?...",
-          "For each wrt, the gradient of the sum of of[i] * seed[i]. One scalar needs no seed."};
+  return {.name = "grad",
+          .inputs = "of, wrt, seed?...",
+          .summary =
+              "For each wrt, the gradient of the sum of of[i] * seed[i]. One scalar needs no seed.",
+          .outputs = wrt_count_};
 }
 
 absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
@@ -56,10 +59,6 @@ absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
   return types;
 }
 
-absl::StatusOr<ShardingChoice> Grad::Place(const ShardingContext& /*node*/) const {
-  return absl::InternalError("gradients must be expanded before partitioning");
-}
-
 Attributes GradientSum::attributes() {
   static constexpr std::array<std::string_view, 3> kRoles = {"inner", "result", "ones"};
   return {{"role", Choice(&role_, kRoles)}};
@@ -67,7 +66,7 @@ Attributes GradientSum::attributes() {
 
 absl::StatusOr<ShardingChoice> GradientSum::Place(const ShardingContext& node) const {
   Distribution sum = node.in[0].distribution;
-  // It is partial only along the axes that all its terms are, and so along none if it has no terms.
+  // The sum is partial only along the mesh axes on which all its terms are partial.
   const bool may_stay_partial = role_ == Role::kInner && !sum.device && node.in.size() > 1;
   sum.partial = may_stay_partial ? ~sum.sharded() : 0;
   for (int i = 1; i < node.in.size(); ++i) sum.partial &= node.in[i].distribution.partial;
@@ -97,9 +96,9 @@ void GradientSum::Lower(Lowering& node) const {
   sums.reserve(groups.size());
   for (const std::vector<Pieces>& group : groups) {
     sums.push_back(
-        Redistribute(node.plan, node.mesh, AddInPlace(node, group), result.distribution));
+        Redistribute(node.plan, node.mesh, AddLocally(node, group), result.distribution));
   }
-  result = AddInPlace(node, sums);
+  result = AddLocally(node, sums);
 }
 
 void Reshard::Lower(Lowering& node) const {

@@ -1,4 +1,4 @@
-// The operators that the passes themselves deal in.
+// The operators that the passes themselves create or remove.
 #pragma once
 
 #include <span>
@@ -7,10 +7,11 @@
 
 namespace plait::internal {
 
-// Stands for gradients until `ExpandGradients` builds them. Its inputs are `of`, `wrt`, `seed`.
+// A `grad` node stands for gradients until `ExpandGradients` builds them. Its inputs are `of`, then
+// `wrt`, then `seed`.
 class Grad final : public Cloneable<Grad> {
  public:
-  // Gradients that are to be moved anyway `stay_partial`, so that they move only once.
+  // If the caller will redistribute the gradients, `stay_partial` lets them move only once.
   Grad(int of_count, int wrt_count, bool stay_partial = false)
       : of_count_(of_count), wrt_count_(wrt_count), stay_partial_(stay_partial) {}
 
@@ -27,9 +28,7 @@ class Grad final : public Cloneable<Grad> {
   }
 
   OperatorInfo info() const override;
-  int OutputCount(int /*inputs*/) const override { return wrt_count_; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override;
-  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override;
 
  private:
   int of_count_;
@@ -37,21 +36,24 @@ class Grad final : public Cloneable<Grad> {
   bool stay_partial_;
 };
 
-// The gradient of the var `like`: the sum of the terms that its readers gave, lying as it does.
-// Terms that lie alike are added where they are, before anything moves.
+inline const Grad* AsGrad(const Node& node) { return dynamic_cast<const Grad*>(node.op.get()); }
+
+// The gradient of the var `like` is the sum of the terms from its readers, and is placed as that
+// var is. Terms with the same distribution are added locally before any data moves.
 class GradientSum final : public Cloneable<GradientSum> {
  public:
   enum class Role : uint8_t {
-    kInner,   // May stay partial, in case the rules that follow shrink it or add to it.
-    kResult,  // What the user asked for. With no terms, zeros.
-    kOnes,    // The seed of a scalar. It has no terms.
+    kInner,   // The sum may stay partial, since later rules may shrink it or add to it.
+    kResult,  // The user asked for this gradient. It is zero if it has no terms.
+    kOnes,    // This is the seed of a scalar, and has no terms.
   };
 
   explicit GradientSum(Role role) : role_(role) {}
 
-  OperatorInfo info() const override { return {"gradient_sum", "like, terms?..."}; }
+  OperatorInfo info() const override {
+    return {.name = "gradient_sum", .inputs = "like, terms?...", .unread_inputs = {0, 1}};
+  }
   Attributes attributes() override;
-  Use UseOf(int input) const override { return input == 0 ? Use::kLike : Use::kValue; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override;
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
@@ -61,7 +63,7 @@ class GradientSum final : public Cloneable<GradientSum> {
   Role role_;
 };
 
-// The same value, lying as `Partition` found that some node needs it.
+// `Partition` adds this operator where a node needs a var in another distribution.
 class Reshard final : public Cloneable<Reshard> {
  public:
   OperatorInfo info() const override { return {"reshard", "x"}; }

@@ -1,4 +1,4 @@
-// What operators emit their instructions with.
+// The interface through which operators emit their instructions.
 #pragma once
 
 #include <utility>
@@ -11,7 +11,8 @@ namespace plait::internal {
 
 class Piece;
 
-// A node whose inputs lie as its placement rule asked. The operator fills in the outputs' pieces.
+// A node whose inputs are placed as its sharding rule asked. The operator fills in the pieces of
+// the outputs.
 struct Lowering {
   PlanBuilder& plan;
   const Mesh& mesh;
@@ -19,7 +20,7 @@ struct Lowering {
   std::vector<Pieces*> outputs;
   std::vector<bool> needed;  // An output that nothing reads may be left without pieces.
 
-  // One for each position that holds the first output.
+  // Returns a `Piece` for each mesh position that holds the first output.
   std::vector<Piece> pieces();
 };
 
@@ -33,7 +34,7 @@ class Piece {
 
   int input_count() const { return Count(node_->inputs); }
   const Operand& input(int index) const { return node_->inputs[index]->at[position_]; }
-  // The shape of the whole input, and the part of it that is here.
+  // These return the shape of the whole input, and the part of it that this position holds.
   Shape whole_input(int index) const { return node_->inputs[index]->distribution.shape(); }
   Box input_box(int index) const;
 
@@ -41,17 +42,19 @@ class Piece {
   Shape whole_output(int index) const { return node_->outputs[index]->distribution.shape(); }
   Box output_box(int index) const;
 
-  // Gives an output a new dense buffer, or makes it a view of something that exists.
+  // Gives an output a new dense buffer.
   Operand NewOutput(int index = 0);
-  // A new output if something reads it, and otherwise an empty operand, which kernels pass over.
+  // Returns a new output if something reads it. Otherwise it returns an empty operand, which
+  // kernels skip.
   Operand NewOutputIfNeeded(int index) {
     return needed(index) ? NewOutput(index) : Temporary(DType::kF32, {0});
   }
+  // Makes an output a view of an existing buffer.
   void SetOutput(Operand view, int index = 0) {
     node_->outputs[index]->at[position_] = std::move(view);
   }
 
-  // Makes an output of `values`, which were computed in a type that may be wider than its own.
+  // Converts `values`, which may have a wider dtype, into an output.
   void ConvertToOutput(const Operand& values, int index = 0);
 
   Operand Temporary(DType dtype, Shape shape) const {

@@ -1,52 +1,56 @@
-// What patterns are written with.
+// The view of a program that rewrite rules and fusion patterns work with.
 #pragma once
 
-#include <string_view>
 #include <vector>
 
-#include "plait/graph/ir/attribute.h"
-#include "plait/graph/ir/program.h"
+#include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
 
-// A var of a specialised program, seen with the node that makes it.
+// A var, together with the node that produces it.
 class Match {
  public:
-  // By var, the index of the node whose first output it is, or kNone where patterns must stop.
-  using Makers = std::vector<int>;
+  // For each var, this holds the index of the node whose first output it is. It holds kNone where
+  // patterns must not look further back.
+  using Producers = std::vector<int>;
 
-  Match(Program& program, const Makers& makers, VarId id)
-      : program_(&program), makers_(&makers), id_(id) {}
+  Match(Program& program, const Producers& producers, VarId id)
+      : program_(&program), producers_(&producers), id_(id) {}
 
-  // References last until a node is added.
   Var var() const { return {program_, id_}; }
   DType dtype() const { return program_->vars[id_].dtype; }
+  // The reference is valid until a node is added.
   const Shape& shape() const { return program_->vars[id_].shape; }
   int rank() const { return program_->vars[id_].rank(); }
   bool operator==(const Match& other) const { return id_ == other.id_; }
 
-  bool is(std::string_view op) const;
-
-  // The rest is only for a var of which `is` has said yes.
-  int inputs() const { return Count(node().inputs); }
-  Match operator[](int input) const { return {*program_, *makers_, node().inputs[input]}; }
-
-  template <class T>
-  const T& attribute(std::string_view name) const {
-    return *std::get<T*>(Find(name).field);
+  // Returns the operator that produces the var if that is an `Op`, and otherwise null.
+  template <class Op = Operator>
+  const Op* op() const {
+    const bool visible = id_ < Count(*producers_) && (*producers_)[id_] != kNone;
+    return visible ? dynamic_cast<const Op*>(node().op.get()) : nullptr;
   }
-  std::string_view choice(std::string_view name) const;
 
-  // A new node, with the same operator.
+  // The remaining members require that `op()` is not null.
+  const Node& node() const { return program_->nodes[(*producers_)[id_]]; }
+  Match operator[](int input) const { return {*program_, *producers_, node().inputs[input]}; }
+  std::vector<Var> inputs() const {
+    std::vector<Var> vars;
+    for (const VarId input : node().inputs) vars.emplace_back(program_, input);
+    return vars;
+  }
+
+  // Adds a node with the same operator and other inputs.
   Var With(const std::vector<Var>& inputs) const { return AddNode(node().op, inputs, {})[0]; }
 
  private:
-  const Node& node() const { return program_->nodes[(*makers_)[id_]]; }
-  Attribute Find(std::string_view name) const;
-
   Program* program_;
-  const Makers* makers_;
+  const Producers* producers_;
   VarId id_;
 };
+
+inline bool Is(const Match& x, Kind kind) {
+  return x.op() != nullptr && x.op()->info().kind == kind;
+}
 
 }  // namespace plait::internal

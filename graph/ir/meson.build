@@ -4,7 +4,6 @@ layer_sources += files(
   'dims.cc',
   'graph.cc',
   'lowering.cc',
-  'match.cc',
   'operator.cc',
   'program.cc',
   'registry.cc',

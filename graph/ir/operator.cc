@@ -12,6 +12,13 @@ absl::Status OperatorInfo::CheckInputCount(int count) const {
                   " but is given ", count);
 }
 
+absl::StatusOr<ShardingChoice> Operator::Place(const ShardingContext& node) const {
+  AxisRule rule;
+  for (int i = 0; i < node.in.size(); ++i) rule.inputs.emplace_back(node.in[i].rank(), kWhole);
+  for (int i = 0; i < node.out.size(); ++i) rule.outputs.emplace_back(node.out[i].rank(), kWhole);
+  return node.Follow(rule);
+}
+
 absl::StatusOr<Gradients> Operator::Gradient(const Backward& /*node*/) const {
   return BadInput(info().name, " has no gradient rule");
 }

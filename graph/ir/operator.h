@@ -1,6 +1,7 @@
 // The operator interface. docs/adding-an-operator.md walks through it.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -15,80 +16,98 @@
 
 namespace plait::internal {
 
-class Match;
+// What an operator computes, for the analyses and patterns that need more than its sharding rule.
+// An operator that declares a kind must have the inputs and attributes that are named here.
+enum class Kind : uint8_t {
+  kOther,
+  kLiteral,    // The result is the attribute `value`.
+  kSize,       // The result is the size of the attribute `dim`.
+  kIota,       // The result is 0, 1, 2 and so on.
+  kAdd,        // a + b
+  kSubtract,   // a - b
+  kMultiply,   // a * b
+  kSelect,     // condition ? a : b
+  kCast,       // The result is x in another dtype.
+  kReshape,    // The result has the elements of x in the same row-major order.
+  kBroadcast,  // The result repeats x.
+  kSlice,      // The result is a run of x along `axis`, from `start`.
+  kConcat,     // The result is the inputs side by side along `axis`.
+  kGather,     // The result is the entries of a table at some ids, along `axis`.
+  kPick,       // Each element of the result is some element of x.
+  kMatMul,     // The result is a product of two tensors, summed over the axis that it lacks.
+  kOptimiser,  // The node stands for updates of params, which `ExpandOptimisers` builds.
+};
 
+// An operator's name and traits. The name is for files and messages, and no pass compares it.
 struct OperatorInfo {
+  static constexpr int kOnePerInput = -1;
+
+  struct Range {
+    int begin = 0;
+    int end = 0;
+  };
+
   std::string_view name;
-  // "x, mask?" takes one or two; "x..." one or more; "like, terms?..." one or more too.
+  // "x, mask?" means one or two inputs. "x..." and "like, terms?..." both mean one or more.
   std::string_view inputs;
   std::string_view summary;
-  int saved_outputs = 0;  // Further outputs, which only its gradient rule sees.
+  Kind kind = Kind::kOther;
+  int outputs = 1;
+  int saved_outputs = 0;  // These follow the other outputs, and only the gradient rule sees them.
+  Range unread_inputs;    // These give only their type and distribution, not their values.
+  bool stops_gradient = false;
 
   absl::Status CheckInputCount(int count) const;
+  int OutputCount(int count) const { return outputs == kOnePerInput ? count : outputs; }
+  bool Reads(int input) const { return input < unread_inputs.begin || input >= unread_inputs.end; }
+  bool PassesGradientTo(int input) const { return !stops_gradient && Reads(input); }
 };
 
 using Types = std::vector<TensorType>;
 
-// What a gradient rule builds from. `grads[i]` is the gradient of output i: a null var if
-// nothing depends on that output, but never all of them.
+// A gradient rule builds from these vars. `grads[i]` is the gradient of output i. It is null if
+// nothing depends on that output, but at least one gradient is not null.
 struct Backward {
   std::vector<Var> inputs;
   std::vector<Var> outputs;
   std::vector<Var> grads;
 };
 
-// For each input; null or left out where it has none. Those that nobody asked for are dropped.
+// The gradient of each input, which is null or left out if the input has none. The gradients that
+// nobody asked for are dropped.
 using Gradients = std::vector<Var>;
 
-// An operator with its attributes. Immutable once it is in a node.
+// An operator with its attributes. It is immutable once it is in a node.
 class Operator {
  public:
-  enum class Use : uint8_t {
-    kValue,
-    kConstant,  // Read, but no gradient flows to it.
-    kLike,      // Not read: only its type and distribution matter.
-  };
-
   virtual ~Operator() = default;
   virtual std::unique_ptr<Operator> Clone() const = 0;
 
   virtual OperatorInfo info() const = 0;
-  // Must list all the state that affects the result: nodes that agree on it are merged.
+  // The list must hold all that affects the result, because nodes that agree on it are merged.
   virtual Attributes attributes() { return {}; }
-  virtual int OutputCount(int /*inputs*/) const { return 1; }
-  virtual Use UseOf(int /*input*/) const { return Use::kValue; }
 
   // The shape rule: checks the inputs and the attributes, whose dims are numbers by now, and
   // gives the type of each output. The other rules see only nodes that passed it.
   virtual absl::StatusOr<Types> Infer(const VarNodes& in) const = 0;
 
-  // The placement rule: how the inputs must lie, and how the outputs then do.
-  virtual absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const = 0;
+  // The sharding rule says how the inputs must be placed, and how the outputs then are. By
+  // default, no axis is split.
+  virtual absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const;
 
-  // The gradient rule, which builds ordinary nodes. By default it refuses.
+  // The gradient rule builds ordinary nodes. By default, it refuses.
   virtual absl::StatusOr<Gradients> Gradient(const Backward& node) const;
 
-  // If the node ends a spelled-out form of some fused operator: the first output, built with that.
-  virtual Var FusePatterns(const Match& /*output*/) const { return {}; }
-
-  // If this is a fused operator: its first output, spelled out.
+  // A fused operator builds its first output from simpler operators here. The others return null.
   virtual Var Decompose(const std::vector<Var>& /*inputs*/) const { return {}; }
 
-  // An operator with state stands for other nodes, params and updates. `ExpandOptimisers` adds
-  // those, before any var has a shape, and returns its first output. None of the other rules is
-  // then used. `reached[i]` says whether a gradient can flow from the first input back to input i.
-  virtual bool HasState() const { return false; }
-  virtual absl::StatusOr<Var> ExpandOptimisers(const std::vector<Var>& /*inputs*/,
-                                               const std::vector<bool>& /*reached*/) const {
-    return Var();
-  }
-
-  // Emits the node's instructions. By default, `LowerPiece` for each position that takes part.
+  // Emits the node's instructions. By default, it calls `LowerPiece` for each mesh position that
+  // holds the first output.
   virtual void Lower(Lowering& node) const;
   virtual void LowerPiece(Piece& /*piece*/) const {}
 };
 
-// Derive an operator from this, to get `Clone`.
+// An operator derives from this class to get `Clone`.
 template <class Derived, class Base = Operator>
 class Cloneable : public Base {
  public:
@@ -101,23 +120,29 @@ class Cloneable : public Base {
   Cloneable() = default;
 };
 
-// `op`, with its public member `options` set.
+// Returns `op` with its public member `options` set.
 template <class Op>
 Op With(decltype(Op::options) options, Op op = Op()) {
   op.options = std::move(options);
   return op;
 }
 
-// For reading only.
+// The caller must not write through the pointers in the result.
 Attributes AttributesOf(const Operator& op);
-// " name=value" for each attribute that is set.
+// Returns the value of an attribute that the operator is known to have.
+template <class T>
+const T& AttributeOf(const Operator& op, std::string_view name) {
+  const Attributes attributes = AttributesOf(op);
+  return *std::get<T*>(std::ranges::find(attributes, name, &Attribute::name)->field);
+}
+// Returns " name=value" for each attribute that is set.
 std::string FormatAttributes(const Operator& op);
 
-// Adds a node and returns its first output: the body of most builder functions.
+// Adds a node and returns its first output, which is all that most builder functions do.
 Var Apply(const Operator& op, std::initializer_list<Arg> inputs);
 std::vector<Var> ApplyAll(const Operator& op, std::initializer_list<Arg> inputs);
 
-// Checks for shape rules. `role` is what the operator calls the input.
+// Shape rules use these checks. `role` is what the operator calls the input.
 absl::Status RequireFloat(std::string_view role, const TensorType& type);
 absl::Status RequireIntegers(std::string_view role, const TensorType& type);
 absl::Status RequireSameType(const VarNodes& in, int first, int second);

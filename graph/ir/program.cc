@@ -91,7 +91,8 @@ absl::Status Program::Infer(const Node& node) {
 
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
                          std::source_location where, Program* program) {
-  std::vector<Var> outputs(op->OutputCount(Count(inputs)) + op->info().saved_outputs);
+  const OperatorInfo info = op->info();
+  std::vector<Var> outputs(info.OutputCount(Count(inputs)) + info.saved_outputs);
   for (const Var& input : inputs) program = program != nullptr ? program : input.program();
   if (program == nullptr) return outputs;  // Using these null vars will be the error.
 

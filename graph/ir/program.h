@@ -1,4 +1,4 @@
-// What a graph holds, and what the passes work on: a plain value.
+// A program is what a graph holds and what the passes work on. It is a plain value.
 #pragma once
 
 #include <map>
@@ -33,11 +33,11 @@ struct VarNode : TensorType {
 struct Node {
   std::shared_ptr<const Operator> op;
   std::vector<VarId> inputs;
-  std::vector<VarId> outputs;  // Those that the user sees, then those saved for the gradient.
-  std::source_location where;  // Line 0 if it came from a file.
-  // For a node that a pass made: what to call it, in terms of the user's nodes.
+  std::vector<VarId> outputs;  // The user's outputs come before those saved for the gradient.
+  std::source_location where;  // The line is 0 if the node came from a file.
+  // If a pass made the node, this describes it in terms of the user's nodes.
   std::shared_ptr<const std::string> purpose;
-  bool backward = false;  // Whether a gradient rule built it.
+  bool backward = false;  // This is set if a gradient rule built the node.
 };
 
 struct Program {
@@ -55,11 +55,11 @@ struct Program {
   };
 
   struct Update {
-    int param;  // Indexes `params`.
+    int param;  // This is an index into `params`.
     VarId var;
   };
 
-  // The nodes that depend on some of `from` and lead to some of `to`.
+  // A span holds the nodes that depend on some var of `from` and lead to some var of `to`.
   struct Span {
     std::vector<VarId> from;
     std::vector<VarId> to;
@@ -67,45 +67,46 @@ struct Program {
 
   std::vector<MeshAxis> mesh;
   std::string weights;
-  // So many params were declared before the weights were named, and give way to them.
+  // This many params were declared before the weights were named. The weights override their
+  // values.
   int overridden_params = 0;
   DimSizes max_sizes;
   Sources inputs;
   Sources params;
-  // The inputs that have a default. Each is a param or was folded into the nodes.
+  // These inputs have a default. Each is a param or was folded into the nodes.
   std::vector<std::string> optional_inputs;
   std::vector<VarNode> vars;
-  std::vector<Node> nodes;  // Each after those that it reads.
+  std::vector<Node> nodes;  // Each node comes after the nodes that it reads.
   std::vector<Output> outputs;
   std::vector<Update> updates;
   std::vector<Span> recomputed;
-  // So many params and updates, the last ones, are those that optimisers were unfolded into.
+  // This many params and updates, at the ends of their lists, were added by optimisers.
   int optimiser_params = 0;
   int optimiser_updates = 0;
-  bool applies_updates = true;  // If not, other runs still change those params.
-  // For inputs that a run is fed as pieces of its caller's choosing.
+  bool applies_updates = true;  // Even if this is false, other runs still change those params.
+  // These inputs are fed as pieces, in a distribution that the caller chose.
   std::map<VarId, Distribution> fed_as;
 
-  absl::Status status;  // The first mistake made in building.
+  absl::Status status;  // This holds the first mistake made in building.
   // Once specialised, a node gets its types as it is added, so gradient rules can see shapes.
   bool specialised = false;
 
   VarId NewVar(std::string name = "");
   VarId Declare(Sources& sources, Declaration declaration);
-  // Its index among the params, or -1.
+  // Returns the var's index among the params, or kNone.
   int ParamOf(VarId var) const;
 
-  // The params that the graph itself declares, without the optimisers' state.
+  // Counts the params that the graph itself declares, without the optimisers' state.
   int own_params() const { return Count(params.vars) - optimiser_params; }
 
-  // What a run computes: the outputs, then the updates.
+  // Returns the vars that a run computes: the outputs, then the updates.
   std::vector<VarId> Results() const;
-  // Has the outputs, updates and spans refer to `replacement[var]` in place of each var.
+  // Makes the outputs, updates and spans refer to `replacement[var]` in place of each var.
   void Redirect(std::span<const VarId> replacement);
 
-  // "probs (softmax)", with the source line if there is one.
+  // Returns a label such as "probs (softmax)", with the source line if there is one.
   std::string Label(const Node& node) const;
-  // The var's name, or "%id".
+  // Returns the var's name, or "%id" if it has none.
   std::string NameOf(VarId var) const;
 
   // Applies the node's shape rule.
@@ -130,10 +131,10 @@ class VarNodes {
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
                          std::source_location where, Program* program = nullptr);
 
-// The type of a var of a specialised program.
+// Returns the type of a var of a specialised program.
 TensorType TypeOf(Var var);
 
-// One line for each node, with whatever the passes have worked out.
+// Returns one line for each node, with whatever the passes have worked out.
 std::string Listing(const Program& program);
 
 }  // namespace plait::internal

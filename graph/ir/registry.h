@@ -1,4 +1,4 @@
-// The operators that a graph file may name.
+// The operators that a graph file may name, and the rewrites that come with them.
 #pragma once
 
 #include <map>
@@ -9,29 +9,39 @@
 
 #include <absl/status/statusor.h>
 
+#include "plait/graph/ir/graph.h"
+
 namespace plait {
 
 // One entry of the operator reference.
 struct OperatorDescription {
   std::string name;
   std::string inputs;
-  std::string attributes;  // Each with its default, or marked as required.
+  std::string attributes;  // Each attribute is listed with its default, if it has one.
   std::string summary;
 };
 
 namespace internal {
 
+class Match;
 class Operator;
+struct Program;
+
+// A fusion pattern builds a faster equivalent of a var, or returns null if it does not match.
+using Pattern = Var (*)(const Match& y);
+// An expansion replaces all the nodes of some operator that has no kernels, such as an optimiser.
+// It runs before sizes are known, and may add params and updates.
+using Expansion = absl::StatusOr<Program> (*)(Program program);
 
 class Registry {
  public:
-  // Starts with `grad`, which the passes themselves implement.
+  // A new registry has only `grad`, which the passes implement.
   Registry();
 
-  // `prototype` has its attributes at their defaults.
+  // `prototype` must have its attributes at their defaults.
   void Add(const Operator& prototype);
 
-  // A new operator, with its attributes at their defaults.
+  // Returns a new operator with its attributes at their defaults.
   absl::StatusOr<std::unique_ptr<Operator>> Make(std::string_view name) const;
 
   std::vector<OperatorDescription> Describe() const;
@@ -39,6 +49,16 @@ class Registry {
  private:
   std::map<std::string_view, std::shared_ptr<const Operator>> prototypes_;
 };
+
+// Everything that the families of ops/ contribute.
+struct Builtins {
+  Registry operators;
+  std::vector<Pattern> patterns;
+  std::vector<Expansion> expansions;
+};
+
+// ops/builtin.cc.in defines this function from the list of families.
+const Builtins& GetBuiltins();
 
 }  // namespace internal
 }  // namespace plait

@@ -12,12 +12,11 @@
 namespace plait::internal {
 namespace {
 
-bool Reads(const ShardingContext& node, int input) {
-  return node.op.UseOf(input) != Operator::Use::kLike;
-}
+bool Reads(const ShardingContext& node, int input) { return node.op.info().Reads(input); }
 
-// Chooses how to cut each label of a rule, by trying the inputs' own cuts. A label's extent is
-// the number of blocks that all its axes can be cut into: 2 for axes of 6 and 4.
+// Chooses how to split each label of a rule, by trying the splits that the inputs already have. A
+// label's extent is the number of blocks into which all its axes can be split: it is 2 for axes of
+// 6 and 4.
 class Solver {
  public:
   Solver(const ShardingContext& node, const AxisRule& rule) : node_(node), rule_(rule) {
@@ -32,22 +31,25 @@ class Solver {
   }
 
   ShardingChoice Solve() {
-    // Each input in turn gets its way, and the others theirs as far as that allows.
+    // Each input in turn keeps its splits, and the others keep theirs where that is compatible.
     int turns_left = 8;  // A concat may have thousands of inputs.
-    for (int leader = 0; leader < node_.in.size() && best_cost_ > 0 && turns_left > 0; ++leader) {
+    // An operator without inputs takes one turn too.
+    for (int leader = 0; leader < std::max(node_.in.size(), 1) && best_cost_ > 0 && turns_left > 0;
+         ++leader) {
       if (leader > 0 && node_.in[leader].distribution.sharded() == 0) continue;
       --turns_left;
-      Cuts cuts;
-      for (const int64_t extent : extents_) cuts.push_back(Split::Whole(extent));
+      Splits by_label;
+      for (const int64_t extent : extents_) by_label.push_back(Split::Whole(extent));
       MeshAxes used = kept_partial_;
-      for (int i = 0; i < node_.in.size(); ++i) Adopt((leader + i) % node_.in.size(), cuts, used);
-      Consider(cuts);
-      // Some input's cut may have found no place. Moving it to another axis costs less than giving
-      // everyone the whole.
-      const MeshAxes stranded = sharded_ & ~used;
-      for (int label = 0; stranded != 0 && label < Count(cuts); ++label) {
-        Cuts moved = cuts;
-        moved[label] = Split::Even(node_.mesh, cuts[label].over | stranded, extents_[label]);
+      for (int i = 0; i < node_.in.size(); ++i)
+        Adopt((leader + i) % node_.in.size(), by_label, used);
+      Consider(by_label);
+      // An input may be sharded over a mesh axis that no label has taken. Moving that shard to
+      // another label costs less than an all-gather.
+      const MeshAxes unassigned = sharded_ & ~used;
+      for (int label = 0; unassigned != 0 && label < Count(by_label); ++label) {
+        Splits moved = by_label;
+        moved[label] = Split::Even(node_.mesh, by_label[label].over | unassigned, extents_[label]);
         if (extents_[label] > 0) Consider(moved);
       }
     }
@@ -55,7 +57,7 @@ class Solver {
   }
 
  private:
-  using Cuts = std::vector<Split>;  // By label, counted in units of its extent.
+  using Splits = std::vector<Split>;  // These are indexed by label, in units of its extent.
 
   void Measure(const Labels& labels, const Shape& shape) {
     for (int axis = 0; axis < Count(labels); ++axis) {
@@ -70,12 +72,12 @@ class Solver {
     return length == 0 ? 1 : length / extents_[label];
   }
 
-  void Adopt(int input, Cuts& cuts, MeshAxes& used) const {
+  void Adopt(int input, Splits& by_label, MeshAxes& used) const {
     const std::vector<Split>& splits = node_.in[input].distribution.splits;
     for (int axis = 0; axis < Count(splits); ++axis) {
       const int label = rule_.inputs[input][axis];
       const MeshAxes over = splits[axis].over;
-      if (label == kWhole || over == 0 || over & used || cuts[label].over != 0) continue;
+      if (label == kWhole || over == 0 || over & used || by_label[label].over != 0) continue;
       Split split = splits[axis];
       const int64_t unit = UnitOf(label, split.length());
       if (unit > 1) {
@@ -85,11 +87,11 @@ class Solver {
         for (int64_t& bound : split.bounds) bound /= unit;
       }
       used |= over;
-      cuts[label] = std::move(split);
+      by_label[label] = std::move(split);
     }
   }
 
-  Distribution Lay(const Cuts& cuts, const Labels& labels, const Shape& shape) const {
+  Distribution Distribute(const Splits& by_label, const Labels& labels, const Shape& shape) const {
     Distribution result{.partial = kept_partial_};
     result.splits.reserve(shape.size());
     for (int axis = 0; axis < Count(shape); ++axis) {
@@ -98,7 +100,8 @@ class Solver {
         continue;
       }
       const int64_t unit = UnitOf(labels[axis], shape[axis]);
-      for (int64_t& bound : result.splits.emplace_back(cuts[labels[axis]]).bounds) bound *= unit;
+      for (int64_t& bound : result.splits.emplace_back(by_label[labels[axis]]).bounds)
+        bound *= unit;
     }
     return result;
   }
@@ -108,21 +111,21 @@ class Solver {
            static_cast<double>(SizeOf(from.StorageOf(var.dtype)));
   }
 
-  void Consider(const Cuts& cuts) {
+  void Consider(const Splits& by_label) {
     MeshAxes used = 0;
-    for (const Split& cut : cuts) used |= cut.over;
+    for (const Split& split : by_label) used |= split.over;
     ShardingChoice placed;
     double now = 0;
     for (int i = 0; i < node_.in.size(); ++i) {
       const VarNode& input = node_.in[i];
-      placed.inputs.push_back(Lay(cuts, rule_.inputs[i], input.shape));
+      placed.inputs.push_back(Distribute(by_label, rule_.inputs[i], input.shape));
       if (Reads(node_, i)) now += BytesToMove(input, input.distribution, placed.inputs.back());
     }
-    // Partial outputs must be added up some time. That decides between ways that move data, but a
-    // way that moves none always wins.
+    // Partial outputs must be summed later. That cost decides between choices that move data, but a
+    // choice that moves none always wins.
     double later = 0;
     for (int i = 0; i < node_.out.size(); ++i) {
-      const Distribution summed = Lay(cuts, rule_.outputs[i], node_.out[i].shape);
+      const Distribution summed = Distribute(by_label, rule_.outputs[i], node_.out[i].shape);
       Distribution& output = placed.outputs.emplace_back(summed);
       output.partial |= used & ~output.sharded();
       if (now > 0) later += BytesToMove(node_.out[i], output, summed);
@@ -135,14 +138,15 @@ class Solver {
 
   const ShardingContext& node_;
   const AxisRule& rule_;
-  std::vector<int64_t> extents_;  // By label: the greatest common divisor of its axes' sizes.
+  std::vector<int64_t> extents_;  // A label's extent is the greatest common divisor of its sizes.
   MeshAxes kept_partial_;
   MeshAxes sharded_ = 0;
   ShardingChoice best_;
   double best_cost_ = std::numeric_limits<double>::infinity();
 };
 
-absl::StatusOr<ShardingChoice> RunWhere(const ShardingContext& node, int pinned_input, int device) {
+absl::StatusOr<ShardingChoice> RunOnDevice(const ShardingContext& node, int pinned_input,
+                                           int device) {
   for (int i = 0; i < node.in.size(); ++i) {
     const Distribution& sharding = node.in[i].distribution;
     if (!Reads(node, i) || sharding.replicated() || sharding.device == device) continue;
@@ -194,7 +198,7 @@ absl::StatusOr<ShardingChoice> ShardingContext::Follow(const AxisRule& rule) con
   if (followed != nullptr) *followed = rule;
   for (int i = 0; i < in.size(); ++i) {
     const std::optional<int> device = in[i].distribution.device;
-    if (device && Reads(*this, i)) return RunWhere(*this, i, *device);
+    if (device && Reads(*this, i)) return RunOnDevice(*this, i, *device);
   }
   return Solver(*this, rule).Solve();
 }

@@ -1,4 +1,4 @@
-// What placement rules are written with.
+// The terms in which operators write their sharding rules.
 #pragma once
 
 #include <vector>
@@ -7,31 +7,33 @@
 
 namespace plait::internal {
 
-// Names each axis of a tensor, as the letters of an einsum do.
+// Labels name the axes of a tensor, as the letters of an einsum do.
 using Labels = std::vector<int>;
 
-// In place of a label: every position needs all of this axis.
+// This label says that every position needs all of the axis.
 inline constexpr int kWhole = -1;
 
-// first, first + 1, ...
+// Returns `rank` labels that count up from `first`.
 Labels Consecutive(int rank, int first = 0);
-// The labels of a tensor that broadcasts to `target`, whose axes have `labels`.
+// Returns the labels of a tensor that broadcasts to `target`, whose axes have `labels`.
 Labels BroadcastLabels(const Shape& shape, const Shape& target, const Labels& labels);
 
-// Axes with one label are cut alike; if their sizes differ, in proportion. An output that lacks a
-// label is summed over it, and so is partial wherever that label is cut.
+// Axes with the same label are split in the same way, or in proportion if their sizes differ. An
+// output that lacks a label is a sum over it, so the output is partial wherever that label is
+// split.
 struct AxisRule {
   std::vector<Labels> inputs;
   std::vector<Labels> outputs;
-  // Whether it may be applied to each partial piece of its inputs instead of to their sums.
+  // A linear operator may be applied to each piece of partial inputs instead of to their sums.
   bool linear = false;
-  // The labels along which a piece's result depends on the other pieces, or on its place among
-  // them. The operator sees to that itself when such a label is cut.
+  // Along these labels, a piece's result depends on the other pieces or on its offset. The operator
+  // handles that itself when such a label is split.
   Labels coupled;
 };
 
-// The rule that a node of a specialised program follows, whose vars must all be replicated. An
-// operator that places by hand, as slice does, is taken to keep the axes that it leaves alone.
+// Returns the rule that a node follows. The program must be specialised, and its vars replicated.
+// An operator that does not call `Follow`, such as slice, is assumed to keep the axes whose size it
+// does not change.
 AxisRule RuleOf(const Program& program, const Node& node);
 
 struct ShardingChoice {
@@ -39,22 +41,22 @@ struct ShardingChoice {
   std::vector<Distribution> outputs;
 };
 
-// A node whose inputs have their distributions, and whose outputs are to get theirs.
+// A node whose inputs have their distributions, and whose outputs have none yet.
 struct ShardingContext {
   const Mesh& mesh;
   const Operator& op;
   VarNodes in;
   VarNodes out;
-  AxisRule* followed = nullptr;  // If set, it gets a copy of the rule that is followed.
+  AxisRule* followed = nullptr;  // If this is set, `Follow` copies its rule here.
 
-  // The way to obey `rule` on all mesh axes that moves the fewest bytes. If an input is pinned,
-  // the node runs there.
+  // Returns the choice that obeys `rule` on all mesh axes and moves the fewest bytes. If an input
+  // is pinned to a device, the node runs there.
   absl::StatusOr<ShardingChoice> Follow(const AxisRule& rule) const;
 
-  // The rule of an operator whose inputs all broadcast to its output.
+  // Follows the rule of an operator whose inputs all broadcast to its output.
   absl::StatusOr<ShardingChoice> Elementwise(bool linear = false) const;
 
-  // Leaves the inputs as they lie.
+  // Leaves the inputs as they are placed.
   ShardingChoice AsPlaced(std::vector<Distribution> outputs) const;
 };
 

@@ -8,7 +8,7 @@
 namespace plait::internal {
 namespace {
 
-// At worst, each input has every position, or every output, talk to every other.
+// At worst, each input takes a transfer between every two positions, and one for every output.
 bool SurelyFits(const Program& program, const Mesh& mesh) {
   constexpr int64_t kMostPerPair = 8;
   const int64_t positions = mesh.size();
@@ -19,7 +19,7 @@ bool SurelyFits(const Program& program, const Mesh& mesh) {
   return pairs * kMostPerPair <= PlanBuilder::kMaxInstructions;
 }
 
-// How many positions hold a piece that has elements.
+// Returns the number of positions whose piece is not empty.
 int64_t Holders(const Distribution& sharding, const Mesh& mesh) {
   int64_t count = sharding.device ? 1 : mesh.SizeOf(~sharding.sharded());
   for (const Split& split : sharding.splits) {
@@ -39,7 +39,7 @@ Forecast::Forecast(const Program& program, const Mesh& mesh) : program_(program)
   for (const Node& node : std::views::reverse(program.nodes)) {
     if (!IsComputed(node)) continue;
     for (int i = 0; i < Count(node.inputs); ++i) {
-      if (node.op->UseOf(i) != Operator::Use::kLike) read_[node.inputs[i]] = true;
+      if (node.op->info().Reads(i)) read_[node.inputs[i]] = true;
     }
   }
 }
@@ -48,9 +48,9 @@ absl::Status Forecast::Add(std::span<const Node> nodes) {
   if (read_.empty() || !IsComputed(nodes.back())) return absl::OkStatus();
   for (const Node& node : nodes) {
     if (node.inputs.empty()) continue;  // A constant needs no instruction.
-    const auto [kind, is_new] = kinds_.try_emplace(KindOf(node));
-    if (is_new) kind->second = Rehearse(node);
-    instructions_ += kind->second;
+    const auto [count, is_new] = counts_.try_emplace(KeyOf(node));
+    if (is_new) count->second = CountInstructions(node);
+    instructions_ += count->second;
   }
   return PlanBuilder::CheckCount(instructions_);
 }
@@ -59,21 +59,21 @@ bool Forecast::IsComputed(const Node& node) const {
   return std::ranges::any_of(node.outputs, [&](VarId var) { return IsRead(var); });
 }
 
-std::string Forecast::KindOf(const Node& node) const {
-  std::string kind = absl::StrCat(node.op->info().name, FormatAttributes(*node.op));
+std::string Forecast::KeyOf(const Node& node) const {
+  std::string key = absl::StrCat(node.op->info().name, FormatAttributes(*node.op));
   for (const auto* vars : {&node.inputs, &node.outputs}) {
     for (const VarId var : *vars) {
       const Distribution& sharding = program_.vars[var].distribution;
-      absl::StrAppend(&kind, IsRead(var) ? ";" : "!", Holders(sharding, mesh_), " ",
+      absl::StrAppend(&key, IsRead(var) ? ";" : "!", Holders(sharding, mesh_), " ",
                       sharding.partial);
-      for (const Split& split : sharding.splits) absl::StrAppend(&kind, " ", split.over);
+      for (const Split& split : sharding.splits) absl::StrAppend(&key, " ", split.over);
     }
   }
-  return kind;
+  return key;
 }
 
-int64_t Forecast::Rehearse(const Node& node) const {
-  // Among pinned vars alone, the size of the mesh makes little difference.
+int64_t Forecast::CountInstructions(const Node& node) const {
+  // If all the vars are pinned, the size of the mesh makes little difference.
   const auto pinned = [&](VarId var) { return program_.vars[var].distribution.device.has_value(); };
   const bool alone =
       std::ranges::all_of(node.inputs, pinned) && std::ranges::all_of(node.outputs, pinned);

@@ -1,4 +1,4 @@
-// Estimating how many instructions a plan will have, without the time or the memory to build it.
+// Estimates the number of instructions in a plan, without the time or the memory to build it.
 #pragma once
 
 #include <map>
@@ -10,27 +10,28 @@
 
 namespace plait::internal {
 
-// Lowers one node of each kind into a builder that only counts. Nodes are of a kind if they have
-// the same operator and attributes, and their vars are cut along the same axes.
+// The forecast lowers nodes into a builder that only counts. It reuses a count for all nodes that
+// have the same operator and attributes, and whose vars are split over the same mesh axes.
 class Forecast {
  public:
-  // `program` has all its nodes, which are yet to be placed.
+  // `program` must have all its nodes, none of which is placed yet.
   Forecast(const Program& program, const Mesh& mesh);
 
-  // Takes a node that was just placed, after the reshards that it needs. An error once the plan is
+  // Takes the reshards that a node needs, followed by the node. Returns an error once the plan is
   // past its limit.
   absl::Status Add(std::span<const Node> nodes);
 
  private:
   bool IsRead(VarId var) const { return var >= Count(read_) || read_[var]; }
   bool IsComputed(const Node& node) const;
-  std::string KindOf(const Node& node) const;
-  int64_t Rehearse(const Node& node) const;
+  std::string KeyOf(const Node& node) const;
+  int64_t CountInstructions(const Node& node) const;
 
   const Program& program_;
   const Mesh& mesh_;
-  std::vector<bool> read_;  // By var. Empty if the plan is too small to need a forecast.
-  std::map<std::string, int64_t> kinds_;
+  // This is indexed by var. It is empty if the plan is too small to need a forecast.
+  std::vector<bool> read_;
+  std::map<std::string, int64_t> counts_;
   int64_t instructions_ = 0;
 };
 

@@ -14,23 +14,24 @@ namespace {
 
 using Role = GradientSum::Role;
 
-// Finds the nodes that may lie between two sets of vars, without a walk over the whole program.
-class Lineage {
+// Finds the nodes on the paths between two sets of vars, without a walk over the whole program.
+class PathFinder {
  public:
-  explicit Lineage(const Program& program) : program_(program) {}
+  explicit PathFinder(const Program& program) : program_(program) {}
 
-  // In order: the ancestors of `to`, back to the first node that reads any of `from`.
+  // Returns the ancestors of `to` in program order, starting at the first node that reads any of
+  // `from`.
   std::vector<int> Between(std::span<const VarId> from, std::span<const VarId> to) {
-    CatchUp();
+    IndexNewNodes();
     int earliest = kNever;
     for (const VarId var : from) earliest = std::min(earliest, vars_[var].first_reader);
     std::priority_queue<int> pending;
-    for (const VarId var : to) pending.push(vars_[var].maker);
+    for (const VarId var : to) pending.push(vars_[var].producer);
     std::vector<int> found;
     while (!pending.empty() && pending.top() >= earliest) {
       const int index = found.emplace_back(pending.top());
       while (!pending.empty() && pending.top() == index) pending.pop();
-      for (const VarId input : program_.nodes[index].inputs) pending.push(vars_[input].maker);
+      for (const VarId input : program_.nodes[index].inputs) pending.push(vars_[input].producer);
     }
     std::ranges::reverse(found);
     return found;
@@ -40,27 +41,28 @@ class Lineage {
   static constexpr int kNever = std::numeric_limits<int>::max();
 
   struct Links {
-    int maker = kNone;
+    int producer = kNone;
     int first_reader = kNever;
   };
 
-  void CatchUp() {
+  void IndexNewNodes() {
     vars_.resize(program_.vars.size());
-    for (; known_ < Count(program_.nodes); ++known_) {
-      for (const VarId input : program_.nodes[known_].inputs) {
-        vars_[input].first_reader = std::min(vars_[input].first_reader, known_);
+    for (; indexed_nodes_ < Count(program_.nodes); ++indexed_nodes_) {
+      for (const VarId input : program_.nodes[indexed_nodes_].inputs) {
+        vars_[input].first_reader = std::min(vars_[input].first_reader, indexed_nodes_);
       }
-      for (const VarId output : program_.nodes[known_].outputs) vars_[output].maker = known_;
+      for (const VarId output : program_.nodes[indexed_nodes_].outputs)
+        vars_[output].producer = indexed_nodes_;
     }
   }
 
   const Program& program_;
-  int known_ = 0;  // Nodes.
+  int indexed_nodes_ = 0;
   std::vector<Links> vars_;
 };
 
-// The one reverse pass of all the `grad` nodes that have the same `of` and seeds. A pass for each
-// would take quadratic time, only for the copies to be merged.
+// All the `grad` nodes with the same `of` and seeds share one reverse pass. A pass for each node
+// would take quadratic time, and `Simplify` would only merge the copies again.
 class ReversePass {
  public:
   ReversePass(Program& program, const Node& first_request, const Grad& grad)
@@ -68,15 +70,15 @@ class ReversePass {
 
   void Expect(std::span<const VarId> wrt) { wrt_.insert(wrt_.end(), wrt.begin(), wrt.end()); }
 
-  // Appends the nodes that make this request's outputs, and for the first request the pass too.
-  absl::Status Answer(const Node& request, const Grad& grad, Lineage& lineage) {
-    if (&request == &request_) ABSL_RETURN_IF_ERROR(Build(lineage));
+  // Appends the nodes that produce this request's outputs. The first request also builds the pass.
+  absl::Status Answer(const Node& request, const Grad& grad, PathFinder& paths) {
+    if (&request == &request_) ABSL_RETURN_IF_ERROR(Build(paths));
     const std::span<const VarId> wrt = grad.wrt(request);
     for (int i = 0; i < Count(wrt); ++i) {
       Sum(wrt[i], grad.stay_partial() ? Role::kInner : Role::kResult);
       program_.nodes.back().outputs = {request.outputs[i]};
-      Explain(Count(program_.nodes) - 1,
-              absl::StrCat(program_.NameOf(request.outputs[i]), " (grad)"));
+      SetPurpose(Count(program_.nodes) - 1,
+                 absl::StrCat(program_.NameOf(request.outputs[i]), " (grad)"));
     }
     answered_ += Count(wrt);
     if (answered_ == Count(wrt_)) terms_ = decltype(terms_)();
@@ -84,10 +86,10 @@ class ReversePass {
   }
 
  private:
-  absl::Status Build(Lineage& lineage) {
+  absl::Status Build(PathFinder& paths) {
     const int forward_nodes = Count(program_.nodes);
     const std::span<const VarId> of = grad_.of(request_);
-    const std::vector<int> between = lineage.Between(wrt_, of);
+    const std::vector<int> between = paths.Between(wrt_, of);
     MarkWhatVaries(between);
 
     const std::span<const VarId> seeds = grad_.seeds(request_);
@@ -96,7 +98,7 @@ class ReversePass {
       const Var seed = seeds.empty() ? Sum(of[i], Role::kOnes) : Handle(seeds[i]);
       terms_[of[i]].push_back(seed);
     }
-    Explain(forward_nodes, program_.Label(request_));
+    SetPurpose(forward_nodes, program_.Label(request_));
 
     for (const int index : std::views::reverse(between)) ABSL_RETURN_IF_ERROR(Differentiate(index));
     return absl::OkStatus();
@@ -107,7 +109,7 @@ class ReversePass {
   bool Varies(VarId var) const { return terms_.contains(var); }
 
   bool Flows(const Node& node, int input) const {
-    return Varies(node.inputs[input]) && node.op->UseOf(input) == Operator::Use::kValue;
+    return Varies(node.inputs[input]) && node.op->info().PassesGradientTo(input);
   }
 
   void MarkWhatVaries(std::span<const int> nodes) {
@@ -140,7 +142,7 @@ class ReversePass {
         !AnyFlows(program_.nodes[index])) {
       return absl::OkStatus();
     }
-    const Node node = program_.nodes[index];  // A copy, since the rule appends to the nodes.
+    const Node node = program_.nodes[index];  // The rule appends to the nodes, so this is a copy.
     const int first_new = Count(program_.nodes);
     Backward backward;
     for (const VarId input : node.inputs) backward.inputs.push_back(Handle(input));
@@ -159,11 +161,11 @@ class ReversePass {
     for (int i = 0; i < Count(*gradients); ++i) {
       if ((*gradients)[i] && Flows(node, i)) terms_[node.inputs[i]].push_back((*gradients)[i]);
     }
-    Explain(first_new, "gradient of " + label);
+    SetPurpose(first_new, "gradient of " + label);
     return absl::OkStatus();
   }
 
-  void Explain(int first_node, std::string purpose) {
+  void SetPurpose(int first_node, std::string purpose) {
     const auto shared = std::make_shared<const std::string>(std::move(purpose));
     for (Node& node : std::span(program_.nodes).subspan(first_node)) node.purpose = shared;
   }
@@ -171,9 +173,9 @@ class ReversePass {
   Program& program_;
   const Node& request_;
   const Grad& grad_;
-  std::vector<VarId> wrt_;  // Of all the requests.
+  std::vector<VarId> wrt_;  // This holds the `wrt` of all the requests.
   int answered_ = 0;
-  // For each var that depends on some `wrt`: what its gradient is the sum of.
+  // For each var that depends on some `wrt`, this holds the terms whose sum is its gradient.
   std::unordered_map<VarId, std::vector<Var>> terms_;
 };
 
@@ -189,15 +191,15 @@ absl::StatusOr<Program> ExpandGradients(Program program) {
     return passes.try_emplace(key, program, node, grad).first->second;
   };
   for (const Node& node : nodes) {
-    if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {
+    if (const Grad* grad = AsGrad(node)) {
       pass_for(node, *grad).Expect(grad->wrt(node));
     }
   }
-  Lineage lineage(program);
+  PathFinder paths(program);
   for (Node& node : nodes) {
-    if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {
+    if (const Grad* grad = AsGrad(node)) {
       const size_t first_new = program.nodes.size();
-      ABSL_RETURN_IF_ERROR(pass_for(node, *grad).Answer(node, *grad, lineage));
+      ABSL_RETURN_IF_ERROR(pass_for(node, *grad).Answer(node, *grad, paths));
       for (Node& built : std::span(program.nodes).subspan(first_new)) built.backward = true;
     } else {
       program.nodes.push_back(std::move(node));

@@ -33,7 +33,7 @@ class Partitioner {
         {mesh_, *node.op, VarNodes(program_, node.inputs), VarNodes(program_, node.outputs)});
     if (!placed.ok()) return Annotate(program_.Label(node), placed.status());
     for (int i = 0; i < Count(node.inputs); ++i) {
-      if (node.op->UseOf(i) != Operator::Use::kLike) {
+      if (node.op->info().Reads(i)) {
         node.inputs[i] =
             PlacedAs(placed->inputs[i], node.inputs[i], [&] { return program_.Label(node); });
       }
@@ -54,7 +54,8 @@ class Partitioner {
   }
 
  private:
-  // A var with the value of `var`. A new one is made from whichever copy is cheapest to move.
+  // Returns a var with the value of `var` and the wanted distribution. If there is none yet, it is
+  // made from the copy that is cheapest to move.
   VarId PlacedAs(const Distribution& wanted, VarId var, absl::FunctionRef<std::string()> reader) {
     const auto sharding = [&](VarId id) -> const Distribution& {
       return program_.vars[id].distribution;

@@ -1,43 +1,51 @@
-// The passes from one program to the next, in the order in which they run.
+// Each pass is a function from one program to the next. They are listed in the order in which they
+// run.
 #pragma once
 
-#include <string>
-#include <vector>
+#include <absl/functional/function_ref.h>
 
 #include "plait/graph/ir/program.h"
 
 namespace plait::internal {
 
+class Match;
+
 struct Optimisations {
   bool fuse = true;
   bool join_kernels = true;
-  bool pack_weights = true;  // It takes a second copy of them.
+  bool pack_weights = true;  // Packing keeps a second copy of the weights.
 };
 
-// The mistakes that show before any dim has a size.
+// Reports the mistakes that show before any dim has a size.
 absl::Status CheckDeclarations(const Program& program);
 
-// Replaces each optimiser by its gradients, state and updates. It comes once placements are final.
+// Visits the nodes in order. Where `rule` builds a replacement for a node's first output, later
+// nodes read the replacement. Expansion, fusion and decomposition all work in this way.
+absl::StatusOr<Program> Rewrite(Program program, absl::FunctionRef<Var(const Match&)> rule);
+
+// Replaces each optimiser by its gradients, state and updates. Placements must be final by now,
+// because the state is placed like the params.
 absl::StatusOr<Program> ExpandOptimisers(Program program);
 
 // Replaces named dims by their sizes and gives every var its type.
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
 
-// Replaces spelled-out norms, activations and softmaxes by the fused operators, or the reverse.
+// `FusePatterns` replaces decomposed norms, activations and softmaxes by the fused operators, and
+// `Decompose` does the reverse.
 absl::StatusOr<Program> FusePatterns(Program program);
 absl::StatusOr<Program> Decompose(Program program);
 
-// Replaces each `grad` node by the nodes that the gradient rules build. This comes before
-// partitioning, on whole tensors, so the number of devices cannot enter a gradient.
+// Replaces each `grad` node by the nodes that the gradient rules build. It runs on whole tensors,
+// before partitioning, so a gradient cannot depend on the number of devices.
 absl::StatusOr<Program> ExpandGradients(Program program);
 
 // Drops the nodes that repeat another or that no output depends on.
 Program Simplify(Program program);
 
-// Has the backward nodes read fresh copies of the values inside each recomputed span.
+// Makes the backward nodes compute the values inside each recomputed span again.
 Program Recompute(Program program);
 
-// Gives every var its distribution, and adds a `reshard` wherever a node needs another.
+// Gives every var its distribution, and adds a `reshard` wherever a node needs a different one.
 absl::StatusOr<Program> Partition(Program program, const Mesh& mesh);
 
 // Runs all the passes above, in order.

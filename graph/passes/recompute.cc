@@ -8,15 +8,15 @@
 namespace plait::internal {
 namespace {
 
-// For each var, whether it is inside some span and at the end of none.
+// Returns, for each var, whether it is inside some span and is not an end of any span.
 std::vector<bool> InnerVars(const Program& program) {
-  std::vector<int> makers(program.vars.size(), kNone);
+  std::vector<int> producers(program.vars.size(), kNone);
   for (int index = 0; const Node& node : program.nodes) {
-    for (const VarId output : node.outputs) makers[output] = index;
+    for (const VarId output : node.outputs) producers[output] = index;
     ++index;
   }
   std::vector<bool> inner(program.vars.size());
-  // The last span that each var was found to follow the start of, and to lead to the end of.
+  // For each var, these hold the last span whose start it depends on, and whose end depends on it.
   std::vector<const Program::Span*> follows(program.vars.size());
   std::vector<const Program::Span*> leads(program.vars.size());
   for (const Program::Span& span : program.recomputed) {
@@ -25,8 +25,8 @@ std::vector<bool> InnerVars(const Program& program) {
     };
     int first = Count(program.nodes);
     int end = 0;
-    for (const VarId var : span.from) first = std::min(first, makers[var] + 1);
-    for (const VarId var : span.to) end = std::max(end, makers[var] + 1);
+    for (const VarId var : span.from) first = std::min(first, producers[var] + 1);
+    for (const VarId var : span.to) end = std::max(end, producers[var] + 1);
     for (const VarId var : span.from) follows[var] = &span;
     for (const VarId var : span.to) leads[var] = &span;
     const auto nodes = std::span(program.nodes).first(end).subspan(std::min(first, end));
@@ -41,8 +41,8 @@ std::vector<bool> InnerVars(const Program& program) {
     }
   }
   const auto keep = [&](VarId var) {
-    if (makers[var] == kNone) return;
-    for (const VarId output : program.nodes[makers[var]].outputs) inner[output] = false;
+    if (producers[var] == kNone) return;
+    for (const VarId output : program.nodes[producers[var]].outputs) inner[output] = false;
   };
   for (const Program::Span& span : program.recomputed) {
     std::ranges::for_each(span.from, keep);
@@ -56,14 +56,14 @@ class Recomputation {
   explicit Recomputation(Program& program)
       : program_(program),
         inner_(InnerVars(program)),
-        makers_(program.vars.size(), kNone),
+        producers_(program.vars.size(), kNone),
         copies_(program.vars.size(), kNone) {}
 
   void Add(Node node) {
     if (node.backward) {
       ForEachInnerInput(node, [&](VarId& var) { var = CopyOf(var); });
     }
-    for (const VarId output : node.outputs) makers_[output] = Count(program_.nodes);
+    for (const VarId output : node.outputs) producers_[output] = Count(program_.nodes);
     program_.nodes.push_back(std::move(node));
   }
 
@@ -72,25 +72,26 @@ class Recomputation {
   void ForEachInnerInput(Node& node, const Visit& visit) const {
     for (int i = 0; i < Count(node.inputs); ++i) {
       const VarId var = node.inputs[i];
-      if (var < Count(inner_) && inner_[var] && node.op->UseOf(i) != Operator::Use::kLike) {
+      if (var < Count(inner_) && inner_[var] && node.op->info().Reads(i)) {
         visit(node.inputs[i]);
       }
     }
   }
 
-  // Repeats the nodes that it needs, in their old order, so that they fuse as they did.
+  // Repeats the nodes that produce `wanted`. They keep their order, so that their kernels are
+  // joined as the originals are.
   VarId CopyOf(VarId wanted) {
     std::vector<int> repeated;
     for (std::vector<VarId> pending = {wanted}; !pending.empty();) {
       const VarId var = pending.back();
       pending.pop_back();
       if (copies_[var] != kNone) continue;
-      Node& maker = program_.nodes[repeated.emplace_back(makers_[var])];
-      for (const VarId output : maker.outputs) {
+      Node& producer = program_.nodes[repeated.emplace_back(producers_[var])];
+      for (const VarId output : producer.outputs) {
         copies_[output] = program_.NewVar(program_.NameOf(output) + " again");
         static_cast<TensorType&>(program_.vars.back()) = program_.vars[output];
       }
-      ForEachInnerInput(maker, [&](VarId input) { pending.push_back(input); });
+      ForEachInnerInput(producer, [&](VarId input) { pending.push_back(input); });
     }
     std::ranges::sort(repeated);
     for (const int index : repeated) {
@@ -104,8 +105,8 @@ class Recomputation {
   }
 
   Program& program_;
-  const std::vector<bool> inner_;  // These three are by var.
-  std::vector<int> makers_;
+  const std::vector<bool> inner_;  // These three are indexed by var.
+  std::vector<int> producers_;
   std::vector<VarId> copies_;
 };
 

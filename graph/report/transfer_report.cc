@@ -19,7 +19,7 @@ struct Demand {
       if (std::ranges::none_of(node.outputs, [&](VarId var) { return read[var]; })) continue;
       computed.push_back(&node);
       for (int i = 0; i < Count(node.inputs); ++i) {
-        if (node.op->UseOf(i) == Operator::Use::kLike) continue;
+        if (!node.op->info().Reads(i)) continue;
         read[node.inputs[i]] = true;
         reader[node.inputs[i]] = IsReshard(node) ? reader[node.inputs[i]] : &node;
       }

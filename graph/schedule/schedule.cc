@@ -75,7 +75,7 @@ class Scheduler {
 
   static auto ReadInputs(const Node& node) {
     return std::views::iota(0, Count(node.inputs)) |
-           std::views::filter([&](int i) { return node.op->UseOf(i) != Operator::Use::kLike; });
+           std::views::filter([&](int i) { return node.op->info().Reads(i); });
   }
 
   // An optimiser checks its own updates, as it computes them.

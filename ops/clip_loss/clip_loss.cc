@@ -8,12 +8,15 @@
 
 #include "plait/comm/collectives/collectives.h"
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/matmul/matmul.h"
 #include "plait/ops/reduce/emit.h"
-#include "plait/ops/rewrite/decompositions.h"
+#include "plait/ops/shape/shape.h"
+#include "plait/ops/softmax/softmax.h"
 #include "plait/ops/source/source.h"
+#include "plait/ops/statistics/statistics.h"
 
 namespace plait {
 namespace internal {
@@ -21,13 +24,13 @@ namespace {
 
 enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kWeights };
 
-constexpr int kPair = 0;  // The label of the batch axis.
+constexpr int kPair = 0;  // This is the label of the batch axis.
 
-// The positions among which the batch is split, in order. Each keeps its image rows, while the
-// chunks of text travel round.
+// A ring lists, in order, the positions among which the batch is split. Each keeps its image rows,
+// while the chunks of text are passed around the ring.
 using Ring = std::vector<Piece>;
-// One operand for each position of a ring.
-using Round = std::vector<Operand>;
+// This holds one operand for each position of a ring.
+using PerRank = std::vector<Operand>;
 
 std::map<int, Ring> RingsOf(Lowering& node) {
   const MeshAxes batch = node.inputs[kImage]->distribution.splits[0].over;
@@ -40,35 +43,36 @@ std::map<int, Ring> RingsOf(Lowering& node) {
 
 int64_t PairsAt(const Piece& piece) { return piece.input(kImage).shape()[0]; }
 
-Round Each(Ring& ring, absl::FunctionRef<Operand(Piece&)> make) {
-  Round operands;
+PerRank Each(Ring& ring, absl::FunctionRef<Operand(Piece&)> make) {
+  PerRank operands;
   for (Piece& piece : ring) operands.push_back(make(piece));
   return operands;
 }
 
-// What a position sees of one chunk.
-struct Visit {
+// One position's work on one chunk.
+struct RingStep {
   int rank;
   bool own;
   std::vector<Operand> chunk;
   Operand result;
 };
 
-// Takes every chunk to every position, and to its owner last. `chunks` lists the read-only parts
-// of each, which set off for the next position before this one uses them. A result, which `start`
-// makes for a chunk of so many rows, travels with the chunk and is returned at the owner.
-Round Circulate(Ring& ring, const std::vector<Round>& chunks,
-                absl::FunctionRef<Operand(Piece&, int64_t)> start,
-                absl::FunctionRef<void(const Visit&)> visit) {
+// Passes every chunk to every position, and to its owner last. `chunks` lists the read-only parts
+// of each chunk. They are sent on before this position uses them, so the copy overlaps the kernel.
+// `start` makes a result for a chunk of the given number of rows. That result travels with the
+// chunk, and is returned at the chunk's owner.
+PerRank Circulate(Ring& ring, const std::vector<PerRank>& chunks,
+                  absl::FunctionRef<Operand(Piece&, int64_t)> start,
+                  absl::FunctionRef<void(const RingStep&)> visit) {
   PlanBuilder& plan = ring[0].plan();
   const int size = Count(ring);
-  const auto advance = [&](std::vector<Round> parts, int step) {
+  const auto advance = [&](std::vector<PerRank> parts, int step) {
     if (step >= size - 1) return chunks;  // An owner still has its chunk.
-    for (Round& part : parts) part = RingShift(plan, part);
+    for (PerRank& part : parts) part = RingShift(plan, part);
     return parts;
   };
-  std::vector<Round> arriving = advance(chunks, 0);
-  Round results;
+  std::vector<PerRank> arriving = advance(chunks, 0);
+  PerRank results;
   for (int rank = 0; rank < size; ++rank) {
     results.push_back(start(ring[rank], PairsAt(ring[(rank + 1) % size])));
   }
@@ -79,12 +83,12 @@ Round Circulate(Ring& ring, const std::vector<Round>& chunks,
   if (!plan.Admits(visits * (1 + 3 * (Count(chunks) + 1)))) return results;
 
   for (int step = 0; step < size; ++step) {
-    // This step's kernels wait for the results, which so must not queue behind the next chunk.
+    // This step's kernels wait for the results, so the results must be sent before the next chunk.
     if (step > 0) results = RingShift(plan, results);
-    const std::vector<Round> here = std::exchange(arriving, advance(arriving, step + 1));
+    const std::vector<PerRank> here = std::exchange(arriving, advance(arriving, step + 1));
     for (int rank = 0; rank < size; ++rank) {
-      Visit stop{rank, step == size - 1, {}, results[rank]};
-      for (const Round& part : here) stop.chunk.push_back(part[rank]);
+      RingStep stop{rank, step == size - 1, {}, results[rank]};
+      for (const PerRank& part : here) stop.chunk.push_back(part[rank]);
       visit(stop);
     }
   }
@@ -102,9 +106,10 @@ Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(
 class ClipLossGrad final : public Cloneable<ClipLossGrad> {
  public:
   OperatorInfo info() const override {
-    return {"clip_loss_grad", "image, text, scale, row_folds, column_folds, weights"};
+    return {.name = "clip_loss_grad",
+            .inputs = "image, text, scale, row_folds, column_folds, weights",
+            .outputs = 3};
   }
-  int OutputCount(int /*inputs*/) const override { return 3; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     return Types{in[kImage], in[kText], in[kScale]};
   }
@@ -130,21 +135,21 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
       const int64_t width = of == kScale ? 1 : p.input(kImage).shape()[1];
       return Filled(p, {p.needed(of) ? rows : 0, width}, 0);
     };
-    const Round scale = Each(ring, ScaleAt);
-    const Round row_folds = dense(kRowFolds);
-    const Round weights =
+    const PerRank scale = Each(ring, ScaleAt);
+    const PerRank row_folds = dense(kRowFolds);
+    const PerRank weights =
         Each(ring, [&](Piece& p) { return plan.Dense(p.input(kWeights).Broadcast({PairsAt(p)})); });
-    const Round text = Each(ring, [](Piece& p) { return p.input(kText); });
-    const Round dimage = Each(ring, [&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
-    const Round dscale = Each(ring, [&](Piece& p) {
+    const PerRank text = Each(ring, [](Piece& p) { return p.input(kText); });
+    const PerRank dimage = Each(ring, [&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
+    const PerRank dscale = Each(ring, [&](Piece& p) {
       return zeros(kScale, p,
                    plan.OnGpu(p.position()) ? ClipGradKernel::kGpuScaleTerms : PairsAt(p));
     });
 
-    const Round dtext = Circulate(
+    const PerRank dtext = Circulate(
         ring, {text, dense(kColumnFolds), weights},
         [&](Piece& p, int64_t rows) { return zeros(kText, p, rows); },
-        [&](const Visit& at) {
+        [&](const RingStep& at) {
           const int r = at.rank;
           plan.Launch(ClipGradKernel{at.own},
                       {ring[r].input(kImage), at.chunk[0], scale[r], row_folds[r], weights[r],
@@ -161,14 +166,16 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
   }
 };
 
-// Saves the log-sum-exp of each row and of each column for its gradient.
+// The operator saves the log-sum-exp of each row and each column for its gradient.
 class ClipLoss final : public Cloneable<ClipLoss> {
  public:
   explicit ClipLoss(ClipLossOptions options = {}) : options_(options) {}
 
   OperatorInfo info() const override {
-    return {"clip_loss", "image, text, scale",
-            "The symmetric cross-entropy of scale * image text^T against its diagonal.", 2};
+    return {.name = "clip_loss",
+            .inputs = "image, text, scale",
+            .summary = "The symmetric cross-entropy of scale * image text^T against its diagonal.",
+            .saved_outputs = 2};
   }
   Attributes attributes() override {
     return {{"reduction", Choice(&options_.reduction, kLossReductions)}};
@@ -208,7 +215,14 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   Var Decompose(const std::vector<Var>& in) const override {
-    return DecomposeClipLoss(in, options_.reduction);
+    const Var logits =
+        cast(in[kScale], DType::kF32) *
+        matmul(cast(in[kImage], DType::kF32), cast(in[kText], DType::kF32), {.transpose_b = true});
+    const Var pairs = ArangeBeside(logits, TypeOf(logits).shape[0]);
+    const Var both = LogSoftmax(logits, 0) + LogSoftmax(logits, 1);
+    const Var own = where(equal(AsColumn(pairs), pairs), both, ScalarLike(both, 0));
+    const Var losses = sum(own, {.axes = {1}}) * ScalarLike(both, -0.5);
+    return averages() ? mean(losses) : losses;
   }
 
   void Lower(Lowering& node) const override {
@@ -226,13 +240,13 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   void LowerRing(PlanBuilder& plan, Ring& ring) const {
-    const Round scale = Each(ring, ScaleAt);
-    const Round text = Each(ring, [](Piece& p) { return p.input(kText); });
-    const Round rows = Each(ring, [](Piece& p) { return EmptyFold(p, PairsAt(p)); });
-    const Round diagonal =
+    const PerRank scale = Each(ring, ScaleAt);
+    const PerRank text = Each(ring, [](Piece& p) { return p.input(kText); });
+    const PerRank rows = Each(ring, [](Piece& p) { return EmptyFold(p, PairsAt(p)); });
+    const PerRank diagonal =
         Each(ring, [](Piece& p) { return p.Temporary(DType::kF32, {PairsAt(p)}); });
 
-    const Round columns = Circulate(ring, {text}, EmptyFold, [&](const Visit& at) {
+    const PerRank columns = Circulate(ring, {text}, EmptyFold, [&](const RingStep& at) {
       const int r = at.rank;
       plan.Launch(ClipFoldKernel{},
                   {ring[r].input(kImage), at.chunk[0], scale[r], rows[r], at.result},
@@ -257,7 +271,7 @@ class ClipLoss final : public Cloneable<ClipLoss> {
 
 }  // namespace
 
-void RegisterClipLoss(Registry& registry) { registry.Add(ClipLoss()); }
+void RegisterClipLoss(Builtins& builtins) { builtins.operators.Add(ClipLoss()); }
 
 }  // namespace internal
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plait/graph/ir/graph.h"
-#include "plait/ops/loss_reduction.h"
+#include "plait/ops/cross_entropy/loss_reduction.h"
 
 namespace plait {
 
@@ -10,9 +10,9 @@ struct ClipLossOptions {
   LossReduction reduction = LossReduction::kMean;
 };
 
-// For image and text [N, D], which it does not normalise, the logits are scale * image text^T.
-// A pair's loss averages two cross-entropies against its own logit: along its row, and along its
-// column. Gives those N losses, or their mean, in f32.
+// `image` and `text` have shape [N, D], and are not normalised here. The logits are scale * image
+// text^T. The loss of a pair is the average of two cross-entropies, one along its row and one along
+// its column. The result is those N losses, or their mean, in f32.
 //
 // The mean is over the whole batch, so its gradients need no further scaling. Code ported from a
 // PyTorch ring loss may expect a mean for each rank, and gradients W times larger for DDP to

@@ -1,19 +1,23 @@
 #include "plait/ops/cross_entropy/cross_entropy.h"
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/cross_entropy/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/gather/gather.h"
 #include "plait/ops/reduce/emit.h"
-#include "plait/ops/rewrite/decompositions.h"
+#include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/shape.h"
+#include "plait/ops/softmax/softmax.h"
+#include "plait/ops/source/source.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// The rules of both directions, whose first two inputs are the logits and the labels.
+// The forward and backward operators share this. Their first two inputs are the logits and the
+// labels.
 class ClassLoss : public Operator {
  protected:
   struct Roles {
@@ -59,8 +63,10 @@ class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad, ClassLoss> {
 class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
  public:
   OperatorInfo info() const override {
-    return {"cross_entropy", "logits, labels",
-            "-log softmax(logits)[label]. Rows labelled -100 are left out.", 2};
+    return {.name = "cross_entropy",
+            .inputs = "logits, labels",
+            .summary = "-log softmax(logits)[label]. Rows labelled -100 are left out.",
+            .saved_outputs = 2};
   }
   Attributes attributes() override {
     return {{"reduction", Choice(&options.reduction, kLossReductions)}};
@@ -83,7 +89,7 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
                  {DType::kF32, {}}};
   }
 
-  // Only the mean's sum over the rows stays partial. `Lower` completes the others.
+  // Only the mean's sum over the rows stays partial. `Lower` completes the other sums.
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles l(node.in[0].rank());
     ABSL_ASSIGN_OR_RETURN(
@@ -102,7 +108,25 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
   }
 
   Var Decompose(const std::vector<Var>& in) const override {
-    return DecomposeCrossEntropy(in, options.reduction);
+    const Var given = cast(in[1], DType::kI64);
+    const int64_t count = TypeOf(in[0]).shape.back();
+    const Var zero = ScalarBeside(given, 0, DType::kI64);
+    const Var ignored = equal(given, ScalarBeside(given, kIgnoredLabel, DType::kI64));
+    // `gather` refuses a label that is out of range. It would count a negative label from the end,
+    // so such a label is first moved out of range.
+    const Var classes = ArangeBeside(given, count);
+    const Var outside =
+        where(less(given, zero),
+              given - ScalarBeside(given, static_cast<double>(count), DType::kI64), given);
+    const Var labels = gather(classes, where(ignored, zero, outside));
+
+    const Var nothing = ScalarLike(cast(in[0], DType::kF32), 0);
+    const Var logits = where(AsColumn(ignored), nothing, cast(in[0], DType::kF32));
+    const Var picked = where(equal(AsColumn(labels), classes), LogSoftmax(logits, -1), nothing);
+    const Var losses = where(ignored, nothing, -sum(picked, {.axes = {-1}}));
+    if (!averages()) return losses;
+    return sum(losses) /
+           maximum(sum(cast(logical_not(ignored), DType::kF32)), ScalarLike(losses, 1));
   }
 
   void Lower(Lowering& node) const override {
@@ -144,7 +168,7 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
 
   bool averages() const { return options.reduction == LossReduction::kMean; }
 
-  // Gives each position, for each of its rows, the folds of all the pieces of that row.
+  // Computes the softmax statistics of each piece of a row, and all-gathers them over the classes.
   static Pieces FoldPieces(Lowering& node) {
     Pieces own{DType::kF32, node.inputs[0]->distribution, std::vector<Operand>(node.mesh.size())};
     Split& classes = own.distribution.splits.back();
@@ -163,7 +187,7 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
 
 }  // namespace
 
-void RegisterCrossEntropy(Registry& registry) { registry.Add(CrossEntropy()); }
+void RegisterCrossEntropy(Builtins& builtins) { builtins.operators.Add(CrossEntropy()); }
 
 }  // namespace internal
 

@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "plait/ops/loss_reduction.h"
+#include "plait/ops/cross_entropy/loss_reduction.h"
 #include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {

@@ -1,3 +1,4 @@
 layer_sources += files('cross_entropy.cc')
 simd_sources += files('cpu.cc')
 cuda_sources += files('cuda.cu')
+operator_headers += 'ops/cross_entropy/loss_reduction.h'

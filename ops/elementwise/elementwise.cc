@@ -5,18 +5,17 @@
 #include <numbers>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/elementwise/kernels.h"
+#include "plait/ops/elementwise/patterns.h"
 #include "plait/ops/reduce/reduce.h"
-#include "plait/ops/rewrite/decompositions.h"
-#include "plait/ops/rewrite/patterns.h"
 #include "plait/ops/source/source.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// What a derivative is written in terms of. For one input, that is `a`.
+// A derivative is written in terms of these vars. The only input of a unary function is `a`.
 struct Terms {
   Var a, b, c, y, dy;
 
@@ -27,11 +26,11 @@ enum Trait : uint8_t {
   kPlain,
   kLinear,
   kGivesBool,
-  kChained,  // Its derivative takes several steps, which must not be rounded to a half type.
+  kMultiStep,  // The derivative takes several steps, which must not be rounded to a half type.
 };
 
-// The derivative gives gradients of the output's shape, which are then summed over what was
-// broadcast.
+// The derivative returns gradients of the output's shape. They are then summed over the axes that
+// were broadcast.
 struct Definition {
   Function function;
   OperatorInfo info;
@@ -40,13 +39,13 @@ struct Definition {
   Gradients (*derivative)(const Terms&) = nullptr;
 };
 
-// The loser gets no gradient, and a tie splits it.
-Gradients ToWinner(const Terms& t, Var a_loses, Var b_loses) {
+// The input that was not chosen gets no gradient, and equal inputs share it.
+Gradients OfExtremum(const Terms& t, Var a_loses, Var b_loses) {
   const Var share = where(equal(t.a, t.b), t.dy * t.number(0.5), t.dy);
   return {where(a_loses, t.number(0), share), where(b_loses, t.number(0), share)};
 }
 
-// It is 0 for NaN too, as in PyTorch.
+// The sign of NaN is 0, as in PyTorch.
 Var SignOf(const Terms& t) {
   const Var zero = t.number(0);
   return where(less(zero, t.a), t.number(1), where(less(t.a, zero), t.number(-1), zero));
@@ -69,23 +68,28 @@ Gradients OfPower(const Terms& t) {
           where(flat, zero, t.dy * (t.y * log(t.a)))};
 }
 
+constexpr Kind KindOf(Function function) {
+  if (function == Function::kAdd) return Kind::kAdd;
+  if (function == Function::kSub) return Kind::kSubtract;
+  if (function == Function::kMul) return Kind::kMultiply;
+  return function == Function::kWhere ? Kind::kSelect : Kind::kOther;
+}
+
 constexpr std::array kDefinitions = {
 #define PLAIT_FUNCTION(Id, name, inputs, onnx, takes, trait, summary, value, ...) \
   Definition{Function::k##Id,                                                     \
-             {name, inputs, summary},                                             \
+             {#name, PLAIT_TEXT inputs, summary, KindOf(Function::k##Id)},        \
              Takes::takes,                                                        \
              trait,                                                               \
              __VA_OPT__([](const Terms& t) { return Gradients{__VA_ARGS__}; })},
 #include "plait/ops/elementwise/functions.inc"
 };
 
-const Definition& Find(std::string_view name) {
-  return *std::ranges::find(kDefinitions, name, [](const Definition& f) { return f.info.name; });
-}
+const Definition& Find(Function function) { return kDefinitions[static_cast<int>(function)]; }
 
-// A GPU reads such an input well only by turning it in shared memory, which a copy does.
+// A GPU reads a large transposed input well only through shared memory, which its copy kernel uses.
 bool IsTransposed(const Layout& view) {
-  constexpr int64_t kFewestElements = 1 << 16;  // Less is read from the cache.
+  constexpr int64_t kFewestElements = 1 << 16;  // A smaller input is read from the cache.
   const Layout merged = MergeAxes(std::array{view})[0];
   return view.size() >= kFewestElements && merged.strides.back() > 1 &&
          std::ranges::count(merged.strides, 1) > 0;
@@ -93,12 +97,14 @@ bool IsTransposed(const Layout& view) {
 
 class Elementwise final : public Cloneable<Elementwise> {
  public:
-  explicit Elementwise(const Definition& function, GeluOptions options = {})
-      : function_(&function), options_(options) {}
+  explicit Elementwise(Function function, GeluOptions options = {})
+      : function_(&Find(function)), options_(options) {}
+
+  Function function() const { return function_->function; }
 
   OperatorInfo info() const override { return function_->info; }
   Attributes attributes() override {
-    if (info().name != "gelu") return {};
+    if (function() != Function::kGelu) return {};
     return {{"approximate", &options_.approximate}};
   }
 
@@ -130,7 +136,7 @@ class Elementwise final : public Cloneable<Elementwise> {
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     if (chosen().derivative == nullptr) return Operator::Gradient(node);
     const DType dtype = TypeOf(node.outputs[0]).dtype;
-    const bool widen = IsHalf(dtype) && chosen().trait == kChained;
+    const bool widen = IsHalf(dtype) && chosen().trait == kMultiStep;
     const auto term = [&](const Var& var) { return widen ? cast(var, DType::kF32) : var; };
     std::array<Var, 3> in;
     std::ranges::transform(node.inputs, in.begin(), term);
@@ -143,11 +149,15 @@ class Elementwise final : public Cloneable<Elementwise> {
     return gradients;
   }
 
-  Var FusePatterns(const Match& output) const override { return FuseElementwise(output); }
-
   Var Decompose(const std::vector<Var>& in) const override {
-    if (info().name == "gelu") return DecomposeGelu(in[0], options_);
-    return info().name == "silu" ? in[0] * sigmoid(in[0]) : Var();
+    if (function() == Function::kSilu) return in[0] * sigmoid(in[0]);
+    if (function() != Function::kGelu) return {};
+    const Var v = cast(in[0], DType::kF32);
+    const auto number = [&](double value) { return ScalarLike(v, value); };
+    const Var gate = options_.approximate
+                         ? sigmoid(v * (number(kGeluLinear) + number(kGeluCubic) * v * v))
+                         : number(0.5) * (number(1) + erf(v / number(std::numbers::sqrt2)));
+    return cast(v * gate, TypeOf(in[0]).dtype);
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -156,66 +166,45 @@ class Elementwise final : public Cloneable<Elementwise> {
     inputs.reserve(piece.input_count());
     for (int i = 0; i < piece.input_count(); ++i) {
       const Operand& x = piece.input(i);
-      const bool turns = piece.plan().OnGpu(piece.position()) && IsTransposed(x.layout);
-      inputs.push_back((turns ? piece.plan().Dense(x) : x).Broadcast(y.shape()));
+      const bool copies = piece.plan().OnGpu(piece.position()) && IsTransposed(x.layout);
+      inputs.push_back((copies ? piece.plan().Dense(x) : x).Broadcast(y.shape()));
     }
     piece.plan().Launch(ElementwiseKernel{chosen().function}, std::move(inputs), {y});
   }
 
  private:
-  const Definition& chosen() const { return options_.approximate ? Find("gelu_tanh") : *function_; }
+  const Definition& chosen() const {
+    return options_.approximate ? Find(Function::kGeluTanh) : *function_;
+  }
 
   const Definition* function_;
   GeluOptions options_;
 };
 
-class CastOp final : public Cloneable<CastOp> {
- public:
-  explicit CastOp(DType dtype = DType::kF32) : dtype_(dtype) {}
-
-  OperatorInfo info() const override {
-    return {"cast", "x",
-            "Rounds to a float; truncates and saturates to an integer; nonzero to bool."};
-  }
-  Attributes attributes() override { return {{"dtype", &dtype_, Attribute::kRequired}}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    return Types{{dtype_, in[0].shape}};
-  }
-  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    return node.Elementwise(/*linear=*/node.in[0].dtype == dtype_);
-  }
-  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
-    return Gradients{cast(node.grads[0], TypeOf(node.inputs[0]).dtype)};
-  }
-  void LowerPiece(Piece& piece) const override { piece.ConvertToOutput(piece.input(0)); }
-
- private:
-  DType dtype_;
-};
-
 }  // namespace
 
-std::string_view ElementwiseKernel::name() const {
-  return kDefinitions[static_cast<int>(function)].info.name;
+std::string_view ElementwiseKernel::name() const { return Find(function).info.name; }
+
+Var ApplyFunction(Function function, std::initializer_list<Arg> inputs) {
+  return Apply(Elementwise(function), inputs);
 }
 
-Var ApplyFunction(std::string_view name, std::initializer_list<Arg> inputs) {
-  return Apply(Elementwise(Find(name)), inputs);
+bool Is(const Match& x, Function function) {
+  const auto* op = x.op<Elementwise>();
+  return op != nullptr && op->function() == function;
 }
 
-void RegisterElementwise(Registry& registry) {
-  for (const Definition& function : kDefinitions) {
-    if (!function.info.summary.empty()) registry.Add(Elementwise(function));
+void RegisterElementwise(Builtins& builtins) {
+  for (const Definition& row : kDefinitions) {
+    if (!row.info.summary.empty()) builtins.operators.Add(Elementwise(row.function));
   }
-  registry.Add(CastOp());
+  builtins.patterns.push_back(FuseActivation);
 }
 
 }  // namespace internal
 
 Var gelu(Arg x, GeluOptions options) {
-  return internal::Apply(internal::Elementwise(internal::Find("gelu"), options), {x});
+  return internal::Apply(internal::Elementwise(internal::Function::kGelu, options), {x});
 }
-
-Var cast(Arg x, DType dtype) { return internal::Apply(internal::CastOp(dtype), {x}); }
 
 }  // namespace plait

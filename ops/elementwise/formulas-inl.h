@@ -55,7 +55,7 @@ PLAIT_FORMULA Vec NormalCdf(Vec x) {
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define PLAIT_FUNCTION(Id, name, inputs, onnx, takes, trait, summary, value, ...) \
   struct Id##Formula {                                                            \
-    static constexpr int kArity = ArityOf(inputs);                                \
+    static constexpr int kArity = ArityOf(PLAIT_TEXT inputs);                     \
     static constexpr bool kTakesIntegers = Takes::takes != Takes::kFloats;        \
     template <class V>                                                            \
     static PLAIT_FORMULA V Of(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) {  \

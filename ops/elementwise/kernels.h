@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "plait/ops/elementwise/function.h"
 #include "plait/runtime/cuda/formula.h"
 #include "plait/runtime/kernel/signature.h"
 
@@ -12,10 +13,6 @@ namespace plait::internal {
 inline constexpr float kGeluLinear = 1.59576912F;  // 2 sqrt(2 / pi)
 inline constexpr float kGeluCubic = kGeluLinear * 0.044715F;
 
-enum class Function : uint8_t {
-#define PLAIT_FUNCTION(Id, ...) k##Id,
-#include "plait/ops/elementwise/functions.inc"
-};
 static_assert(static_cast<uint8_t>(Function::kAdd) == Formula::kAdd);
 
 enum class Takes : uint8_t { kAnything, kNumbers, kFloats };

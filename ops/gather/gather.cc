@@ -1,14 +1,14 @@
 #include "plait/ops/gather/gather.h"
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/gather/kernels.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// `items` of the table, with those of the ids in place of the one at `axis`.
+// Replaces the entry of `items` at `axis` by all the entries of `of_ids`.
 template <class T>
 std::vector<T> Splice(std::vector<T> items, int axis, const std::vector<T>& of_ids) {
   items.insert(items.erase(items.begin() + axis), of_ids.begin(), of_ids.end());
@@ -34,7 +34,8 @@ class Lookup : public Operator {
     return labels;
   }
 
-  // Runs a kernel between a piece of the table, which has `box`, and the rows that `ids` select.
+  // Launches a kernel between a piece of the table, which covers `box`, and the rows that the ids
+  // select.
   template <class Direction>
   void Launch(const Piece& piece, const Box& box, const Shape& table, const Operand& from,
               const Operand& to) const {
@@ -54,8 +55,9 @@ class Lookup : public Operator {
 
 class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
  public:
-  OperatorInfo info() const override { return {"gather_grad", "dy, ids, table"}; }
-  Use UseOf(int input) const override { return input == 2 ? Use::kLike : Use::kValue; }
+  OperatorInfo info() const override {
+    return {.name = "gather_grad", .inputs = "dy, ids, table", .unread_inputs = {2, 3}};
+  }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[2]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
@@ -80,7 +82,8 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
 class Gather final : public Cloneable<Gather, Lookup> {
  public:
   OperatorInfo info() const override {
-    return {"gather", "table, ids", "NumPy's take: the table's entries at the ids, along an axis."};
+    return {"gather", "table, ids", "NumPy's take: the table's entries at the ids, along an axis.",
+            Kind::kGather};
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
@@ -111,7 +114,7 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
 }  // namespace
 
-void RegisterGather(Registry& registry) { registry.Add(Gather()); }
+void RegisterGather(Builtins& builtins) { builtins.operators.Add(Gather()); }
 
 }  // namespace internal
 

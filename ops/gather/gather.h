@@ -1,4 +1,4 @@
-// Looking up rows by index.
+// The lookup of rows by index.
 #pragma once
 
 #include "plait/graph/ir/graph.h"
@@ -9,8 +9,9 @@ struct GatherOptions {
   int64_t axis = 0;
 };
 
-// NumPy's `take`: the axis of `table` is replaced by the axes of `ids`. A negative id counts from
-// the end, and one out of range fails the run. If the axis is sharded, the result is partial.
+// This is NumPy's `take`: the axis of `table` is replaced by the axes of `ids`. A negative id
+// counts from the end, and an id out of range fails the run. If the axis is sharded, the result is
+// partial.
 Var gather(Arg table, Arg ids, GatherOptions options = {});
 
 }  // namespace plait

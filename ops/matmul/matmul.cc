@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
-#include "plait/ops/elementwise/elementwise.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/ops/cast/cast.h"
 #include "plait/ops/matmul/contraction.h"
 
 namespace plait {
@@ -62,8 +62,8 @@ class Contract final : public Cloneable<Contract, Product> {
   std::vector<int64_t> a_, b_, result_;
 };
 
-// An operand's gradient contracts the other two tensors. That sums over whatever was broadcast,
-// so the gradient of a weight never exists for each item of a batch.
+// The gradient of an input is a contraction of the other two tensors. It sums over the axes that
+// were broadcast, so a weight's gradient is never stored for each item of a batch.
 absl::StatusOr<Gradients> Product::Gradient(const Backward& node) const {
   const Var a = node.inputs[0];
   const Var b = node.inputs[1];
@@ -79,7 +79,7 @@ class MatMul final : public Cloneable<MatMul, Product> {
   explicit MatMul(MatMulOptions options = {}) : options_(options) {}
 
   OperatorInfo info() const override {
-    return {"matmul", "a, b", "The matrix product, by NumPy's rules."};
+    return {"matmul", "a, b", "The matrix product, by NumPy's rules.", Kind::kMatMul};
   }
   Attributes attributes() override {
     return {{"transpose_a", &options_.transpose_a},
@@ -141,7 +141,7 @@ class MatMul final : public Cloneable<MatMul, Product> {
 
 }  // namespace
 
-void RegisterMatMul(Registry& registry) { registry.Add(MatMul()); }
+void RegisterMatmul(Builtins& builtins) { builtins.operators.Add(MatMul()); }
 
 }  // namespace internal
 

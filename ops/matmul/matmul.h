@@ -11,11 +11,12 @@ namespace plait {
 struct MatMulOptions {
   bool transpose_a = false;
   bool transpose_b = false;
-  std::optional<DType> dtype;  // That of the inputs, or f32 to leave a product of halves unrounded.
+  // The default is the dtype of the inputs. With f32, a product of a half type is not rounded.
+  std::optional<DType> dtype;
 };
 
-// By NumPy's rules: leading axes broadcast, and a vector loses its axis. If the contracted axis
-// is sharded, the result is partial.
+// The product follows NumPy's rules: leading axes broadcast, and a vector loses its axis. If the
+// contracted axis is sharded, the result is partial.
 Var matmul(Arg a, Arg b, MatMulOptions options = {});
 
 }  // namespace plait

@@ -4,10 +4,14 @@
 #include <array>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/elementwise/patterns.h"
 #include "plait/ops/norm/kernels.h"
 #include "plait/ops/reduce/emit.h"
-#include "plait/ops/rewrite/decompositions.h"
+#include "plait/ops/shape/shape.h"
+#include "plait/ops/source/source.h"
+#include "plait/ops/statistics/statistics.h"
 
 namespace plait {
 namespace internal {
@@ -27,7 +31,7 @@ struct Settings : RmsNormOptions {
   }
 };
 
-// The labels of x, and of what has one value for each of its rows or columns.
+// The labels of x, and of the tensors that have one value for each of its rows or columns.
 struct NormLabels {
   explicit NormLabels(int rank) : rows(Consecutive(rank - 1)), x(rows) { x.push_back(kWhole); }
 
@@ -46,7 +50,7 @@ Operand DenseRows(const Piece& piece, int input) {
   return piece.plan().Dense(piece.input(input), piece.input(input).layout.rank() - 1);
 }
 
-// Few enough to sum accurately in f32, and to give every thread of the device a part.
+// A chunk has few enough rows to be summed accurately in f32, and to give every thread some work.
 int64_t ChunkRows(const Piece& piece, int64_t rows, int64_t width) {
   constexpr int64_t kMostRows = 256;
   if (piece.plan().OnGpu(piece.position())) {
@@ -57,21 +61,22 @@ int64_t ChunkRows(const Piece& piece, int64_t rows, int64_t width) {
   return std::clamp<int64_t>(std::max(share, GrainFor(width)), 1, kMostRows);
 }
 
-// The rows' labels are missing from dgamma and dbeta, which makes those partial wherever the
-// rows are split. That is all that sequence parallelism needs.
+// dgamma and dbeta lack the labels of the rows, so they are partial wherever the rows are split.
+// Sequence parallelism needs nothing more.
 class NormGrad final : public Cloneable<NormGrad> {
  public:
   NormGrad(Settings settings, DType beta_dtype) : settings_(settings), beta_dtype_(beta_dtype) {}
 
   OperatorInfo info() const override {
-    return {settings_.centered ? "layer_norm_grad" : "rms_norm_grad", "x, dy, gamma, rstd, mean?"};
+    return {.name = settings_.centered ? "layer_norm_grad" : "rms_norm_grad",
+            .inputs = "x, dy, gamma, rstd, mean?",
+            .outputs = 3};
   }
   Attributes attributes() override {
     Attributes all = settings_.attributes();
     all.push_back({"beta_dtype", &beta_dtype_});
     return all;
   }
-  int OutputCount(int /*inputs*/) const override { return 3; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     return Types{in[0], in[2], {beta_dtype_, in[2].shape}};
   }
@@ -109,12 +114,19 @@ class Norm final : public Cloneable<Norm> {
  public:
   explicit Norm(Settings settings) : settings_(settings) {}
 
+  const Settings& settings() const { return settings_; }
+
   OperatorInfo info() const override {
     if (settings_.centered) {
-      return {"layer_norm", "x, gamma, beta",
-              "(x - mean) / sqrt(variance + eps) * gamma + beta, over the last axis.", 2};
+      return {.name = "layer_norm",
+              .inputs = "x, gamma, beta",
+              .summary = "(x - mean) / sqrt(variance + eps) * gamma + beta, over the last axis.",
+              .saved_outputs = 2};
     }
-    return {"rms_norm", "x, gamma", "x / sqrt(mean(x^2) + eps) * gamma, over the last axis.", 1};
+    return {.name = "rms_norm",
+            .inputs = "x, gamma",
+            .summary = "x / sqrt(mean(x^2) + eps) * gamma, over the last axis.",
+            .saved_outputs = 1};
   }
   Attributes attributes() override { return settings_.attributes(); }
 
@@ -152,7 +164,15 @@ class Norm final : public Cloneable<Norm> {
     return gradients;
   }
 
-  Var Decompose(const std::vector<Var>& in) const override { return DecomposeNorm(in, settings_); }
+  Var Decompose(const std::vector<Var>& in) const override {
+    const ReduceOptions rows{.axes = {-1}, .keepdims = true};
+    Var x = cast(in[0], DType::kF32);
+    if (settings_.centered) x = x - mean(x, rows);
+    const Var gamma = settings_.zero_centered ? cast(in[1], DType::kF32) + ScalarLike(x, 1)
+                                              : cast(in[1], DType::kF32);
+    const Var y = x * rsqrt(mean(x * x, rows) + ScalarLike(x, settings_.eps)) * gamma;
+    return cast(settings_.centered ? y + cast(in[2], DType::kF32) : y, TypeOf(in[0]).dtype);
+  }
 
   void LowerPiece(Piece& piece) const override {
     std::vector<Operand> inputs = {DenseRows(piece, 0)};
@@ -168,11 +188,67 @@ class Norm final : public Cloneable<Norm> {
   Settings settings_;
 };
 
+Var FilledRow(const Match& x, double value) {
+  return expand(ScalarLike(x.var(), value), {x.shape().back()});
+}
+
+bool IsFilledRow(const Match& x, double value) {
+  return Is(x, Kind::kBroadcast) && NumberOf(x[0]) == value;
+}
+
+// Matches x / sqrt(`variance`) as a norm whose gamma is 1 and whose beta is 0.
+Var BareNorm(const Match& x, const Match& variance) {
+  return EitherOrder(variance, Function::kAdd, [&](const Match& mean, const Match& addend) {
+    const double eps = NumberOf(addend).value_or(-1);
+    if (!(eps >= 0) || !IsRowMean(mean) || !Is(mean[0], Function::kMul) || mean[0][0] != x ||
+        mean[0][1] != x) {
+      return Var();
+    }
+    if (Is(x, Function::kSub) && IsRowMean(x[1]) && x[1][0] == x[0]) {
+      return layer_norm(x[0].var(), FilledRow(x, 1), FilledRow(x, 0), {eps});
+    }
+    return rms_norm(x.var(), FilledRow(x, 1), {eps});
+  });
+}
+
+// A bare norm absorbs its gamma, and then its beta, when the pass reaches the nodes that apply
+// them.
+Var NormTimes(const Match& x, const Match& factor) {
+  if (Is(factor, Function::kRsqrt)) return BareNorm(x, factor[0]);
+  if (Is(factor, Function::kDiv) && NumberOf(factor[0]) == 1 && Is(factor[1], Function::kSqrt)) {
+    return BareNorm(x, factor[1][0]);
+  }
+  const auto* norm = x.op<Norm>();
+  if (norm == nullptr || norm->settings().zero_centered || !IsFilledRow(x[1], 1) ||
+      (norm->settings().centered && !IsFilledRow(x[2], 0)) || factor.shape() != x[1].shape()) {
+    return {};
+  }
+  std::vector<Var> inputs = x.inputs();
+  inputs[1] = factor.var();
+  return x.With(inputs);
+}
+
+Var NormPlus(const Match& x, const Match& beta) {
+  const auto* norm = x.op<Norm>();
+  if (norm == nullptr || !norm->settings().centered || !IsFilledRow(x[2], 0) ||
+      beta.shape() != x[2].shape()) {
+    return {};
+  }
+  return x.With({x[0].var(), x[1].var(), beta.var()});
+}
+
+Var FuseNorm(const Match& y) {
+  if (Is(y, Function::kDiv) && Is(y[1], Function::kSqrt)) return BareNorm(y[0], y[1][0]);
+  const Var scaled = EitherOrder(y, Function::kMul, NormTimes);
+  return scaled ? scaled : EitherOrder(y, Function::kAdd, NormPlus);
+}
+
 }  // namespace
 
-void RegisterNorms(Registry& registry) {
-  registry.Add(Norm({}));
-  registry.Add(Norm({{}, /*centered=*/true}));
+void RegisterNorm(Builtins& builtins) {
+  builtins.operators.Add(Norm({}));
+  builtins.operators.Add(Norm({{}, /*centered=*/true}));
+  builtins.patterns.push_back(FuseNorm);
 }
 
 }  // namespace internal

@@ -34,7 +34,7 @@ bool IsMadeUp(std::string_view name) {
          absl::StrContains(name, "/Constant");
 }
 
-// A number in one of the forms of ops/rewrite/patterns.h. The path starts at the node that reads
+// A number in the form of one of the fusion patterns. The path starts at the node that reads
 // it, and each step goes on to a reader of the result (>) or back to the maker of an input (<).
 struct FormulaNumber {
   double value;

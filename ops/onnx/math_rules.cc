@@ -130,7 +130,7 @@ Value RunningSum(NodeContext& n) {
   return Swapped(Multiplied(Swapped(n[0], axis, -1), CastTo(n[0].dtype(), triangle)), axis, -1);
 }
 
-Value Applied(std::string_view function, const Value& x) {
+Value Applied(Function function, const Value& x) {
   return Value::Computed(x.dtype(), x.shape(), {x},
                          [&](const auto& in) { return ApplyFunction(function, {in[0]}); });
 }
@@ -138,7 +138,8 @@ Value Applied(std::string_view function, const Value& x) {
 // The functions of one input that need no rule of their own.
 Rules FunctionRules() {
   Rules rules = {
-#define PLAIT_FUNCTION(Id, name, inputs, onnx, ...) {onnx, PLAIT_RULE(Applied(name, n[0]))},
+#define PLAIT_FUNCTION(Id, name, inputs, onnx, ...) \
+  {onnx, PLAIT_RULE(Applied(Function::k##Id, n[0]))},
 #include "plait/ops/elementwise/functions.inc"
   };
   rules.erase("");

@@ -9,8 +9,8 @@
 #include "plait/ops/gather/gather.h"
 #include "plait/ops/matmul/matmul.h"
 #include "plait/ops/onnx/refusal.h"
-#include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/shape.h"
+#include "plait/ops/statistics/statistics.h"
 
 namespace plait::internal::onnx {
 namespace {

@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <unordered_set>
 #include <utility>
 
 #include "plait/graph/ir/core_operators.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/match.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/graph/passes/passes.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/optimiser/steps.h"
 #include "plait/ops/source/source.h"
@@ -29,7 +32,7 @@ Placement StatePlacement(const Declaration& param, const Placement& further) {
   return placement;
 }
 
-// Sums that are partial on the same mesh axes are added before any moves.
+// Sums of squares that are partial on the same mesh axes are added before they are all-reduced.
 Var NormOf(const std::vector<Var>& gradients, const std::vector<Declaration>& states) {
   std::map<std::string, std::vector<Var>> by_kind;
   for (int i = 0; i < Count(gradients); ++i) {
@@ -45,7 +48,8 @@ Var NormOf(const std::vector<Var>& gradients, const std::vector<Declaration>& st
   return sqrt(squares);
 }
 
-// The params that an optimiser adds, which start at zero and are named after one that it moves.
+// Declares the params that hold an optimiser's state. They start at zero, and are named after the
+// param that they serve.
 class State {
  public:
   State(Program& program, Declaration like) : program_(program), like_(std::move(like)) {}
@@ -67,6 +71,8 @@ class State {
   Declaration like_;
 };
 
+// The node only records the options, for graph files. `ReplaceOptimisers` rewrites it before
+// planning.
 class Optimiser final : public Cloneable<Optimiser> {
  public:
   Optimiser(DescentOptions descent, SgdOptions sgd) : descent_(std::move(descent)), sgd_(sgd) {}
@@ -76,9 +82,10 @@ class Optimiser final : public Cloneable<Optimiser> {
   OperatorInfo info() const override {
     if (is_adam_) {
       return {"adamw", "loss, params...",
-              "Updates the params by AdamW. Gives their gradients' norm."};
+              "Updates the params by AdamW. Gives their gradients' norm.", Kind::kOptimiser};
     }
-    return {"sgd", "loss, params...", "Updates the params by SGD. Gives their gradients' norm."};
+    return {"sgd", "loss, params...", "Updates the params by SGD. Gives their gradients' norm.",
+            Kind::kOptimiser};
   }
 
   Attributes attributes() override {
@@ -99,14 +106,10 @@ class Optimiser final : public Cloneable<Optimiser> {
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override { return Types(1); }
-  absl::StatusOr<ShardingChoice> Place(const ShardingContext& /*node*/) const override {
-    return absl::InternalError("optimisers must be unfolded before partitioning");
-  }
 
-  bool HasState() const override { return true; }
-
-  absl::StatusOr<Var> ExpandOptimisers(const std::vector<Var>& in,
-                                       const std::vector<bool>& reached) const override {
+  // Builds the gradients, the state and the updates, and returns the norm of the gradients.
+  // `reached[i]` says whether the gradient of the loss flows to input i.
+  absl::StatusOr<Var> Expand(const std::vector<Var>& in, const std::vector<bool>& reached) const {
     Program& program = *in[0].program();
     ABSL_RETURN_IF_ERROR(CheckOptions());
     const std::span<const Var> params = std::span(in).subspan(1);
@@ -128,7 +131,8 @@ class Optimiser final : public Cloneable<Optimiser> {
     }
     const Var norm = NormOf(gradients, states);
 
-    // A checkpoint finds the count by its name, in whatever order the params are listed.
+    // The name of the step count must not depend on the order of the params, since a checkpoint
+    // stores it by name.
     const std::string& first = std::ranges::min_element(states, {}, &Declaration::name)->name;
     const Var steps = State(program, {first, DType::kI64}).Add("steps");
     const Var clipped_by = descent_.clip_norm > 0 ? norm : ScalarBeside(norm, 0, DType::kF32);
@@ -169,7 +173,7 @@ class Optimiser final : public Cloneable<Optimiser> {
     return BadInput("state_placement takes only shards, with no unit or sizes");
   }
 
-  // A param of a half type would lose small steps, so what rounding takes off is kept beside it.
+  // A param of a half type would lose small steps, so its rounding error is kept as state.
   void Step(Var param, const Declaration& like, bool has_gradient, std::vector<Var> inputs) const {
     Program& program = *param.program();
     const DType dtype = program.params.declared[program.ParamOf(param.id())].dtype;
@@ -200,6 +204,51 @@ class Optimiser final : public Cloneable<Optimiser> {
   bool is_adam_ = false;
 };
 
+bool IsOptimiser(const Node& node) { return node.op->info().kind == Kind::kOptimiser; }
+
+// Returns, for the output of each optimiser, which of its inputs the gradient of its loss reaches.
+std::map<VarId, std::vector<bool>> ReachedInputs(const Program& program) {
+  std::vector<const Node*> producers(program.vars.size());
+  std::map<VarId, std::unordered_set<VarId>> ancestors;  // Nodes that share a loss share the walk.
+  std::map<VarId, std::vector<bool>> reached;
+  for (const Node& node : program.nodes) {
+    for (const VarId output : node.outputs) producers[output] = &node;
+    if (!IsOptimiser(node)) continue;
+    std::unordered_set<VarId>& seen = ancestors[node.inputs[0]];
+    for (std::vector<VarId> pending = {node.inputs[0]}; !pending.empty();) {
+      const VarId var = pending.back();
+      pending.pop_back();
+      if (!seen.insert(var).second || producers[var] == nullptr) continue;
+      for (int i = 0; const VarId input : producers[var]->inputs) {
+        if (producers[var]->op->info().PassesGradientTo(i++)) pending.push_back(input);
+      }
+    }
+    for (const VarId input : node.inputs) reached[node.outputs[0]].push_back(seen.contains(input));
+  }
+  return reached;
+}
+
+absl::StatusOr<Program> ReplaceOptimisers(Program program) {
+  const std::map<VarId, std::vector<bool>> reached = ReachedInputs(program);
+  if (reached.empty()) return program;
+  const auto expand = [&](const Match& y) {
+    const auto* optimiser = y.op<Optimiser>();
+    if (optimiser == nullptr) return Var();
+    const absl::StatusOr<Var> norm = optimiser->Expand(y.inputs(), reached.at(y.var().id()));
+    Program& rewritten = *y.var().program();
+    if (!norm.ok()) rewritten.status.Update(Annotate(rewritten.Label(y.node()), norm.status()));
+    return norm.value_or(Var());
+  };
+  const int own_params = Count(program.params.vars);
+  const int own_updates = Count(program.updates);
+  ABSL_ASSIGN_OR_RETURN(program, Rewrite(std::move(program), expand));
+  program.optimiser_params = Count(program.params.vars) - own_params;
+  program.optimiser_updates = Count(program.updates) - own_updates;
+  std::erase_if(program.nodes, IsOptimiser);
+  ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
+  return program;
+}
+
 Var Optimise(const Optimiser& optimiser, const Arg& loss, std::vector<Var> params) {
   params.insert(params.begin(), loss);
   return AddNode(optimiser.Clone(), params, loss.where)[0];
@@ -207,9 +256,10 @@ Var Optimise(const Optimiser& optimiser, const Arg& loss, std::vector<Var> param
 
 }  // namespace
 
-void RegisterOptimisers(Registry& registry) {
-  registry.Add(Optimiser({}, SgdOptions()));
-  registry.Add(Optimiser({}, AdamWOptions()));
+void RegisterOptimiser(Builtins& builtins) {
+  builtins.operators.Add(Optimiser({}, SgdOptions()));
+  builtins.operators.Add(Optimiser({}, AdamWOptions()));
+  builtins.expansions.push_back(ReplaceOptimisers);
 }
 
 }  // namespace internal

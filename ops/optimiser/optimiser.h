@@ -11,14 +11,15 @@ namespace plait {
 struct DescentOptions {
   double lr = 1e-3;
   double weight_decay = 0;
-  bool decay_vectors = true;  // Whether params of rank 0 and 1, such as biases, decay too.
-  double clip_norm = 0;       // Gradients are scaled down together to this norm. 0 is no limit.
-  // Over the first steps the rate rises evenly to `lr`. With `total_steps` it then falls evenly,
-  // and is 0 after that many.
+  bool decay_vectors = true;  // If this is false, params of rank 0 and 1 do not decay.
+  // All gradients are scaled down together to this norm. 0 means no limit.
+  double clip_norm = 0;
+  // The rate rises linearly to `lr` over the warm-up steps. If `total_steps` is set, the rate then
+  // falls linearly, and is 0 after that many steps.
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
-  // State lies as its param does, and is also split in this way over mesh axes that the param is
-  // not.
+  // The state is placed like its param. It is also split in this way over the mesh axes on which
+  // the param is not sharded.
   Placement state_placement;
 };
 

@@ -27,16 +27,17 @@ class BeginStepOp final : public Cloneable<BeginStepOp> {
 
 class DescendOp final : public Cloneable<DescendOp> {
  public:
-  explicit DescendOp(DescentKernel kernel) : kernel_(std::move(kernel)) {}
+  // No param is updated twice, so the inputs alone tell these nodes apart.
+  DescendOp(DescentKernel kernel, int outputs) : kernel_(std::move(kernel)), outputs_(outputs) {}
 
   OperatorInfo info() const override {
-    return {"descend", "step, norm, weight, gradient, state?..."};
+    return {.name = "descend",
+            .inputs = "step, norm, weight, gradient, state?...",
+            .outputs = outputs_};
   }
-  // No param is updated twice, so no two of these have the same inputs.
-  int OutputCount(int inputs) const override { return inputs - 3; }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    Types types(OutputCount(in.size()), {DType::kF32, in[2].shape});
+    Types types(outputs_, {DType::kF32, in[2].shape});
     types[0] = in[2];
     return types;
   }
@@ -54,13 +55,14 @@ class DescendOp final : public Cloneable<DescendOp> {
     std::vector<Operand> outputs;
     for (int i = 0; i < piece.input_count(); ++i) {
       inputs.push_back(piece.plan().Dense(piece.input(i)));
-      if (i < OutputCount(piece.input_count())) outputs.push_back(piece.NewOutput(i));
+      if (i < outputs_) outputs.push_back(piece.NewOutput(i));
     }
     piece.plan().Launch(kernel_, std::move(inputs), std::move(outputs));
   }
 
  private:
   DescentKernel kernel_;
+  int outputs_;
 };
 
 class SumOfSquaresOp final : public Cloneable<SumOfSquaresOp> {
@@ -114,7 +116,7 @@ Var BeginStep(Var steps, Var loss, Var norm) {
 }
 
 std::vector<Var> Descend(const DescentKernel& kernel, const std::vector<Var>& inputs) {
-  return AddNode(std::make_shared<DescendOp>(kernel), inputs, {});
+  return AddNode(std::make_shared<DescendOp>(kernel, Count(inputs) - 3), inputs, {});
 }
 
 Var SumOfSquares(const std::vector<Var>& vars) {

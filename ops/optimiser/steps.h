@@ -1,4 +1,4 @@
-// The operators that an optimiser is unfolded into. They have no gradients.
+// The operators that an optimiser expands into. They have no gradients.
 #pragma once
 
 #include <vector>
@@ -8,14 +8,14 @@
 
 namespace plait::internal {
 
-// The number of the step that follows `steps`. The run fails unless the other two are finite.
+// Returns `steps` + 1. The run fails unless the loss and the norm are finite.
 Var BeginStep(Var steps, Var loss, Var norm);
 
-// One param's step, which is done where its gradient lies. It has the kernel's operands.
+// Updates one param, where its gradient is placed. The inputs and outputs are the kernel's.
 std::vector<Var> Descend(const DescentKernel& kernel, const std::vector<Var>& inputs);
 
-// The sum of the squares of all their elements, in f32. They must be sharded over the same mesh
-// axes, and the sum is partial over those.
+// Returns the sum of the squares of all elements, in f32. The vars must be sharded over the same
+// mesh axes, and the sum is partial over those axes.
 Var SumOfSquares(const std::vector<Var>& vars);
 
 }  // namespace plait::internal

@@ -1,4 +1,4 @@
-// Reductions.
+// The sum, and the options of all reductions.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,8 @@
 
 namespace plait {
 
-// The axes to reduce: all by default, or a list such as {0, -1}. None is `std::vector<int64_t>()`.
+// By default all axes are reduced. A list such as {0, -1} names some, and `std::vector<int64_t>()`
+// names none.
 struct Axes : std::optional<std::vector<int64_t>> {
   using optional::optional;
   Axes(std::initializer_list<int64_t> axes) : optional(axes) {}
@@ -17,26 +18,19 @@ struct Axes : std::optional<std::vector<int64_t>> {
 struct ReduceOptions {
   Axes axes;
   bool keepdims = false;
-  std::optional<DType> dtype;  // By default that of x; i64 for a sum of integers.
+  std::optional<DType> dtype;  // The default is the dtype of x, or i64 for a sum of integers.
 };
 
-// Over a sharded axis, these two move no data and give a partial result. Their error does not
-// grow with the count.
+// A sum over a sharded axis moves no data and gives a partial result. Its rounding error does not
+// grow with the number of terms.
 Var sum(Arg x, ReduceOptions options = {});
-Var mean(Arg x, ReduceOptions options = {});
-
-// Ties share the gradient.
-Var max(Arg x, ReduceOptions options = {});
 
 namespace internal {
 
-// `max`, but the largest of no elements is the lowest value of the type.
-Var MaxOrLowest(Var x, ReduceOptions options);
-
-// For gradient rules: `reduced` repeated along the axes that a reduction of `like` removed.
+// Repeats `reduced` along the axes that a reduction of `like` removed.
 Var Broadcast(Var reduced, Var like, const ReduceOptions& options = {});
 
-// The gradient of an input of `shape`, from that of its broadcast form.
+// Sums the gradient of a broadcast input back to that input's `shape`.
 Var Unbroadcast(Var gradient, const Shape& shape);
 
 }  // namespace internal

@@ -1,16 +1,16 @@
-// What the files of this folder, and all_gather, share.
+// What the files of this folder share with each other and with all_gather.
 #pragma once
 
 #include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
 
-class Registry;
+struct Builtins;
 
-void RegisterReshape(Registry& registry);
-void RegisterSlice(Registry& registry);
+void RegisterReshape(Builtins& builtins);
+void RegisterSlice(Builtins& builtins);
 
-// The type of all inputs joined along `axis`, or why they cannot be.
+// Returns the type of the concatenation of all inputs along `axis`.
 absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis);
 
 }  // namespace plait::internal

@@ -2,7 +2,6 @@
 #include <utility>
 
 #include "plait/graph/ir/registry.h"
-#include "plait/ops/rewrite/patterns.h"
 #include "plait/ops/shape/operators.h"
 #include "plait/ops/shape/shape.h"
 
@@ -15,7 +14,8 @@ class Reshape final : public Cloneable<Reshape> {
   explicit Reshape(std::vector<Dim> shape = {}) : shape_(std::move(shape)) {}
 
   OperatorInfo info() const override {
-    return {"reshape", "x", "The same elements in another shape: numbers, dim names, and one -1."};
+    return {"reshape", "x", "The same elements in another shape: numbers, dim names, and one -1.",
+            Kind::kReshape};
   }
   Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
 
@@ -40,8 +40,8 @@ class Reshape final : public Cloneable<Reshape> {
                     ToString(in[0].shape));
   }
 
-  // Both shapes fall into runs of axes with equal products. Only a cut along the first axis of a
-  // run keeps each piece's elements together, so those axes share a label.
+  // Both shapes divide into runs of axes with equal products. Only a split of the first axis of a
+  // run keeps the elements of each piece together, so those first axes share a label.
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const VarNode& x = node.in[0];
     const Shape& to = node.out[0].shape;
@@ -75,8 +75,6 @@ class Reshape final : public Cloneable<Reshape> {
     return Gradients{reshape(node.grads[0], {shape.begin(), shape.end()})};
   }
 
-  Var FusePatterns(const Match& output) const override { return FuseTranspose(output); }
-
   void LowerPiece(Piece& piece) const override {
     piece.SetOutput(piece.plan().Reshape(piece.input(0), piece.output_box(0).shape));
   }
@@ -87,7 +85,7 @@ class Reshape final : public Cloneable<Reshape> {
 
 }  // namespace
 
-void RegisterReshape(Registry& registry) { registry.Add(Reshape()); }
+void RegisterReshape(Builtins& builtins) { builtins.operators.Add(Reshape()); }
 
 }  // namespace internal
 

@@ -1,10 +1,12 @@
 #include "plait/ops/shape/shape.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "plait/graph/ir/dims.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/match.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/operators.h"
 
@@ -16,8 +18,10 @@ class Transpose final : public Cloneable<Transpose> {
  public:
   explicit Transpose(std::vector<int64_t> perm = {}) : perm_(std::move(perm)) {}
 
+  const std::vector<int64_t>& perm() const { return perm_; }
+
   OperatorInfo info() const override {
-    return {"transpose", "x", "Axis i of the result is axis perm[i] of x."};
+    return {"transpose", "x", "Axis i of the result is axis perm[i] of x.", Kind::kPick};
   }
   Attributes attributes() override { return {{"perm", &perm_, Attribute::kRequired}}; }
 
@@ -62,7 +66,7 @@ class Expand final : public Cloneable<Expand> {
   explicit Expand(std::vector<Dim> shape = {}) : shape_(std::move(shape)) {}
 
   OperatorInfo info() const override {
-    return {"expand", "x", "x, broadcast together with a shape."};
+    return {"expand", "x", "x, broadcast together with a shape.", Kind::kBroadcast};
   }
   Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
 
@@ -93,7 +97,7 @@ class Concat final : public Cloneable<Concat> {
   explicit Concat(int64_t axis = 0) : axis_(axis) {}
 
   OperatorInfo info() const override {
-    return {"concat", "x...", "The inputs, joined along an axis."};
+    return {"concat", "x...", "The inputs, joined along an axis.", Kind::kConcat};
   }
   Attributes attributes() override { return {{"axis", &axis_, Attribute::kRequired}}; }
 
@@ -137,9 +141,11 @@ class Concat final : public Cloneable<Concat> {
 class StopGrad final : public Cloneable<StopGrad> {
  public:
   OperatorInfo info() const override {
-    return {"stop_grad", "x", "x, through which no gradient flows."};
+    return {.name = "stop_grad",
+            .inputs = "x",
+            .summary = "x, through which no gradient flows.",
+            .stops_gradient = true};
   }
-  Use UseOf(int /*input*/) const override { return Use::kConstant; }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.AsPlaced({node.in[0].distribution});
@@ -147,7 +153,32 @@ class StopGrad final : public Cloneable<StopGrad> {
   void LowerPiece(Piece& piece) const override { piece.SetOutput(piece.input(0)); }
 };
 
+// Exporters swap the last two axes by way of rank 3, which would lose a shard of the heads.
+Var FuseTranspose(const Match& y) {
+  if (!Is(y, Kind::kReshape) || y[0].op<Transpose>() == nullptr || !Is(y[0][0], Kind::kReshape) ||
+      y[0].op<Transpose>()->perm() != std::vector<int64_t>{0, 2, 1}) {
+    return {};
+  }
+  const Match x = y[0][0][0];
+  if (x.rank() < 3 ||
+      !std::equal(x.shape().end() - 2, x.shape().end(), y[0][0].shape().end() - 2) ||
+      Layout::Dense(x.dtype(), x.shape()).Transposed().shape != y.shape()) {
+    return {};
+  }
+  std::vector<int64_t> perm(x.rank());
+  std::iota(perm.begin(), perm.end(), 0);
+  std::swap(perm.end()[-2], perm.back());
+  return transpose(x.var(), perm);
+}
+
 }  // namespace
+
+Var AsColumn(Var x) {
+  const Shape shape = TypeOf(x).shape;
+  std::vector<Dim> dims(shape.begin(), shape.end());
+  dims.emplace_back(1);
+  return reshape(x, dims);
+}
 
 absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis) {
   const TensorType& first = in[0];
@@ -168,13 +199,14 @@ absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis) {
   return joined;
 }
 
-void RegisterShapeOperators(Registry& registry) {
-  registry.Add(Transpose());
-  registry.Add(Expand());
-  registry.Add(Concat());
-  registry.Add(StopGrad());
-  RegisterReshape(registry);
-  RegisterSlice(registry);
+void RegisterShape(Builtins& builtins) {
+  builtins.operators.Add(Transpose());
+  builtins.operators.Add(Expand());
+  builtins.operators.Add(Concat());
+  builtins.operators.Add(StopGrad());
+  builtins.patterns.push_back(FuseTranspose);
+  RegisterReshape(builtins);
+  RegisterSlice(builtins);
 }
 
 }  // namespace internal

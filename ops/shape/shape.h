@@ -9,16 +9,17 @@
 
 namespace plait {
 
-// One size may be -1, for whatever is left. A shard survives if no piece is cut.
+// One size may be -1, which stands for whatever is left. A sharded x stays sharded if the new shape
+// keeps each piece together.
 Var reshape(Arg x, std::vector<Dim> shape);
 
 // Axis i of the result is axis perm[i] of x.
 Var transpose(Arg x, std::vector<int64_t> perm);
 
-// x, broadcast together with `shape`.
+// Broadcasts x together with `shape`.
 Var expand(Arg x, std::vector<Dim> shape);
 
-// As Python's x[start:stop] along one axis.
+// A slice is Python's x[start:stop] along one axis.
 struct SliceOptions {
   int64_t axis = 0;
   Dim start = 0;
@@ -29,7 +30,13 @@ Var slice(Arg x, SliceOptions options);
 Var concat(const std::vector<Var>& parts, int64_t axis,
            std::source_location where = std::source_location::current());
 
-// x, through which no gradient flows.
+// Returns x, but lets no gradient flow back to it.
 Var stop_grad(Arg x);
 
+namespace internal {
+
+// Appends an axis of size 1.
+Var AsColumn(Var x);
+
+}  // namespace internal
 }  // namespace plait

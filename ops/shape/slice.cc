@@ -27,7 +27,7 @@ struct Window {
     return whole;
   }
 
-  // Where the window starts within a piece of the whole.
+  // Returns the offset of the window within a piece of the whole tensor.
   int64_t StartIn(const Box& piece) const {
     return std::clamp<int64_t>(begin - piece.begin[axis], 0, piece.shape[axis]);
   }
@@ -48,11 +48,12 @@ class Windowed : public Operator {
   SliceOptions options;
 };
 
-// Zeros like `x`, with `dy` in the window.
+// The result has the type of `x`. It holds `dy` inside the window, and zeros elsewhere.
 class SliceGrad final : public Cloneable<SliceGrad, Windowed> {
  public:
-  OperatorInfo info() const override { return {"slice_grad", "dy, x"}; }
-  Use UseOf(int input) const override { return input == 1 ? Use::kLike : Use::kValue; }
+  OperatorInfo info() const override {
+    return {.name = "slice_grad", .inputs = "dy, x", .unread_inputs = {1, 2}};
+  }
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[1]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
@@ -79,7 +80,7 @@ class SliceGrad final : public Cloneable<SliceGrad, Windowed> {
 class Slice final : public Cloneable<Slice, Windowed> {
  public:
   OperatorInfo info() const override {
-    return {"slice", "x", "Python's x[start:stop] along an axis."};
+    return {"slice", "x", "Python's x[start:stop] along an axis.", Kind::kSlice};
   }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
@@ -107,7 +108,7 @@ class Slice final : public Cloneable<Slice, Windowed> {
 
 }  // namespace
 
-void RegisterSlice(Registry& registry) { registry.Add(Slice()); }
+void RegisterSlice(Builtins& builtins) { builtins.operators.Add(Slice()); }
 
 }  // namespace internal
 

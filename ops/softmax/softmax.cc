@@ -4,24 +4,34 @@
 #include <limits>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/elementwise/patterns.h"
 #include "plait/ops/reduce/reduce.h"
-#include "plait/ops/rewrite/decompositions.h"
-#include "plait/ops/rewrite/patterns.h"
+#include "plait/ops/shape/shape.h"
 #include "plait/ops/softmax/kernels.h"
+#include "plait/ops/source/source.h"
+#include "plait/ops/statistics/statistics.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// What the two directions share: every axis but the last may be split.
+// Subtracts the maximum along the axis, so that no exponential overflows.
+Var SubtractMax(Var x, int64_t axis) {
+  if (ElementCount(TypeOf(x).shape) == 0) return x;
+  const Var largest = stop_grad(max(x, {.axes = {axis}, .keepdims = true}));
+  return x - maximum(largest, ScalarLike(x, std::numeric_limits<float>::lowest()));
+}
+
+// The forward and backward operators share these rules. Every axis but the last may be split.
 class RowWise : public Operator {
  public:
   Attributes attributes() override {
-    static constexpr std::array<std::string_view, 4> kCorners = {"false", "true", "top_left",
-                                                                 "bottom_right"};
+    static constexpr std::array<std::string_view, 4> kCausalNames = {"false", "true", "top_left",
+                                                                     "bottom_right"};
     return {{"scale", &options.scale},
-            {"causal", Choice(&options.causal, kCorners)},
+            {"causal", Choice(&options.causal, kCausalNames)},
             {"empty_is_nan", &options.empty_is_nan}};
   }
 
@@ -109,17 +119,40 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
     return Gradients{Apply(With<SoftmaxGrad>(options), {node.outputs[0], node.grads[0]})};
   }
 
-  Var FusePatterns(const Match& output) const override { return FuseSoftmax(output); }
-  Var Decompose(const std::vector<Var>& in) const override { return DecomposeSoftmax(in, options); }
+  Var Decompose(const std::vector<Var>& in) const override {
+    const auto [dtype, shape] = TypeOf(in[0]);
+    Var hidden = in.size() == 2 ? cast(in[1], DType::kBool) : Var();
+    if (options.causal != Causal::kNone) {
+      const int64_t queries = shape.end()[-2];
+      const int64_t shift = options.causal == Causal::kBottomRight ? shape.back() - queries : 0;
+      const Var later = less(AsColumn(ArangeBeside(in[0], queries)) +
+                                 ScalarBeside(in[0], static_cast<double>(shift), DType::kI64),
+                             ArangeBeside(in[0], shape.back()));
+      hidden = hidden ? maximum(hidden, later) : later;
+    }
+    const Var x = cast(in[0], DType::kF32);
+    const auto hiding = [&](Var value, double instead) {
+      return hidden ? where(hidden, ScalarLike(x, instead), value) : value;
+    };
+    const Var logits =
+        hiding(x * ScalarLike(x, options.scale), -std::numeric_limits<double>::infinity());
+    const Var weights = exp(SubtractMax(logits, -1));
+    // The largest weight is 1, so the total is smaller only if the whole row is hidden.
+    const Var total = sum(weights, {.axes = {-1}, .keepdims = true});
+    const Var half = ScalarLike(x, 0.5);
+    const Var y = hiding(weights / maximum(total, half), 0);
+    const Var nan = ScalarLike(x, std::numeric_limits<double>::quiet_NaN());
+    return cast(options.empty_is_nan ? where(less(total, half), nan, y) : y, dtype);
+  }
 
   void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece); }
 };
 
-class Biased final : public Cloneable<Biased, RowWise> {
+// Exported models add a bias in place of a mask. This computes softmax(scale * x + bias) in f32.
+class BiasedSoftmax final : public Cloneable<BiasedSoftmax, RowWise> {
  public:
-  explicit Biased(BiasedSoftmaxOptions given) : clears_nan_(given.clears_nan) {
-    options.scale = given.scale;
-    options.empty_is_nan = given.empty_is_nan;
+  BiasedSoftmax(SoftmaxOptions given, bool clears_nan) : clears_nan_(clears_nan) {
+    options = given;
   }
 
   OperatorInfo info() const override { return {"biased_softmax", "x, bias?"}; }
@@ -144,10 +177,56 @@ class Biased final : public Cloneable<Biased, RowWise> {
   bool clears_nan_;
 };
 
+bool IsPlainSoftmax(const Match& y) {
+  const auto* op = y.op<Softmax>();
+  return op != nullptr && y.node().inputs.size() == 1 && op->options.causal == Causal::kNone;
+}
+
+// Matches a softmax of scaled or biased logits.
+Var FuseLogits(const Match& y) {
+  if (!IsPlainSoftmax(y) || y.op<Softmax>()->options.scale != 1) return {};
+  Match logits = y[0];
+  Var bias;
+  if (Is(logits, Function::kAdd)) {
+    const auto are_scores = [&](const Match& x) { return x.shape() == y.shape(); };
+    const int side = are_scores(logits[0]) ? 0 : 1;
+    if (!are_scores(logits[side]) || logits[1 - side].rank() == 0) return {};
+    bias = logits[1 - side].var();
+    logits = logits[side];
+  }
+  auto [scores, scale] = Unscale(logits);
+  Var x = scores.var();
+  // PyTorch scales the queries and the keys instead. In f16 that keeps their product finite.
+  if (Is(scores, Kind::kMatMul) && y.dtype() != DType::kF16) {
+    const Scaled queries = Unscale(scores[0]);
+    const Scaled keys = Unscale(scores[1]);
+    scale *= queries.scale * keys.scale;
+    if (queries.x != scores[0] || keys.x != scores[1]) {
+      x = scores.With({queries.x.var(), keys.x.var()});
+    }
+  }
+  const SoftmaxOptions options{.scale = scale,
+                               .empty_is_nan = y.op<Softmax>()->options.empty_is_nan};
+  if (bias) return Apply(BiasedSoftmax(options, /*clears_nan=*/false), {x, bias});
+  return x.id() == y[0].var().id() ? Var() : softmax(x, options);
+}
+
+// Matches where(isnan(probs), 0, probs), where `probs` is a softmax.
+Var FuseNanGuard(const Match& y) {
+  if (!Is(y, Function::kWhere)) return {};
+  const Match probs = y[2];
+  const bool guards = NumberOf(y[1]) == 0 && Is(y[0], Function::kNot) &&
+                      Is(y[0][0], Function::kEqual) && y[0][0][0] == probs && y[0][0][1] == probs;
+  if (!guards || (probs.op<BiasedSoftmax>() == nullptr && !IsPlainSoftmax(probs))) return {};
+  const BiasedSoftmax fused({probs.op<RowWise>()->options.scale}, /*clears_nan=*/true);
+  return AddNode(fused.Clone(), probs.inputs(), {})[0];
+}
+
 }  // namespace
 
-Var BiasedSoftmax(Var x, Var bias, BiasedSoftmaxOptions options) {
-  return bias ? Apply(Biased(options), {x, bias}) : Apply(Biased(options), {x});
+Var LogSoftmax(Var x, int64_t axis) {
+  const Var shifted = SubtractMax(x, axis);
+  return shifted - log(sum(exp(shifted), {.axes = {axis}, .keepdims = true}));
 }
 
 Tiling SoftmaxKernel::TilingFor(const Signature& signature) const {
@@ -158,7 +237,11 @@ Tiling SoftmaxKernel::TilingFor(const Signature& signature) const {
   return tiling;
 }
 
-void RegisterSoftmax(Registry& registry) { registry.Add(Softmax()); }
+void RegisterSoftmax(Builtins& builtins) {
+  builtins.operators.Add(Softmax());
+  builtins.patterns.push_back(FuseLogits);
+  builtins.patterns.push_back(FuseNanGuard);
+}
 
 }  // namespace internal
 

@@ -5,10 +5,11 @@
 
 namespace plait {
 
-// With q queries and k keys as the last two axes: which keys j are hidden from query i.
+// The last two axes hold q queries and k keys. Each value says which keys j are hidden from query
+// i.
 enum class Causal : uint8_t {
   kNone,
-  kSquare,       // j > i, and q must equal k. `true` in a graph file.
+  kSquare,       // j > i, where q must equal k. A graph file writes this as `true`.
   kTopLeft,      // j > i
   kBottomRight,  // j > i + k - q
 };
@@ -16,24 +17,19 @@ enum class Causal : uint8_t {
 struct SoftmaxOptions {
   double scale = 1;
   Causal causal = Causal::kNone;
-  bool empty_is_nan = false;  // Whether a row of -inf gives NaN. Nothing may then be hidden.
+  bool empty_is_nan = false;  // If this is set, a row of -inf gives NaN, and nothing may be hidden.
 };
 
 // Normalises exp(scale * x) along the last axis. Hidden entries, and rows with nothing but hidden
 // entries and -inf, are exactly 0 in both directions, even beside a NaN.
 Var softmax(Arg x, SoftmaxOptions options = {});
-// `mask` is bool or u8 and broadcasts to x. Nonzero hides.
+// `mask` is bool or u8 and broadcasts to x. A nonzero element hides its entry.
 Var softmax(Arg x, Arg mask, SoftmaxOptions options = {});
 
 namespace internal {
 
-// The form that exported models spell out: softmax(scale * x + bias), in f32. The bias may be null.
-struct BiasedSoftmaxOptions {
-  double scale = 1;
-  bool clears_nan = false;
-  bool empty_is_nan = false;
-};
-Var BiasedSoftmax(Var x, Var bias, BiasedSoftmaxOptions options);
+// Builds log(softmax(x)) along an axis from simple operators, for the decompositions of losses.
+Var LogSoftmax(Var x, int64_t axis);
 
 }  // namespace internal
 }  // namespace plait

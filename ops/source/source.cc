@@ -4,27 +4,20 @@
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/source/kernels.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-class Source : public Operator {
- public:
-  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    return node.AsPlaced({Distribution::Replicated(node.out[0].shape)});
-  }
-};
-
-class Constant final : public Cloneable<Constant, Source> {
+class Constant final : public Cloneable<Constant> {
  public:
   explicit Constant(Tensor value = {}, DType dtype = DType::kF32)
       : value_(std::move(value)), dtype_(dtype) {}
 
   OperatorInfo info() const override {
-    return {"constant", "", "A value written out in the graph."};
+    return {"constant", "", "A value written out in the graph.", Kind::kLiteral};
   }
   Attributes attributes() override {
     return {{"value", &value_, Attribute::kRequired}, {"dtype", &dtype_}};
@@ -45,12 +38,12 @@ class Constant final : public Cloneable<Constant, Source> {
   DType dtype_;
 };
 
-class Arange final : public Cloneable<Arange, Source> {
+class Arange final : public Cloneable<Arange> {
  public:
   explicit Arange(Dim stop = {}, DType dtype = DType::kI64)
       : stop_(std::move(stop)), dtype_(dtype) {}
 
-  OperatorInfo info() const override { return {"arange", "", "0, 1, ..., stop - 1."}; }
+  OperatorInfo info() const override { return {"arange", "", "0, 1, ..., stop - 1.", Kind::kIota}; }
   Attributes attributes() override {
     return {{"stop", &stop_, Attribute::kRequired}, {"dtype", &dtype_}};
   }
@@ -69,12 +62,12 @@ class Arange final : public Cloneable<Arange, Source> {
   DType dtype_;
 };
 
-class DimSize final : public Cloneable<DimSize, Source> {
+class DimSize final : public Cloneable<DimSize> {
  public:
   explicit DimSize(Dim dim = {}) : dim_(std::move(dim)) {}
 
   OperatorInfo info() const override {
-    return {"size", "", "The size of a dim, as an i64 scalar."};
+    return {"size", "", "The size of a dim, as an i64 scalar.", Kind::kSize};
   }
   Attributes attributes() override { return {{"dim", &dim_, Attribute::kRequired}}; }
 
@@ -104,10 +97,10 @@ Var ArangeBeside(Var other, int64_t stop) {
   return AddNode(std::make_shared<Arange>(stop), {}, {}, other.program())[0];
 }
 
-void RegisterSources(Registry& registry) {
-  registry.Add(Constant());
-  registry.Add(Arange());
-  registry.Add(DimSize());
+void RegisterSource(Builtins& builtins) {
+  builtins.operators.Add(Constant());
+  builtins.operators.Add(Arange());
+  builtins.operators.Add(DimSize());
 }
 
 }  // namespace internal

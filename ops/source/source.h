@@ -8,23 +8,24 @@
 
 namespace plait {
 
-// Unlike a param, a constant is part of the graph and never of the weights.
-// By default it has the tensor's type, or else f32 for f64 and i64 for the other integers.
+// Unlike a param, a constant is part of the graph and never of the weights. Its default dtype is
+// the tensor's, except that f64 becomes f32 and other integer types become i64.
 Var constant(Graph& graph, const Tensor& value, std::optional<DType> dtype = {},
              std::source_location where = std::source_location::current());
 Var constant(Graph& graph, double value, DType dtype = DType::kF32,
              std::source_location where = std::source_location::current());
 
-// 0, 1, ..., stop - 1.
+// Returns 0, 1, ..., stop - 1.
 Var arange(Graph& graph, Dim stop, DType dtype = DType::kI64,
            std::source_location where = std::source_location::current());
 
-// The size of a dim, or the value of a formula, as an i64 scalar.
+// Returns the size of a dim, or the value of a formula, as an i64 scalar.
 Var size(Graph& graph, Dim dim, std::source_location where = std::source_location::current());
 
 namespace internal {
 
-// For rules that build nodes: a scalar with the dtype of `like`, and `arange`.
+// Rules that build nodes use these. Each adds to the graph of its first argument, and `ScalarLike`
+// also takes its dtype from there.
 Var ScalarLike(Var like, double value);
 Var ScalarBeside(Var other, double value, DType dtype);
 Var ArangeBeside(Var other, int64_t stop);

@@ -4,15 +4,14 @@
 #include <utility>
 
 #include "plait/comm/collectives/collectives.h"
-#include "plait/ops/builtin.h"
+#include "plait/graph/ir/registry.h"
 #include "plait/ops/shape/operators.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// The operand of a pinned var.
-const Operand& Held(const Pieces& pinned) {
+const Operand& PinnedOperand(const Pieces& pinned) {
   return pinned.at[pinned.distribution.device.value_or(0)];
 }
 
@@ -21,10 +20,14 @@ class AllGatherGrad final : public Cloneable<AllGatherGrad> {
  public:
   AllGatherGrad(int64_t axis, int pieces) : axis_(axis), pieces_(pieces) {}
 
-  OperatorInfo info() const override { return {"all_gather_grad", "pieces, dy..."}; }
+  OperatorInfo info() const override {
+    const int pieces = static_cast<int>(pieces_);
+    return {.name = "all_gather_grad",
+            .inputs = "pieces, dy...",
+            .outputs = pieces,
+            .unread_inputs = {0, pieces}};
+  }
   Attributes attributes() override { return {{"axis", &axis_}, {"pieces", &pieces_}}; }
-  int OutputCount(int /*inputs*/) const override { return static_cast<int>(pieces_); }
-  Use UseOf(int input) const override { return input < pieces_ ? Use::kLike : Use::kValue; }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     Types types;
@@ -40,7 +43,8 @@ class AllGatherGrad final : public Cloneable<AllGatherGrad> {
 
   void Lower(Lowering& node) const override {
     std::vector<Operand> terms;
-    for (const Pieces* dy : std::span(node.inputs).subspan(pieces_)) terms.push_back(Held(*dy));
+    for (const Pieces* dy : std::span(node.inputs).subspan(pieces_))
+      terms.push_back(PinnedOperand(*dy));
     std::vector<Operand> parts;
     for (int i = 0; i < pieces_; ++i) {
       Piece owner(node, node.outputs[i]->distribution.device.value_or(0));
@@ -60,15 +64,16 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
   explicit AllGatherOp(AllGatherOptions options = {}) : options_(options) {}
 
   OperatorInfo info() const override {
-    return {"all_gather", "pieces...",
-            "For each pinned input, the concatenation of all on its comp node."};
+    return {.name = "all_gather",
+            .inputs = "pieces...",
+            .summary = "For each pinned input, the concatenation of all on its comp node.",
+            .outputs = OperatorInfo::kOnePerInput};
   }
   Attributes attributes() override {
     static constexpr std::array<std::string_view, 4> kSchedules = {"auto", "doubling", "ring",
                                                                    "direct"};
     return {{"axis", &options_.axis}, {"schedule", Choice(&options_.schedule, kSchedules)}};
   }
-  int OutputCount(int inputs) const override { return inputs; }
 
   absl::StatusOr<Types> Infer(const VarNodes& in) const override {
     ABSL_ASSIGN_OR_RETURN(const TensorType joined, Concatenation(in, options_.axis));
@@ -100,7 +105,7 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
   void Lower(Lowering& node) const override {
     std::vector<Operand> pieces;
     pieces.reserve(node.inputs.size());
-    for (const Pieces* input : node.inputs) pieces.push_back(Held(*input));
+    for (const Pieces* input : node.inputs) pieces.push_back(PinnedOperand(*input));
     const int axis = *ResolveAxis(options_.axis, pieces[0].layout.rank());
     for (int i = 0; Operand& whole : AllGather(node.plan, pieces, axis, options_.schedule)) {
       Piece(node, node.plan.CompNodeOf(whole)).SetOutput(whole, i++);
@@ -111,7 +116,8 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
   AllGatherOptions options_;
 };
 
-// Asks for its input to lie in some way. The partitioner does the moving, in both directions.
+// These operators only ask for a placement of their input. `Partition` moves the data, in the
+// forward and the backward pass.
 class Move : public Operator {
  public:
   absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
@@ -157,10 +163,10 @@ class RedistributeOp final : public Cloneable<RedistributeOp, Move> {
 
 }  // namespace
 
-void RegisterTransfers(Registry& registry) {
-  registry.Add(AllGatherOp());
-  registry.Add(CopyOp());
-  registry.Add(RedistributeOp());
+void RegisterTransfer(Builtins& builtins) {
+  builtins.operators.Add(AllGatherOp());
+  builtins.operators.Add(CopyOp());
+  builtins.operators.Add(RedistributeOp());
 }
 
 }  // namespace internal

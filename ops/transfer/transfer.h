@@ -1,4 +1,4 @@
-// Operators that say where a value is to lie.
+// Operators that say where a value is placed.
 #pragma once
 
 #include <source_location>
@@ -9,8 +9,8 @@
 
 namespace plait {
 
-// Joins pinned pieces along an axis, and gives each piece's comp node the result. The pieces may
-// be uneven or empty, and need not be on different comp nodes.
+// `all_gather` concatenates pinned pieces along an axis, and gives the result to the comp node of
+// each piece. The pieces may be uneven or empty, and several may be on one comp node.
 struct AllGatherOptions {
   int64_t axis = 0;
   GatherSchedule schedule = GatherSchedule::kAuto;
@@ -18,10 +18,10 @@ struct AllGatherOptions {
 std::vector<Var> all_gather(const std::vector<Var>& pieces, AllGatherOptions options = {},
                             std::source_location where = std::source_location::current());
 
-// x, whole, pinned to a mesh position.
+// Returns the whole of x, pinned to a mesh position.
 Var copy(Arg x, int64_t device);
 
-// x, with a new placement.
+// Returns x with a new placement.
 Var redistribute(Arg x, Placement placement);
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-// For operators of your own. They use the interface that the built-in ones do, which
+// This header is for operators of your own. They use the same interface as the built-in ones, which
 // docs/adding-an-operator.md explains.
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace plait::custom {
 
 // NOLINTBEGIN(misc-unused-using-decls)
-// Defining an operator, and its rules.
+// These define an operator and its rules.
 using internal::Apply;
 using internal::Attributes;
 using internal::Backward;
@@ -27,7 +27,7 @@ using internal::ShardingContext;
 using internal::Types;
 using internal::VarNodes;
 
-// Its kernels.
+// These define its kernels.
 using internal::GrainFor;
 using internal::KernelContext;
 using internal::KernelFn;
@@ -40,10 +40,10 @@ namespace cuda = internal::cuda;  // NOLINT(misc-unused-alias-decls)
 using internal::Registry;
 // NOLINTEND(misc-unused-using-decls)
 
-// A registry of the built-in operators, to add to.
+// Returns a registry of the built-in operators, to which you add your own.
 Registry Builtins();
 
-// As their namesakes in plait.h.
+// These work as the functions of the same names in plait.h do.
 absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operators);
 absl::Status SaveGraph(const Graph& graph, const std::string& path, const Registry& operators);
 absl::StatusOr<Graph> ParseGraph(std::string_view text, const Registry& operators);

@@ -6,19 +6,18 @@
 #include "plait/custom.h"
 #include "plait/graph/file/graph_file.h"
 #include "plait/graph/ir/attribute.h"
-#include "plait/ops/builtin.h"
 #include "plait/ops/onnx/import.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/io/file.h"
 
 namespace plait {
 
-using internal::BuiltinOperators;
 using internal::CatchExceptions;
+using internal::GetBuiltins;
 
 namespace custom {
 
-Registry Builtins() { return BuiltinOperators(); }
+Registry Builtins() { return GetBuiltins().operators; }
 
 absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operators) {
   const auto read = [&] {
@@ -51,11 +50,11 @@ absl::StatusOr<std::string> FormatGraph(const Graph& graph, const Registry& oper
 std::string_view Version() { return PLAIT_VERSION; }
 
 absl::StatusOr<Graph> LoadGraph(const std::string& path) {
-  return custom::LoadGraph(path, BuiltinOperators());
+  return custom::LoadGraph(path, GetBuiltins().operators);
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path) {
-  return custom::SaveGraph(graph, path, BuiltinOperators());
+  return custom::SaveGraph(graph, path, GetBuiltins().operators);
 }
 
 absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
@@ -93,15 +92,15 @@ absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {
 }
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text) {
-  return custom::ParseGraph(text, BuiltinOperators());
+  return custom::ParseGraph(text, GetBuiltins().operators);
 }
 
 absl::StatusOr<std::string> FormatGraph(const Graph& graph) {
-  return custom::FormatGraph(graph, BuiltinOperators());
+  return custom::FormatGraph(graph, GetBuiltins().operators);
 }
 
-std::string GraphSchema() { return GraphFileSchema(BuiltinOperators()); }
+std::string GraphSchema() { return GraphFileSchema(GetBuiltins().operators); }
 
-std::vector<OperatorDescription> ListOperators() { return BuiltinOperators().Describe(); }
+std::vector<OperatorDescription> ListOperators() { return GetBuiltins().operators.Describe(); }
 
 }  // namespace plait

@@ -3,8 +3,8 @@ soversion = meson.project_version().split('.')[0]
 
 # The public headers, and those that they or a custom kernel include.
 installed = files('../api/c_api.h', '../api/custom.h', '../api/plait.h')
-install_headers(config_header, installed, subdir: 'plait')
-foreach header : fs.read('headers.txt').split()
+install_headers(config_header, ops_header, installed, subdir: 'plait')
+foreach header : fs.read('headers.txt').split() + operator_headers
   installed += files(meson.project_source_root() / header)
   install_headers(installed[-1], subdir: 'plait' / fs.parent(header))
 endforeach
