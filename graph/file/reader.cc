@@ -240,7 +240,7 @@ absl::StatusOr<Graph> GraphOf(absl::StatusOr<Json> json, const std::string& path
 
 absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& path,
                                      const Registry& registry) {
-  return GraphOf(ParseJson(text, kNodeLimit), path, registry);
+  return GraphOf(ParseJson(std::string(text), kNodeLimit), path, registry);
 }
 
 absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry) {

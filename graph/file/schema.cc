@@ -1,13 +1,13 @@
 #include <nlohmann/json.hpp>
 
 #include "plait/graph/file/graph_file.h"
+#include "plait/graph/ir/attribute_json.h"
 #include "plait/graph/ir/core_operators.h"
-#include "plait/runtime/io/json.h"
 
 namespace plait::internal {
 namespace {
 
-// What does not depend on the operators. It is of draft 7, which editors know best.
+// This part does not depend on the operators. It uses draft 7, which editors support best.
 constexpr std::string_view kFixedSchema = R"({
 "$schema": "http://json-schema.org/draft-07/schema#",
 "title": "Plait graph file",
@@ -54,7 +54,7 @@ constexpr std::string_view kFixedSchema = R"({
   "number": {"anyOf": [{"type": "number"}, {"enum": ["inf", "-inf", "nan"]}]},
   "literal": {"anyOf": [{"$ref": "#/definitions/number"}, {"type": "boolean"},
     {"type": "array", "items": {"$ref": "#/definitions/literal"}}]},
-  "placement": {"description": "How a var lies along each mesh axis.", "type": "object",
+  "placement": {"description": "How a var is placed along each mesh axis.", "type": "object",
     "additionalProperties": {"anyOf": [{"const": "partial"},
       {"type": "object", "required": ["shard"], "properties": {
         "shard": {"type": "integer"}, "unit": {"type": "integer", "minimum": 1},
@@ -121,14 +121,14 @@ Json OperatorSchema(Operator& op) {
       required.push_back(attribute.name);
       continue;
     }
-    // A reference hides whatever stands beside it.
+    // In draft 7, a reference makes a validator ignore the keys beside it.
     if (schema.contains("$ref")) schema = {{"allOf", Json::array({schema})}};
-    schema["default"] = *ParseJson(Format(attribute));
+    schema["default"] = Json(ToJson(attribute));
   }
   return {{"type", "object"}, {"required", required}, {"properties", keys}};
 }
 
-// Lets every object have remarks, and no other key that its schema does not list.
+// Allows remarks in every object, and forbids any other key that its schema does not list.
 void CloseObjects(Json& schema) {
   if (!schema.is_structured()) return;
   for (Json& part : schema) CloseObjects(part);
@@ -140,7 +140,7 @@ void CloseObjects(Json& schema) {
 }  // namespace
 
 std::string GraphFileSchema(const Registry& registry) {
-  Json schema = *ParseJson(kFixedSchema);
+  Json schema = *ParseJson(std::string(kFixedSchema));
   Json& keys = schema["properties"];
   keys["plait"]["const"] = kFormatVersion;
   keys["nodes"]["maxItems"] = Program::kMaxNodes;

@@ -1,24 +1,27 @@
 #include <filesystem>
 #include <unordered_set>
+#include <utility>
 
-#include <absl/strings/str_join.h>
+#include <nlohmann/json.hpp>
 
 #include "plait/graph/file/graph_file.h"
+#include "plait/graph/ir/attribute_json.h"
 #include "plait/graph/ir/core_operators.h"
 #include "plait/graph/passes/passes.h"
-#include "plait/runtime/io/json.h"
 #include "plait/runtime/tensor/tensor_file.h"
 
 namespace plait::internal {
 namespace {
 
-using Lines = std::vector<std::string>;
+using JsonList = OrderedJson::array_t;
+// Where there may be many members, `emplace_back` avoids a search for each key.
+using JsonObject = OrderedJson::object_t;
 
 class Writer {
  public:
   Writer(const Program& program, const Registry& registry)
       : program_(program), registry_(registry), names_(program.vars.size()) {
-    // Inputs and params keep their names, then other vars theirs where they are free.
+    // Inputs and params keep their names. Other vars keep theirs unless they are taken.
     for (const Program::Sources* sources : {&program.inputs, &program.params}) {
       for (const VarId var : sources->vars) Claim(var, program.vars[var].name);
     }
@@ -28,66 +31,47 @@ class Writer {
   }
 
   absl::StatusOr<std::string> Write(const std::string& path) && {
-    Lines mesh;
-    for (const auto& [name, size] : program_.mesh) {
-      mesh.push_back(absl::StrCat(R"({"name": )", JsonString(name), R"(, "size": )", size, "}"));
-    }
-    Lines dims;
+    JsonList mesh;
+    for (const auto& [name, size] : program_.mesh) mesh.push_back({{"name", name}, {"size", size}});
+    JsonObject dims;
     for (const auto& [name, max] : program_.max_sizes) {
-      dims.push_back(absl::StrCat(JsonString(name), R"(: {"max": )", max, "}"));
+      dims.emplace_back(name, OrderedJson{{"max", max}});
     }
-    Lines nodes;
+    JsonList nodes;
     for (const Node& node : program_.nodes) {
       ABSL_ASSIGN_OR_RETURN(nodes.emplace_back(), WriteNode(node));
     }
-    Lines outputs;
+    JsonList outputs;
     for (const auto& [name, var] : program_.outputs) {
-      outputs.push_back(name == names_[var]
-                            ? JsonString(name)
-                            : absl::StrCat(R"({"name": )", JsonString(name), R"(, "var": )",
-                                           JsonString(names_[var]), "}"));
+      outputs.push_back(name == names_[var] ? OrderedJson(name)
+                                            : OrderedJson{{"name", name}, {"var", names_[var]}});
+    }
+    JsonObject updates;
+    for (const auto& [param, var] : program_.updates) {
+      updates.emplace_back(program_.params.declared[param].name, names_[var]);
+    }
+    JsonList spans;
+    for (const auto& [from, to] : program_.recomputed) {
+      spans.push_back({{"from", Names(from)}, {"to", Names(to)}});
     }
 
-    Lines file = {absl::StrCat(R"("plait": )", kFormatVersion)};
-    if (!mesh.empty()) file.push_back(absl::StrCat(R"("mesh": [)", absl::StrJoin(mesh, ", "), "]"));
-    if (!dims.empty()) file.push_back(absl::StrCat(R"("dims": {)", absl::StrJoin(dims, ", "), "}"));
-    if (!program_.weights.empty()) file.push_back(R"("weights": )" + JsonString(WeightsFrom(path)));
-    file.push_back(Block("inputs", WriteSources(program_.inputs.declared)));
-    if (!program_.params.vars.empty()) {
-      file.push_back(Block("params", WriteSources(Params())));
-    }
-    Lines optional;
-    for (const std::string& name : program_.optional_inputs) optional.push_back(JsonString(name));
-    if (!optional.empty()) file.push_back(Block("optional_inputs", optional));
-    file.push_back(Block("nodes", nodes));
-    file.push_back(absl::StrCat(R"("outputs": [)", absl::StrJoin(outputs, ", "), "]"));
-    WriteTraining(file);
-    return absl::StrCat("{\n  ", absl::StrJoin(file, ",\n  "), "\n}\n");
+    JsonObject file;
+    file.reserve(11);  // Growing would copy every member.
+    file["plait"] = kFormatVersion;
+    if (!mesh.empty()) file["mesh"] = std::move(mesh);
+    if (!dims.empty()) file["dims"] = std::move(dims);
+    if (!program_.weights.empty()) file["weights"] = WeightsFrom(path);
+    file["inputs"] = WriteSources(program_.inputs.declared);
+    if (!program_.params.vars.empty()) file["params"] = WriteSources(Params());
+    if (!program_.optional_inputs.empty()) file["optional_inputs"] = program_.optional_inputs;
+    file["nodes"] = std::move(nodes);
+    file["outputs"] = std::move(outputs);
+    if (!updates.empty()) file["updates"] = std::move(updates);
+    if (!spans.empty()) file["recompute"] = std::move(spans);
+    return FormatJsonDocument(std::move(file));
   }
 
  private:
-  static std::string Block(std::string_view key, const Lines& lines) {
-    if (lines.empty()) return absl::StrCat("\"", key, "\": []");
-    return absl::StrCat("\"", key, "\": [\n    ", absl::StrJoin(lines, ",\n    "), "\n  ]");
-  }
-
-  void WriteTraining(Lines& file) const {
-    Lines updates;
-    for (const auto& [param, var] : program_.updates) {
-      updates.push_back(absl::StrCat(JsonString(program_.params.declared[param].name), ": ",
-                                     JsonString(names_[var])));
-    }
-    if (!updates.empty()) {
-      file.push_back(
-          absl::StrCat("\"updates\": {\n    ", absl::StrJoin(updates, ",\n    "), "\n  }"));
-    }
-    Lines spans;
-    for (const auto& [from, to] : program_.recomputed) {
-      spans.push_back(absl::StrCat("{", List("from", from).substr(2), List("to", to), "}"));
-    }
-    if (!spans.empty()) file.push_back(Block("recompute", spans));
-  }
-
   std::string WeightsFrom(const std::string& path) const {
     const auto whole = [](const std::string& p) {
       return std::filesystem::absolute(p).lexically_normal();
@@ -101,8 +85,8 @@ class Writer {
     return true;
   }
 
-  // In a file, a value comes before the weights that the file names. So those that the weights
-  // have overridden are left out.
+  // In a file, a value wins over the weights that the file names. So this leaves out the values
+  // that the weights have overridden.
   std::vector<Declaration> Params() const {
     std::vector<Declaration> params = program_.params.declared;
     if (program_.weights.empty() || program_.overridden_params == 0) return params;
@@ -113,31 +97,28 @@ class Writer {
     return params;
   }
 
-  static Lines WriteSources(const std::vector<Declaration>& sources) {
-    Lines lines;
+  static JsonList WriteSources(const std::vector<Declaration>& sources) {
+    JsonList list;
     for (const Declaration& source : sources) {
-      std::string line = absl::StrCat(R"({"name": )", JsonString(source.name), R"(, "dtype": ")",
-                                      source.dtype, R"(", "shape": )", Format(source.shape));
+      OrderedJson json = {
+          {"name", source.name}, {"dtype", Name(source.dtype)}, {"shape", ToJson(source.shape)}};
       if (source.placement != Placement()) {
-        absl::StrAppend(&line, source.placement.device ? R"(, "device": )" : R"(, "placement": )",
-                        Format(source.placement));
+        json[source.placement.device ? "device" : "placement"] = ToJson(source.placement);
       }
-      if (!source.key.empty() && source.key != source.name) {
-        line += R"(, "key": )" + JsonString(source.key);
-      }
-      if (source.value) line += R"(, "value": )" + Format(*source.value);
-      lines.push_back(line + "}");
+      if (!source.key.empty() && source.key != source.name) json["key"] = source.key;
+      if (source.value) json["value"] = ToJson(*source.value);
+      list.push_back(std::move(json));
     }
-    return lines;
+    return list;
   }
 
-  std::string List(std::string_view key, std::span<const VarId> vars) const {
-    if (vars.empty()) return "";
-    const auto append = [&](std::string* out, VarId var) { *out += JsonString(names_[var]); };
-    return absl::StrCat(", \"", key, "\": [", absl::StrJoin(vars, ", ", append), "]");
+  JsonList Names(std::span<const VarId> vars) const {
+    JsonList names;
+    for (const VarId var : vars) names.emplace_back(names_[var]);
+    return names;
   }
 
-  absl::StatusOr<std::string> WriteNode(const Node& node) {
+  absl::StatusOr<OrderedJson> WriteNode(const Node& node) {
     const OperatorInfo info = node.op->info();
     const auto out = std::span(node.outputs).first(node.outputs.size() - info.saved_outputs);
     for (const VarId var : out) {
@@ -146,29 +127,34 @@ class Writer {
         Claim(var, absl::StrCat(given.empty() ? info.name : given, "_", ++serial_));
       }
     }
-    std::string line = absl::StrCat(R"({"op": ")", info.name, "\"");
+    OrderedJson json = {{"op", info.name}};
+    const auto list = [&](const char* key, std::span<const VarId> vars) {
+      if (!vars.empty()) json[key] = Names(vars);
+    };
     if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {
-      line += List("of", grad->of(node)) + List("wrt", grad->wrt(node)) +
-              List("seed", grad->seeds(node));
+      list("of", grad->of(node));
+      list("wrt", grad->wrt(node));
+      list("seed", grad->seeds(node));
     } else {
-      line += List("in", node.inputs);
+      list("in", node.inputs);
     }
-    line += List("out", out);
+    list("out", out);
 
     ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<Operator> plain, registry_.Make(info.name));
     const Attributes defaults = plain->attributes();
     const Attributes attributes = AttributesOf(*node.op);
     for (size_t i = 0; i < attributes.size(); ++i) {
-      const std::string value = Format(attributes[i]);
-      if (attributes[i].presence == Attribute::kOptional && value == Format(defaults[i])) continue;
-      absl::StrAppend(&line, ", \"", attributes[i].name, "\": ", value);
+      // Comparing the text tells -0.0 from 0.0.
+      const bool optional = attributes[i].presence == Attribute::kOptional;
+      if (optional && Format(attributes[i]) == Format(defaults[i])) continue;
+      json[attributes[i].name] = ToJson(attributes[i]);
     }
-    return line + "}";
+    return json;
   }
 
   const Program& program_;
   const Registry& registry_;
-  std::vector<std::string> names_;  // By var, and all different.
+  std::vector<std::string> names_;  // Each var has a name of its own.
   std::unordered_set<std::string> taken_;
   int serial_ = 0;
 };

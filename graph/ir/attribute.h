@@ -42,8 +42,6 @@ using Attributes = std::vector<Attribute>;
 // The value as JSON, exactly. An unset optional one is "null".
 std::string Format(const Attribute& attribute);
 std::string Format(const std::vector<Dim>& shape);
-std::string Format(const Placement& placement);
-std::string Format(const Tensor& literal);
 
 // Every dim that the attributes hold.
 std::vector<Dim*> DimsOf(const Attributes& attributes);

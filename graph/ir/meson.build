@@ -1,5 +1,6 @@
 layer_sources += files(
   'attribute.cc',
+  'attribute_json.cc',
   'core_operators.cc',
   'dims.cc',
   'graph.cc',

@@ -1,14 +1,12 @@
 #include "plait/graph/report/report.h"
 
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
-#include "plait/graph/ir/attribute.h"
 #include "plait/graph/report/memory_usage.h"
 #include "plait/graph/report/plan_svg.h"
 #include "plait/graph/report/transfer_report.h"
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/io/json.h"
+#include "plait/runtime/io/file.h"
 
 namespace plait {
 namespace internal {
@@ -34,39 +32,6 @@ PlanReport::Port Describe(const Port& port, const Mesh& mesh) {
     output.pieces.push_back(sharding.BoxAt(mesh, position).shape);
   }
   return output;
-}
-
-void AppendJson(std::string* text, const PlanReport::Port& output) {
-  absl::StrAppend(text, "\n  ", JsonString(output.name), R"(: {"dtype": ")", output.dtype,
-                  R"(", "shape": )", ToString(output.shape));
-  if (output.placement.device) {
-    absl::StrAppend(text, R"(, "device": )", *output.placement.device, "}");
-    return;
-  }
-  const auto append = [](std::string* out, const Shape& piece) { *out += ToString(piece); };
-  absl::StrAppend(text, R"(, "placement": )", Format(output.placement), R"(, "pieces": [)",
-                  absl::StrJoin(output.pieces, ", ", append), "]}");
-}
-
-void AppendMove(std::string* text, const PlanReport::Move& move) {
-  absl::StrAppend(text, "\n  ", R"({"node": )", JsonString(move.node), R"(, "bytes": )",
-                  move.bytes);
-  if (!move.var.empty()) {
-    absl::StrAppend(text, R"(, "var": )", JsonString(move.var), R"(, "from": )", Format(move.from),
-                    R"(, "to": )", Format(move.to));
-  }
-  *text += '}';
-}
-
-void AppendPosition(std::string* text, const PlanReport::Position& position) {
-  absl::StrAppend(text, "\n  ", R"({"device": ")", position.device, R"(", "workspace_bytes": )",
-                  position.workspace_bytes, R"(, "param_bytes": )", position.param_bytes,
-                  R"(, "input_bytes": )", position.input_bytes, R"(, "output_bytes": )",
-                  position.output_bytes, "}");
-}
-
-void AppendDevice(std::string* text, const std::pair<const std::string, int64_t>& device) {
-  absl::StrAppend(text, JsonString(device.first), ": ", device.second);
 }
 
 absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& target) {
@@ -113,18 +78,6 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
 }
 
 }  // namespace internal
-
-std::string PlanReport::ToJson() const {
-  return absl::StrCat(
-      R"({"moved_bytes": )", moved_bytes, R"(, "workspace_bytes": )", workspace_bytes,
-      R"(, "memory_bytes": )", memory_bytes, ",\n", R"( "kernels": )", kernels, R"(, "copies": )",
-      copies, R"(, "waits": )", waits, ",\n", R"( "inputs": {)",
-      absl::StrJoin(inputs, ",", internal::AppendJson), "},\n", R"( "outputs": {)",
-      absl::StrJoin(outputs, ",", internal::AppendJson), "},\n", R"( "device_bytes": {)",
-      absl::StrJoin(device_bytes, ", ", internal::AppendDevice), "},\n", R"( "positions": [)",
-      absl::StrJoin(positions, ",", internal::AppendPosition), "],\n", R"( "moves": [)",
-      absl::StrJoin(moves, ",", internal::AppendMove), "]}\n");
-}
 
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
                                    Listings listings) {

@@ -1,8 +1,10 @@
 #include "plait/runtime/observe/trace.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <absl/strings/str_cat.h>
+#include <nlohmann/json.hpp>
 
 #include "plait/runtime/io/json.h"
 
@@ -28,24 +30,28 @@ absl::Status Trace::Save(const std::string& path) const {
   for (const std::vector<Span>& track : tracks_) {
     if (!track.empty()) start = std::min(start, track[0].begin);
   }
-  const auto microseconds = [](std::chrono::nanoseconds time) {
-    return absl::StrCat(time.count() / 1000, ".", absl::Dec(time.count() % 1000, absl::kZeroPad3));
-  };
-  std::string text = R"({"traceEvents": [
-{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "plait"}})";
+  using Microseconds = std::chrono::duration<double, std::micro>;
+  // The events are formatted one at a time, since a tree of them would be many times their size.
+  std::string text = "{\"traceEvents\": [\n";
+  text += internal::FormatJson(
+      {{"ph", "M"}, {"pid", 1}, {"name", "process_name"}, {"args", {{"name", "plait"}}}});
   for (size_t id = 0; id < tracks_.size(); ++id) {
-    const std::string track = absl::StrCat(",\n", R"({"pid": 1, "tid": )", id + 1);
-    absl::StrAppend(&text, track,
-                    R"(, "ph": "M", "name": "thread_name", "args": {"name": "comp node )", id,
-                    "\"}}");
+    const auto append = [&](internal::OrderedJson event) {
+      event["pid"] = 1;
+      event["tid"] = id + 1;
+      absl::StrAppend(&text, ",\n", internal::FormatJson(std::move(event)));
+    };
+    const std::string track = absl::StrCat("comp node ", id);
+    append({{"ph", "M"}, {"name", "thread_name"}, {"args", {{"name", track}}}});
     for (const Span& span : tracks_[id]) {
-      absl::StrAppend(&text, track, R"(, "ph": "X", "name": )", internal::JsonString(span.node),
-                      R"(, "cat": )", internal::JsonString(span.kernel), R"(, "ts": )",
-                      microseconds(span.begin - start), R"(, "dur": )",
-                      microseconds(span.end - span.begin), "}");
+      append({{"ph", "X"},
+              {"name", span.node},
+              {"cat", span.kernel},
+              {"ts", Microseconds(span.begin - start).count()},
+              {"dur", Microseconds(span.end - span.begin).count()}});
     }
   }
-  return internal::WriteFile(path, text + "\n]}\n");
+  return internal::WriteFile(path, text += "\n]}\n");
 }
 
 }  // namespace plait

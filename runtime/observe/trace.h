@@ -18,7 +18,7 @@ class Trace final : public Observer {
   void Before(const Step& step) override;
   void After(const Step& step) override;
 
-  // In the Trace Event format, which Perfetto opens, with a track for each comp node.
+  // Writes the Trace Event format, which Perfetto opens, with a track for each comp node.
   absl::Status Save(const std::string& path) const;
 
  private:

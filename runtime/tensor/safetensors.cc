@@ -2,8 +2,10 @@
 #include <array>
 #include <bit>
 #include <tuple>
+#include <utility>
 #include <vector>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/ascii.h>
 #include <nlohmann/json.hpp>
 
@@ -80,8 +82,8 @@ absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputF
   ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes));
   ABSL_RETURN_IF_ERROR(file->Read(0, kLengthBytes, &length));
   if (length < 0 || length > kLongestHeader) return BadInput("this is not a safetensors file");
-  ABSL_ASSIGN_OR_RETURN(const std::string text, file->ReadText(kLengthBytes, length));
-  ABSL_ASSIGN_OR_RETURN(const Json header, Annotate("header", ParseJson(text)));
+  ABSL_ASSIGN_OR_RETURN(std::string text, file->ReadText(kLengthBytes, length));
+  ABSL_ASSIGN_OR_RETURN(const Json header, Annotate("header", ParseJson(std::move(text))));
   if (!header.is_object()) return BadInput("this is not a safetensors file");
 
   StoredTensors tensors;
@@ -133,21 +135,23 @@ absl::StatusOr<SafetensorsHeader> SafetensorsHeaderFor(const TensorWriter::Entri
   for (const auto& entry : entries) order.push_back(&entry);
   std::ranges::stable_sort(order, std::greater(), [](auto* e) { return SizeOf(e->second.dtype); });
 
-  SafetensorsHeader header{"{"};
-  std::string& text = header.text;
-  if (!metadata.empty()) absl::StrAppend(&text, "\"", kMetadataKey, "\":", Json(metadata).dump());
+  SafetensorsHeader header;
+  Json json = Json::object();
+  const absl::Cleanup release = [&] { Release(json); };
+  if (!metadata.empty()) json[kMetadataKey] = metadata;
   for (const auto* named : order) {
     const auto& [name, entry] = *named;
     if (name == kMetadataKey) return BadInput("safetensors reserves the name ", kMetadataKey);
     ABSL_RETURN_IF_ERROR(Annotate(name, CheckShape(entry.shape)));
     const int64_t begin = header.offsets[name] = header.data_bytes;
     header.data_bytes += Layout::Dense(entry.dtype, entry.shape).bytes();
-    absl::StrAppend(&text, text == "{" ? "" : ",", JsonString(name), R"(:{"dtype":")",
-                    kTypeNames[static_cast<size_t>(entry.dtype)], R"(","shape":)",
-                    ToString(entry.shape), R"(,"data_offsets":[)", begin, ",", header.data_bytes,
-                    "]}");
+    Json& described = json[name];
+    described["dtype"] = kTypeNames[static_cast<size_t>(entry.dtype)];
+    described["shape"] = entry.shape;
+    described["data_offsets"] = Shape{begin, header.data_bytes};
   }
-  text += "}";
+  std::string& text = header.text;
+  text = json.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
   text.resize(RoundUp(std::ssize(text), kLengthBytes), ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
   text.insert(0, length.data(), length.size());
