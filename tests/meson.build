@@ -14,6 +14,7 @@ suite_sources = {
   'fuzz': ['fuzz/fuzz_test.cc', 'fuzz/targets.cc'],
   'graph': [
     'graph/bad_step_test.cc',
+    'graph/copy_test.cc',
     'graph/graph_file_test.cc',
     'graph/growth_test.cc',
     'graph/passes_test.cc',

@@ -29,6 +29,8 @@ Var Var::Named(std::string name) const {
   return *this;
 }
 
+std::string Var::name() const { return program_ == nullptr ? "" : program_->vars[id_].name; }
+
 Graph::Graph(std::vector<MeshAxis> mesh) : program_(std::make_unique<Program>()) {
   program_->mesh = std::move(mesh);
 }
@@ -158,6 +160,29 @@ std::vector<std::string> Graph::outputs() const {
   names.reserve(program_->outputs.size());
   for (const Program::Output& output : program_->outputs) names.push_back(output.name);
   return names;
+}
+
+std::vector<Var> Graph::output_vars() const {
+  std::vector<Var> vars;
+  vars.reserve(program_->outputs.size());
+  for (const Program::Output& output : program_->outputs) vars.emplace_back(&program(), output.var);
+  return vars;
+}
+
+std::vector<NodeDescription> Graph::nodes() const {
+  std::vector<NodeDescription> all;
+  for (const internal::Node& node : program_->nodes) {
+    const internal::OperatorInfo info = node.op->info();
+    NodeDescription& described = all.emplace_back();
+    described.op = info.name;
+    for (const int id : node.inputs) described.inputs.emplace_back(&program(), id);
+    for (const int id : node.outputs) described.outputs.emplace_back(&program(), id);
+    described.outputs.resize(node.outputs.size() - info.saved_outputs);
+    for (const internal::Attribute& attribute : AttributesOf(*node.op)) {
+      described.attributes.emplace(attribute.name, Format(attribute));
+    }
+  }
+  return all;
 }
 
 absl::StatusOr<DimSizes> Graph::InferDims(const std::map<std::string, Shape>& shapes,

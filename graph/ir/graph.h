@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -49,10 +50,14 @@ class Var {
   // their own.
   Var Named(std::string name) const;
 
+  // The name is empty if the var has none.
+  std::string name() const;
+  // No other var of the same graph has this number.
+  int id() const { return id_; }
+
   // Internal.
   Var(internal::Program* program, int id) : program_(program), id_(id) {}
   internal::Program* program() const { return program_; }
-  int id() const { return id_; }
 
  private:
   internal::Program* program_ = nullptr;
@@ -84,6 +89,26 @@ struct Declaration {
   std::optional<Tensor> value;
 };
 
+// An operator node. The inputs of a `grad` node are `of`, then `wrt`, then any seeds, and it has
+// one output for each var of `wrt`.
+struct NodeDescription {
+  std::string op;  // This is the operator's name in graph files.
+  std::vector<Var> inputs;
+  std::vector<Var> outputs;
+  std::map<std::string, std::string> attributes;  // Each value is written as in a graph file.
+};
+
+class Graph;
+
+struct CopyOptions {
+  bool unsharded = false;  // The copy has no mesh, and everything is placed on its one device.
+  bool in_f32 = false;     // The copy has f32 wherever the graph has f16 or bf16.
+  bool results = true;     // If this is false, the copy has no outputs, updates or optimisers.
+  // This is called for each var as soon as `copy` has it, and may add to `copy`. The rest of the
+  // copy reads the var that it returns in place of `copied`.
+  std::function<Var(Graph& copy, Var original, Var copied)> replace;
+};
+
 // Owns var nodes and operator nodes. Building reports nothing: mistakes come out of `Compile`,
 // with the line that made them. One thread at a time may build a graph.
 class Graph {
@@ -92,6 +117,9 @@ class Graph {
   Graph(Graph&&) noexcept;
   Graph& operator=(Graph&&) noexcept;
   ~Graph();
+
+  // Returns an independent graph with vars of its own. It shares only the values of params.
+  Graph Copy(const CopyOptions& options = {}) const;
 
   // Fed at each run.
   Var Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement = {});
@@ -124,6 +152,9 @@ class Graph {
   const std::vector<Declaration>& params() const;
   const std::vector<std::string>& optional_inputs() const;
   std::vector<std::string> outputs() const;
+  std::vector<Var> output_vars() const;
+  // Each node comes after the nodes that it reads.
+  std::vector<NodeDescription> nodes() const;
 
   // `known`, with the sizes that inputs of these shapes give their named dims. An error if a
   // shape does not suit its input.

@@ -1,6 +1,7 @@
 layer_sources += files(
   'attribute.cc',
   'attribute_json.cc',
+  'copy.cc',
   'core_operators.cc',
   'dims.cc',
   'graph.cc',

@@ -70,6 +70,34 @@ class Check(InAFolder):
         self.graph(mesh=DP, params=[x], nodes=nodes, outputs=["dx"])
         self.assertEqual(self.verdicts("graph.json"), ["ok dx one", "ok dx finite", "ok dt finite"])
 
+    def test_a_training_graph_is_checked_without_its_optimiser(self):
+        nodes = [
+            node("sin", "s", "x"),
+            node("sum", "y", "s"),
+            grad("y", "x"),
+            node("adamw", "norm", "y", "x", lr=0.1, state_placement=ROWS),
+            node("neg", "less", "norm"),
+        ]
+        self.graph(
+            mesh=DP,
+            params=[param("x", [0.5, -1, 2])],
+            nodes=nodes,
+            outputs=["less"],
+            recompute=[{"from": ["x"], "to": ["y"]}],
+        )
+        self.assertEqual(self.verdicts("graph.json"), ["ok less one", "ok dx finite"])
+
+    def test_the_tolerance_is_that_of_the_coarsest_type_behind_an_output(self):
+        nodes = [
+            node("cast", "half", "x", dtype="f16"),
+            node("cast", "y", "half", dtype="f32"),
+            node("cast", "z", "b", dtype="f32"),
+        ]
+        params = [param("x", 1), param("b", 1, "bf16")]
+        self.graph(params=params, nodes=nodes, outputs=["x", "y", "z"])
+        shown = re.findall(r"tolerance (\S+)", self.plait("check", "graph.json").stdout)
+        self.assertEqual(shown, ["0.0001", "0.01", "0.05"])
+
     def test_a_kink_is_neither_passed_nor_failed(self):
         nodes = [node("relu", "y", "x"), grad("y", "x")]
         self.graph(params=[param("x", 0)], nodes=nodes, outputs=["dx"])

@@ -40,7 +40,8 @@ absl::StatusOr<Finding> CompareIntegers(const Tensor& got, const Tensor& want) {
 absl::StatusOr<Finding> CompareFloats(const Tensor& got, const Tensor& want, double tolerance) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<float> mesh, got.Values<float>());
   ABSL_ASSIGN_OR_RETURN(const std::vector<float> one, want.Values<float>());
-  double scale = 0.01;  // What should be zero is all rounding.
+  // This floor keeps the rounding error of a zero from counting as a large one.
+  double scale = 0.01;
   double largest = 0;
   size_t worst = 0;
   for (size_t i = 0; i < one.size(); ++i) {
@@ -59,8 +60,9 @@ absl::StatusOr<Finding> CompareFloats(const Tensor& got, const Tensor& want, dou
       absl::StrCat(detail, ": element ", worst, " is ", mesh[worst], ", not ", one[worst])};
 }
 
-// Each element moves by about its own size, so that few cross a kink at zero. `uphill` gives them
-// the gradient's signs, which shows up a wrong factor best; random signs show up a missing part.
+// Each element moves by about its own size, so that few of them cross a kink at zero. `uphill`
+// gives them the signs of the gradient, which best reveals a wrong factor. Random signs reveal a
+// missing term.
 std::vector<double> Direction(const std::vector<float>& values, const std::vector<float>& gradient,
                               bool uphill) {
   std::mt19937 bits(uphill ? 1 : 2);
@@ -74,22 +76,19 @@ std::vector<double> Direction(const std::vector<float>& values, const std::vecto
   return direction;
 }
 
-// The function that a `grad` node differentiates: the sum of `of` times `seed`.
+// This is the function that a `grad` node differentiates: the sum of `of` times `seed`.
 class Objective {
  public:
-  static absl::StatusOr<Objective> For(const GradientRequest& request,
-                                       const ReferenceGraphs& references,
+  static absl::StatusOr<Objective> For(const GradientRequest& request, const Graph& graph,
                                        const SessionOptions& settings, const RunOptions& run,
                                        TensorMap inputs) {
-    ABSL_ASSIGN_OR_RETURN(const Graph widened, references.Widened(request));
-    ABSL_ASSIGN_OR_RETURN(Session session, Compile(widened, settings));
+    ABSL_ASSIGN_OR_RETURN(Session session, Compile(Unperturbed(graph, request), settings));
     ABSL_ASSIGN_OR_RETURN(TensorMap values, session.WithoutUpdates().Run(inputs, run));
-    ABSL_ASSIGN_OR_RETURN(const Graph nudged, references.Nudged(request, values));
-    ABSL_ASSIGN_OR_RETURN(session, Compile(nudged, settings));
+    ABSL_ASSIGN_OR_RETURN(session, Compile(Perturbed(graph, request, values), settings));
     inputs.insert(values.begin(), values.end());
     for (const std::string& var : request.wrt) {
       const Tensor& value = values.at(var);
-      ABSL_ASSIGN_OR_RETURN(inputs[ReferenceGraphs::NudgeOf(var)],
+      ABSL_ASSIGN_OR_RETURN(inputs[PerturbationOf(var)],
                             Tensor::Of(value.shape(), std::vector<float>(value.size())));
     }
     return Objective{request, run, session.WithoutUpdates(), std::move(inputs), std::move(values)};
@@ -98,7 +97,7 @@ class Objective {
   // Compares gradient `index` of the request with finite differences along one direction.
   absl::StatusOr<Finding> Compare(size_t index, bool uphill) const {
     constexpr double kTolerance = 0.01;
-    constexpr double kMostDoubt = 0.1;
+    constexpr double kMaxUncertainty = 0.1;
     ABSL_ASSIGN_OR_RETURN(const auto at, values.at(request.wrt[index]).Values<float>());
     ABSL_ASSIGN_OR_RETURN(const auto gradient, values.at(request.out[index]).Values<float>());
     const std::vector<double> direction = Direction(at, gradient, uphill);
@@ -116,24 +115,24 @@ class Objective {
     }
     const double scale = std::max({std::abs(slope.value), std::abs(claimed), std::sqrt(squares)});
     const double gap = std::abs(claimed - slope.value);
-    const double doubt = 3 * slope.uncertainty;
+    const double margin = 3 * slope.uncertainty;
     const std::string detail =
-        absl::StrFormat("slope %.5g, by differences %.5g ± %.2g", claimed, slope.value, doubt);
-    const bool agree = std::isfinite(claimed) && gap <= kTolerance * scale + doubt;
-    const bool sure = doubt <= kMostDoubt * scale || (gap == 0 && scale == 0);
+        absl::StrFormat("slope %.5g, by differences %.5g ± %.2g", claimed, slope.value, margin);
+    const bool agree = std::isfinite(claimed) && gap <= kTolerance * scale + margin;
+    const bool sure = margin <= kMaxUncertainty * scale || (gap == 0 && scale == 0);
     return Finding{agree ? (sure ? Verdict::kOk : Verdict::kUnsure) : Verdict::kFailed,
                    gap == 0 ? 0 : gap / scale, detail};
   }
 
-  // Its change when `var` moves by `step` times `direction`.
+  // Returns the change of the objective when `var` moves by `step` times `direction`.
   absl::StatusOr<Estimate> Evaluate(const std::string& var, const std::vector<double>& direction,
                                     double step) const {
     if (step == 0) return Estimate{0, 0};
-    std::vector<float> nudge(direction.size());
-    std::ranges::transform(direction, nudge.begin(), [&](double d) { return d * step; });
+    std::vector<float> perturbation(direction.size());
+    std::ranges::transform(direction, perturbation.begin(), [&](double d) { return d * step; });
     TensorMap fed = inputs;
-    ABSL_ASSIGN_OR_RETURN(fed[ReferenceGraphs::NudgeOf(var)],
-                          Tensor::Of(values.at(var).shape(), std::move(nudge)));
+    ABSL_ASSIGN_OR_RETURN(fed[PerturbationOf(var)],
+                          Tensor::Of(values.at(var).shape(), std::move(perturbation)));
     ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, session.Run(fed, run));
     double change = 0;
     double squares = 0;
@@ -157,10 +156,10 @@ class Objective {
   const RunOptions& run;
   Session session;
   TensorMap inputs;
-  TensorMap values;  // With nothing nudged.
+  TensorMap values;  // These are the outputs of the unperturbed graph.
 };
 
-// Of the two directions, a failure counts; otherwise the surer one does.
+// Reports a failure in either direction, and otherwise the more certain of the two findings.
 absl::StatusOr<Finding> CheckGradient(const Objective& objective, size_t index) {
   ABSL_ASSIGN_OR_RETURN(Finding uphill, objective.Compare(index, /*uphill=*/true));
   ABSL_ASSIGN_OR_RETURN(const Finding random, objective.Compare(index, /*uphill=*/false));
@@ -208,13 +207,13 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   SessionOptions settings = job.settings();
   settings.processes.reset();
   settings.devices.resize(1);
-  ABSL_ASSIGN_OR_RETURN(const ReferenceGraphs references, ReferenceGraphs::Of(job.graph()));
-  ABSL_ASSIGN_OR_RETURN(const Graph plain, references.Plain());
-  ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(plain, settings, inputs, run));
+  const Graph unsharded = job.graph().Copy({.unsharded = true});
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(unsharded, settings, inputs, run));
   Findings findings;
-  for (const std::string& name : job.graph().outputs()) {
+  const std::vector<DType> coarsest = CoarsestTypes(job.graph());
+  for (size_t i = 0; const std::string& name : job.graph().outputs()) {
     const Tensor& got = on_mesh.at(name);
-    const double allowed = tolerance.value_or(ToleranceFor(references.CoarsestFor(name)));
+    const double allowed = tolerance.value_or(ToleranceFor(coarsest[i++]));
     ABSL_ASSIGN_OR_RETURN(const Finding finding, IsFloat(got.dtype())
                                                      ? CompareFloats(got, on_one.at(name), allowed)
                                                      : CompareIntegers(got, on_one.at(name)));
@@ -222,10 +221,10 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   }
 
   settings.cuda.tf32 = false;
-  for (const GradientRequest& request : references.requests()) {
+  for (const GradientRequest& request : GradientRequests(job.graph())) {
     ProgressBar progress("differences");
     ABSL_ASSIGN_OR_RETURN(const Objective objective,
-                          Objective::For(request, references, settings, run, inputs));
+                          Objective::For(request, job.graph(), settings, run, inputs));
     for (size_t i = 0; i < request.out.size(); ++i) {
       ABSL_ASSIGN_OR_RETURN(const Finding finding, CheckGradient(objective, i));
       findings.Add(request.out[i], "finite differences", finding);

@@ -8,7 +8,7 @@
 
 namespace plait::cli {
 
-// `tolerance` replaces those for comparing the mesh with one device.
+// `tolerance` replaces the default tolerances for the comparison of the mesh with one device.
 absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
                              std::optional<double> tolerance);
 

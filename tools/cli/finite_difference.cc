@@ -10,7 +10,7 @@ namespace plait::cli {
 absl::StatusOr<Estimate> SlopeAtZero(absl::FunctionRef<absl::StatusOr<Estimate>(double)> function) {
   struct Difference {
     double slope;
-    double bend;  // Half the change of slope from left to right.
+    double bend;  // This is half the change of slope from left to right.
     double rounding;
   };
   ABSL_ASSIGN_OR_RETURN(const Estimate middle, function(0));

@@ -13,9 +13,9 @@ struct Estimate {
   double uncertainty = std::numeric_limits<double>::infinity();
 };
 
-// The slope of `function` at 0, whose values come with their rounding errors. It takes central
-// differences with steps from 2^-4 to 2^-16, and keeps the one that rounding, curvature and kinks
-// spoil least. The uncertainty is infinite if none is finite.
+// Estimates the slope of `function` at 0. The function returns each value with its rounding error.
+// This takes central differences with steps from 2^-4 to 2^-16, and keeps the one with the least
+// error from rounding, curvature and kinks. The uncertainty is infinite if no difference is finite.
 absl::StatusOr<Estimate> SlopeAtZero(absl::FunctionRef<absl::StatusOr<Estimate>(double)> function);
 
 }  // namespace plait::cli

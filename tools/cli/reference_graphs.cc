@@ -1,133 +1,96 @@
 #include "plait/tools/cli/reference_graphs.h"
 
 #include <algorithm>
-#include <array>
+#include <map>
 #include <set>
-
-#include <absl/status/status_macros.h>
-#include <nlohmann/json.hpp>
+#include <span>
 
 namespace plait::cli {
 namespace {
 
-using Json = nlohmann::json;
-using Names = std::vector<std::string>;
-
-constexpr std::array kEntryLists = {"inputs", "params", "nodes"};
-constexpr std::array kReadLists = {"in", "of", "wrt", "seed"};
-
-Names NamesAt(const Json& entry, const char* key) { return entry.value(key, Names()); }
-
-Names DefinedBy(const Json& entry) {
-  return entry.contains("op") ? NamesAt(entry, "out") : Names{entry["name"].get<std::string>()};
+std::vector<std::string> NamesOfVars(std::span<const Var> vars) {
+  std::vector<std::string> names;
+  names.reserve(vars.size());
+  for (const Var& var : vars) names.push_back(var.name());
+  return names;
 }
 
-// f32, f16 or bf16, which are in that order from fine to coarse.
-DType HalfOrF32(const Json& entry) {
-  const absl::StatusOr<DType> dtype = ParseDType(entry.value("dtype", "f32"));
-  return dtype.ok() && IsHalf(*dtype) ? *dtype : DType::kF32;
-}
-
-Json InF32(Json file) {
-  for (const char* list : kEntryLists) {
-    for (Json& entry : file[list]) {
-      if (IsHalf(HalfOrF32(entry))) entry["dtype"] = "f32";
-    }
+std::set<std::string> StoppedVars(const Graph& graph) {
+  std::set<std::string> names;
+  for (const NodeDescription& node : graph.nodes()) {
+    if (node.op == "stop_grad") names.insert(node.outputs[0].name());
   }
-  return file;
-}
-
-Json InputLike(const std::string& name, const Tensor& value) {
-  return {{"name", name}, {"dtype", Name(value.dtype())}, {"shape", value.shape()}};
+  return names;
 }
 
 }  // namespace
 
-absl::StatusOr<ReferenceGraphs> ReferenceGraphs::Of(const Graph& graph) {
-  ABSL_ASSIGN_OR_RETURN(const std::string text, FormatGraph(graph));
-  Json file = Json::parse(text);
-  file.erase("mesh");
-  if (!file.contains("params")) file["params"] = Json::array();
-
-  ReferenceGraphs references;
-  std::map<std::string, DType> coarsest;
-  for (const char* list : kEntryLists) {
-    for (Json& entry : file[list]) {
-      if (entry.contains("placement")) entry["placement"] = Json::object();
-      entry.erase("state_placement");
-      if (entry.contains("device")) entry["device"] = 0;
-      if (entry.value("op", "") == "grad") {
-        references.requests_.push_back({NamesAt(entry, "of"), NamesAt(entry, "seed"),
-                                        NamesAt(entry, "wrt"), NamesAt(entry, "out")});
-      }
-      DType dtype = HalfOrF32(entry);
-      for (const char* key : kReadLists) {
-        for (const std::string& var : NamesAt(entry, key)) dtype = std::max(dtype, coarsest[var]);
-      }
-      for (const std::string& var : DefinedBy(entry)) coarsest[var] = dtype;
-    }
+std::vector<GradientRequest> GradientRequests(const Graph& graph) {
+  std::vector<GradientRequest> requests;
+  for (const NodeDescription& node : graph.nodes()) {
+    if (node.op != "grad") continue;
+    const std::span<const Var> in = node.inputs;
+    const size_t wrt = node.outputs.size();
+    const size_t seeds = (in.size() - wrt) / 2;  // Each of `of` has one, unless it is one scalar.
+    const size_t of = in.size() - wrt - seeds;
+    requests.push_back({NamesOfVars(in.first(of)), NamesOfVars(in.last(seeds)),
+                        NamesOfVars(in.subspan(of, wrt)), NamesOfVars(node.outputs)});
   }
-  for (const Json& output : file["outputs"]) {
-    references.coarsest_[output.is_string() ? output : output["name"]] =
-        coarsest[output.is_string() ? output : output["var"]];
-  }
-  references.file_ = std::make_shared<const Json>(std::move(file));
-  return references;
+  return requests;
 }
 
-absl::StatusOr<Graph> ReferenceGraphs::Plain() const { return ParseGraph(file_->dump()); }
-
-absl::StatusOr<Graph> ReferenceGraphs::Widened(const GradientRequest& request) const {
-  Json file = InF32(*file_);
-  std::set<std::string> outputs;
-  for (const Names* names : {&request.of, &request.seeds, &request.wrt, &request.out}) {
-    outputs.insert(names->begin(), names->end());
+std::vector<DType> CoarsestTypes(const Graph& graph) {
+  // f32, f16 and bf16 are in that order in `DType`, from fine to coarse.
+  const auto coarser = [](DType a, DType b) { return IsHalf(b) ? std::max(a, b) : a; };
+  std::map<std::string, DType> declared;
+  for (const auto* sources : {&graph.inputs(), &graph.params()}) {
+    for (const Declaration& source : *sources) declared[source.name] = source.dtype;
   }
-  for (const Json& node : file["nodes"]) {
-    if (node["op"] == "stop_grad") outputs.insert(DefinedBy(node)[0]);
-  }
-  file["outputs"] = outputs;
-  return ParseGraph(file.dump());
-}
-
-absl::StatusOr<Graph> ReferenceGraphs::Nudged(const GradientRequest& request,
-                                              const TensorMap& values) const {
-  const Json original = InF32(*file_);
-  Json file = original;
-  file["nodes"] = Json::array();
-  file.erase("updates");
-  file.erase("recompute");
-  std::map<std::string, std::string> renamed;
-  const auto current = [&](const std::string& var) {
-    return renamed.contains(var) ? renamed[var] : var;
+  std::map<int, DType> computed;
+  const auto coarsest = [&](const Var& var) {
+    const auto found = computed.find(var.id());
+    return found != computed.end() ? found->second : coarser(DType::kF32, declared[var.name()]);
   };
-  for (const char* list : kEntryLists) {
-    for (Json entry : original[list]) {
-      for (const char* key : kReadLists) {
-        if (!entry.contains(key)) continue;
-        for (Json& var : entry[key]) var = current(var);
-      }
-      const Names defined = DefinedBy(entry);
-      if (entry.value("op", "") == "stop_grad") {
-        // Some operators take only pinned vars, and with one position all take them.
-        file["inputs"].emplace_back(InputLike(defined[0], values.at(defined[0])))["device"] = 0;
-      } else if (entry.contains("op") && !entry.contains("lr")) {  // Optimisers are left out.
-        file["nodes"].push_back(std::move(entry));
-      }
-      for (const std::string& var : defined) {
-        if (std::ranges::count(request.wrt, var) == 0) continue;
-        file["inputs"].push_back(InputLike(NudgeOf(var), values.at(var)));
-        file["nodes"].push_back({{"op", "add"},
-                                 {"in", Names{var, NudgeOf(var)}},
-                                 {"out", Names{renamed[var] = var + " (nudged)"}}});
-      }
-    }
+  for (NodeDescription& node : graph.nodes()) {
+    const std::string& own = node.attributes["dtype"];
+    DType dtype = own == R"("bf16")" ? DType::kBF16 : own == R"("f16")" ? DType::kF16 : DType::kF32;
+    for (const Var& input : node.inputs) dtype = coarser(dtype, coarsest(input));
+    for (const Var& output : node.outputs) computed[output.id()] = dtype;
   }
-  file["outputs"] = Json::array();
-  for (const std::string& var : std::set(request.of.begin(), request.of.end())) {
-    file["outputs"].push_back({{"name", var}, {"var", current(var)}});
+  std::vector<DType> types;
+  for (const Var& output : graph.output_vars()) types.push_back(coarsest(output));
+  return types;
+}
+
+Graph Unperturbed(const Graph& graph, const GradientRequest& request) {
+  std::set<std::string> wanted = StoppedVars(graph);
+  for (const auto* names : {&request.of, &request.seeds, &request.wrt, &request.out}) {
+    wanted.insert(names->begin(), names->end());
   }
-  return ParseGraph(file.dump());
+  const auto fetch = [&](Graph& copy, Var original, Var copied) {
+    if (wanted.contains(original.name())) copy.Output(original.name(), copied);
+    return copied;
+  };
+  return graph.Copy({.unsharded = true, .in_f32 = true, .results = false, .replace = fetch});
+}
+
+Graph Perturbed(const Graph& graph, const GradientRequest& request, const TensorMap& values) {
+  const std::set<std::string> stopped = StoppedVars(graph);
+  const std::set<std::string> wrt(request.wrt.begin(), request.wrt.end());
+  const auto perturb = [&](Graph& copy, Var original, Var var) {
+    const std::string name = original.name();
+    const auto input_like = [&](const std::string& input, const Placement& placement) {
+      const Tensor& value = values.at(name);
+      return copy.Input(input, value.dtype(), {value.shape().begin(), value.shape().end()},
+                        placement);
+    };
+    // Some operators take only pinned vars, and on one device every operator takes those.
+    if (stopped.contains(name)) var = input_like(name, Placement::Pinned(0));
+    if (wrt.contains(name)) var = var + input_like(PerturbationOf(name), {});
+    if (std::ranges::count(request.of, name) > 0) copy.Output(name, var);
+    return var;
+  };
+  return graph.Copy({.unsharded = true, .in_f32 = true, .results = false, .replace = perturb});
 }
 
 }  // namespace plait::cli
