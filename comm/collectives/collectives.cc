@@ -40,7 +40,7 @@ class Gathering {
     return std::move(wholes_);
   }
 
-  // Bruck's schedule, which needs no power of two.
+  // Uses Bruck's schedule, which works for any count.
   std::vector<Operand> Doubling() && {
     Send();
     for (int held = 1; held < count_; held *= 2) Round(held, held, std::min(held, count_ - held));
@@ -48,7 +48,7 @@ class Gathering {
   }
 
  private:
-  // The copies grow as the square of the places, and empty ones must not pile up.
+  // The number of copies grows as the square of the participants, and empty ones must not pile up.
   static constexpr int kLongestExchange = 1 << 16;
 
   bool AdmitsEveryPair() const {
@@ -56,8 +56,8 @@ class Gathering {
     return plan_.Admits(std::ranges::count_if(pieces_, has_elements) * count_);
   }
 
-  // Place i holds `held` pieces from piece i on, wrapping round. It takes the `wanted` next ones
-  // from the place `distance` ahead.
+  // Participant i holds `held` pieces from piece i on, wrapping around. It takes the next `wanted`
+  // pieces from the participant that is `distance` ahead.
   void Round(int held, int distance, int wanted) {
     for (int i = 0; i < count_; ++i) {
       const int peer = (i + distance) % count_;
@@ -82,10 +82,10 @@ class Gathering {
   const int count_;
   std::vector<int64_t> bounds_ = {0};
   std::vector<Operand> wholes_;
-  std::vector<PlanBuilder::Transfer> transfers_;  // At first, each place's own piece.
+  std::vector<PlanBuilder::Transfer> transfers_;  // It starts with each participant's own piece.
 };
 
-// How many places meet in the next round: a factor of `count`, and a small one if it has any.
+// Returns the size of the next round's teams: a factor of `count`, and a small one if there is any.
 int RadixOf(int count) {
   constexpr int kPreferred = 8;
   for (int radix = kPreferred; radix > 1; --radix) {
@@ -96,12 +96,12 @@ int RadixOf(int count) {
   return radix;
 }
 
-// Fills every vector of `sums` with the sum of the vectors `terms`. The places meet in teams, whose
-// members each add one share of the team's terms. Members of different teams that have the same
-// share finish it between them, and then each team swaps shares. That moves as few bytes as one
-// large team would, in N log N copies instead of N^2.
+// Fills every vector of `sums` with the sum of the vectors `terms`. The participants form teams,
+// whose members each add one share of the team's terms. Members of different teams that have the
+// same share finish it between them, and then each team swaps shares. That moves as few bytes as
+// one large team would, in N log N copies instead of N^2.
 void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<const Operand> sums) {
-  // Two places move as many bytes if each adds it all, in one exchange instead of two.
+  // Two participants move as many bytes if each adds everything, in one exchange instead of two.
   constexpr int64_t kMostBytesToAddTwice = 64 << 10;
   if (Count(terms) == 2 && terms[0].layout.bytes() <= kMostBytesToAddTwice) {
     const std::vector<Operand> both(terms.begin(), terms.end());
@@ -111,8 +111,8 @@ void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<cons
   const int radix = RadixOf(Count(terms));
   const int teams = Count(terms) / radix;
   const int64_t length = terms[0].shape()[0];
-  // A prime number of places is one team. Between any two members go two copies, with their waits,
-  // and one is added.
+  // A prime number of participants forms one team. Each pair of members needs two copies, their
+  // waits and one addition.
   if (teams == 1 && !plan.Admits(5 * std::min<int64_t>(length, radix) * (radix - 1))) return;
   const auto share = [&](const Operand& vector, int member) {
     const int64_t begin = length * member / radix;
@@ -149,7 +149,7 @@ void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<cons
 
 std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> pieces, int axis,
                                GatherSchedule schedule) {
-  // Direct copies wait for nothing but their sources; past a few places there are too many.
+  // Direct copies wait for nothing but their sources; with more participants there are too many.
   constexpr size_t kMostDirect = 8;
   if (schedule == GatherSchedule::kAuto) {
     schedule = pieces.size() <= kMostDirect ? GatherSchedule::kDirect : GatherSchedule::kDoubling;

@@ -1,4 +1,4 @@
-// Collectives over a list of operands, which may lie on any comp nodes, the same ones too.
+// Emits collectives over lists of operands, which may be on any comp nodes, and may share them.
 #pragma once
 
 #include <cstdint>
@@ -10,17 +10,17 @@
 
 namespace plait::internal {
 
-// For each piece, the concatenation of all along `axis`, on that piece's comp node.
+// Returns, for each piece, the concatenation of all the pieces along `axis`, on its comp node.
 std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> pieces, int axis,
                                GatherSchedule schedule);
 
-// Adds `terms`, those that share a comp node before any moves, and deals the sum out along `axis`
-// to fill `parts`. A part with no buffer is passed over.
+// Adds `terms` and scatters the sum along `axis` into `parts`. Terms that share a comp node are
+// added before any is moved. A part with no buffer is skipped.
 void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
                    std::span<const Operand> parts);
 
-// For each term, the sum of all as `dtype`, on that term's comp node. The results agree bit for
-// bit.
+// Returns, for each term, the sum of all the terms as `dtype`, on that term's comp node. The
+// results agree bit for bit.
 std::vector<Operand> AllReduce(PlanBuilder& plan, std::span<const Operand> terms, DType dtype);
 
 // Moves each operand to the comp node of the one before it, and the first to that of the last.

@@ -17,7 +17,7 @@ void ForEachPieceIn(const Split& split, int64_t begin, int64_t end, const Visit&
   }
 }
 
-// Has each position fetch what it needs of the source's pieces, and add the partial ones.
+// Makes each position fetch what it needs of the source's pieces, and add the partial ones.
 class Fetching {
  public:
   Fetching(PlanBuilder& plan, const Mesh& mesh, const Pieces& from, const Distribution& to)
@@ -42,14 +42,14 @@ class Fetching {
   }
 
  private:
-  // A box of the source, and the position nearest to the asker that holds it.
+  // Holds a box of the source, and its holder that is nearest to the position that needs it.
   struct Block {
     Box box;
     int holder;
   };
 
-  // A position holds at most one of its terms. Each other takes a copy, a wait and maybe an
-  // addition.
+  // Estimates the number of instructions. A position holds at most one of its terms, and each other
+  // term takes a copy, a wait and perhaps an addition.
   int64_t Instructions() const {
     int64_t fetched = 0;
     for (int position = 0; position < mesh_.size(); ++position) {
@@ -120,18 +120,18 @@ class Fetching {
   const Mesh& mesh_;
   const Pieces& from_;
   const Distribution& to_;
-  const MeshAxes summed_;  // Partial in the source only.
+  const MeshAxes summed_;  // These axes are partial only in the source.
   std::vector<PlanBuilder::Summation> sums_;
 };
 
-// The mesh axes that go from partial to replicated. Their positions all want the same sums, which
-// an all-reduce gives them for less than fetching every term would.
+// Returns the mesh axes that go from partial to replicated. Their positions all want the same sums,
+// which an all-reduce gives them for less than fetching every term would.
 MeshAxes AllReduced(const Distribution& from, const Distribution& to) {
   return to.device ? 0 : from.partial & ~to.partial & ~to.sharded();
 }
 
-// The distribution between the all-reduce and the fetching. The all-reduce goes where the pieces
-// are smaller.
+// Returns the distribution between the all-reduce and the fetching. The all-reduce goes where the
+// pieces are smaller.
 Distribution Midway(const Mesh& mesh, const Distribution& from, const Distribution& to) {
   const bool reduce_first = mesh.SizeOf(from.sharded()) > mesh.SizeOf(to.sharded());
   Distribution midway = reduce_first ? from : to;
@@ -139,7 +139,7 @@ Distribution Midway(const Mesh& mesh, const Distribution& from, const Distributi
   return midway;
 }
 
-// Whether they differ only by an all-reduce.
+// Returns whether the distributions differ only by an all-reduce.
 bool OnlyAllReduces(const Distribution& from, const Distribution& to) {
   return from.splits == to.splits && (from.partial ^ to.partial) == AllReduced(from, to);
 }

@@ -1,4 +1,4 @@
-// Moving a tensor from any distribution to any other. All-gather, reduce-scatter, all-reduce and
+// Moves a tensor from any distribution to any other. All-gather, reduce-scatter, all-reduce and
 // all-to-all over mesh axes are all cases of this.
 #pragma once
 
@@ -9,11 +9,11 @@
 
 namespace plait::internal {
 
-// A tensor as the comp nodes of a plan hold it.
+// Describes a tensor as the comp nodes of a plan hold it.
 struct Pieces {
-  DType dtype = DType::kF32;  // Of the whole; see Distribution::StorageOf.
+  DType dtype = DType::kF32;  // It is the whole tensor's type; see Distribution::StorageOf.
   Distribution distribution;
-  std::vector<Operand> at;  // By mesh position. A pinned tensor has one only at its device.
+  std::vector<Operand> at;  // Indexed by mesh position. A pinned tensor has only one piece.
 };
 
 // Each position takes the boxes that it lacks from their nearest holders, and adds partial ones
@@ -21,7 +21,7 @@ struct Pieces {
 Pieces Redistribute(PlanBuilder& plan, const Mesh& mesh, const Pieces& from,
                     const Distribution& to);
 
-// How many elements `Redistribute` moves between comp nodes. Exact unless `to` is partial.
+// Returns how many elements `Redistribute` moves. The count is exact unless `to` is partial.
 double MovedElements(const Mesh& mesh, const Distribution& from, const Distribution& to);
 
 }  // namespace plait::internal

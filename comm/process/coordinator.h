@@ -1,4 +1,4 @@
-// The one seam between a session and the other processes that share its mesh.
+// Declares the one interface between a session and the other processes that share its mesh.
 #pragma once
 
 #include <memory>
@@ -17,11 +17,11 @@
 
 namespace plait::internal {
 
-// What a process is doing when it makes a collective call, such as "binding inputs". Processes that
-// meet in different phases are out of step, and their errors say so.
+// A phase says what a process is doing when it makes a collective call, such as "binding inputs".
+// Processes that meet in different phases are out of step, and their errors say so.
 using Phase = std::string_view;
 
-// Values that must be the same in every process. Each has a name, for the error if it is not.
+// Holds values that must be the same in every process. Each has a name, for the error if it is not.
 using Fingerprint = std::vector<std::pair<std::string, std::string>>;
 
 // This class is the coordinator of a single process, and does nothing. `ProcessGroup` overrides it.
@@ -37,12 +37,12 @@ class Coordinator {
 
   virtual int rank() const { return 0; }
   virtual int size() const { return 1; }
-  // How many processes, this one included, run on the same cores.
+  // Returns how many processes, this one included, run on the same cores.
   virtual int sharing_cores() const { return 1; }
 
   // Keeps this process's other threads from making collective calls.
   virtual std::unique_lock<std::recursive_mutex> Lock() { return {}; }
-  // Has the calls that follow heed a run's timeout and stop token.
+  // Makes the calls that follow obey a run's timeout and stop token.
   virtual void SetDeadline(const RunOptions& /*options*/, RunStatus::Clock::time_point /*start*/) {}
 
   // Returns every process's text, by rank.
@@ -65,7 +65,7 @@ class Coordinator {
   virtual int NewId() { return 0; }
 
   virtual std::unique_ptr<Messenger> NewMessenger() { return nullptr; }
-  // Whether messages were given up, so that they may still use their memory at any time.
+  // Returns whether any messages were abandoned, and so may still use their memory at any time.
   virtual bool abandoned_messages() const { return false; }
 };
 

@@ -1,4 +1,4 @@
-// The coordinator of several processes.
+// Implements the coordinator for several processes.
 #pragma once
 
 #include <memory>
@@ -17,19 +17,19 @@ class ProcessGroup final : public Coordinator {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  // A process has this long to answer once a run is past its deadline, cancelled or out of
-  // patience.
+  // A process has this long to answer once a run is past its deadline, is cancelled, or has waited
+  // longer than ProcessOptions::patience.
   static constexpr std::chrono::seconds kGrace{1};
 
   static absl::StatusOr<std::shared_ptr<ProcessGroup>> Join(
       std::unique_ptr<HostTransport> transport, ProcessOptions options);
-  // Tells the others, unless one of them has left already, and closes the transport.
+  // Notifies the other processes, unless one of them has left already, and closes the transport.
   absl::Status Leave(const absl::Status& status);
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
   int sharing_cores() const override { return sharing_cores_; }
-  // These count among the processes that share a host with `rank`.
+  // These return the index of `rank` among the processes on its host, and their number.
   int HostRankOf(int rank) const;
   int HostSizeOf(int rank) const;
 
@@ -50,7 +50,7 @@ class ProcessGroup final : public Coordinator {
 
   ProcessGroup(std::unique_ptr<HostTransport> transport, ProcessOptions options);
 
-  // Whether a wait has become long, or twice as long as when it was last `reported`.
+  // Returns whether a wait has become long, or twice as long as when it was last `reported`.
   bool IsLong(Seconds waited, Seconds reported) const;
   void ReportWait(std::span<const int> ranks, Seconds waited) const;
   absl::Status Unanswered(std::span<const int> ranks, Seconds waited) const;
@@ -63,7 +63,7 @@ class ProcessGroup final : public Coordinator {
   const int rank_;
   const int size_;
   const ProcessOptions options_;
-  std::vector<std::string> hosts_;  // By rank.
+  std::vector<std::string> hosts_;  // Indexed by rank.
   int sharing_cores_ = 1;
 
   std::recursive_mutex mutex_;

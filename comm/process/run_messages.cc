@@ -136,7 +136,7 @@ void RunMessages::KeepWaiting() {
   const bool late =
       overdue_ && std::min(overdue_->waited(), waiting_->waited()) > ProcessGroup::kGrace;
   if (!broken && !late) return waiting_->Pause();
-  // Those that were only waiting too have said so by now.
+  // Processes that were only waiting, like this one, have announced their status by now.
   std::vector<int> silent = exchange.Silent();
   if (stuck != queues_.end() && (silent.empty() || broken)) silent = {stuck->requests.awaited()};
   GiveUp(Annotate(where, group_.Unanswered(silent, waiting_->waited())));

@@ -1,4 +1,4 @@
-// The messenger of a process group.
+// Implements the messenger for a process group.
 #pragma once
 
 #include <mutex>
@@ -24,11 +24,11 @@ class RunMessages final : public Messenger {
   absl::Status End() override;
 
  private:
-  // The messages of one comp node.
+  // Holds the messages of one comp node.
   struct Queue {
     std::span<const Executable::Message> messages;
     RequestList requests;
-    std::vector<int> ends;  // For each posted message, the number of requests up to its last.
+    std::vector<int> ends;  // For each posted message, it counts the requests up to its last.
   };
 
   bool PollAll();
@@ -40,7 +40,7 @@ class RunMessages final : public Messenger {
   ProcessGroup& group_;
   RunStatus* run_status_ = nullptr;
   std::mutex mutex_;
-  std::vector<Queue> queues_;  // By comp node.
+  std::vector<Queue> queues_;  // Indexed by comp node.
   Backoff last_progress_;
   std::optional<Backoff> waiting_;
   ProcessGroup::Seconds reported_{};  // This is how long that wait was when it was last reported.

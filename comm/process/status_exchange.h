@@ -1,4 +1,4 @@
-// An all-gather of one status from each process. All then know the same, and so decide the same.
+// All-gathers one status from each process, so that all of them make the same decision.
 #pragma once
 
 #include <array>
@@ -12,8 +12,8 @@
 
 namespace plait::internal {
 
-// Unlike a collective of MPI's, it can tell who has not answered. It allocates nothing while the
-// statuses are OK and have no text.
+// Unlike an MPI collective, a status exchange can tell which ranks have not answered. It allocates
+// nothing while the statuses are OK and have no text.
 class StatusExchange {
  public:
   static constexpr int kFirstFreeTag = 2;
@@ -38,7 +38,7 @@ class StatusExchange {
   bool heard_of_failure() const { return heard_of_failure_; }
   bool heard_of_deadline() const { return heard_of_deadline_; }
   bool heard_of_leaving() const { return heard_of_leaving_; }
-  // Whether some processes are in a run and some are not, so that messages will never be matched.
+  // Returns whether only some processes are in a run, so that its messages will never be matched.
   bool split_by_run() const { return split_by_run_; }
 
   const std::string& text(int rank) const { return ranks_[rank].text; }
@@ -53,7 +53,7 @@ class StatusExchange {
   };
 
   struct RankStatus {
-    RequestList requests;  // Those of this process's own entry are its sends.
+    RequestList requests;  // In this process's own entry, these are its sends.
     Header header{};
     std::string text;
     bool here = false;

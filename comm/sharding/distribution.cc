@@ -8,7 +8,7 @@
 namespace plait::internal {
 namespace {
 
-// A mesh axis that a placement shards along.
+// Names a mesh axis that a placement shards along.
 struct Cut {
   int mesh_axis;
   const Shard* shard;
@@ -34,7 +34,7 @@ absl::StatusOr<Split> GivenSplit(const MeshAxis& axis, const Shard& shard, int64
   return split;
 }
 
-// `cuts` are in the order of the mesh.
+// `cuts` must be in the order of the mesh.
 absl::StatusOr<Split> ResolveSplit(const Mesh& mesh, std::span<const Cut> cuts, int64_t length) {
   for (const Cut& cut : cuts) {
     if (cut.shard->unit < 1 || length % cut.shard->unit != 0) {

@@ -1,4 +1,4 @@
-// Distributions: placements worked out for one shape on one mesh.
+// Defines distributions: placements that are resolved for one shape on one mesh.
 #pragma once
 
 #include <optional>
@@ -11,8 +11,8 @@
 
 namespace plait::internal {
 
-// How one tensor axis is cut. The position with rank r in the group `over` holds the indices
-// from `bounds[r]` up to `bounds[r + 1]`. A mesh axis of size 1 is never in `over`.
+// Describes how one tensor axis is cut. The position with rank r in the group `over` holds the
+// indices from `bounds[r]` up to `bounds[r + 1]`. A mesh axis of size 1 is never in `over`.
 struct Split {
   MeshAxes over = 0;
   std::vector<int64_t> bounds;
@@ -25,7 +25,7 @@ struct Split {
   int64_t length() const { return bounds.back(); }
   int64_t SizeOf(int piece) const { return bounds[piece + 1] - bounds[piece]; }
 
-  // Every piece cut in `count`, in whole blocks of `unit`.
+  // Returns the split that cuts every piece into `count`, in whole blocks of `unit`.
   Split Subdivide(int count, int64_t unit = 1) const;
 
   bool operator==(const Split&) const = default;
@@ -33,9 +33,9 @@ struct Split {
 
 // A mesh axis splits at most one tensor axis, or is partial, or else replicates.
 struct Distribution {
-  std::vector<Split> splits;  // For each tensor axis.
+  std::vector<Split> splits;  // Indexed by tensor axis.
   MeshAxes partial = 0;
-  std::optional<int> device;  // If pinned: the one position that holds it, whole.
+  std::optional<int> device;  // If the tensor is pinned, only this position holds it, whole.
 
   static Distribution Replicated(const Shape& shape);
   static Distribution Pinned(const Shape& shape, int device);
@@ -49,10 +49,11 @@ struct Distribution {
   bool Includes(int position) const { return !device || *device == position; }
   Box BoxAt(const Mesh& mesh, int position) const;
 
-  // The type of the pieces of a var of `dtype`: partial ones are never of a half type.
+  // Returns the type of the pieces of a var of `dtype`. Partial pieces are never of a half type.
   DType StorageOf(DType dtype) const { return partial != 0 && IsHalf(dtype) ? DType::kF32 : dtype; }
 
-  // Where two mesh axes cut one tensor axis irregularly, each lists the sizes of all the pieces.
+  // Returns this distribution as a placement. Where two mesh axes cut one tensor axis irregularly,
+  // each lists the sizes of all the pieces.
   Placement Describe(const Mesh& mesh) const;
 
   bool operator==(const Distribution&) const = default;

@@ -1,4 +1,4 @@
-// The mesh: an n-dimensional grid of comp nodes.
+// Defines the mesh: an n-dimensional grid of comp nodes.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,12 @@ struct MeshAxis {
 
 namespace internal {
 
-// A set of mesh axes, a bit for each.
+// This is a set of mesh axes, with a bit for each.
 using MeshAxes = uint32_t;
 
 constexpr MeshAxes Only(int axis) { return MeshAxes{1} << axis; }
 
-// Positions count row-major. With no axes there is one.
+// Positions are numbered in row-major order. A mesh with no axes has one position.
 class Mesh {
  public:
   static constexpr int kMaxPositions = 1024;
@@ -37,10 +37,10 @@ class Mesh {
   int size() const { return SizeOf(~MeshAxes{0}); }
   absl::StatusOr<int> Find(std::string_view name) const;
 
-  // The positions that differ only along some axes form a group, and count row-major within it.
+  // The positions that differ only along some axes form a group, with ranks in row-major order.
   int SizeOf(MeshAxes group) const;
   int RankIn(MeshAxes group, int position) const;
-  // The position that has `rank` in the group that `position` belongs to.
+  // Returns the position that has `rank` in the group that `position` belongs to.
   int Peer(MeshAxes group, int position, int rank) const;
 
  private:

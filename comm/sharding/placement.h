@@ -1,4 +1,4 @@
-// Placements: how a user says where a var lies.
+// Defines placements, with which a user says how a var is placed on the mesh.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,8 @@
 
 namespace plait {
 
-// Split along a tensor axis: as evenly as whole blocks of `unit` allow, larger pieces first, or
-// into exactly `sizes`.
+// Splits a var along a tensor axis, either as evenly as whole blocks of `unit` allow, larger pieces
+// first, or into exactly `sizes`.
 struct Shard {
   int64_t axis = 0;
   int64_t unit = 1;
@@ -25,8 +25,8 @@ struct Partial {
   bool operator==(const Partial&) const = default;
 };
 
-// Either how a var lies along each mesh axis, as in `{{"dp", Shard{0}}}`, or the one position
-// that it is pinned to. Along an axis left out, it is replicated.
+// Says either how a var is placed along each mesh axis, as in `{{"dp", Shard{0}}}`, or the one
+// position that it is pinned to. The var is replicated along any axis that is left out.
 struct Placement {
   using Axes = std::map<std::string, std::variant<Shard, Partial>>;
 
@@ -45,7 +45,7 @@ struct Placement {
   std::optional<int64_t> device;
 };
 
-// "dp: shard 0, tp: partial", "replicated", "device 2".
+// Formats a placement as "dp: shard 0, tp: partial", "replicated" or "device 2".
 std::string ToString(const Placement& placement);
 
 }  // namespace plait

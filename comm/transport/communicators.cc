@@ -12,7 +12,7 @@
 namespace plait::internal {
 namespace {
 
-// A failure of any of them, or else whether any is still busy with its last group.
+// Returns the failure of any communicator, or else whether any is still busy with its last group.
 ncclResult_t StateOf(std::span<const ncclComm_t> comms) {
   ncclResult_t overall = ncclSuccess;
   for (ncclComm_t comm : comms) {
@@ -43,7 +43,7 @@ absl::Status RunGroup(std::span<const ncclComm_t> comms, int count,
 std::atomic<int> aborts_under_way = 0;
 
 // Unlike closing a communicator, aborting it does not depend on its peers. But it waits for the
-// other work of its GPU, which may have stalled, so a thread of its own does that.
+// other work of its GPU, which may have stalled, so this aborts on a new thread.
 void AbortInBackground(Device gpu, std::vector<ncclComm_t> comms) {
   const auto begun = std::make_shared<std::atomic<bool>>();
   ++aborts_under_way;
@@ -59,8 +59,8 @@ void AbortInBackground(Device gpu, std::vector<ncclComm_t> comms) {
     }
     --aborts_under_way;
   }).detach();
-  // Until then, the stream of a group that is still being queued is NCCL's. The wait must be
-  // shorter than the second that other processes allow this one after a deadline.
+  // Until the abort begins, NCCL owns the stream of a group that is still being queued. The wait
+  // must be shorter than the second that other processes allow this one after a deadline.
   cuda::Poll([&] { return begun->load(); }, std::chrono::milliseconds(500));
 }
 
@@ -77,7 +77,7 @@ const NcclLibrary& Nccl() {
   return library;
 }
 
-// The name of the result says little. The reason is in the last error, which is the process's.
+// The name of the result says little. The reason is in the last error, which is process-wide.
 absl::Status CheckNccl(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
   const std::string_view reason = absl::NullSafeStringView(Nccl().ncclGetLastError(nullptr));
@@ -134,7 +134,8 @@ absl::Status Communicators::GroupOnAll(int count, absl::FunctionRef<ncclResult_t
 
 absl::Status Communicators::Health() {
   for (int local = 0; local < Count(comms_); ++local) {
-    const std::unique_lock lock(in_use_[local], std::try_to_lock);  // If not, a group is watching.
+    // If it is held, a group is polling.
+    const std::unique_lock lock(in_use_[local], std::try_to_lock);
     if (lock) ABSL_RETURN_IF_ERROR(CheckNccl(StateOf({&comms_[local], 1})));
   }
   return absl::OkStatus();

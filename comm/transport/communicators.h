@@ -1,4 +1,4 @@
-// NCCL's library, and the life of one process's ranks of a communicator.
+// Loads NCCL, and opens and closes one process's ranks of a communicator.
 #pragma once
 
 #include <nccl.h>
@@ -36,8 +36,8 @@ struct NcclLibrary {
 const NcclLibrary& Nccl();
 absl::Status CheckNccl(ncclResult_t result);
 
-// There is one for each local GPU. They do not block, since only such a communicator may be aborted
-// while it waits for a peer. That leaves it to this class to wait for them, and to give up.
+// Holds a communicator for each local GPU. They are non-blocking, since only such a communicator
+// may be aborted while it waits for a peer. So this class must poll them, and enforce timeouts.
 class Communicators {
  public:
   static constexpr std::chrono::minutes kPatience{2};
@@ -50,19 +50,19 @@ class Communicators {
   bool open() const { return !comms_.empty(); }
   ncclComm_t operator[](int local) const { return comms_[local]; }
 
-  // The GPUs become the ranks from `first` on. After a failure here or in a group, `Abort` is due.
+  // Makes the GPUs the ranks from `first` on. If this or a group fails, `Abort` must follow.
   absl::Status Open(const ncclUniqueId& id, int first, int ranks);
-  // It waits for no GPU. No other thread may be using the communicators.
+  // Aborts without waiting for any GPU. No other thread may be using the communicators.
   void Abort();
 
-  // Both make `count` calls as one, and wait until NCCL has queued them. The first is for one
-  // communicator, while other threads may be using the others.
+  // Both make `count` calls as one NCCL group, and wait until NCCL has queued them. `GroupOn` uses
+  // one communicator, while other threads may be using the others.
   absl::Status GroupOn(int local, int count, absl::FunctionRef<ncclResult_t(int)> call,
                        absl::FunctionRef<bool()> give_up);
   absl::Status GroupOnAll(int count, absl::FunctionRef<ncclResult_t(int)> call,
                           std::chrono::seconds patience = kPatience);
 
-  // Any thread may ask.
+  // Returns the failure of any communicator. Any thread may call this.
   absl::Status Health();
 
  private:
@@ -70,7 +70,7 @@ class Communicators {
 
   const std::vector<Device> gpus_;
   std::vector<ncclComm_t> comms_;
-  std::vector<std::mutex> in_use_;  // A communicator is for one thread at a time.
+  std::vector<std::mutex> in_use_;  // One thread at a time may use a communicator.
 };
 
 }  // namespace plait::internal

@@ -1,4 +1,4 @@
-// Messages between processes. The optional MPI part provides them.
+// Declares the interface for messages between processes. The optional MPI part implements it.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 namespace plait::internal {
 
 // Messages with one sender, receiver and tag arrive in order. No call waits for another process
-// unless it says so, and one thread at a time makes them.
+// unless it says so, and one thread at a time makes the calls.
 class HostTransport {
  public:
   static constexpr int64_t kLongestMessage = 1 << 30;
@@ -22,26 +22,28 @@ class HostTransport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Waits for all. Until then the wire is the host program's too, and has only tags 0 and 1.
+  // Switches to a private communicator, and waits for all processes. Until then the communicator is
+  // shared with the host program, and only tags 0 and 1 may be used.
   virtual void MakePrivate() = 0;
-  // Waits for all.
+  // Closes the transport, and waits for all processes.
   virtual void Close() = 0;
 
   virtual Request Send(int to, int tag, const std::byte* data, int64_t bytes) = 0;
   virtual Request Receive(int from, int tag, std::byte* data, int64_t room) = 0;
 
-  // The length of a received message, which ends the request. That of a sent one means nothing.
+  // Returns kPending, kBroken, or the length of a message that has completed, which ends the
+  // request. The length means nothing for a send.
   virtual int64_t Test(Request& request) = 0;
-  // Its memory may still be used afterwards.
+  // Gives up on a request, which may still use its memory afterwards.
   virtual void Abandon(Request& request) = 0;
 
-  // What made `Test` return kBroken.
+  // Returns why `Test` returned kBroken.
   virtual std::string fault() const = 0;
 };
 
 }  // namespace plait::internal
 
-// Takes the address of an MPI_Comm, or null to start MPI and take its world. The result is the
-// caller's; if it is null, `why` says why.
+// Takes the address of an MPI_Comm, or null to start MPI and take its world. The caller owns the
+// result. If that is null, `why` gets the reason.
 extern "C" plait::internal::HostTransport* PlaitOpenMpi1(const void* communicator, size_t bytes,
                                                          const char** why);

@@ -1,4 +1,4 @@
-// The optional MPI part: a library of its own, so that nothing else needs MPI's.
+// Implements the optional MPI part. It is a separate library, so that nothing else links to MPI.
 #include <mpi.h>
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace plait::internal {
 namespace {
 
-// Serialises the calls of all wires.
+// Serialises the MPI calls of all transports.
 std::mutex mpi_mutex;
 
 class MpiTransport final : public HostTransport {
@@ -107,7 +107,7 @@ class MpiTransport final : public HostTransport {
   bool started_here_;
   int rank_ = 0;
   int size_ = 1;
-  int first_tag_ = 32766;  // The last two that every MPI has, to keep out of the host's way.
+  int first_tag_ = 32766;  // These last two tags that every MPI has are unlikely to be the host's.
   int error_ = MPI_SUCCESS;
 };
 

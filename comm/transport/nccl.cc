@@ -19,7 +19,7 @@ namespace {
 
 class NcclTransport final : public GpuTransport {
  public:
-  // With an `id`, the GPUs are the ranks from `first` on of a communicator that spans processes.
+  // Given an `id`, the GPUs are the ranks from `first` on of a communicator that spans processes.
   NcclTransport(std::span<const Device> gpus, int first, int ranks, std::optional<ncclUniqueId> id)
       : comms_({gpus.begin(), gpus.end()}), first_(first), ranks_(ranks), id_(id) {}
 
@@ -79,7 +79,7 @@ class NcclTransport final : public GpuTransport {
   }
 
  private:
-  // NCCL links two ranks when they first talk, which is too slow to leave to a run with a deadline.
+  // NCCL connects two ranks at their first message, which is too slow for a run with a deadline.
   absl::Status Rehearse() {
     std::vector<Memory> rows;
     std::vector<cuda::Owned<cudaStream_t>> streams;

@@ -1,4 +1,4 @@
-// NCCL as a transport.
+// Implements the GPU transport with NCCL.
 #pragma once
 
 #include <memory>
@@ -11,12 +11,12 @@
 
 namespace plait::internal {
 
-// Loads the library and connects the GPUs, unless another session has. These are defined only in a
-// CUDA build.
+// Loads the library and connects the GPUs, unless another session has. The functions here are
+// defined only in a CUDA build.
 absl::StatusOr<std::shared_ptr<GpuTransport>> OpenNccl(std::span<const Device> gpus);
 
-// The same for the GPUs of all processes, each of which must call both. The first gives what all
-// need to meet, and the second returns null to one that has no GPU.
+// These connect the GPUs of all processes, and every process must call both. `NcclUniqueId` returns
+// the id that rank 0 must share, and `JoinNccl` returns null to a process that has no GPU.
 absl::StatusOr<std::string> NcclUniqueId(int rank);
 absl::StatusOr<std::shared_ptr<GpuTransport>> JoinNccl(const Topology& topology,
                                                        const std::string& unique_id);

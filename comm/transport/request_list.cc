@@ -5,7 +5,7 @@
 
 namespace plait::internal {
 
-// Past 4 KiB MPI first asks the receiver, which takes longer than a few short messages do.
+// Above 4 KiB MPI needs a handshake with the receiver, which is slower than a few short messages.
 static int64_t PartLength(int64_t bytes) {
   return bytes <= 9000 ? 3000 : HostTransport::kLongestMessage;
 }

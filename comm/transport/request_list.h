@@ -1,4 +1,4 @@
-// Messages that are under way, and the patience to wait for them.
+// Tracks the messages that are in flight, and paces the polling for them.
 #pragma once
 
 #include <chrono>
@@ -8,7 +8,7 @@
 
 namespace plait::internal {
 
-// They are seen to end in the order in which they were posted.
+// Holds requests, which are seen to complete in the order in which they were posted.
 class RequestList {
  public:
   struct Request {
@@ -21,20 +21,20 @@ class RequestList {
 
   void Clear();
 
-  // A message of any length. An empty one is not sent.
+  // These post a message of any length. An empty message is not sent.
   void Send(int to, int tag, const std::byte* data, int64_t bytes);
   void Receive(int from, int tag, std::byte* data, int64_t bytes);
-  // Takes the place of a message of so many bytes, and tells its receiver that there is none.
+  // Stands in for a message of `bytes`, and tells its receiver that there is no data.
   void SendEmpty(int to, int tag, int64_t bytes);
 
   int posted() const { return static_cast<int>(requests_.size()); }
   int ended() const { return ended_; }
   bool got_empty() const { return got_empty_; }
   bool broken() const { return broken_; }
-  // The process that the first letter under way is for, or from.
+  // Returns the peer of the first request that has not completed.
   int awaited() const { return requests_[ended_].peer; }
 
-  // Whether the first `count` have ended.
+  // Returns whether the first `count` requests have completed.
   bool Test(int count);
   bool TestAll() { return Test(posted()); }
   void Abandon();
@@ -47,7 +47,7 @@ class RequestList {
   bool broken_ = false;
 };
 
-// Polls eagerly at first, then makes way for others, and sleeps once a wait is long.
+// Polls eagerly at first, then yields, and sleeps once a wait is long.
 class Backoff {
  public:
   using Clock = std::chrono::steady_clock;

@@ -136,7 +136,7 @@ class HostCopyPlanner {
     return downloaded;
   }
 
-  // Adds a sum for each shard of the process's whole tensor. Unless it is partial, it has one term.
+  // Adds a sum for each shard of the process's whole tensor. It has one term unless it is partial.
   void Assemble(int process, const Operand& whole, std::vector<PlanBuilder::Summation>& sums) {
     const MeshAxes sharded = distribution_.sharded();
     for (int shard = 0; shard < mesh_.SizeOf(sharded); ++shard) {
@@ -168,8 +168,8 @@ class HostCopyPlanner {
   const Topology topology_;
   PlanBuilder plan_;
   HostCopies copies_;
-  std::vector<Operand> held_;        // By mesh position.
-  std::vector<Operand> downloaded_;  // By mesh position.
+  std::vector<Operand> held_;        // Indexed by mesh position.
+  std::vector<Operand> downloaded_;  // Indexed by mesh position.
 };
 
 }  // namespace

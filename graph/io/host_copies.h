@@ -1,4 +1,4 @@
-// Feeds and fetches: the copies between a whole tensor on the host and its pieces on the mesh.
+// Plans feeds and fetches, which copy between a whole tensor on the host and its mesh pieces.
 //
 // They are ordinary, verified plans. They are kept apart from the graph's own plan because a bound
 // run may feed once and repeat, may fetch only on request, and replays as one CUDA graph only if no
@@ -27,7 +27,7 @@ struct HostCopies {
     bool allow_in_place = true;
   };
 
-  // The piece of a position in this process. Positions that have the same slot share their memory.
+  // Describes a local position's piece. Positions that have the same slot share their memory.
   struct Piece {
     int slot = kNone;
     int64_t bytes = 0;
@@ -44,7 +44,7 @@ struct HostCopies {
   // Turns `plan` into `executable`.
   absl::Status Prepare(const CompNodes& comp_nodes);
 
-  std::vector<Piece> pieces;  // By mesh position.
+  std::vector<Piece> pieces;  // Indexed by mesh position.
   int whole_slot = kNone;
   bool collective = false;
   // Both are null if there is nothing to copy.

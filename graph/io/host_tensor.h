@@ -1,4 +1,4 @@
-// A whole tensor on the host, bound to the memory of its pieces.
+// Binds a whole tensor on the host to the memory of its pieces.
 #pragma once
 
 #include <vector>
@@ -10,11 +10,11 @@
 
 namespace plait::internal {
 
-// The memory of a tensor's pieces, by mesh position. It is null where this process has none.
+// Holds the memory of a tensor's pieces, by mesh position. It is null where this process has none.
 using DevicePieces = std::vector<Memory>;
 
-// Converts a tensor for an input or a param of `dtype`, as `Tensor::To` does. It returns one of
-// that type as it is, and refuses floats for integers.
+// Converts a tensor for an input or a param of `dtype`, as `Tensor::To` does. It returns a tensor
+// that has that type unchanged, and refuses floats for integers.
 absl::StatusOr<Tensor> AsDeclared(const Tensor& tensor, DType dtype);
 
 class HostTensor {

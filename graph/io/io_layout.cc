@@ -9,7 +9,7 @@
 namespace plait::internal {
 namespace {
 
-// A GPU's kernels count on aligned slots, so they see a misaligned tensor as a view into one.
+// A GPU's kernels rely on aligned slots, so they see a misaligned tensor as a view into one.
 Layout ViewOn(Device device, const Tensor& tensor) {
   Layout view = tensor.layout();
   const auto skew =
@@ -18,7 +18,7 @@ Layout ViewOn(Device device, const Tensor& tensor) {
   return view;
 }
 
-// This errs on the safe side: each axis must step over all that those with smaller strides span.
+// This is conservative: each axis must step over all that the axes with smaller strides span.
 bool MayRepeatElements(const Layout& view) {
   std::vector<int> axes(view.rank());
   std::iota(axes.begin(), axes.end(), 0);
@@ -49,7 +49,7 @@ absl::StatusOr<IoLayout> LayoutOfPieces(const TensorRef& ref, const Topology& to
   return layout;
 }
 
-// Also checks that the caller's tensors have the types and shapes of those slots.
+// Returns the slots' distribution, and checks the types and shapes of the caller's tensors.
 absl::StatusOr<Distribution> DistributionOfSlots(const PlanBuilder& plan, const Mesh& mesh,
                                                  const IoLayout& layout, const Pieces& value) {
   Distribution held = value.distribution;

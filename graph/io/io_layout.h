@@ -1,4 +1,4 @@
-// What a plan must know of the caller's memory, and how it reads and writes that memory.
+// Describes the caller's memory to a plan, and emits the plan's reads and writes of that memory.
 #pragma once
 
 #include <map>
@@ -11,7 +11,7 @@
 
 namespace plait::internal {
 
-// The layout of one input or output. By default it is whole and dense, on the host.
+// Describes the layout of one input or output. By default it is whole and dense, on the host.
 struct IoLayout {
   enum class Kind : uint8_t { kWholeOnHost, kWholeOnGpu, kPieces };
 
@@ -27,7 +27,7 @@ struct IoLayout {
   Kind kind = Kind::kWholeOnHost;
   Shape host_strides;          // It is empty if the tensor is dense.
   std::optional<Shape> whole;  // An output that is given as this process's pieces has none.
-  std::vector<Layout> views;   // By mesh position.
+  std::vector<Layout> views;   // Indexed by mesh position.
   int first = kNone;           // This position has the first of the caller's tensors.
   std::optional<Distribution> sharding;  // It is set for an input whose pieces decide it.
 };
@@ -37,7 +37,7 @@ struct IoLayouts {
 
   bool operator==(const IoLayouts&) const = default;
 
-  ByName inputs;                  // Those with the default layout are left out.
+  ByName inputs;                  // Inputs with the default layout are left out.
   std::optional<ByName> outputs;  // If this is set, only these outputs are computed.
 };
 

@@ -1,4 +1,4 @@
-// Working out an input's distribution from the pieces that each process feeds.
+// Works out an input's distribution from the pieces that each process feeds.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@
 namespace plait::internal {
 
 // Returns a distribution for each input that is fed as `TensorRef::OwnPieces`. If there are any,
-// the processes tell each other the shapes of theirs, and all get the same result.
+// the processes tell each other the shapes of their pieces, and all get the same result.
 absl::StatusOr<std::map<std::string, Distribution>> MeasureOwnPieces(
     const std::vector<Declaration>& declared, const TensorRefs& inputs, const Mesh& mesh,
     Coordinator& coordinator);

@@ -1,4 +1,4 @@
-// The caller's own memory, as an input or an output of a run.
+// Refers to the caller's own memory, as an input or an output of a run.
 #pragma once
 
 #include <map>
@@ -11,20 +11,20 @@
 
 namespace plait {
 
-// Its tensors have the var's own type, and any strides. One on a GPU comes from `Tensor::Borrow`
-// and serves only to describe the memory.
+// The tensors must have the var's own type, and may have any strides. A tensor on a GPU comes from
+// `Tensor::Borrow`, and serves only to describe the memory.
 class TensorRef {
  public:
-  // For an output: Plait is to allocate it.
+  // Stands for an output that Plait is to allocate.
   TensorRef() = default;
 
-  // The whole tensor, on the host or on one of the session's GPUs.
+  // Refers to the whole tensor, on the host or on one of the session's GPUs.
   TensorRef(Tensor whole, std::string device = "cpu")  // NOLINT(google-explicit-constructor)
       : shape_(whole.shape()), device_(std::move(device)), tensors_{std::move(whole)} {}
 
-  // A piece for each mesh position, on that position's device, as `Session::Explain` gives their
-  // shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces of a
-  // partial half var are f32.
+  // Takes a piece for each mesh position, on that position's device, as `Session::Explain` gives
+  // their shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces
+  // of a partial half var are f32.
   static TensorRef InPieces(Shape whole, std::vector<Tensor> pieces) {
     TensorRef ref;
     ref.shape_ = std::move(whole);
@@ -32,9 +32,9 @@ class TensorRef {
     return ref;
   }
 
-  // A piece for each of this process's positions, with no word of the whole. Those of an input
-  // are cut along the axes that its placement names, in any sizes; along the mesh axes in
-  // `partial` they are terms that add up to it.
+  // Takes a piece for each of this process's positions, without the shape of the whole. An input's
+  // pieces are cut along the axes that its placement names, in any sizes. Along the mesh axes in
+  // `partial`, they are terms that add up to the input.
   static TensorRef OwnPieces(std::vector<Tensor> pieces, std::vector<std::string> partial = {}) {
     TensorRef ref = InPieces({}, std::move(pieces));
     ref.partial_ = std::move(partial);
@@ -42,7 +42,7 @@ class TensorRef {
   }
 
   const Shape& shape() const { return shape_; }
-  const std::string& device() const { return device_; }  // Empty unless it is whole.
+  const std::string& device() const { return device_; }  // It is empty for pieces.
   const std::vector<Tensor>& tensors() const { return tensors_; }
   // It is set only for `OwnPieces`.
   const std::optional<std::vector<std::string>>& partial() const { return partial_; }

@@ -1,6 +1,6 @@
-// Finding out whether processes have loaded the same params, though each reads only its own pieces.
-// Each also reads those of the next rank, round a ring. So every piece in use is compared with
-// another process's file, and no process reads more than twice its share.
+// Checks that processes have loaded the same params, though each reads only its own pieces. Each
+// also reads those of the next rank, in a ring. So every piece in use is compared with another
+// process's file, and no process reads more than twice its share.
 #pragma once
 
 #include <string>
@@ -13,7 +13,7 @@ namespace plait::internal {
 
 class ParamDigests {
  public:
-  // Takes the next param, in the order of their declarations.
+  // Adds the next param, in the order of their declarations.
   absl::Status Add(const Tensor& whole, DType dtype, const Distribution& sharding, const Mesh& mesh,
                    const Topology& topology);
 

@@ -33,7 +33,7 @@ void ParamStore::Transaction::Commit() {
   if (!std::exchange(store_.first_, false)) std::swap(store_.spare_, next_);
 }
 
-// What a failed run wrote to is not kept, since a GPU may be writing to it still.
+// The memory that a failed run wrote to is not reused, since a GPU may still be writing to it.
 ParamStore::Transaction::~Transaction() {
   if (!has_turn_) return;
   const std::scoped_lock lock(store_.mutex_);

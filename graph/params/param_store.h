@@ -1,4 +1,4 @@
-// The params of a session, as updates replace them.
+// Holds the params of a session, as updates replace them.
 #pragma once
 
 #include <condition_variable>
@@ -12,13 +12,13 @@
 namespace plait::internal {
 
 // A run reads one generation of the params, which nothing changes, and writes the next. So readers
-// never wait, and a failed run leaves no trace. Two generations take turns, unless a reader
-// lingers.
+// never wait, and a failed run leaves no trace. The memory of two generations alternates, unless a
+// reader still holds the older one.
 class ParamStore {
  public:
   using Params = std::vector<DevicePieces>;
 
-  // The right to make the next generation, which one run at a time has.
+  // Holds the right to make the next generation, which one run at a time has.
   class Transaction {
    public:
     explicit Transaction(ParamStore& store) : store_(store) {}
@@ -26,7 +26,7 @@ class ParamStore {
     Transaction& operator=(const Transaction&) = delete;
     ~Transaction();
 
-    // Waits for the turn, unless the run is interrupted first, and finds memory for the updates.
+    // Waits for any other transaction, unless interrupted, and finds memory for the updates.
     absl::Status Begin(const RunOptions& options, RunStatus::Clock::time_point start,
                        absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate);
     const Params& next() const { return *next_; }
@@ -38,7 +38,7 @@ class ParamStore {
     std::shared_ptr<Params> next_;
   };
 
-  // A generation that is not written to while this lives.
+  // Holds a generation of the params, which is not written to while the snapshot lives.
   class Snapshot {
    public:
     explicit Snapshot(const ParamStore& store);

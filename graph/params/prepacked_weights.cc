@@ -54,7 +54,7 @@ absl::Status PrepackedWeights::Supply(Scheduled& scheduled, const std::vector<De
   const std::scoped_lock lock(mutex_);
   std::erase_if(made_, [](const auto& entry) { return entry.second.expired(); });
 
-  // What is missing shares one block, which can then have huge pages.
+  // The missing values share one block, which can then have huge pages.
   std::map<Key, Memory> values;
   int64_t missing = 0;
   for (const Plan::PrepackedWeight& prepacked : plan.prepacked) {

@@ -1,4 +1,4 @@
-// What plans derive from weights, such as packed matrices.
+// Caches the values that plans compute once from weights, such as packed matrices.
 #pragma once
 
 #include <map>
@@ -16,7 +16,7 @@ namespace plait::internal {
 // Each value is made once, and lives as long as some plan has it.
 class PrepackedWeights {
  public:
-  // Of the distinct values that a plan needs.
+  // Returns the total size of the distinct values that a plan needs.
   static int64_t Bytes(const Plan& plan);
 
   // Fills in `scheduled.ports.prepacked`.

@@ -12,7 +12,7 @@
 namespace plait::internal {
 namespace {
 
-// Whether `shape` is `stored` with some axes split, as [768, 3, 768] is [768, 2304].
+// Returns whether `shape` is `stored` with some axes split, as [768, 3, 768] is [768, 2304].
 bool SplitsAxes(const Shape& stored, const Shape& shape) {
   auto next = shape.begin();
   for (const int64_t length : stored) {
@@ -80,7 +80,7 @@ class ParamSource {
       return value.View(value.layout().Broadcast(shape));
     }
     if (options_.missing_param) return options_.missing_param(param);
-    if (file_) return file_->ShapeOf(param.key).status();  // It offers the nearest name.
+    if (file_) return file_->ShapeOf(param.key).status();  // Its error suggests the nearest name.
     return BadInput("it has no value, and the graph names no weights file (Graph::SetWeights)");
   }
 
@@ -103,7 +103,7 @@ class ParamSource {
       if (InFile(index)) return absl::OkStatus();
     }
     if (program_.own_params() == 0) {
-      // They may hold just the defaults of optional inputs that are all fed.
+      // The file may hold just the defaults of optional inputs that are all fed.
       const auto stored = [&](const Declaration& input) { return file_->Has(input.name); };
       if (std::ranges::any_of(program_.inputs.declared, stored)) return absl::OkStatus();
       return BadInput(program_.weights, ": the graph has no params to take these weights");
@@ -125,7 +125,7 @@ class ParamSource {
   }
   bool InFile(int index) const { return file_ && file_->Has(KeyOf(index)); }
 
-  // Training from weights is a fresh start, so they never give an optimiser its state.
+  // Training from weights is a fresh start, so the weights never give an optimiser its state.
   bool FileOverrides(int index) const {
     return index < (saved_by_plait() ? program_.own_params() : program_.overridden_params);
   }

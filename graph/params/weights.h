@@ -1,4 +1,4 @@
-// Params, from their files and back.
+// Loads params from their files, and names them for saving.
 #pragma once
 
 #include <vector>
@@ -15,19 +15,20 @@ inline constexpr const char* kCheckpointKey = "plait.checkpoint";
 inline constexpr const char* kWeightsKey = "plait.weights";
 inline constexpr const char* kSavedVersion = "1";
 
-// The pieces of each param: from the checkpoint if there is one, else from the weights file, its
-// value or `options.missing_param`. A value comes before weights that Plait did not save and that
-// were named before the param was declared. With other processes, it fills in `digests`.
+// Returns the pieces of each param: from the checkpoint if there is one, else from the weights
+// file, its value or `options.missing_param`. A param's value takes precedence over weights that
+// Plait did not save and that were named before the param was declared. With other processes, it
+// fills in `digests`.
 absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target,
                                                      RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests);
 
-// For each param, what a checkpoint calls it: its key, or its name if it only shares that key.
+// Returns each param's name in a checkpoint: its key, or its own name if it only shares that key.
 absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program);
 
-// `params`, which are by saved name, in the shapes that the weights file has them in, and with its
-// other tensors.
+// Returns `params`, which are keyed by saved name, in the shapes that the weights file has them in,
+// together with that file's other tensors.
 absl::StatusOr<TensorMap> WithStoredTensors(TensorMap params, const TensorFile& weights);
 
 }  // namespace plait::internal

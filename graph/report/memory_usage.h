@@ -1,4 +1,4 @@
-// How much memory a session needs on each device.
+// Works out how much memory a session needs on each device.
 #pragma once
 
 #include <map>
@@ -10,11 +10,11 @@
 
 namespace plait::internal {
 
-// In bytes. A graph may ask for any amount, so the sums saturate.
+// Holds bytes for each device. A graph may ask for any amount, so the sums saturate.
 using MemoryUsage = std::map<Device, int64_t>;
 
-// Of a run: workspace, inputs, params, constants and outputs. The comp nodes of a device share
-// equal pieces of an input or a param, and the host has the whole of each input and output.
+// Returns a run's workspace, inputs, params, constants and outputs. The comp nodes of a device
+// share equal pieces of an input or a param, and the host has each input and output whole.
 MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh);
 
 std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& scheduled,

@@ -14,12 +14,13 @@
 namespace plait::internal {
 namespace {
 
-// The first `most` characters of a name, as XML text. JSON's escapes spell out control characters.
+// Returns the first `most` characters of a name as XML text, with JSON's escapes for control codes.
 std::string XmlText(std::string_view name, int most) {
   size_t end = 0;
   for (int characters = 0; end < name.size(); ++end) {
     if ((name[end] & 0xC0) == 0x80) continue;
-    characters += static_cast<uint8_t>(name[end]) >= 0xE3 ? 2 : 1;  // From there on most are wide.
+    // Most characters from U+3000 on are wide.
+    characters += static_cast<uint8_t>(name[end]) >= 0xE3 ? 2 : 1;
     if (characters > most) break;
   }
   const std::string quoted = JsonString(name.substr(0, end));
@@ -67,7 +68,7 @@ class Painter {
   static constexpr int kMostRows = 96;
   static constexpr int kColumns = 8;
   static constexpr int kMostWaits = 2000;
-  // In pixels.
+  // These sizes are in pixels.
   static constexpr int kLeft = 128;
   static constexpr int kColumnWidth = 148;
   static constexpr int kBoxWidth = 122;
@@ -98,10 +99,11 @@ class Painter {
   // Returns how many columns the whole plan takes.
   int PaintInstructions() {
     struct Queue {
-      int free = 0;                            // The first column that it could use.
-      int worked = 0;                          // The column after its last step.
-      std::vector<std::pair<int, int>> waits;  // Since that step: a peer, and its column.
-      std::vector<int> records;                // The value of `free` at each.
+      int free = 0;    // It is the first column that the queue could use.
+      int worked = 0;  // It is the column after the queue's last step.
+      // Each wait since that step has a peer and its column.
+      std::vector<std::pair<int, int>> waits;
+      std::vector<int> records;  // It holds the value of `free` at each record.
     };
     std::vector<Queue> queues(plan_.topology.queues());
     for (const Instruction& instruction : plan_.instructions) {
@@ -130,7 +132,7 @@ class Painter {
     return std::ranges::max_element(queues, {}, &Queue::worked)->worked;
   }
 
-  // An arrow from an earlier band comes in at the left; one from a lane that is not shown, below.
+  // An arrow from an earlier band enters at the left, and one from a hidden lane enters from below.
   void PaintWait(int peer, int from, int queue, int to) {
     if (++arrows_ > kMostWaits) return;
     const bool hidden = lane_of_[peer] == kNone;
@@ -139,7 +141,7 @@ class Painter {
                                                      : kLeft - (kColumnWidth - kBoxWidth);
     const int y = hidden ? Top(to, Count(queues_)) + 6 : Middle(to, lane_of_[peer]);
     const int gutter = Left(to) - (kColumnWidth - kBoxWidth);
-    // To pass other steps, it goes along the edge of the peer's lane.
+    // To pass other steps, the arrow goes along the edge of the peer's lane.
     const int edge = x == gutter ? y : y + (lane_of_[peer] < lane_of_[queue] ? 1 : -1) * 24;
     const std::string along =
         x == gutter ? "" : absl::Substitute("Q$0 $1 $0 $2H$3", x + 6, y, edge, gutter);
@@ -180,9 +182,9 @@ class Painter {
   }
 
   const Plan& plan_;
-  int shown_ = 0;             // Comp nodes.
-  std::vector<int> queues_;   // By lane.
-  std::vector<int> lane_of_;  // By queue.
+  int shown_ = 0;             // This many comp nodes are drawn.
+  std::vector<int> queues_;   // Indexed by lane.
+  std::vector<int> lane_of_;  // Indexed by queue.
   int most_columns_;
   int arrows_ = 0;
   std::string waits_;

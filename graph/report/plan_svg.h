@@ -1,4 +1,4 @@
-// A plan, drawn.
+// Draws a plan.
 #pragma once
 
 #include <string>
@@ -7,8 +7,9 @@
 
 namespace plait::internal {
 
-// SVG with a lane for each queue, wrapped like a musical score. Each kernel or copy takes one
-// column, the earliest that its waits allow. The size is bounded: a caption says what is left out.
+// Returns an SVG picture with a lane for each queue, wrapped like a musical score. Each kernel or
+// copy takes one column, the earliest that its waits allow. The size is bounded: a caption says
+// what is left out.
 std::string RenderPlanSvg(const Plan& plan);
 
 }  // namespace plait::internal

@@ -10,7 +10,7 @@ namespace {
 
 bool IsReshard(const Node& node) { return dynamic_cast<const Reshard*>(node.op.get()) != nullptr; }
 
-// Which nodes a run computes, and for whom.
+// Finds which nodes a run computes, and which nodes read each var.
 struct Demand {
   explicit Demand(const Program& program) : reader(program.vars.size()) {
     std::vector<bool> read(program.vars.size());
@@ -28,7 +28,7 @@ struct Demand {
   }
 
   std::vector<const Node*> computed;
-  std::vector<const Node*> reader;  // By var: the first, other than a reshard.
+  std::vector<const Node*> reader;  // It has each var's first reader that is not a reshard.
 };
 
 // Fills in what the node redistributes, if the passes made it for that.

@@ -1,4 +1,4 @@
-// Why a plan moves the bytes that it does.
+// Explains why a plan moves the bytes that it does.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace plait::internal {
 
-// `plan` was scheduled from `program`.
+// Returns the plan's moves. `plan` must have been scheduled from `program`.
 std::vector<PlanReport::Move> TransferReport(const Program& program, const Plan& plan,
                                              const Mesh& mesh);
 

@@ -13,8 +13,8 @@
 namespace plait::internal {
 namespace {
 
-// Twice a comp node's fair share of the threads, so that those whose comp nodes are idle or ahead
-// can help it. No more, since each member of a team needs scratch memory.
+// Returns twice a comp node's fair share of the threads, so that the threads of comp nodes that are
+// idle or ahead can help. It is no more, since each member of a team needs scratch memory.
 int TeamSize(int threads, const Topology& topology) {
   const auto first = topology.devices.begin();
   const int64_t comp_nodes =
@@ -202,9 +202,9 @@ class Scheduler {
   const Topology& topology_;
   const int threads_;
   PlanBuilder plan_;
-  std::vector<Pieces> values_;       // By var.
-  std::vector<int> reads_left_;      // By var.
-  std::vector<bool> from_gradient_;  // By var.
+  std::vector<Pieces> values_;       // Indexed by var.
+  std::vector<int> reads_left_;      // Indexed by var.
+  std::vector<bool> from_gradient_;  // Indexed by var.
 };
 
 }  // namespace

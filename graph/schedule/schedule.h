@@ -1,4 +1,4 @@
-// From a partitioned program to a plan.
+// Turns a partitioned program into a plan.
 #pragma once
 
 #include <optional>
@@ -13,12 +13,12 @@
 
 namespace plait::internal {
 
-// An input, param or output, and the slots of the plan that its pieces are bound to.
+// Describes an input, param or output, and the slots of the plan that its pieces are bound to.
 struct Port {
   std::string name;
   DType dtype;
   Distribution distribution;
-  std::vector<int> slots;  // By mesh position; kNone where there is no piece.
+  std::vector<int> slots;  // Indexed by mesh position; kNone where there is no piece.
   // It is set for an input or an output that is whole on the host.
   std::optional<HostCopies> host;
 };
@@ -27,9 +27,9 @@ struct Ports {
   std::vector<Port> inputs;
   std::vector<Port> params;
   std::vector<Port> outputs;
-  // For each of the program's. Of the positions that share a param's piece, one has a slot.
+  // There is one for each update. Only one of the positions that share a param's piece has a slot.
   std::vector<Port> updates;
-  std::vector<Memory> prepacked;  // For each of the plan's, once a session has made them.
+  std::vector<Memory> prepacked;  // A session fills in one for each of Plan::prepacked.
 };
 
 struct Scheduled {
@@ -37,7 +37,7 @@ struct Scheduled {
   Ports ports;
 };
 
-// Has each node whose value is needed emit its instructions, and finishes the plan.
+// Lowers each node whose value is needed to instructions, and finishes the plan.
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
                                    const IoLayouts& layouts = {}, Optimisations optimisations = {});

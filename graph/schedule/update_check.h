@@ -1,4 +1,4 @@
-// Refusing a step of training that would spoil a param.
+// Refuses a training step that would make a param infinite or NaN.
 #pragma once
 
 #include <algorithm>
@@ -14,11 +14,11 @@ namespace plait::internal {
 // its status, so the session tells a refusal from bad input by these words.
 inline constexpr std::string_view kStepRefused = ", so no param was changed";
 
-// old, new -> one byte, which only keeps the launch in the plan.
-// Both are dense floats of one type and shape. The run fails if an element gets worse, from finite
-// to infinite to NaN, so a param may keep the special values that it was given.
+// Reads a param's old and new values, and writes one byte that only keeps the launch in the plan.
+// Both inputs are dense floats of one type and shape. The run fails if an element gets worse, from
+// finite to infinite to NaN, so a param may keep the special values that it was given.
 struct UpdateCheckKernel {
-  // It compares the floats' bits, which order their magnitudes with every NaN above infinity.
+  // The check compares bits, which order floats' magnitudes with every NaN above infinity.
   struct Limits {
     uint32_t infinity;
     uint32_t largest_allowed;

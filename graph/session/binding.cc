@@ -1,4 +1,4 @@
-// Binding a run: finding its plan, and giving each of the plan's slots its memory.
+// Binds a run: finds its plan, and gives each of the plan's slots its memory.
 #include "plait/graph/session/binding.h"
 
 #include <algorithm>
@@ -68,7 +68,7 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
 
 Binding::~Binding() {
   MakeIdle({}).IgnoreError();
-  // What a GPU has left of an interrupted run matters only if it is in the caller's memory.
+  // The GPU work that remains of an interrupted run matters only if it uses the caller's memory.
   if (!slots_.callers_gpus.empty() && result_) Wait({}).IgnoreError();
   slots_ = {};
   engine_->contexts().Return(std::move(context_));

@@ -1,4 +1,4 @@
-// The implementation of BoundRun: a plan and a run context, bound to a run's inputs and outputs.
+// Implements BoundRun: a plan and a run context, bound to a run's inputs and outputs.
 #pragma once
 
 #include <atomic>
@@ -43,7 +43,7 @@ class Binding final : ThreadPool::Job {
   using Time = RunStatus::Clock::time_point;
   enum class State : uint8_t { kIdle, kStarted, kEnqueued };
 
-  // The memory that the plan's slots point into.
+  // Holds the memory that the plan's slots point into.
   struct Slots {
     Frame frame;
     // Every run copies these before and after the plan.
@@ -53,7 +53,7 @@ class Binding final : ThreadPool::Job {
     // These inputs were fed once or are used in place, and these outputs are fetched on request.
     std::vector<HostTensor> held;
     std::map<std::string_view, std::pair<const Port*, HostTensor>> allocated;
-    std::vector<Device> callers_gpus;  // These GPUs hold tensors of the caller's.
+    std::vector<Device> callers_gpus;  // These GPUs hold the caller's tensors.
   };
 
   absl::Status BindAll();
@@ -66,7 +66,8 @@ class Binding final : ThreadPool::Job {
   absl::Status CompareRuns(const absl::Status& status);
   absl::Status CheckFinished(std::string_view output) const;
 
-  // Ends what was started or queued. It returns only the latter's failure, which nobody else hears.
+  // Waits for a run that was started or enqueued. It returns only an enqueued run's failure, which
+  // is reported nowhere else.
   absl::Status MakeIdle(const RunOptions& options);
   absl::Status FollowCaller(const RunOptions& options);
   absl::Status RunNow(const RunOptions& options, Time start, absl::Status readiness);
@@ -85,7 +86,7 @@ class Binding final : ThreadPool::Job {
   size_t fingerprint_ = 0;  // See Coordinator::last_compared.
 
   State state_ = State::kIdle;
-  std::optional<absl::Status> result_;  // It is that of the last run.
+  std::optional<absl::Status> result_;  // It is the status of the last run.
   // These pass a started run to its worker.
   std::atomic<int> unfinished_ = 0;
   Time started_at_;

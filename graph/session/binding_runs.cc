@@ -1,4 +1,4 @@
-// Running a binding: at once, on a worker, or on the caller's streams.
+// Runs a binding: at once, on a worker, or on the caller's streams.
 #include <algorithm>
 
 #include <absl/cleanup/cleanup.h>
@@ -147,7 +147,7 @@ absl::Status Binding::MakeIdle(const RunOptions& options) {
   const State state = std::exchange(state_, State::kIdle);
   if (state == State::kEnqueued) return result_.emplace(context_->Finish(options));
   if (state == State::kStarted) {
-    // No job is of this group, so the caller only waits.
+    // No job belongs to this group, so the caller only waits.
     engine_->threads().WorkUntilZero(unfinished_, &unfinished_);
     on_done_ = nullptr;
   }

@@ -10,7 +10,7 @@
 namespace plait::internal {
 namespace {
 
-// Of `params`, those that the weights have or that are trained; with no weights, all but the
+// Returns the `params` that the weights file has or that are trained; with no file, all but the
 // optimisers' state. A key that params share gets a trained one, and the rest keep their names.
 absl::StatusOr<TensorMap> WeightsAmong(const TensorMap& params, const Program& program,
                                        const TensorFile* weights) {
@@ -54,7 +54,7 @@ absl::Status WriteParams(const Engine& engine, TensorMap params, const std::stri
     } else {
       ABSL_ASSIGN_OR_RETURN(params, std::move(all));
     }
-    // What Plait has noted there is true of that file only.
+    // Plait's own metadata is true only of the file that it is in.
     for (const auto& entry : weights->metadata()) {
       if (!entry.first.starts_with("plait.")) metadata.insert(entry);
     }
@@ -63,14 +63,14 @@ absl::Status WriteParams(const Engine& engine, TensorMap params, const std::stri
   for (int i = program.own_params(); options.weights_only && i < Count(program.params.vars); ++i) {
     params.erase(program.params.declared[i].key);
   }
-  // Weights at the far end of a link, as in a model cache, are not this program's alone.
+  // Weights behind a symbolic link, as in a model cache, may be shared with other programs.
   std::error_code error;
   const bool shared =
       options.weights_only || std::filesystem::equivalent(path, program.weights, error);
   return SaveSafetensors(path, params, metadata, shared ? OnLink::kReplace : OnLink::kFollow);
 }
 
-// The memory that a fetch uses, which must be leaked if its messages are abandoned.
+// Holds the memory that a fetch uses, which must be leaked if its messages are abandoned.
 struct ParamFetch {
   std::unique_ptr<RunContext> context;
   HostCopies copies;

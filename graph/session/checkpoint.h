@@ -1,4 +1,4 @@
-// Getting the params out of a session.
+// Fetches and saves the params of a session.
 #pragma once
 
 #include "plait/graph/session/engine.h"

@@ -7,7 +7,7 @@ namespace plait::internal {
 std::unique_ptr<RunContext> ContextPool::Take() {
   const std::scoped_lock lock(mutex_);
   if (idle_.empty()) {
-    idle_.reserve(++made_);  // So that returning it cannot fail.
+    idle_.reserve(++made_);  // Then returning the context cannot fail.
     return New();
   }
   std::unique_ptr<RunContext> context = std::move(idle_.back());
@@ -24,7 +24,7 @@ void ContextPool::Return(std::unique_ptr<RunContext> context) noexcept {
     lock.lock();
   }
   idle_bytes_ += context->bytes();
-  // Those that have memory are taken first.
+  // Contexts that have memory are taken first.
   const auto place = context->bytes() > 0 ? idle_.end() : idle_.begin();
   idle_.insert(place, std::move(context));
 }

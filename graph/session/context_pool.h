@@ -1,4 +1,4 @@
-// The run contexts that a session keeps between runs.
+// Holds the run contexts that a session keeps between runs.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@
 
 namespace plait::internal {
 
-// There is one for each run that has been in progress at one time. Any thread may use it.
+// The pool grows to the greatest number of concurrent runs so far. Any thread may use it.
 class ContextPool {
  public:
   ContextPool(const CompNodes& comp_nodes, ThreadPool& threads, Coordinator& coordinator,
@@ -20,12 +20,12 @@ class ContextPool {
         coordinator_(coordinator),
         most_bytes_(most_bytes) {}
 
-  // Returns a context that is not for the pool, for work that must leave its memory as it is.
+  // Returns a context outside the pool, for work that must leave the pool's memory as it is.
   std::unique_ptr<RunContext> New() const {
     return std::make_unique<RunContext>(comp_nodes_, threads_, coordinator_.NewMessenger());
   }
   std::unique_ptr<RunContext> Take();
-  // It keeps its memory if the idle ones then have no more than the limit.
+  // Takes a context back. It keeps its memory if the idle contexts then stay within the limit.
   void Return(std::unique_ptr<RunContext> context) noexcept;
 
   void ReleaseIdleMemory();

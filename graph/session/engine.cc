@@ -27,8 +27,8 @@ int64_t CacheBytes(const SessionOptions& options, const Topology& topology) {
   return least / 2;
 }
 
-// How many forks lie between this process and the one that first asked. Unlike the process id,
-// it costs a run no system call.
+// Returns how many forks separate this process from the one that first called this. Unlike the
+// process id, it costs a run no system call.
 int Forks() {
   static int forks = 0;
   [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
@@ -131,7 +131,7 @@ absl::StatusOr<DimSizes> Engine::WithFixedDims(DimSizes dims) const {
 
 absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& needed) const {
   for (const auto& [device, bytes] : needed) {
-    if (bytes == 0) continue;  // It may be another process's.
+    if (bytes == 0) continue;  // The device may be another process's.
     ABSL_ASSIGN_OR_RETURN(const DeviceInfo info, Describe(device));
     // The host holds the whole inputs and outputs even if it is not one of the session's devices.
     const bool bounded =

@@ -1,4 +1,4 @@
-// What all runs of a session share.
+// Holds what all runs of a session share.
 #pragma once
 
 #include <map>
@@ -23,8 +23,8 @@ class Engine {
   static absl::StatusOr<std::shared_ptr<Engine>> Create(const Program& program,
                                                         const SessionOptions& options);
 
-  // After a fork, a child has none of the threads, and locks that nobody will release. It must not
-  // use the engine, or destroy it.
+  // Returns whether this process is a fork of the engine's creator. A child has none of the
+  // threads, and has locks that nobody will release, so it must not use the engine or destroy it.
   bool inherited() const;
   absl::Status CheckProcess() const;
 
@@ -39,16 +39,16 @@ class Engine {
   ContextPool& contexts() { return contexts_; }
 
   const std::string& checkpoint() const { return checkpoint_; }
-  // The weights or the checkpoint. A session that trains gets the file that it was compiled with,
-  // whatever has the path since.
+  // Opens the weights or the checkpoint. A session that trains gets the file that it was compiled
+  // with, even if another file has taken its path since.
   absl::StatusOr<TensorFile> OpenSource(const std::string& path) const;
-  // It is the same in every process, and tells this session from their others.
+  // Returns a number that is the same in every process, and distinguishes this session from others.
   int id() const { return id_; }
 
-  // `dims` and those that the session has fixed.
+  // Returns `dims` together with the dims that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
 
-  // From the cache if it is there. Other threads go on running meanwhile.
+  // Returns the plan for `key`, from the cache if it can. Other threads keep running meanwhile.
   absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const PlanKey& key);
 
   void Log(LogLevel level, std::string_view message) const {

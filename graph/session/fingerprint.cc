@@ -8,7 +8,7 @@
 namespace plait::internal {
 namespace {
 
-// A short list as it is, and a long one by its length and a digest.
+// Returns a short list in full, and a long one as its length and a digest.
 std::string Brief(const std::vector<std::string>& items, std::string_view what) {
   constexpr size_t kLongest = 400;
   const std::string all = absl::StrJoin(items, ", ");

@@ -1,4 +1,4 @@
-// What processes compare before any data moves.
+// Builds the fingerprints that processes compare before any data moves.
 #pragma once
 
 #include "plait/comm/process/coordinator.h"

@@ -6,7 +6,7 @@
 namespace plait::internal {
 namespace {
 
-// An estimate, which allows for the shapes, routines and labels that hang off each entry.
+// Estimates a plan's size, allowing for the shapes, kernels and labels that each entry owns.
 int64_t BytesOf(const Plan& plan) {
   constexpr int64_t kPerInstruction = 2048;
   constexpr int64_t kPerBuffer = 256;
@@ -32,7 +32,7 @@ void PlanCache::Add(PlanKey key, std::shared_ptr<const Compiled> compiled) {
       if (port.host && port.host->executable) bytes += BytesOf(port.host->executable->plan());
     }
   }
-  std::list<Entry> dropped;  // They may wait for a GPU, so they outlive the lock.
+  std::list<Entry> dropped;  // Destroying a plan may wait for a GPU, so these outlive the lock.
   const std::scoped_lock lock(mutex_);
   if (bytes > most_bytes_ || std::ranges::count(entries_, key, &Entry::key) > 0) return;
   entries_.push_front({std::move(key), std::move(compiled), bytes});

@@ -1,4 +1,4 @@
-// The plans that a session keeps.
+// Caches the plans of a session.
 #pragma once
 
 #include <list>
@@ -10,7 +10,7 @@
 
 namespace plait::internal {
 
-// All that a plan depends on besides its session.
+// Holds everything that a plan depends on besides its session.
 struct PlanKey {
   DimSizes sizes;
   IoLayouts layouts;
@@ -19,16 +19,16 @@ struct PlanKey {
   bool operator==(const PlanKey&) const = default;
 };
 
-// A program made ready for one variant.
+// Holds a program that is compiled for one PlanKey.
 struct Compiled {
   Ports ports;
   std::unique_ptr<const Executable> executable;
 };
 
-// Drops those that were used longest ago. Any thread may use it.
+// The cache evicts the least recently used plans. Any thread may use it.
 class PlanCache {
  public:
-  // Kernels also hold generated code, whose size is not known.
+  // The count is limited too, since kernels hold generated code whose size is not known.
   static constexpr int kMostPlans = 256;
 
   explicit PlanCache(int64_t most_bytes) : most_bytes_(most_bytes) {}
@@ -48,7 +48,7 @@ class PlanCache {
 
   const int64_t most_bytes_;
   mutable std::mutex mutex_;
-  std::list<Entry> entries_;  // Most recent first.
+  std::list<Entry> entries_;  // The most recently used is first.
   int64_t bytes_ = 0;
 };
 

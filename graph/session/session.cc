@@ -127,13 +127,13 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
   return InThisProcess(*engine_, [&]() -> absl::Status {
     const auto zeros =
         internal::CatchExceptions([&] { return ZerosFor(*engine_, dims, updates()); });
-    // Other processes have gone on to bind theirs.
+    // Other processes have gone on to bind their inputs, so they must be told there.
     if (!zeros.ok()) {
       const auto lock = engine_->coordinator().Lock();
       return engine_->coordinator().Agree(internal::kBindingInputs, zeros.status());
     }
     ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*rehearsal=*/true));
-    // That a step on zeros is not finite says nothing about one on real data.
+    // A step on zeros may fail to be finite, which says nothing about a step on real data.
     const absl::Status status = run.Run();
     return absl::IsAborted(status) ? absl::OkStatus() : status;
   });

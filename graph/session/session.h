@@ -1,4 +1,4 @@
-// Running a graph. docs/embedding.md has the rules for threads and for memory.
+// Compiles and runs a graph. docs/embedding.md has the rules for threads and for memory.
 #pragma once
 
 #include <functional>
@@ -21,33 +21,33 @@ class Engine;
 class Binding;
 }  // namespace internal
 
-// A run with its inputs and outputs in place, which can be repeated. One thread at a time may use
-// it. It keeps what it needs of its session alive, and waits for its work when it is destroyed.
+// A bound run has its inputs and outputs in place, and can be repeated. One thread at a time may
+// use it. It keeps what it needs of its session alive, and waits for its work when it is destroyed.
 class BoundRun {
  public:
   // Computes the outputs, after the work that is queued on the GPUs that hold the caller's tensors.
-  // `options.streams` narrows that down. Plait allocates nothing here.
+  // `options.streams` can limit that to certain streams. Plait allocates nothing here.
   absl::Status Run(const RunOptions& options = {});
 
-  // The same on one of the session's threads. `on_done` is called there, before `Wait` returns; it
-  // must not throw, or use or destroy this run. The timeout counts from now. It is
-  // not for a run that spans processes.
+  // Starts the same work on one of the session's threads. `on_done` is called there, before `Wait`
+  // returns; it must not throw, or use or destroy this run. The timeout counts from now. A run that
+  // spans processes cannot be started.
   absl::Status Start(RunOptions options = {},
                      std::function<void(const absl::Status&)> on_done = {});
 
-  // Queues the run after the work on all these streams, and before what they get later. The host
-  // does not wait, unless NCCL is in use. The comp nodes and the caller's memory must
-  // all be on GPUs.
+  // Queues the run after the work on all these streams, and before the work that is queued on them
+  // later. The host does not wait, unless NCCL is in use. The comp nodes and the caller's memory
+  // must all be on GPUs.
   absl::Status Enqueue(std::span<const GpuStream> streams);
 
-  // The result of what was started, or of all that was queued. It also waits for what an
-  // interrupted run has left on a GPU. The options bound only the waits for GPUs.
+  // Waits for the run that was started, or all that were enqueued, and for any work that an
+  // interrupted run has left on a GPU. The options limit only the waits for GPUs.
   absl::Status Wait(const RunOptions& options = {});
 
-  // The last run's outputs that Plait allocated, whole. The next run overwrites them.
+  // These return the last run's outputs that Plait allocated, whole. The next run overwrites them.
   absl::StatusOr<TensorMap> Outputs();
   absl::StatusOr<Tensor> Output(std::string_view name);
-  // Its piece at each of this process's positions, on the host. It asks nothing of other processes.
+  // Returns an output's piece at each local position, on the host. It involves no other process.
   absl::StatusOr<std::vector<Tensor>> OwnPieces(std::string_view name);
 
  private:
@@ -62,10 +62,10 @@ class BoundRun {
   std::unique_ptr<internal::Binding, Release> binding_;
 };
 
-// What a session keeps for later runs.
+// Reports what a session keeps for later runs.
 struct CacheStats {
   int plans;
-  int64_t bytes;  // Of plans, and of memory that no run is using.
+  int64_t bytes;  // It counts the plans, and the memory that no run is using.
 };
 
 struct SaveOptions {
@@ -81,12 +81,12 @@ class Session {
   const std::vector<Declaration>& inputs() const;
   std::vector<std::string> outputs() const;
 
-  // Takes the tensors that are named after inputs, converted as by `Tensor::To`. A float tensor
-  // cannot feed an integer input.
+  // Runs the graph on the tensors that are named after its inputs, converted as by `Tensor::To`. A
+  // float tensor cannot feed an integer input.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs, const RunOptions& options = {}) const;
 
-  // Plans for these inputs and puts them in place. The CPU may read an input that needs no
-  // conversion where it is, at every run. A GPU gets a copy now.
+  // Plans for these inputs and puts them in place. If an input needs no conversion, the CPU may
+  // read it in place at every run. A GPU gets a copy now.
   absl::StatusOr<BoundRun> Bind(const TensorMap& inputs) const;
 
   // Every run reads `inputs` anew, and computes only `outputs`. It copies them only where a piece
@@ -94,7 +94,7 @@ class Session {
   absl::StatusOr<BoundRun> Bind(const TensorRefs& inputs, const TensorRefs& outputs,
                                 const DimSizes& dims = {}) const;
 
-  // The shapes, pieces and memory of a run with these sizes for the named dims.
+  // Returns the shapes, pieces and memory of a run with these sizes for the named dims.
   absl::StatusOr<PlanReport> Explain(const DimSizes& dims = {}) const;
 
   // Runs on zeros of these sizes, so that a `Run` with them finds its plan and its memory ready.
@@ -103,16 +103,16 @@ class Session {
 
   CacheStats cache_stats() const;
 
-  // Whether its runs change params. Such runs take turns.
+  // Returns whether the session's runs change params. Such runs happen one at a time.
   bool updates() const;
-  // A copy whose runs change no param. They wait for none that does, and see the params as they
-  // were before it or after it.
+  // Returns a copy whose runs change no param. They never wait for a run that does, and see the
+  // params as they were either before it or after it.
   Session WithoutUpdates() const;
 
-  // A copy of every param, an optimiser's state included, under its key.
+  // Returns a copy of every param, an optimiser's state included, under its key.
   absl::StatusOr<TensorMap> Params() const;
-  // Saves those and the other tensors of the weights, complete or not at all. Of several processes,
-  // the first writes.
+  // Saves the params and the other tensors of the weights file, completely or not at all. If there
+  // are several processes, rank 0 writes.
   absl::Status Save(const std::string& path, const SaveOptions& options = {}) const;
 
  private:
@@ -127,7 +127,7 @@ class Session {
 };
 
 // The session does not refer to the graph afterwards. Mistakes that depend on the size of a named
-// dim come out here if `options.dims` sizes them all, and otherwise from the first run.
+// dim are reported here if `options.dims` sizes them all, and otherwise by the first run.
 absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options = {});
 
 }  // namespace plait

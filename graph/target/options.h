@@ -1,4 +1,4 @@
-// How a graph is to be run.
+// Defines the options of a session.
 #pragma once
 
 #include <functional>
@@ -18,28 +18,28 @@ namespace plait {
 enum class LogLevel : uint8_t { kInfo, kWarning };
 
 struct SessionOptions {
-  // "cpu" or "cuda:N", dealt to the mesh positions in turn. Empty means the CPU.
+  // Each is "cpu" or "cuda:N", assigned to the mesh positions round-robin. The default is the CPU.
   std::vector<std::string> devices;
-  // CPU threads in all, the caller included. 0 is what the affinity mask and the cgroup allow.
+  // This counts all CPU threads, the caller included. 0 is what the affinity mask and cgroup allow.
   int threads = 0;
-  // The bytes that a run may need on each device. 0 is what the device, or the cgroup, has.
+  // A run may need this many bytes on each device. 0 is what the device, or the cgroup, has.
   int64_t max_memory = 0;
-  // Fixed sizes for named dims. The others take their sizes from each run's inputs.
+  // These fix the sizes of named dims. The other dims take their sizes from each run's inputs.
   DimSizes dims;
   // Supplies a param that has no value and is not in a weights file.
   std::function<absl::StatusOr<Tensor>(const Declaration&)> missing_param;
   CudaOptions cuda;
-  // A file that `Session::Save` wrote. Every param is taken from it, whatever the graph says.
+  // This names a file that `Session::Save` wrote. It supplies every param, whatever the graph says.
   std::string checkpoint;
-  // They share out the mesh's positions, in contiguous blocks.
+  // These processes share out the mesh's positions, in contiguous blocks.
   std::optional<Processes> processes;
 
-  // False runs each fused operator as its plain, spelled-out twin, and each kernel by itself.
+  // False runs each fused operator as its decomposition, and each kernel by itself.
   bool fuse = true;
-  // The most that is kept for later runs, on all devices together: an eighth in plans and the rest
-  // in arenas. By default it is half the memory limit of the smallest device.
+  // This limits what is kept for later runs, on all devices together: an eighth in plans and the
+  // rest in arenas. By default it is half the memory limit of the smallest device.
   std::optional<int64_t> cache_bytes;
-  // Hears of planning and of trouble that was got round, from any thread. It must not throw.
+  // Any thread may call this to report planning, or a problem that was avoided. It must not throw.
   std::function<void(LogLevel, std::string_view)> log;
   // False keeps the fused operators but runs each kernel by itself, so observers see every value.
   bool join_kernels = true;

@@ -1,4 +1,4 @@
-// What a program is to run on.
+// Resolves what a program is to run on, and opens its comp nodes.
 #pragma once
 
 #include "plait/comm/process/coordinator.h"
@@ -8,11 +8,11 @@
 
 namespace plait::internal {
 
-// What a program gets under some options, once both are checked. It needs no device.
+// Holds what a program runs on under some options, once both are checked. It needs no device.
 struct Target {
   static absl::StatusOr<Target> For(const Program& program, const SessionOptions& options);
 
-  // The same, with every comp node in this process.
+  // Returns the same target with every comp node in this process.
   Target Undivided() const;
 
   Mesh mesh;
@@ -25,8 +25,8 @@ struct Target {
 // NCCL. It is empty unless the mesh has GPUs in several processes.
 absl::StatusOr<std::string> ShareNcclId(const Topology& topology, Coordinator& coordinator);
 
-// The comp nodes' topology gains a transport if the choice was left open and the GPUs are not
-// peers.
+// Opens the devices. The topology gains a transport if the options leave that choice open and the
+// GPUs are not peers.
 absl::StatusOr<CompNodes> OpenCompNodes(Topology topology, const SessionOptions& options,
                                         const std::string& unique_id);
 

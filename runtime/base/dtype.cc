@@ -8,7 +8,7 @@
 namespace plait {
 namespace {
 
-// Both in the order of the enum.
+// Both tables are in the order of the enum.
 constexpr std::array<std::string_view, 13> kNames = {
     "f32", "f16", "bf16", "i64", "i32", "u8", "bool", "f64", "i8", "i16", "u16", "u32", "u64"};
 constexpr std::array<int64_t, 13> kSizes = {4, 2, 2, 8, 4, 1, 1, 8, 1, 2, 2, 4, 8};

@@ -1,4 +1,4 @@
-// The types of a tensor's elements.
+// Defines the types of a tensor's elements.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ enum class DType : uint8_t {
   kI32,
   kU8,
   kBool,
-  // Files and callers may hold the rest. They are converted on their way into a graph.
+  // Files and callers may hold the types below, which are converted on their way into a graph.
   kF64,
   kI8,
   kI16,
@@ -29,16 +29,16 @@ constexpr bool IsHalf(DType dtype) { return dtype == DType::kF16 || dtype == DTy
 constexpr bool IsFloat(DType dtype) {
   return dtype == DType::kF32 || dtype == DType::kF64 || IsHalf(dtype);
 }
-// Whether a var may have this type.
+// Returns whether a var may have this type.
 constexpr bool IsGraphType(DType dtype) { return dtype <= DType::kBool; }
 
-// The bytes of one element.
+// Returns the size of one element in bytes.
 int64_t SizeOf(DType dtype);
 
-// "f32", "bf16", "bool" and so on.
+// Returns "f32", "bf16", "bool" and so on.
 std::string_view Name(DType dtype);
 
-// The graph type that has this name.
+// Returns the graph type that has this name.
 absl::StatusOr<DType> ParseDType(std::string_view name);
 
 template <class Sink>
@@ -46,7 +46,7 @@ void AbslStringify(Sink& sink, DType dtype) {
   sink.Append(Name(dtype));
 }
 
-// The dtype whose elements are the C++ type T.
+// Returns the dtype whose elements are the C++ type T.
 template <class T>
 constexpr DType DTypeOf() = delete;
 // clang-format off

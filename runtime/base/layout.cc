@@ -75,7 +75,7 @@ std::optional<Layout> Layout::Reshape(const Shape& target) const {
   Layout result = Dense(dtype, target);
   result.offset = offset;
   if (IsDense()) return result;
-  // From the back, deal runs of evenly spaced elements out to the target's axes.
+  // Working from the last axis, this assigns runs of evenly spaced elements to the target's axes.
   int source = rank() - 1;
   int64_t run = 1;
   int64_t stride = 1;

@@ -1,4 +1,4 @@
-// Libraries that are loaded when first needed, so that Plait starts without them.
+// Loads shared libraries when they are first needed, so that Plait starts without them.
 #pragma once
 
 #include <absl/status/status.h>
@@ -15,7 +15,7 @@ class Library {
     return reinterpret_cast<Function*>(FindAddress(name));
   }
 
-  // An error if the library is missing, or anything that was looked for.
+  // Returns an error if the library is missing, or if any function that was looked up is.
   const absl::Status& status() const { return status_; }
 
  private:

@@ -26,7 +26,7 @@ absl::StatusOr<Memory> AllocateHost(int64_t bytes) {
 
 namespace plait {
 
-// Only the code and the message of a status reach other processes, and callers in C.
+// This reads the message, since only that and the code reach other processes and callers in C.
 bool IsOutOfMemory(const absl::Status& status) {
   return absl::IsResourceExhausted(status) &&
          status.message().find("out of memory") != std::string_view::npos;

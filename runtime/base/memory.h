@@ -1,4 +1,4 @@
-// Blocks of memory.
+// Allocates blocks of host memory.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace plait::internal {
 
 using Memory = std::shared_ptr<std::byte>;
 
-// Uninitialised host memory. A large block is backed by huge pages where the system has them.
+// Returns uninitialised host memory. A large block gets huge pages where the system has them.
 absl::StatusOr<Memory> AllocateHost(int64_t bytes);
 
 }  // namespace plait::internal

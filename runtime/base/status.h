@@ -1,4 +1,4 @@
-// Making and annotating the statuses that every layer returns.
+// Makes and annotates the statuses that every layer returns.
 #pragma once
 
 #include <exception>
@@ -14,19 +14,19 @@
 
 namespace plait::internal {
 
-// The caller gave something that cannot work.
+// Returns the error for an argument that cannot work.
 template <class... Parts>
 absl::Status BadInput(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// The request passes one of Plait's limits, or the machine's.
+// Returns the error for a request that passes one of Plait's limits, or the machine's.
 template <class... Parts>
 absl::Status PastLimit(const Parts&... parts) {
   return absl::ResourceExhaustedError(absl::StrCat(parts...));
 }
 
-// `status`, with "where: " before its message.
+// Returns `status` with "where: " before its message.
 absl::Status Annotate(std::string_view where, const absl::Status& status);
 
 template <class T>
@@ -35,7 +35,7 @@ absl::StatusOr<T> Annotate(std::string_view where, absl::StatusOr<T> result) {
   return result;
 }
 
-// Says that `name` is no known `kind`, and offers the nearest name and the valid ones.
+// Returns an error that says that `name` is no known `kind`, with the nearest and the valid names.
 absl::Status UnknownName(std::string_view kind, std::string_view name,
                          std::span<const std::string_view> known);
 

@@ -1,4 +1,4 @@
-// For headers that CUDA sources include. They may name statuses, but nvcc must not parse Abseil.
+// Declares statuses for the headers that CUDA sources include, since nvcc must not parse Abseil.
 #pragma once
 
 #include <absl/base/config.h>

@@ -8,7 +8,7 @@
 namespace plait::internal {
 namespace {
 
-// Long enough to bridge the gap between two kernels, which is far shorter than a wake-up.
+// This is long enough to bridge the gap between two kernels, which is far shorter than a wake-up.
 constexpr std::chrono::microseconds kSpinTime(200);
 
 }  // namespace
@@ -108,7 +108,7 @@ void ThreadPool::AwaitChange(uint64_t seen) {
 }
 
 void ThreadPool::Announce() {
-  // A sleeper counts itself before it reads `changes_`, so one of the two sees the other.
+  // A sleeper increments `sleepers_` before it reads `changes_`, so no wake-up is lost.
   ++changes_;
   if (sleepers_ == 0) return;
   const std::scoped_lock lock(mutex_);

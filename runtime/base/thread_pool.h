@@ -1,4 +1,4 @@
-// The threads that all CPU work of a session shares.
+// Defines the thread pool that all CPU work of a session shares.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@
 
 namespace plait::internal {
 
-// Runs jobs on `threads - 1` workers and on whichever callers wait for theirs. It allocates
+// Runs jobs on `threads - 1` workers and on whichever callers wait for their own jobs. It allocates
 // nothing once built. An idle thread spins briefly, then sleeps.
 class ThreadPool {
  public:
@@ -33,14 +33,14 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  // Starts one more worker, the first time, for jobs that no caller waits for.
+  // The first call starts one more worker, for jobs that no caller waits for.
   void StandInForCallers();
 
-  // A pool with one worker, the same for each `key`, for jobs that must all be under way at once.
-  // It stops before this one does.
+  // Returns a pool with one worker, which is always the same for a given `key`, for jobs that must
+  // all run at the same time. That pool stops before this one does.
   ThreadPool& Dedicated(int key);
 
-  // Has `job.Work()` called `tickets` times. The job must not be posted already.
+  // Schedules `tickets` calls of `job.Work()`. The job must not be posted already.
   void Post(Job& job, const void* group, int tickets = 1);
 
   // Takes back the job's tickets that no thread has claimed, and returns their number.
@@ -49,7 +49,7 @@ class ThreadPool {
   // Returns when `remaining` is zero, working meanwhile on the jobs of `group`.
   void WorkUntilZero(const std::atomic<int>& remaining, const void* group);
 
-  // Lowers a counter that some thread is waiting on.
+  // Decrements a counter that a thread is waiting on in `WorkUntilZero`.
   void CountDown(std::atomic<int>& remaining);
 
  private:
@@ -65,7 +65,7 @@ class ThreadPool {
   Job* first_ = nullptr;
   Job** end_ = &first_;
 
-  // Rises whenever a waiting thread may have something to do.
+  // This counter rises whenever a waiting thread may have something to do.
   std::atomic<uint64_t> changes_ = 0;
   std::atomic<int> sleepers_ = 0;
   std::condition_variable wake_;

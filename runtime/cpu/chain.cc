@@ -28,7 +28,7 @@ const Layout& LayoutOf(const Stage& stage, int operand) {
   return operand < Count(signature.inputs) ? signature.inputs[operand] : signature.outputs[0];
 }
 
-// The axis of the tiles that an axis of an operand is cut like.
+// Returns the axis of the tiles along which an operand's axis is cut.
 int TileAxis(const Stage& stage, int operand, int axis) {
   return operand < Count(stage.tiling.inputs) ? stage.tiling.inputs[operand][axis] : axis;
 }
@@ -37,8 +37,8 @@ class ChainFn {
  public:
   struct Operand {
     ChainKernel::Place place;
-    int64_t offset = 0;                     // Within the scratch.
-    std::array<int64_t, kMaxRank> steps{};  // In bytes, from one tile to the next along each axis.
+    int64_t offset = 0;                     // It is an offset into the scratch.
+    std::array<int64_t, kMaxRank> steps{};  // These are the bytes between tiles along each axis.
   };
 
   void operator()(const KernelContext& context) const {
@@ -80,11 +80,11 @@ class ChainFn {
     }
   }
 
-  Shape counts;  // Of tiles, along each axis.
-  // Tiles differ in which axes end short. Those axes have a bit each, and the bits give the kind.
+  Shape counts;  // It has the number of tiles along each axis.
+  // Each axis whose last tile is short has a bit, and the bits give a tile's kind.
   std::array<int, kMaxRank> short_bits{};
   std::vector<std::vector<Operand>> stages;
-  std::vector<KernelFn> routines;  // By kind, then by stage.
+  std::vector<KernelFn> routines;  // Indexed by kind, then by stage.
   int64_t own_scratch_at = 0;
   int64_t grain = 1;
 };
@@ -97,7 +97,7 @@ ChainKernel::ChainKernel(std::vector<Stage> stages, const Shape& units, int team
     absl::StrAppend(&name_, name_.empty() ? "" : "+", stage.kernel.name());
     work_ += stage.signature.outputs[0].size() * stage.tiling.work;
   }
-  // A product wants large tiles, to use its inputs many times. Others stay in the first cache.
+  // A product needs large tiles, to reuse its inputs. Other kernels' tiles stay in the L1 cache.
   const bool streams =
       std::ranges::all_of(stages_, [](const Stage& s) { return s.tiling.work == 1; });
   const int64_t most_elements = streams ? 1 << 12 : 1 << 15;
@@ -135,7 +135,7 @@ int64_t ChainKernel::SizeIn(const Stage& stage, int operand, const Shape& tile) 
   return size;
 }
 
-// What does not run along an axis is read again for each cut of it. Among equals, the first wins.
+// Returns the first axis whose cut rereads the least. Each cut rereads inputs that lack the axis.
 int ChainKernel::CheapestCut(const Shape& units) const {
   int best = Tiling::kAll;
   int64_t least = std::numeric_limits<int64_t>::max();

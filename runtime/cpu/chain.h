@@ -1,4 +1,4 @@
-// Several kernels as one, which takes each tile through all of them.
+// Runs several kernels as one, taking each tile through all of them.
 #pragma once
 
 #include <string>
@@ -10,12 +10,12 @@ namespace plait::internal::cpu {
 
 class ChainKernel {
  public:
-  // Where a stage finds an operand.
+  // Says where a stage finds an operand.
   struct Place {
     enum Kind : uint8_t { kInput, kOutput, kScratch };
 
     Kind kind;
-    int index;  // Among the chain's inputs or outputs, or of the stage that fills the scratch.
+    int index;  // It indexes the chain's inputs or outputs, or the stage that fills the scratch.
   };
 
   // The outputs of all stages have one rank, and the same sizes along the axes that may be cut.
@@ -23,11 +23,11 @@ class ChainKernel {
     Kernel kernel;
     Signature signature;
     Tiling tiling;
-    std::vector<Place> places;  // Of the inputs, then of the output.
+    std::vector<Place> places;  // The inputs come first, then the output.
   };
 
   static constexpr int kMaxStages = 8;
-  static constexpr int kMaxOperands = 8;  // Of one stage.
+  static constexpr int kMaxOperands = 8;  // This limit is for one stage.
 
   // `units` are the cuts that all stages allow.
   ChainKernel(std::vector<Stage> stages, const Shape& units, int team);
@@ -47,7 +47,8 @@ class ChainKernel {
   std::string name_;
   Shape tile_;
   int64_t work_ = 0;
-  std::vector<int64_t> scratch_at_;  // For each stage's output, and then for the stages' own use.
+  // It has an offset for each stage's output, then for stages' own use.
+  std::vector<int64_t> scratch_at_;
 };
 
 }  // namespace plait::internal::cpu

@@ -17,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-// Between dense runs of the three float types.
+// Converts between dense arrays of the three float types.
 void ConvertFloats(DType from_type, const void* from, DType to_type, void* to, int64_t count) {
   WithStorageType(from_type, [&]<class From>(From) HWY_ATTR {
     WithStorageType(to_type, [&]<class To>(To) HWY_ATTR {
@@ -125,7 +125,7 @@ void CopyEach(const std::byte* from, int64_t from_step, std::byte* to, int64_t t
   }
 }
 
-// kF32, kF16 or kBF16 for the types that vectors convert between, and kBool for the others.
+// This is kF32, kF16 or kBF16 for the types that vectors convert between, and kBool for the others.
 template <class T>
 constexpr DType kVectorType = std::is_same_v<T, float>  ? DType::kF32
                               : std::is_same_v<T, F16>  ? DType::kF16

@@ -1,4 +1,4 @@
-// Converting runs of elements from one dtype to another.
+// Converts runs of elements from one dtype to another.
 #pragma once
 
 #include <cstddef>
@@ -12,17 +12,17 @@ namespace plait::internal::cpu {
 using Converter = void (*)(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
                            int64_t count);
 
-// The rule of `cast`: to a float, the nearest even; to an integer, truncated and saturated, with
-// NaN as 0; to bool, nonzero. `to` must be a graph type, f64, or `from` itself.
+// Returns a converter like `cast`. Floats round to the nearest even; integers truncate and
+// saturate, with NaN as 0; nonzero is true. `to` must be a graph type, f64, or `from` itself.
 Converter Casting(DType from, DType to);
 
-// For a result that was computed in f32 or i64: the same, except that integers wrap.
+// Returns the same for a result that was computed in f32 or i64, except that integers wrap.
 Converter Storing(DType computed, DType to);
 
-// The type that arithmetic on `dtype` is done in.
+// Returns the type that arithmetic on `dtype` is done in.
 constexpr DType ComputeType(DType dtype) { return IsFloat(dtype) ? DType::kF32 : DType::kI64; }
 
-// `count` elements as a dense array of T: in place if they are one, or else converted in `buffer`.
+// Reads `count` elements as a dense array of T: in place if it can, or else converted in `buffer`.
 template <class T>
 class BlockReader {
  public:
@@ -43,7 +43,7 @@ class BlockReader {
   bool in_place_;
 };
 
-// `memcpy` that bypasses the cache.
+// Copies like `memcpy`, but bypasses the cache.
 void StreamBytes(const std::byte* from, std::byte* to, int64_t bytes);
 
 }  // namespace plait::internal::cpu

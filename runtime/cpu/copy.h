@@ -6,7 +6,7 @@
 
 namespace plait::internal::cpu {
 
-// Converts as the `cast` operator does. The pointers are those of the first elements.
+// Converts as the `cast` operator does. The pointers point to the first elements.
 class StridedCopy {
  public:
   StridedCopy(const Layout& from, const Layout& to);

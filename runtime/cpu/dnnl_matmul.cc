@@ -26,7 +26,7 @@ class CallingThread final : public dnnl::threadpool_interop::threadpool_iface {
 };
 
 const dnnl::engine& Engine() {
-  // Never destroyed, since a session may outlive this file's statics.
+  // It is never destroyed, since a session may outlive this file's statics.
   static const auto* const kEngine = new dnnl::engine(dnnl::engine::kind::cpu, 0);
   return *kEngine;
 }
@@ -54,19 +54,19 @@ dnnl::memory::desc Describe(const Layout& m) {
 
 struct DnnlMatmul::Primitive {
   dnnl::matmul matmul;
-  std::array<dnnl::memory::desc, 4> operands;  // a, b, c and scratch.
+  std::array<dnnl::memory::desc, 4> operands;  // They are a, b, c and the scratch.
   bool scratch_fits;
 };
 
 bool DnnlMatmul::Accepts(const Layout& matrix) {
-  // Its kernels reach across a tile with 32-bit offsets.
+  // oneDNN's kernels address a tile with 32-bit offsets.
   constexpr int64_t kLongestStride = 1 << 19;
   return matrix.dtype == DType::kF32 && (ByRows(matrix) || ByRows(matrix.Transposed())) &&
          std::ranges::max(matrix.strides) <= kLongestStride;
 }
 
 int64_t DnnlMatmul::ScratchBound(int64_t m, int64_t n, int64_t k) {
-  // It may pack all of a, and a panel of b.
+  // oneDNN may pack all of a, and a panel of b.
   const int64_t rows = RoundUp(m, 32) + std::min<int64_t>(RoundUp(n, 64), 128);
   return rows * RoundUp(k, 64) * SizeOf(DType::kF32) + 8192;
 }

@@ -1,4 +1,4 @@
-// One oneDNN matrix product, run on the calling thread.
+// Runs one oneDNN matrix product on the calling thread.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +12,14 @@ namespace plait::internal::cpu {
 
 class DnnlMatmul {
  public:
-  // Whether oneDNN takes this matrix as it is: f32, and dense by rows or by columns.
+  // Returns whether oneDNN takes this matrix as it is: f32, and dense by rows or by columns.
   static bool Accepts(const Layout& matrix);
 
-  // The scratch that a plan sets aside for an [m, k] by [k, n] product, without asking oneDNN.
-  // Should oneDNN want more, it allocates its own.
+  // Returns the scratch that a plan sets aside for an [m, k] by [k, n] product, without asking
+  // oneDNN. If oneDNN needs more, it allocates its own.
   static int64_t ScratchBound(int64_t m, int64_t n, int64_t k);
 
-  // c = a b, or c += a b.
+  // Prepares c = a b, or c += a b if `accumulate` is set.
   static absl::StatusOr<DnnlMatmul> Create(const Layout& a, const Layout& b, const Layout& c,
                                            bool accumulate);
 

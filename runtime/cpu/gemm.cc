@@ -12,7 +12,7 @@
 
 namespace plait::internal::cpu {
 
-// An axis cut into parts of `size`, of which the last may be shorter.
+// Describes an axis cut into parts of `size`, of which the last may be shorter.
 struct Cut {
   int64_t total;
   int64_t size;
@@ -25,7 +25,7 @@ struct Cut {
   int64_t Length(int64_t part) const { return std::min(size, total - part * size); }
 };
 
-// How a problem is cut, and where in the scratch its f32 tiles lie.
+// Describes how a problem is cut, and where its f32 tiles are in the scratch.
 struct Tiling {
   explicit Tiling(const Gemm::Problem& problem) {
     constexpr int64_t kLongest = 512;
@@ -35,8 +35,8 @@ struct Tiling {
     const int64_t k = problem.a.shape[1];
     int64_t row_parts = CeilDiv(m, kLongest);
     int64_t column_parts = CeilDiv(n, kLongest);
-    // While threads would idle, and a tile is worth sharing, cut the longer side once more.
-    // Several tiles each let a fast core make up for a slow one.
+    // While threads would idle, and a tile is worth sharing, cut the longer side once more. Several
+    // tiles for each thread let a fast core make up for a slow one.
     const int64_t enough = problem.min_tiles == 1 ? 1 : 3 * problem.min_tiles;
     while (
         (row_parts * column_parts % problem.min_tiles != 0 || row_parts * column_parts < enough) &&
@@ -65,14 +65,14 @@ struct Tiling {
   int64_t dnnl_at;
 };
 
-// A tile of a matrix as oneDNN is to see it: in place, or as a dense f32 copy in the scratch.
+// Presents a tile of a matrix to oneDNN: in place, or as a dense f32 copy in the scratch.
 struct TileView {
   enum Direction : uint8_t { kIn, kOut };
 
   TileView(const Layout& matrix, int64_t rows, int64_t columns, Direction direction)
       : layout(matrix.Slice({{0, 0}, {rows, columns}})) {
     if (DnnlMatmul::Accepts(matrix)) return;
-    // A matrix that lies by columns keeps that order, so that the copy reads whole vectors.
+    // A column-major matrix keeps that order, so that the copy reads whole vectors.
     const bool by_columns = direction == kIn && layout.strides[0] == 1 && layout.strides[1] > 1;
     const std::array order = {by_columns ? 1 : 0, by_columns ? 0 : 1};
     const Layout stored = layout.Permute(order);
@@ -139,12 +139,12 @@ class TiledProduct {
   }
 
  private:
-  // The product of a tile of a and a tile of b.
+  // Computes the product of a tile of a and a tile of b.
   struct Step {
     TileView a;
     TileView b;
     TileView c;
-    std::optional<StridedCopy> resume;  // Brings the sums so far into the copy of c.
+    std::optional<StridedCopy> resume;  // It loads the sums so far into the copy of c.
     DnnlMatmul product;
   };
 

@@ -1,4 +1,4 @@
-// Matrix products, through oneDNN.
+// Computes matrix products with oneDNN.
 #pragma once
 
 #include <memory>
@@ -12,19 +12,19 @@ namespace plait::internal::cpu {
 
 class TiledProduct;
 
-// c = a b, for a [M, K] and b [K, N] of any float types and strides, and c [M, N] with dense rows.
+// Computes c = a b, for a [M, K] and b [K, N] of any float types and strides. c has dense rows.
 //
-// Plait cuts c into tiles and oneDNN computes each on one thread. So the split, and with it the
-// order of sums, is the plan's; half types are widened a tile at a time; and a long product
-// notices a stopped run.
+// Plait cuts c into tiles and oneDNN computes each on one thread. So the plan fixes the split, and
+// with it the order of sums; half types are widened a tile at a time; and a long product notices a
+// stopped run.
 class Gemm {
  public:
   struct Problem {
     Layout a;
     Layout b;
     Layout c;
-    bool accumulate = false;  // c += a b, for an f32 c.
-    int64_t min_tiles = 1;    // How many threads to find work for.
+    bool accumulate = false;  // It computes c += a b, for an f32 c.
+    int64_t min_tiles = 1;    // There should be work for this many threads.
   };
 
   struct Matrices {
@@ -34,13 +34,13 @@ class Gemm {
     std::byte* scratch;
   };
 
-  // For one thread.
+  // Returns the scratch that one thread needs.
   static int64_t ScratchBytes(const Problem& problem);
   static absl::StatusOr<Gemm> Create(const Problem& problem);
 
   int64_t tiles() const;
   void RunTile(const KernelContext& context, int64_t tile, const Matrices& matrices) const;
-  // All tiles, on the calling thread.
+  // Computes all the tiles on the calling thread.
   void Run(const KernelContext& context, const Matrices& matrices) const;
 
  private:

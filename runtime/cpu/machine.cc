@@ -14,7 +14,7 @@
 namespace plait::internal::cpu {
 namespace {
 
-// The folders whose limits bind this process: its cgroups, of either version, and their parents.
+// Returns the folders of this process's cgroups, of either version, and of their parents.
 std::vector<std::string> CgroupFolders() {
   std::vector<std::string> folders;
   std::ifstream lines("/proc/self/cgroup");
@@ -30,7 +30,7 @@ std::vector<std::string> CgroupFolders() {
   return folders;
 }
 
-// The number at `index` in a file. Zero stands for a missing file and for "max".
+// Returns the number at `index` in a file. Zero stands for a missing file and for "max".
 int64_t NumberIn(const std::string& path, int index = 0) {
   std::ifstream file(path);
   int64_t number = 0;

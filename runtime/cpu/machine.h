@@ -1,4 +1,4 @@
-// What this process may use of the machine.
+// Finds out how much of the machine this process may use.
 #pragma once
 
 #include <cstdint>
@@ -8,21 +8,21 @@
 
 namespace plait::internal::cpu {
 
-// Outputs of this size would only sweep the cache, so kernels write them straight to memory.
+// Outputs of this size would only flush the cache, so kernels write them straight to memory.
 inline constexpr int64_t kStreamingBytes = 16 << 20;
 
-// The most f32 values that a vector holds in any instruction set.
+// No instruction set has more f32 values in a vector than this.
 inline constexpr int64_t kMostLanes = 16;
 
-// What the affinity mask and the cgroup's quota allow.
+// Returns how many threads the affinity mask and the cgroup's quota allow.
 int UsableThreads();
-// How many of `cores` the quotas in these cgroup folders allow. It is at least 1.
+// Returns how many of `cores` the quotas in these cgroup folders allow. It is at least 1.
 int ThreadsWithin(int64_t cores, std::span<const std::string> cgroups);
 
-// The machine's memory, or the cgroup's limit if that is lower.
+// Returns the machine's memory, or the cgroup's limit if that is lower.
 int64_t UsableMemory();
 
-// The vector instructions that the kernels use here.
+// Returns the name of the vector instruction set that the kernels use on this machine.
 std::string_view InstructionSet();
 
 }  // namespace plait::internal::cpu

@@ -93,7 +93,7 @@ class MapFn {
   bool write_in_place_;
 };
 
-// For rows that `function` can take where they are, such as a tile's beside a bias.
+// Maps rows that `function` can read in place, such as the rows of a tile and a bias.
 template <class T>
 KernelFn MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
   return [rows = Rows(operands), function,

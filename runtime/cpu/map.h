@@ -1,4 +1,4 @@
-// The one kernel behind all elementwise work.
+// Declares the one kernel behind all elementwise work.
 #pragma once
 
 #include "plait/runtime/kernel/kernel.h"

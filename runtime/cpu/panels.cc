@@ -17,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sums of so many rows and vectors, and one row of b, fill the registers.
+// The sums of this many rows and vectors, and one row of b, fill the registers.
 constexpr int64_t kRows = 6;
 constexpr int64_t kVectors = kLanes == kPanel ? 4 : 2;
 constexpr int64_t kColumns = kVectors * kLanes;
@@ -34,9 +34,9 @@ struct Strip {
   int64_t depth;
   int64_t columns;
   bool resume;
-  // Some of the b that comes next is fetched meanwhile, since weights are seldom in the cache.
-  int64_t ahead;        // In bytes from b.
-  int64_t ahead_bytes;  // For each step of the depth.
+  // The next part of b is prefetched meanwhile, since weights are seldom in the cache.
+  int64_t ahead;        // It starts this many bytes from b.
+  int64_t ahead_bytes;  // This much is prefetched for each step of the depth.
 };
 
 // Calls `body` with each constant below kCount.
@@ -48,7 +48,7 @@ HWY_INLINE void Unrolled(const Body& body) {
 
 template <int64_t kHeight, int64_t kWidth>
 HWY_FLATTEN void MultiplyStrip(const Strip& given) {
-  const Strip s = given;  // Or each store would be taken to change it.
+  const Strip s = given;  // Without a copy, the compiler assumes that each store may change it.
   std::array<Vec, kHeight * kWidth> sums;
   Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { sums[i] = hn::Zero(kFloats); });
   Unrolled<kHeight>([&](int64_t row) PLAIT_SIMD { __builtin_prefetch(s.c + row * s.c_step); });
@@ -94,7 +94,7 @@ constexpr auto kStrips = []<int64_t... kIndex>(std::integer_sequence<int64_t, kI
 }(std::make_integer_sequence<int64_t, kRows * kVectors>());
 
 void Multiply(const PanelProduct& p) {
-  constexpr int64_t kDeepest = 384;  // A panel of this depth stays in the first cache.
+  constexpr int64_t kDeepest = 384;  // A panel of this depth stays in the L1 cache.
   const StridedMatrix& a = p.a;
   const int64_t depth = CeilDiv(a.columns, CeilDiv(a.columns, kDeepest));
   const int64_t strips = CeilDiv(a.rows, kRows);
@@ -112,14 +112,14 @@ void Multiply(const PanelProduct& p) {
     for (int64_t column = 0; column < p.columns; column += kColumns) {
       s.b = p.packed_b + b_at(k, column);
       s.columns = std::min(kColumns, p.columns - column);
-      // After the last panel comes, most likely, the first of the next tile.
+      // The last panel is most likely followed by the first of the next tile.
       int64_t next = b_at(k, column + kColumns);
       if (column + kColumns >= p.columns) {
         next = k + depth < a.columns ? b_at(k + depth, 0) : b_at(0, column + kColumns);
       }
       s.ahead = (next - b_at(k, column)) * kFloatBytes;
       for (int64_t row = 0; row < a.rows; s.ahead += s.depth * s.ahead_bytes) {
-        // Two middling strips are faster than a full one and a sliver.
+        // Two medium strips are faster than a full one and a very short one.
         const int64_t left = a.rows - row;
         const int64_t height =
             left > kRows && left < 2 * kRows ? (left + 1) / 2 : std::min(left, kRows);
@@ -132,7 +132,7 @@ void Multiply(const PanelProduct& p) {
   }
 }
 
-// Four rows of four columns, from a matrix that lies by columns.
+// Transposes a 4 by 4 block of a column-major matrix.
 HWY_INLINE void TransposeSquare(const float* from, int64_t step, float* to) {
   constexpr hn::FixedTag<float, 4> kFour;
   hn::StoreInterleaved4(hn::LoadU(kFour, from), hn::LoadU(kFour, from + step),

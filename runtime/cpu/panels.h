@@ -1,5 +1,5 @@
-// Products of f32 matrices whose right side is packed in panels. Packing can then be done once for
-// a weight, and a product needs no preparation, which oneDNN takes milliseconds over.
+// Multiplies f32 matrices whose right side is packed in panels. A weight can then be packed once,
+// and a product needs no preparation, for which oneDNN takes milliseconds.
 #pragma once
 
 #include <cstdint>
@@ -17,8 +17,8 @@ struct StridedMatrix {
 
 void PackPanels(const StridedMatrix& matrix, float* packed);
 
-// c = a b, where c has dense rows and nothing is empty. The order of a sum depends only on its
-// length, so results do not change with how c is cut into tiles.
+// Describes c = a b, where c has dense rows and nothing is empty. The order of a sum depends only
+// on its length, so results do not change with how c is cut into tiles.
 struct PanelProduct {
   StridedMatrix a;
   const float* packed_b;

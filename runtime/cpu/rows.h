@@ -1,4 +1,4 @@
-// What kernels that work a row at a time have in common.
+// Provides the loops that row-wise kernels share.
 #pragma once
 
 #include <utility>
@@ -11,22 +11,22 @@
 
 namespace plait::internal::cpu {
 
-// The rows, along the last axis, of inputs that have one shape and dense rows.
+// Iterates over the rows, along the last axis, of inputs that have one shape and dense rows.
 class Rows {
  public:
   static constexpr int64_t kLargestBlock = 16;
 
-  // An element takes as long as `work` do in a kernel that only streams.
+  // One element takes as long as `work` elements do in a kernel that only streams.
   explicit Rows(std::span<const Layout> inputs, int64_t work = 1);
 
   int64_t count() const { return walk_.size(); }
   int64_t length() const { return length_; }
-  // Whether an output of this shape should bypass the cache.
+  // Returns whether an output of this shape should bypass the cache.
   bool stream() const { return stream_; }
-  // How far past an address in a row of an input lies the one that is worth prefetching.
+  // Returns how many bytes past an address in a row of an input it is worth prefetching.
   int64_t look_ahead(int input) const { return look_ahead_[input]; }
 
-  // From one row of a block to the next, in bytes.
+  // Returns the bytes from one row of a block to the next.
   int64_t step(int input) const { return walk_.step()[input]; }
 
   // Calls `visit(first, count, offsets, lane)` for runs of at most `longest` rows, a step apart.
@@ -40,8 +40,8 @@ class Rows {
     });
   }
 
-  // The same for blocks that fit in the first cache. A short row's passes each wait for the one
-  // before, unless each goes over a whole block.
+  // Does the same for blocks that fit in the L1 cache. Each pass over a short row would stall on
+  // the one before, unless each pass goes over a whole block.
   template <class Visit>
   void ForEachBlock(const KernelContext& context, const Visit& visit) const {
     ForEachRun(context, block_, visit);

@@ -1,5 +1,5 @@
-// The vocabulary of the CPU kernels: vectors of f32, loaded from and stored to any float type.
-// Highway compiles a kernel file once for each instruction set, and this header with it.
+// Provides the vocabulary of the CPU kernels: vectors of f32, loaded from and stored to any float
+// type. Highway compiles a kernel file once for each instruction set, and this header with it.
 #if defined(PLAIT_RUNTIME_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef PLAIT_RUNTIME_CPU_SIMD_INL_H_
 #undef PLAIT_RUNTIME_CPU_SIMD_INL_H_
@@ -38,8 +38,8 @@ namespace plait::internal::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Give vectors to no function of the standard library that takes or returns them by value. It is
-// compiled for the baseline, so unless it is inlined, the two sides disagree on how they travel.
+// Do not pass vectors by value to or from a function of the standard library. It is compiled for
+// the baseline, so unless it is inlined, the two sides disagree on the calling convention.
 using Floats = hn::ScalableTag<float>;
 using Vec = hn::Vec<Floats>;
 using Mask = hn::Mask<Floats>;
@@ -65,7 +65,7 @@ struct FirstLanes {
   size_t count;
 };
 
-// `value` in the lanes that exist, and `otherwise` in the rest.
+// Returns `value` in the lanes that exist, and `otherwise` in the rest.
 HWY_INLINE Vec Keep(Vec value, Vec /*otherwise*/, AllLanes /*lanes*/) { return value; }
 HWY_INLINE Vec Keep(Vec value, Vec otherwise, FirstLanes lanes) {
   return hn::IfThenElse(hn::FirstN(kFloats, lanes.count), value, otherwise);
@@ -86,7 +86,7 @@ HWY_INLINE auto LoadBits(const T* from, FirstLanes lanes) {
   return hn::LoadN(kBits<T>, reinterpret_cast<const Bits<T>*>(from), lanes.count);
 }
 
-// Lanes that do not exist are zero.
+// Loads a vector as f32. Lanes that do not exist are zero.
 template <class T, class Lanes>
 HWY_INLINE Vec Read(const T* from, Lanes lanes) {
   if constexpr (std::is_same_v<T, float>) {
@@ -129,14 +129,14 @@ HWY_INLINE void ForEachVector(int64_t begin, int64_t end, const Body& body) {
   if (i < end) body(i, FirstLanes{static_cast<size_t>(end - i)});
 }
 
-// Whether to write `count` elements past the cache, for an output that should be. The thread must
+// Returns whether to write `count` elements past the cache, if that is `wanted`. The thread must
 // then call `hwy::FlushStream` before another may read them.
 template <class T>
 HWY_INLINE bool Streams(bool wanted, int64_t count) {
   return kLanes * sizeof(T) >= 16 && wanted && count >= 8 * kLanes;
 }
 
-// The elements that come before the first aligned vector.
+// Returns how many elements come before the first aligned vector.
 template <class T>
 HWY_INLINE size_t HeadOf(const T* to) {
   return -(reinterpret_cast<uintptr_t>(to) / sizeof(T)) % kLanes;
@@ -167,8 +167,8 @@ HWY_INLINE void Generate(T* to, int64_t count, bool stream, const Compute& compu
   ForEachVector(i, count, store);
 }
 
-// The sum of the vectors `term(i, lanes)`, which must be zero in lanes that do not exist. Short
-// blocks are added in f32 and their sums in f64, so the error does not grow with `count`.
+// Returns the sum of the vectors `term(i, lanes)`, which must be zero in lanes that do not exist.
+// Short blocks are added in f32 and their sums in f64, so the error does not grow with `count`.
 template <class Term>
 HWY_INLINE double SumOf(int64_t count, const Term& term) {
   constexpr int64_t kBlock = 64 * kLanes;
@@ -189,7 +189,7 @@ HWY_INLINE double SumOf(int64_t count, const Term& term) {
   return total;
 }
 
-// Asks for the memory a little past `address`. The processor's own prefetcher stops at each page,
+// Prefetches the memory a little past `address`. The processor's own prefetcher stops at each page,
 // and has nothing to go on while a kernel makes its later passes over a row.
 HWY_INLINE void PrefetchAt(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the sum may lie outside every object.
@@ -197,7 +197,7 @@ HWY_INLINE void PrefetchAt(const void* address, int64_t bytes_ahead) {
   __builtin_prefetch(ahead, /*rw=*/0, /*locality=*/2);
 }
 
-// c[0] + c[1] x + c[2] x^2 + ...
+// Returns c[0] + c[1] x + c[2] x^2 + ...
 template <class... Rest>
 HWY_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
@@ -210,25 +210,25 @@ HWY_INLINE Vec Polynomial(Vec x, float first, Rest... rest) {
 // Adding this to a small number rounds it to an integer n, and leaves 127 + n in the low bits.
 inline constexpr float kShifter = 0x1.8p23F + 127;
 
-// 2^n, or 0 for n = -127.
+// Returns 2^n, or 0 for n = -127.
 HWY_INLINE Vec PowerOfTwo(Vec shifted) {
   return hn::BitCast(kFloats,
                      hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
 }
 
-// e^x for x up to 88, within 2 ulp. What would be subnormal is zero, and NaN stays NaN.
+// Returns e^x for x up to 88, within 2 ulp. What would be subnormal is zero, and NaN stays NaN.
 HWY_INLINE Vec BoundedExp(Vec x) {
   const Vec shifted = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), Splat(kShifter));
   const Vec n = hn::Sub(shifted, Splat(kShifter));
   const Vec r = hn::NegMulAdd(n, Splat(-2.12194440e-4F), hn::NegMulAdd(n, Splat(0.693359375F), x));
-  // A minimax fit of e^r for |r| <= ln(2) / 2.
+  // This is a minimax fit of e^r for |r| <= ln(2) / 2.
   const Vec e_to_r =
       Polynomial(r, 1.0F, 0.999999706F, 0.499991481F, 0.166676377F, 0.0418981309F, 0.00829029547F);
   return hn::MaskedMul(hn::Not(hn::Lt(x, Splat(-86.9F))), e_to_r, PowerOfTwo(shifted));
 }
 
-// e^(x - largest), in fewer steps. Its error grows with the difference, but no faster than that of
-// the subtraction itself. From -88 down it is zero, and NaN stays NaN.
+// Returns e^(x - largest), in fewer steps. Its error grows with the difference, but no faster than
+// that of the subtraction itself. From -88 down it is zero, and NaN stays NaN.
 HWY_INLINE Vec ExpBelow(Vec x, Vec largest) {
   const Vec floor = Splat(-88);
   const Vec log2e = Splat(std::numbers::log2e_v<float>);
@@ -237,13 +237,13 @@ HWY_INLINE Vec ExpBelow(Vec x, Vec largest) {
   gap = HWY_ARCH_X86 ? hn::Max(floor, gap) : hn::IfThenElse(hn::Lt(gap, floor), floor, gap);
   const Vec shifted = hn::MulAdd(gap, log2e, Splat(kShifter));
   const Vec r = hn::MulSub(gap, log2e, hn::Sub(shifted, Splat(kShifter)));
-  // The same fit, of 2^r for |r| <= 1 / 2.
+  // This is the same fit, of 2^r for |r| <= 1 / 2.
   const Vec two_to_r = Polynomial(r, 1.0F, 0.693146977F, 0.240222414F, 0.0555073425F,
                                   0.00967155917F, 0.00132646964F);
   return hn::Mul(two_to_r, PowerOfTwo(shifted));
 }
 
-// The larger of the two, or NaN if either is.
+// Returns the larger of the two, or NaN if either is.
 HWY_INLINE Vec MaxOrNaN(Vec a, Vec b) {
   return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
 }

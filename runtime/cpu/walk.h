@@ -1,4 +1,4 @@
-// Visiting the elements of strided operands together.
+// Visits the elements of strided operands together.
 #pragma once
 
 #include <algorithm>
@@ -14,14 +14,14 @@ namespace plait::internal::cpu {
 // Walks operands of one shape in row-major order, with axes merged where every operand allows.
 class Walk {
  public:
-  // For each operand, in bytes from its first element.
+  // Holds each operand's offset, in bytes from its first element.
   using Offsets = std::array<int64_t, 4>;
 
   explicit Walk(std::span<const Layout> operands);
   Walk(std::initializer_list<Layout> operands) : Walk(std::span(operands)) {}
 
   int64_t size() const { return size_; }
-  // From one element of a run to the next.
+  // Returns the bytes from one element of a run to the next.
   const Offsets& step() const { return axes_[0].step; }
 
   // Calls `visit(offsets, length)` for the elements from `begin` up to `end`, in evenly spaced
@@ -69,10 +69,10 @@ class Walk {
   };
 
   int64_t size_;
-  std::vector<Axis> axes_;  // Innermost first, and never empty.
+  std::vector<Axis> axes_;  // The innermost is first, and there is at least one.
 };
 
-// The address that lies `bytes` after `first`.
+// Returns the address that is `bytes` after `first`.
 template <class T>
 const T* At(const T* first, int64_t bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(first) + bytes);

@@ -34,7 +34,8 @@ absl::Status CheckDriver(CUresult result) {
   return Check(static_cast<cudaError_t>(result), "use the GPU");
 }
 
-// The context that the runtime uses, in every library of the process. It is kept for good.
+// Returns the context that the runtime uses, in every library of the process. It is kept for the
+// life of the process.
 absl::StatusOr<CUcontext> PrimaryContext(int gpu) {
   static std::array<std::atomic<CUcontext>, kMostGpus> contexts;
   CUcontext context = contexts.at(gpu);
@@ -50,7 +51,7 @@ absl::StatusOr<CUcontext> PrimaryContext(int gpu) {
 
 absl::Status Check(cudaError_t error, std::string_view action) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // The host program would take it for its own.
+  cudaGetLastError();  // Otherwise the host program would see this error as its own.
   // After these, driver_types.h says, the process must be relaunched. An uncorrectable error of
   // the memory ends the context too.
   constexpr std::array kLasting = {cudaErrorAssert,
@@ -104,7 +105,7 @@ absl::StatusOr<Owned<cudaEvent_t>> NewEvent(int gpu) {
 }
 
 cudaError_t RecordContext(int gpu, cudaEvent_t event) {
-  // The event is of this context, so it exists.
+  // The event belongs to this context, so the context exists.
   return static_cast<cudaError_t>(Driver().cuCtxRecordEvent(*PrimaryContext(gpu), event));
 }
 
@@ -131,7 +132,7 @@ cudaError_t AllowSharedMemory(const void* kernel, int64_t bytes, int64_t block_l
   }
   const auto fixed = static_cast<int64_t>(attributes.sharedSizeBytes);
   if (fixed + bytes <= kBasicSharedBytes) return cudaSuccess;
-  // The limit is the kernel's, not the launch's, so all threads must ask for the same.
+  // The limit belongs to the kernel, not the launch, so all threads must ask for the same one.
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               static_cast<int>(block_limit - fixed));
 }
@@ -145,7 +146,7 @@ bool Poll(absl::FunctionRef<bool()> done, std::chrono::nanoseconds patience) {
     if (waited > 4 * kLongestNap) {
       std::this_thread::sleep_for(std::min(waited / 128, kLongestNap));
     } else {
-      std::this_thread::yield();  // What it waits for may be a thread that has no core.
+      std::this_thread::yield();  // It may be waiting for a thread that has no core.
     }
   }
   return true;

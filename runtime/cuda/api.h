@@ -1,4 +1,4 @@
-// The CUDA runtime, with statuses and owners.
+// Wraps the CUDA runtime in statuses and owning handles.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -14,11 +14,11 @@ namespace plait::internal::cuda {
 
 inline constexpr int kMostGpus = 256;
 
-// An error says "cannot", then `action`, and then why not.
+// Converts a CUDA error to a status, whose message is "cannot", then `action`, and then the reason.
 absl::Status Check(cudaError_t error, std::string_view action);
 
-// Makes a GPU this thread's current one for a while. Every call of the runtime needs that, or else
-// it would make a context on GPU 0. So would cudaSetDevice, in putting the caller's device back.
+// Makes a GPU this thread's current one for a scope. Every call of the runtime needs that, or else
+// it would create a context on GPU 0. So would cudaSetDevice, when it restored the caller's device.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int gpu);
@@ -26,14 +26,14 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
-  // It can fail only until it has once succeeded for this GPU.
+  // The guard cannot fail once it has succeeded for this GPU.
   const absl::Status& status() const { return status_; }
 
  private:
   absl::Status status_;
 };
 
-// It does not wait for work that is queued.
+// Destroys a handle, without waiting for work that is queued.
 struct Destroy {
   void operator()(cudaStream_t stream) const { Apply(cudaStreamDestroy, stream); }
   void operator()(cudaEvent_t event) const { Apply(cudaEventDestroy, event); }
@@ -57,7 +57,7 @@ int GpuOf(const std::unique_ptr<Handle, Destroy>& owned) {
   return owned.get_deleter().gpu;
 }
 
-// cudaErrorNotReady until the work before it has finished.
+// These return cudaErrorNotReady until the work before them has finished.
 inline cudaError_t Query(const Owned<cudaStream_t>& stream) {
   return stream.get_deleter().Apply(cudaStreamQuery, stream.get());
 }
@@ -65,23 +65,23 @@ inline cudaError_t Query(const Owned<cudaEvent_t>& event) {
   return event.get_deleter().Apply(cudaEventQuery, event.get());
 }
 
-// It does not wait for the caller's default stream. An urgent one gets multiprocessors first.
+// Returns a stream that does not wait for the default stream. An urgent one has a higher priority.
 absl::StatusOr<Owned<cudaStream_t>> NewStream(int gpu, bool urgent);
 absl::StatusOr<Owned<cudaEvent_t>> NewEvent(int gpu);
 
-// Has the event stand for the work that every stream of the GPU has now. It fails, and spoils the
-// capture, if one of them is being captured.
+// Records in the event the work that every stream of the GPU has now. If one of them is being
+// captured, this fails and invalidates the capture.
 cudaError_t RecordContext(int gpu, cudaEvent_t event);
 
-// Whether all these bytes are in one block of pinned host memory. A GPU must be current.
+// Returns whether all these bytes are in one block of pinned host memory. A GPU must be current.
 bool IsPinned(const std::byte* first, int64_t bytes);
 
-// Lets a kernel of the current GPU have so much dynamic shared memory, where a block may have
+// Lets a kernel of the current GPU have `bytes` of dynamic shared memory, where a block may have
 // `block_limit` bytes in all.
 cudaError_t AllowSharedMemory(const void* kernel, int64_t bytes, int64_t block_limit);
 
-// Asks until `done` is true, or `patience` has run out: at first without a nap, and later between
-// naps that are short beside the time so far. CUDA's own waits could not be interrupted.
+// Returns true once `done` is, or false after `patience`. It yields at first, and later sleeps for
+// a small part of the time so far. Plait polls because CUDA's own waits cannot be interrupted.
 bool Poll(absl::FunctionRef<bool()> done,
           std::chrono::nanoseconds patience = std::chrono::nanoseconds::max());
 

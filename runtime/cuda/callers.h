@@ -1,4 +1,4 @@
-// Ordering a run with the host program's own streams.
+// Orders a run with the host program's own streams.
 #pragma once
 
 #include <span>
@@ -15,7 +15,7 @@ namespace plait::internal::cuda {
 void FollowCallers(Queues& queues, std::span<const Device> gpus, std::span<const GpuStream> streams,
                    RunStatus& run_status);
 
-// What the streams get from now on comes after all that is on the queues.
+// Orders the later work of `streams` after all the work that is on the queues.
 void LeadCallers(Queues& queues, std::span<const GpuStream> streams);
 
 }  // namespace plait::internal::cuda

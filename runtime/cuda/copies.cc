@@ -33,7 +33,7 @@ cudaError_t CopyByAddresses(const std::byte* from, std::byte* to, const PitchedR
 
 }  // namespace
 
-// A capture refuses the calls that name the devices. Elsewhere those are the surer way, since they
+// A capture refuses the calls that name the devices. Elsewhere those are more reliable, since they
 // also reach a caller's memory pool that the other GPU has not mapped.
 internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows) {
   return [=](const KernelContext& context) {
@@ -51,7 +51,7 @@ internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows) {
 
 internal::KernelFn HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes) {
   return [&staging, direction, bytes](const KernelContext& context) {
-    // A GPU's queue has only been told to wait for what the copy must follow.
+    // The GPU's queue has only enqueued its waits for this copy, so the host must drain it.
     if (direction == cudaMemcpyHostToDevice && context.streams != nullptr) {
       context.streams->Drain(context.queue, context.label);
     }

@@ -1,4 +1,4 @@
-// Copy instructions between devices, as routines.
+// Implements the copy instructions between devices.
 #pragma once
 
 #include <span>
@@ -9,14 +9,14 @@
 
 namespace plait::internal::cuda {
 
-// Between two GPUs. If they are not peers, the driver takes the bytes through the host.
+// Copies between two GPUs. If they are not peers, the driver takes the bytes through the host.
 internal::KernelFn PeerCopy(int from_gpu, int to_gpu, const PitchedRows& rows);
 
-// Between the CPU and a GPU. The thread that runs it waits until the bytes have arrived.
+// Copies between the CPU and a GPU. The thread that runs it waits until the bytes have arrived.
 internal::KernelFn HostCopy(Staging& staging, cudaMemcpyKind direction, int64_t bytes);
 
-// One GPU's sends and receives of an exchange, in one call of the transport. The call goes on the
-// queue of the `first` of them.
+// Performs one GPU's sends and receives of an exchange, in one call of the transport. The call goes
+// on the queue of the `first` of them.
 internal::KernelFn CarriedCopies(GpuTransport& transport, const Plan& plan,
                                  const Instruction& first, std::span<const Instruction> exchange);
 

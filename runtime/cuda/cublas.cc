@@ -46,7 +46,7 @@ absl::Status CheckLt(cublasStatus_t status) {
           absl::StrCat("cuBLASLt cannot multiply: ", Lt().cublasLtGetStatusString(status))};
 }
 
-// Threads may share a handle. Destroying one would wait for the GPU, so they last.
+// Threads may share a handle. Destroying one would wait for the GPU, so none is destroyed.
 absl::StatusOr<cublasLtHandle_t> HandleOf(int gpu) {
   static std::mutex mutex;
   static auto& handles = *new std::map<int, cublasLtHandle_t>;
@@ -65,7 +65,7 @@ cudaDataType_t CudaTypeOf(DType dtype) {
   return dtype == DType::kF32 ? CUDA_R_32F : dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
-// In bytes, of every line of every matrix.
+// Returns the alignment, in bytes, that every line of every matrix has.
 uint32_t AlignmentOf(const MatrixStorage& storage, const Layout& batches) {
   int64_t elements = std::gcd(batches.offset, storage.spacing);
   for (int axis = 0; axis < batches.rank(); ++axis) {
@@ -99,7 +99,7 @@ struct CublasProduct::Descriptors {
     }
   }
 
-  // Returns whether cuBLAS must transpose it.
+  // Describes the matrices in `layout`, and returns whether cuBLAS must transpose them.
   absl::StatusOr<cublasOperation_t> Describe(
       const Layout& matrices, const Layout& batches, cublasLtMatrixLayout_t& layout,
       std::initializer_list<cublasLtMatmulPreferenceAttributes_t> alignments) const {
@@ -186,7 +186,7 @@ absl::StatusOr<std::optional<CublasProduct>> CublasProduct::Create(const Product
     ABSL_RETURN_IF_ERROR(d.Configure<uintptr_t>(CUBLASLT_MATMUL_DESC_BIAS_POINTER, kGpuAlignment));
   }
 
-  // The first suggestion, untimed: a choice by timing would not repeat.
+  // This takes the first suggestion, since a choice by timing would not be reproducible.
   int found = 0;
   const cublasStatus_t status =
       Lt().cublasLtMatmulAlgoGetHeuristic(d.handle, d.operation, d.first, d.second, d.result,

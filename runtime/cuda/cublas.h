@@ -1,4 +1,4 @@
-// One call of cuBLASLt, with its algorithm chosen.
+// Prepares one call of cuBLASLt, with its algorithm chosen.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace plait::internal::cuda {
 
-// How the last two axes lie, if as lines of neighbouring elements that do not overlap.
+// Describes the last two axes as lines of contiguous elements that do not overlap, if they are so.
 struct MatrixStorage {
   static std::optional<MatrixStorage> Of(const Layout& matrices);
 
@@ -25,7 +25,7 @@ class CublasProduct {
  public:
   // Each operand must have a MatrixStorage, a and b one type, and a bias that of c. `batches` are
   // their merged leading axes, and a call takes `matrices` along the last. The GPU must be the
-  // current one. There is no product if cuBLASLt has no algorithm for it.
+  // current one. It returns nullopt if cuBLASLt has no algorithm for it.
   static absl::StatusOr<std::optional<CublasProduct>> Create(const Product& product,
                                                              std::span<const Layout> batches,
                                                              int64_t matrices,

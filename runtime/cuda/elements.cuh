@@ -1,4 +1,4 @@
-// Reading, writing and converting a tensor's elements in a kernel.
+// Defines the element types of kernels, and the conversions between them.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -16,11 +16,11 @@ namespace plait::internal::cuda {
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// The most that a thread moves in one instruction.
+// A thread moves at most this many bytes in one instruction.
 inline constexpr int kVectorBytes = sizeof(uint4);
 
-// It takes two instructions, and is as good as expf where it is not tiny beside 1. What would be
-// subnormal is zero.
+// Returns e^x in two instructions. It is as accurate as expf where the result is not tiny beside 1.
+// What would be subnormal is zero.
 __device__ inline float BoundedExp(float at_most_zero) {
   float power = at_most_zero * 1.44269504F;
 #ifdef __CUDA_ARCH__
@@ -31,7 +31,7 @@ __device__ inline float BoundedExp(float at_most_zero) {
 #endif
 }
 
-// It takes one instruction, and is within 1 ulp.
+// Returns 1 / x in one instruction, within 1 ulp.
 __device__ inline float Reciprocal(float at_least_one) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(at_least_one));
@@ -56,8 +56,8 @@ enum class Bool : uint8_t {};
 template <class T>
 inline constexpr bool kIsHalf = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
 
-// These call `visit` with a value of the type that stores such elements. A kernel asks once
-// for many elements, or else the host asks, to choose an instance of it.
+// These call `visit` with a value of the type that stores such elements. A kernel dispatches once
+// for many elements, or else the host does, to choose a kernel's instance.
 template <class Visit>
 __device__ void WithType(DType dtype, const Visit& visit) {
   if (dtype == DType::kBF16) return visit(__nv_bfloat16());
@@ -92,7 +92,7 @@ __device__ inline float RoundToOdd(int64_t value) {
   return static_cast<float>(magnitude) * scale;
 }
 
-// As the `cast` operator converts, except that an integer wraps.
+// Converts as the `cast` operator does, except that an integer wraps.
 template <class To, class From>
 __device__ To Convert(From value) {
   if constexpr (kIsHalf<From>) {
@@ -133,7 +133,7 @@ __device__ inline void WidenTwo(const __nv_bfloat16* from, float* to) {
   to[1] = __uint_as_float(bits & 0xFFFF0000U);
 }
 
-// Neighbouring elements, which move in one instruction if they have up to 16 bytes.
+// A pack holds adjacent elements, which move in one instruction if they have up to 16 bytes.
 template <class T, int kWidth>
 struct alignas(std::min<size_t>(sizeof(T) * kWidth, kVectorBytes)) Pack {
   static constexpr int kSize = kWidth;
@@ -159,7 +159,7 @@ struct alignas(std::min<size_t>(sizeof(T) * kWidth, kVectorBytes)) Pack {
   T elements[kWidth];
 };
 
-// The pack of `element(k)`.
+// Returns the pack of `element(k)`.
 template <int kWidth, class Element>
 __device__ auto PackOf(const Element& element) {
   Pack<decltype(element(0)), kWidth> values;
@@ -222,9 +222,8 @@ __device__ inline void PrefetchToL2([[maybe_unused]] const void* address) {
 #endif
 }
 
-// The instance of a kernel template, over a float type and a width, that takes 16 bytes at a time
-// if `packed`, and otherwise one element.
-// NOLINTBEGIN(bugprone-macro-parentheses)
+// Selects the instance of a kernel template, over a float type and a width, that takes 16 bytes at
+// a time if `packed`, and otherwise one element. NOLINTBEGIN(bugprone-macro-parentheses)
 #define PLAIT_FLOAT_KERNEL(dtype, packed, Kernel, ...)                                 \
   ::plait::internal::cuda::WithFloatType(dtype, [&]<class T>(T) {                      \
     return (packed) ? &Kernel<T, sizeof(uint4) / sizeof(T) __VA_OPT__(, ) __VA_ARGS__> \
@@ -232,7 +231,7 @@ __device__ inline void PrefetchToL2([[maybe_unused]] const void* address) {
   })
 // NOLINTEND(bugprone-macro-parentheses)
 
-// Whether the rows of a view can be cut into packs.
+// Returns whether the rows of a view can be cut into packs.
 inline bool IsPacked(const Layout& view, int width) {
   for (int axis = 0; axis + 1 < view.rank(); ++axis) {
     if (view.shape[axis] > 1 && view.strides[axis] % width != 0) return false;
@@ -240,7 +239,7 @@ inline bool IsPacked(const Layout& view, int width) {
   return view.offset % width == 0 && view.IsDense(view.rank() - 1);
 }
 
-// The rows of an operand whose type is known only at run time, for a small part of a kernel's work.
+// Accesses rows whose type is known only at run time, for a small part of a kernel's work.
 class AnyRows {
  public:
   static constexpr int kPacked = 4;
@@ -253,7 +252,7 @@ class AnyRows {
 
   void Bind(const std::byte* first) { first_ = const_cast<std::byte*>(first); }
 
-  // Up to `kWidth` elements of a row, from the one at `offset`. A whole pack must be aligned.
+  // Reads up to `kWidth` elements of a row, from the one at `offset`. A whole pack must be aligned.
   template <class Value, int kWidth>
   __device__ Pack<Value, kWidth> Read(int64_t offset, int64_t count) const {
     Pack<Value, kWidth> values;

@@ -1,4 +1,4 @@
-// Elementwise work as plain data, so that a GPU can do a whole chain of it in one launch.
+// Describes elementwise work as plain data, so that a GPU can do a whole chain of it in one launch.
 #pragma once
 
 #include <vector>
@@ -14,10 +14,10 @@ struct Formula {
   static constexpr uint8_t kAdd = 0;
   static constexpr uint8_t kCast = 255;
 
-  // A kernel's arguments have room for this much.
+  // A kernel's arguments have room for this many operands and steps.
   static constexpr int kMaxOperands = 12;
   static constexpr int kMaxSteps = 32;
-  // Shared memory has room for this much of each element, over all inputs and steps.
+  // Shared memory has room for this many bytes of each element, over all inputs and steps.
   static constexpr int64_t kMaxBytes = 176;
 
   struct Value {
@@ -27,22 +27,22 @@ struct Formula {
     int index;
   };
 
-  // It computes in f32 if its last argument is a float, and otherwise in i64. Its result is stored
-  // as `dtype`, so a chain gives the same bits as its steps do one at a time.
+  // An operation computes in f32 if its last argument is a float, and otherwise in i64. Its result
+  // is stored as `dtype`, so a chain gives the same bits as its steps do one at a time.
   struct Operation {
     uint8_t function;
     DType dtype;
     std::vector<Value> arguments;
   };
 
-  // One function of all the inputs.
+  // Returns the formula that applies one function to all the inputs.
   static Formula Of(uint8_t function, const Signature& signature) {
     Operation step{function, signature.outputs[0].dtype};
     for (int i = 0; i < Count(signature.inputs); ++i) step.arguments.push_back({Value::kInput, i});
     return {{step}, {{Value::kStep, 0}}};
   }
 
-  // The work of an AddKernel.
+  // Returns the formula of an AddKernel.
   static Formula Sum(const Signature& signature) {
     const DType dtype = signature.outputs[0].dtype;
     Formula sum{.results = {{Value::kInput, 0}}};
@@ -56,7 +56,7 @@ struct Formula {
   }
 
   std::vector<Operation> steps;
-  std::vector<Value> results;  // One for each output, of its type.
+  std::vector<Value> results;  // There is one for each output, of its type.
 };
 
 }  // namespace plait::internal

@@ -21,7 +21,7 @@ int64_t CallsFor(std::vector<Layout> matrices) {
   return batches.size() / batches.shape.back();
 }
 
-// An input as it is, or packed into the scratch.
+// Holds an input of the product, either in place or packed into the scratch.
 class Factor {
  public:
   Factor(const Layout& given, DType dtype, bool merge_batches, int64_t& scratch_end)
@@ -53,7 +53,7 @@ class Factor {
   int64_t scratch_offset_ = 0;
 };
 
-// In bytes, of the matrix with this index.
+// Returns the offset, in bytes, of the matrix with this index.
 int64_t OffsetOf(const Layout& batches, int64_t index) {
   int64_t offset = 0;
   for (int axis = batches.rank() - 1; axis >= 0; index /= batches.shape[axis--]) {
@@ -62,20 +62,20 @@ int64_t OffsetOf(const Layout& batches, int64_t index) {
   return offset * SizeOf(batches.dtype);
 }
 
-// NVIDIA recommends the larger size from sm_90 on. It buys a small product nothing.
+// NVIDIA recommends the larger size from sm_90 on. It does not help a small product.
 int64_t WorkspaceFor(const Product& product) {
   const bool small = product.c.size() < (1 << 24) / product.a.shape.back();
   return small ? 1 << 20 : 32 << 20;
 }
 
-// The batches, in as few calls as cuBLASLt allows. Some of its kernels give each matrix a row of
-// their grid, so a call has fewer than 65,536. It is null if cuBLASLt has no algorithm.
+// Multiplies the batches in as few calls as cuBLASLt allows, or is null if it has no algorithm.
+// Some of its kernels give each matrix a row of their grid, so a call has fewer than 65,536.
 Gemm CublasGemm(const Product& product, Setup& setup, int64_t workspace) {
   constexpr int64_t kMostMatrices = 65535;
   const std::vector<Layout> batches = BatchesOf({product.a, product.b, product.c});
   const int64_t matrices = batches[0].shape.back();
   const int64_t share = CeilDiv(matrices, CeilDiv(matrices, kMostMatrices));
-  std::array<std::optional<CublasProduct>, 2> multiply;  // For a whole share, and for the rest.
+  std::array<std::optional<CublasProduct>, 2> multiply;  // These are for a share, and the rest.
   for (int i = 0; const int64_t count : {share, matrices % share}) {
     if (count == 0) break;
     const absl::StatusOr<std::optional<CublasProduct>> made =

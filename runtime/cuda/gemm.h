@@ -1,4 +1,4 @@
-// Matrix products on a GPU.
+// Prepares matrix products on a GPU.
 #pragma once
 
 #include "plait/runtime/cuda/launch.h"
@@ -8,11 +8,11 @@ namespace plait::internal::cuda {
 
 using Gemm = std::function<void(const Stream&, const ProductOperands&)>;
 
-// It uses the scratch from `first_scratch_byte` on, and leaves nothing there.
+// The product uses the scratch from `first_scratch_byte` on, and leaves no result there.
 Gemm PrepareGemm(const Product& product, Setup& setup, int64_t first_scratch_byte = 0);
 
-// Plait's own kernel, on ordinary cores. It is one launch for any strides, if a and b have one
-// type.
+// Returns Plait's own kernel, which uses no tensor cores. It is one launch for any strides, if a
+// and b have one type.
 Gemm TiledGemm(const Product& product);
 
 }  // namespace plait::internal::cuda

@@ -1,4 +1,4 @@
-// The GPUs of one session.
+// Implements the GPUs of one session.
 #include "plait/runtime/exec/gpus.h"
 
 #include <nvtx3/nvToolsExt.h>
@@ -34,7 +34,7 @@ absl::StatusOr<Gpu> Measure(int ordinal, const CudaOptions& options) {
   return gpu;
 }
 
-// It only makes copies faster, so it may fail: the host program may have done it, for one.
+// This only makes copies faster, so it may fail, as it does if the host program has done it.
 void EnablePeerAccess(Device from, Device to) {
   if (from == to || !Gpus::ArePeers(std::array{from, to})) return;
   const DeviceGuard guard(from.gpu);

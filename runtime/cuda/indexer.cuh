@@ -1,4 +1,4 @@
-// From an element's index to its address, with no division.
+// Maps an element's index to its address, with no division.
 #pragma once
 
 #include <array>
@@ -52,7 +52,7 @@ class Indexer {
     }
   }
 
-  // In elements, from each view's first.
+  // Returns the offsets, in elements from each view's first.
   __device__ Offsets operator()(int64_t index) const {
     Offsets offsets;
     for (int k = 0; k < kViews; ++k) offsets[k] = index * step_[k];
@@ -73,7 +73,7 @@ class Indexer {
 
   int carries_ = 0;
   Offsets step_{};
-  std::array<Carry, kMaxRank - 1> by_axis_;  // From the last.
+  std::array<Carry, kMaxRank - 1> by_axis_;  // The last axis is first.
 };
 
 }  // namespace plait::internal::cuda

@@ -1,4 +1,4 @@
-// Which GPUs this machine has. Finding out makes no CUDA context.
+// Finds out which GPUs this machine has, without creating a CUDA context.
 #include <algorithm>
 
 #include "plait/runtime/base/status.h"

@@ -27,7 +27,7 @@ void Stream::Report(cudaError_t error, const char* action) const {
 void Stream::Fail(const absl::Status& status) const { context_.Fail(status); }
 
 cudaLaunchConfig_t Stream::Configure(const void* kernel, const Grid& grid) const {
-  // Several times what fits at once, which leaves little to the last wave.
+  // This is several times what fits at once, so the last wave is a small part of the work.
   constexpr int64_t kBlocksPerMultiprocessor = 64;
   if (grid.blocks == 0) return {};
   Report(AllowSharedMemory(kernel, grid.shared_bytes, gpu_.shared_bytes), "get shared memory");

@@ -1,4 +1,4 @@
-// What a CUDA kernel is prepared and launched with. CUDA sources include this, so it has no Abseil.
+// Defines what a CUDA kernel is prepared and launched with. It has no Abseil, since nvcc parses it.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,7 +12,7 @@
 #include "plait/runtime/base/device.h"
 #include "plait/runtime/kernel/signature.h"
 
-// Before a loop in a kernel. An array stays in registers only if the loops over it are unrolled.
+// These precede a loop in a kernel. An array stays in registers only if its loops are unrolled.
 #ifdef __CUDA_ARCH__
 #define PLAIT_UNROLLED _Pragma("unroll")
 #define PLAIT_ROLLED _Pragma("unroll 1")
@@ -31,27 +31,27 @@ inline constexpr int64_t kBasicSharedBytes = 48 << 10;
 struct Gpu {
   int ordinal = 0;
   int multiprocessors = 1;
-  int64_t shared_bytes = kBasicSharedBytes;  // The most that one block may have.
+  int64_t shared_bytes = kBasicSharedBytes;  // One block may have at most this much.
   CudaOptions options;
 };
 
-// What `ForCuda` may know, and ask for. Planning calls it too, with no GPU, to learn the size of
-// its scratch, so that must not depend on `gpu`.
+// Holds what `ForCuda` may know, and ask for. Planning calls `ForCuda` too, with no GPU, to learn
+// the size of its scratch, so that size must not depend on `gpu`.
 class Setup {
  public:
   // Buffers start at multiples of kGpuAlignment, and so does the scratch.
   void NeedScratch(int64_t bytes) { scratch_bytes = std::max(scratch_bytes, bytes); }
 
   Gpu gpu;
-  // Set by a kernel that may raise a complaint, to put the value in words.
+  // A kernel that may raise a DeviceError sets this, to turn the bad value into a message.
   std::function<std::string(int64_t)> explain;
 
   int64_t scratch_bytes = 0;
-  absl::Status* status = nullptr;  // Null while planning.
+  absl::Status* status = nullptr;  // It is null during planning.
 };
 
-// How a kernel fails the run because of its data. It must go on and stay within its operands, for
-// a bad address would cost the process its GPU.
+// Lets a kernel fail the run because of its data. The kernel must continue and stay within its
+// operands, since a bad address would make the GPU unusable for the whole process.
 struct DeviceError {
   __device__ void Raise(int64_t bad_value) {
     value = bad_value;
@@ -70,7 +70,7 @@ struct Grid {
   int64_t shared_bytes = 0;
 };
 
-// One execution of a routine. A failure goes to the run, and later calls then do nothing.
+// Represents one execution of a KernelFn. A failure goes to the run, and later calls do nothing.
 class Stream {
  public:
   static constexpr int kNoCheck = -1;
@@ -100,7 +100,7 @@ class Stream {
     Report(cudaLaunchKernelEx(&config, kernel, arguments), "launch a kernel");
   }
 
-  // The stream to queue one operation on, or null if the run has stopped.
+  // Returns the stream to queue one operation on, or null if the run has stopped.
   cudaStream_t Next() const;
   bool stopped() const;
   void Report(cudaError_t error, const char* action) const;

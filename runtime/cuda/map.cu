@@ -35,7 +35,7 @@ class MapSlots {
     }
   }
 
-  // For each element of a tile.
+  // Returns the shared memory that each element of a tile needs.
   int element_bytes() const { return element_bytes_; }
   int WarpBytes(int tile_size) const { return scalar_bytes_ + tile_size * element_bytes_; }
 
@@ -55,7 +55,7 @@ class MapSlots {
     return {std::exchange(scalar_bytes_, scalar_bytes_ + kQuadBytes), 0, dtype};
   }
 
-  // The offset is that for a tile of one element.
+  // Allocates a slot, with the offset that it would have for a tile of one element.
   MapSlot Tile(DType dtype) {
     const auto pitch = static_cast<uint8_t>(SizeOf(dtype));
     std::vector<int>& offsets = free_[pitch];
@@ -69,7 +69,7 @@ class MapSlots {
   int scalar_bytes_ = 0;
   int element_bytes_ = 0;
   std::vector<MapSlot> slots_;
-  std::map<int, std::vector<int>> free_;  // By pitch.
+  std::map<int, std::vector<int>> free_;  // Keyed by pitch.
 };
 
 MapOperand MapOperandOf(const Layout& view, const MapSlot& slot) {

@@ -1,4 +1,4 @@
-// The one kernel behind all elementwise work on a GPU. It interprets a Formula.
+// Defines the one kernel behind all elementwise work on a GPU. It interprets a Formula.
 //
 // A warp takes a tile of elements. It copies each input's tile to a slot of shared memory, 16 bytes
 // at a time and with all those loads in flight at once. Each step then reads slots and writes one,
@@ -17,33 +17,34 @@
 
 namespace plait::internal::cuda {
 
-// A lane has the same quads of every slot, whatever its type, so steps need no barrier between
-// them. The warp takes a row of quads in each access, and a few rows in each round of a step.
+// A lane has the same quads (runs of 4 elements) of every slot, whatever its type, so steps need no
+// barrier between them. The warp takes a row of quads in each access, and a few rows in each round
+// of a step.
 inline constexpr int kQuad = 4;
 inline constexpr int kQuadRow = kQuad * kWarp;
 inline constexpr int kRowsInRound = 4;
 inline constexpr int kRound = kRowsInRound * kQuadRow;
 inline constexpr int kMapWarps = 4;
-inline constexpr int kMapBlocks = 6;  // On a multiprocessor at once, which bounds their registers.
+inline constexpr int kMapBlocks = 6;  // This many share a multiprocessor, which bounds registers.
 
 struct MapSlot {
-  int offset;     // In bytes, within the warp's shared memory.
-  uint8_t pitch;  // In bytes, from one element to the next. A scalar's is 0.
+  int offset;     // It is in bytes, within the warp's shared memory.
+  uint8_t pitch;  // It is the bytes from one element to the next, or 0 for a scalar.
   DType dtype;
 };
 
 struct MapOperand {
   enum Access : uint8_t {
     kElements,
-    kDense,    // The whole tile lies together in memory, and is aligned.
-    kVectors,  // Each 16 bytes of the tile lie together in memory, and are aligned.
+    kDense,    // The whole tile is contiguous in memory, and aligned.
+    kVectors,  // Each 16 bytes of the tile are contiguous in memory, and aligned.
     kRepeats,  // Each 16 bytes of the tile repeat one element.
   };
 
   std::byte* first;
   MapSlot slot;
   Access access;
-  uint8_t shift;  // An element has 2 to this power of bytes.
+  uint8_t shift;  // An element has 1 << shift bytes.
   Indexer<1> offsets;
 };
 
@@ -76,8 +77,8 @@ __device__ void WithBits(const MapOperand& operand, const Visit& visit) {
   return visit(uint64_t());
 }
 
-// Deals a tile's `count` elements to the lanes, as calls of `move(in_slot, in_memory)`. Those of
-// `move_vector` take 16 bytes of the slot, and those of `move_element` take what they leave.
+// Distributes a tile's `count` elements over the lanes, as calls of `move(in_slot, in_memory)`.
+// Each call of `move_vector` takes 16 bytes of the slot, and `move_element` takes the rest.
 template <class MoveVector, class MoveElement>
 __device__ void MoveTile(const MapOperand& operand, std::byte* slots, int64_t first, int count,
                          const MoveVector& move_vector, const MoveElement& move_element) {
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(kMapWarps* kWarp, kMapBlocks)
   });
 }
 
-// A formula made ready for operands of any types and strides. An output may be an input.
+// Holds a formula compiled for operands of any types and strides. An output may be an input.
 class Map {
  public:
   using Kernel = void (*)(MapArguments);
@@ -238,14 +239,14 @@ class Map {
   void Run(const Stream& stream, std::span<const std::byte* const> inputs,
            std::span<std::byte* const> outputs) const;
 
-  // As a routine, on the operands of its instruction.
+  // Runs as a KernelFn, on the operands of its instruction.
   void operator()(const Stream& stream) const;
 
  private:
   Kernel kernel_;
   Grid grid_;
   MapArguments arguments_{};
-  std::vector<int> input_order_;  // For each of the kernel's inputs, which of the caller's it is.
+  std::vector<int> input_order_;  // It maps each of the kernel's inputs to one of the caller's.
 };
 
 }  // namespace plait::internal::cuda

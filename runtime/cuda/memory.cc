@@ -18,7 +18,7 @@ struct Allocation {
 
 class Reclaimer {
  public:
-  // It is never destroyed, since a session may be.
+  // It is never destroyed, since a session may outlive this file's statics.
   static Reclaimer& Instance() {
     static Reclaimer& instance = *new Reclaimer;
     return instance;
@@ -37,7 +37,7 @@ class Reclaimer {
     Sweep();
   }
 
-  // Frees what was set aside. False if it cannot yet.
+  // Frees the blocks that were set aside. Returns false if abandoned work is still running.
   bool Sweep() {
     std::unique_lock lock(mutex_);
     std::erase_if(unfinished_, [](const Owned<cudaEvent_t>& event) {

@@ -1,4 +1,4 @@
-// What a GPU is asked to multiply.
+// Describes a matrix product on a GPU.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,11 @@
 
 namespace plait::internal::cuda {
 
-// c = a b, summed in f32 and rounded once. The shapes are [..., M, K], [..., K, N] and [..., M, N],
-// with equal leading axes. The inputs may have any strides, and are of float types or both i64. The
-// rows of c are dense.
+// Describes c = a b, summed in f32 and rounded once. The shapes are [..., M, K], [..., K, N] and
+// [..., M, N], with equal leading axes. The inputs may have any strides, and are of float types or
+// both i64. The rows of c are dense.
 struct Product {
-  // Whether ordinary cores finish it in the time that a few launches take.
+  // Returns whether a kernel without tensor cores finishes it in the time that a few launches take.
   bool small() const {
     return c.size() <= (int64_t{1} << 27) / std::max<int64_t>(a.shape.back(), 1);
   }
@@ -30,8 +30,8 @@ struct ProductOperands {
   const std::byte* b;
   std::byte* c;
   const std::byte* addend = nullptr;  // It has the layout of c, and may be c.
-  const std::byte* bias = nullptr;    // An aligned row, which is added to every row.
-  const float* scales = nullptr;      // On the GPU: the factors of a b, and of the addend.
+  const std::byte* bias = nullptr;    // This aligned row is added to every row.
+  const float* scales = nullptr;      // These factors of a b and of the addend are on the GPU.
 };
 
 }  // namespace plait::internal::cuda

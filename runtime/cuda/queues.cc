@@ -50,8 +50,8 @@ absl::Status Queues::Reserve(int queue, int records) {
   return absl::OkStatus();
 }
 
-// CUDA blocks a caller that gets about a thousand operations ahead of a stream, for as long as it
-// takes. A run that has a deadline, or a transport to watch, stays closer than that.
+// CUDA blocks a caller that gets about a thousand operations ahead of a stream, with no timeout. A
+// run that has a deadline, or a transport to watch, stays closer than that.
 cudaStream_t Queues::Next(int queue) {
   constexpr int kMilestoneSpacing = 128;
   Lane& lane = lanes_[queue];
@@ -180,7 +180,7 @@ bool Queues::Await(absl::FunctionRef<cudaError_t()> query, std::string_view wher
     if (state != cudaSuccess) run_status_->Fail(where, Check(state, kFinishing));
     return true;
   }
-  // The queue that was asked may only be waiting for the one at fault.
+  // The queue that was polled may only be waiting for the one that is at fault.
   const std::string waiting = "waiting for " + BusyGpus();
   if (!health.ok()) run_status_->Fail(waiting, health);
   run_status_->Stopped(waiting);

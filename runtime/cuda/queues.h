@@ -1,5 +1,4 @@
-// A run context's queues, as CUDA streams: putting work on them, ordering them and waiting for
-// them.
+// Implements a run context's queues as CUDA streams: it feeds them, orders them and waits for them.
 #pragma once
 
 #include <span>
@@ -13,49 +12,49 @@
 
 namespace plait::internal::cuda {
 
-// One thread at a time may feed each queue, and any thread may wait. A failure goes to the outcome
-// of the run, and a function that returns a bool says whether it succeeded.
+// One thread at a time may feed each queue, and any thread may wait. A failure goes to the run's
+// RunStatus, and a function that returns a bool says whether it succeeded.
 class Queues {
  public:
-  // The transport may be null. Otherwise it must outlive this.
+  // The transport may be null. Otherwise it must outlive the result.
   static absl::StatusOr<Queues> Create(const Topology& topology, Capture capture,
                                        GpuTransport* transport);
 
-  // Makes sure that a queue has an event for each of so many records.
+  // Makes sure that a queue has an event for each of its `records`.
   absl::Status Reserve(int queue, int records);
   void ReportTo(RunStatus& run_status) { run_status_ = &run_status; }
 
-  // The queues that have a stream.
+  // Returns the queues that have a stream.
   std::span<const int> all() const { return streamed_; }
   const std::string& NameOf(int queue) const { return lanes_[queue].name; }
 
-  // The stream to put one more operation on.
+  // Returns the stream to put one more operation on.
   cudaStream_t Next(int queue);
   void Record(int queue, int count);
   void Wait(int queue, int peer, int count);
 
-  // What is put on `then` from now on comes after all that is on `first`.
+  // Orders the later work of the queues `then` after all the work that is on `first`.
   bool Fork(int first, std::span<const int> then);
-  // What is put on `last` from now on comes after all that is on `others`.
+  // Orders the later work of `last` after all the work that is on `others`.
   bool Join(std::span<const int> others, int last);
   // These order a queue with streams that are not Plait's. `record` and `wait` get an event, with
   // its GPU current.
   bool WaitForForeign(int queue, int gpu, absl::FunctionRef<absl::Status(cudaEvent_t)> record);
   bool SignalForeign(int queue, absl::FunctionRef<absl::Status(cudaEvent_t)> wait);
 
-  // A graph of what `feed` puts on these queues. A failure is returned, and leaves the run alone.
+  // Captures what `feed` puts on these queues as a graph. A failure here does not fail the run.
   absl::StatusOr<Owned<cudaGraphExec_t>> CaptureOn(std::span<const int> queues,
                                                    absl::FunctionRef<void(RunStatus&)> feed);
   bool capturing(int queue) const { return lanes_[queue].capture != nullptr; }
-  // The graph goes on the first of the queues that it was captured on.
+  // Launches the graph on the first of the queues that it was captured on.
   void Launch(const Owned<cudaGraphExec_t>& graph, std::span<const int> queues);
 
-  // Both are false if the run had to give up before the work ended.
+  // Both wait for queued work, and return false if the run had to give up before it ended.
   bool Drain(int queue, std::string_view label);
   bool DrainAll();
-  // Says that nobody will wait for the work that is queued.
+  // Records that nobody will wait for the work that is queued.
   void AbandonAll() const;
-  // The names of the GPUs that may have work left.
+  // Returns the names of the GPUs that may have work left.
   std::string BusyGpus() const;
 
  private:
@@ -63,14 +62,14 @@ class Queues {
     int gpu;
     std::string name;
     Owned<cudaStream_t> stream;
-    std::vector<Owned<cudaEvent_t>> records;  // By count, from 1.
+    std::vector<Owned<cudaEvent_t>> records;  // Indexed by count - 1.
     Owned<cudaEvent_t> fence;
     Owned<cudaEvent_t> milestone;
     int since_milestone = 0;
-    // Asking after a stream would spoil its capture, and other threads may ask at any time. So
+    // Querying a stream would invalidate its capture, and other threads may query at any time. So
     // captures have a stream of their own.
     Owned<cudaStream_t> capture_stream;
-    RunStatus* capture = nullptr;  // Where failures go while the queue is being captured.
+    RunStatus* capture = nullptr;  // Failures go here while the queue is being captured.
   };
 
   RunStatus& OutcomeOf(int queue) const {
@@ -83,11 +82,11 @@ class Queues {
   bool Await(absl::FunctionRef<cudaError_t()> query, std::string_view where);
   absl::Status Health() const;
 
-  std::vector<Lane> lanes_;  // By queue. Those of CPUs and of other processes have no stream.
+  std::vector<Lane> lanes_;  // Indexed by queue. Only local GPU queues have streams.
   std::vector<int> streamed_;
   GpuTransport* transport_ = nullptr;
   RunStatus* run_status_ = nullptr;
-  bool graph_spans_gpus_ = false;  // Whether one stream may be holding the work of them all.
+  bool graph_spans_gpus_ = false;  // If so, one stream may hold the work of all the GPUs.
 };
 
 }  // namespace plait::internal::cuda

@@ -1,4 +1,4 @@
-// Where the threads that feed several GPUs wait for each other.
+// Lets the threads that feed several GPUs wait for each other.
 #pragma once
 
 #include <algorithm>
@@ -10,14 +10,14 @@
 
 namespace plait::internal::cuda {
 
-// A barrier for any subset of some threads. Each thread passes through rising stages in a run.
+// This is a barrier for any subset of the threads. Each passes through rising stages in a run.
 class Rendezvous {
  public:
   explicit Rendezvous(int threads) : reached_(threads) {}
 
   void Reset() { std::ranges::fill(reached_, 0); }
 
-  // Waits until all of `party` have reached `stage`, as `self` now has. False if it gave up first.
+  // Waits until all of `party` have reached `stage`, as `self` has. Returns false if it gave up.
   bool Meet(int self, std::span<const int> party, int stage, absl::FunctionRef<bool()> give_up) {
     reached_[self] = stage;
     bool met = false;

@@ -24,8 +24,8 @@ void CudaGraphCache::Select(const Executable& executable) {
   if (plans_.size() > kMostPlans) plans_.pop_back();
 }
 
-// A capture costs more than a run, so addresses must come back before they get one. The first few
-// sets are taken on trust: a training loop has its initial params, and then two sets that
+// A capture costs more than a run, so addresses must recur before they are captured. The first few
+// sets are assumed to recur: a training loop has its initial params, and then two sets that
 // alternate.
 std::span<CudaGraphCache::Graph> CudaGraphCache::Lookup(std::span<std::byte* const> slots) {
   constexpr int kTrustedSets = 3;
@@ -58,7 +58,7 @@ absl::StatusOr<Owned<cudaGraphExec_t>> CaptureGraph(const Owned<cudaStream_t>& o
   {
     const std::shared_lock capturing(CaptureLock());
     // In this mode other threads, the host program's among them, may go on using CUDA. One that
-    // synchronises the whole GPU spoils the capture.
+    // synchronises the whole GPU invalidates the capture.
     ABSL_RETURN_IF_ERROR(
         Check(cudaStreamBeginCapture(origin.get(), cudaStreamCaptureModeThreadLocal), kAction));
     queue_work();

@@ -1,4 +1,4 @@
-// The CUDA graphs of one run context.
+// Caches the CUDA graphs of one run context.
 #pragma once
 
 #include <list>
@@ -17,7 +17,7 @@ class CudaGraphCache {
  public:
   struct Graph {
     Owned<cudaGraphExec_t> instance;  // It is null until it has been captured.
-    bool refused = false;             // Whether capturing it has failed.
+    bool refused = false;             // It is set if the capture failed.
   };
 
   explicit CudaGraphCache(Capture capture) : capture_(capture) {}
@@ -26,8 +26,8 @@ class CudaGraphCache {
   void Select(const Executable& executable);
   void Clear() { plans_.clear(); }
 
-  // A graph for each segment of the selected executable at these addresses, or none if this run is
-  // not worth capturing.
+  // Returns a graph for each segment of the selected executable at these addresses, or none if this
+  // run is not worth capturing.
   std::span<Graph> Lookup(std::span<std::byte* const> slots);
 
  private:
@@ -40,7 +40,7 @@ class CudaGraphCache {
   struct CachedPlan {
     uint64_t executable;
     uint64_t runs = 0;
-    int new_sets = 0;  // How many of the runs have had addresses that were not in `sets`.
+    int new_sets = 0;  // This many runs have had addresses that were not in `sets`.
     std::vector<AddressSet> sets;
   };
 
@@ -49,12 +49,12 @@ class CudaGraphCache {
   std::list<CachedPlan> plans_;  // The most recent is first.
 };
 
-// A graph of what `queue_work` puts on `origin`, and on streams that fork from it and join it
-// again. Those may be of other GPUs.
+// Returns a graph of what `queue_work` puts on `origin`, and on streams that fork from it and join
+// it again. Those may be of other GPUs.
 absl::StatusOr<Owned<cudaGraphExec_t>> CaptureGraph(const Owned<cudaStream_t>& origin,
                                                     absl::FunctionRef<void()> queue_work);
 
-// Every capture shares this lock. Holding it alone makes room for a call that fails during one.
+// Captures share this lock. A call that would fail during a capture takes it exclusively.
 std::shared_mutex& CaptureLock();
 
 }  // namespace plait::internal::cuda

@@ -1,4 +1,4 @@
-// What kernels that work a row at a time have in common.
+// Provides what row-wise kernels share.
 //
 // A team takes each row: part of a warp for a short one, and up to a whole block for a long one.
 // Each thread reads a few packs of it, with all those loads in flight at once, and keeps them in
@@ -14,7 +14,7 @@
 
 namespace plait::internal::cuda {
 
-// The rows, along the last axis, of up to three inputs that have one shape and dense rows.
+// Describes the dense rows, along the last axis, of up to three inputs that have one shape.
 struct Rows {
   int64_t count;
   int64_t length;
@@ -26,12 +26,12 @@ template <int kWidth>
 using PackIndex = std::conditional_t<kWidth == 1, int64_t, int>;
 
 inline constexpr int kRowThreads = 512;
-// How many elements of its row a thread holds, unless its kernel says fewer.
+// A thread holds this many elements of its row, unless its kernel asks for fewer.
 inline constexpr int kHeldElements = 32;
 
-// A thread's share of the first `packs` of a row. `read(i)` gives the memory of pack i, and
-// `decode(i, memory)` the item that the passes work on. They are apart so that no load waits for
-// another. If it is held, each pass finds the items as the last one left them.
+// Holds a thread's share of the first `packs` of a row. `read(i)` gives the memory of pack i, and
+// `decode(i, memory)` the item that the passes work on. They are separate so that no load waits for
+// another. If the share is held in registers, each pass finds the items as the last one left them.
 template <int kWidth, int kPacks, bool kIsHeld, class Read, class Decode>
 class RowShare {
  public:
@@ -58,7 +58,7 @@ class RowShare {
     }
   }
 
-  // Of `term(item)` over the whole row. The whole block must call it.
+  // Returns the sum of `term(item)` over the whole row. The whole block must call it.
   template <class Term>
   __device__ float Sum(const Term& term) {
     float sum = 0;
@@ -91,11 +91,11 @@ class RowShare {
   Index packs_;
   const Read& read_;
   const Decode& decode_;
-  // The compiler takes a register that is not always set to be in use from the kernel's start.
+  // Without the initialiser, the compiler keeps these registers live from the kernel's start.
   std::array<Item, kHeld ? kPacks : 0> items_{};
 };
 
-// For a kernel that makes one pass, or a row that is too long to hold.
+// Returns a share that is not held, for a kernel of one pass or a row that is too long to hold.
 template <int kWidth, int kPacks = 4, class Read, class Decode>
 __device__ auto StreamRow(PackIndex<kWidth> packs, const Read& read, const Decode& decode) {
   return RowShare<kWidth, kPacks, false, Read, Decode>(packs, read, decode);
@@ -113,14 +113,14 @@ __device__ void WithRowShare(const Rows& rows, PackIndex<kWidth> packs, const Re
   passes(StreamRow<kWidth>(packs, read, decode));
 }
 
-// How a row kernel is launched.
+// Decides how a row kernel is launched.
 class RowPlan {
  public:
   struct Needs {
-    std::vector<int> inputs;  // Those that are made of rows.
+    std::vector<int> inputs;  // These inputs are made of rows.
     int held_elements = kHeldElements;
-    int64_t shared_bytes = 0;  // That each team would like, after the block's kTeamBytes.
-    int64_t task_rows = 1;     // How many rows a team takes at a time.
+    int64_t shared_bytes = 0;  // Each team would like this much, after the block's kTeamBytes.
+    int64_t task_rows = 1;     // A team takes this many rows at a time.
     int sm_margin = 0;
   };
 
@@ -144,7 +144,7 @@ class RowPlan {
 
   const Rows& rows() const { return rows_; }
   const Grid& grid() const { return grid_; }
-  // Whether a block has room for what its teams would like. If not, they get none.
+  // Returns whether a block has the shared memory that its teams would like. If not, they get none.
   bool has_room() const { return grid_.shared_bytes > kTeamBytes; }
   // These two choose the kernel's instance.
   DType dtype() const { return dtype_; }
@@ -152,7 +152,7 @@ class RowPlan {
 
  private:
   void ChooseGrid(const Gpu& gpu, const Needs& needs, int width) {
-    constexpr int64_t kFewestBytes = 64;  // That a team reads at once, if its row has them.
+    constexpr int64_t kFewestBytes = 64;  // A team reads this much at once, if its row has it.
     constexpr int kSmallestBlock = 128;
     const int64_t packs = rows_.length / width;
     const int64_t threads = std::max(CeilDiv(rows_.length, width > 1 ? needs.held_elements : 8),

@@ -8,7 +8,7 @@
 
 namespace plait::internal::cuda {
 
-// Unless the host's memory is pinned, bytes pass through the two halves of a buffer that is: the
+// Unless the host's memory is pinned, bytes pass through the two halves of a pinned buffer: the
 // host works on one while the GPU works on the other. Each copy that is under way has a buffer and
 // a stream of its own.
 class Staging {

@@ -45,7 +45,7 @@ void CudaStreams::ReportTo(RunStatus& run_status) {
   queues_.ReportTo(run_status);
 }
 
-// Work that a run left behind uses this context's memory, so the next must wait for it.
+// Work that a run abandoned uses this context's memory, so the next run must wait for it.
 absl::Status CudaStreams::Settle() {
   if (abandoned_ && !Poll([&] { return queues_.BusyGpus().empty(); }, std::chrono::seconds(2))) {
     return absl::UnavailableError(
@@ -75,7 +75,7 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
     return run_status.Fail(kStarting, settled);
   const TransportTurn turn = TakeTurn();
   if (turn.held() && !transport_->connected()) {
-    // That takes seconds, so with a short timeout no run would ever get past it.
+    // Connecting takes seconds, so it is not timed, or no run with a short timeout would pass it.
     if (const absl::Status status = transport_->Connect(); !status.ok()) {
       run_status.Fail(kStarting, status);
     }
@@ -84,7 +84,7 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
   for (int i = 0; i < Count(executable_->checks()) && !unfinished_; ++i) {
     device_error(i)->raised = false;
   }
-  // A CPU fetches the caller's tensors from a GPU with no queue between, so only the host can wait.
+  // A CPU reads the caller's tensors from a GPU without a queue, so only the host can wait.
   if (has_cpu_) queues_.Drain(queues_.all()[0], "waiting for the caller's streams");
 
   if (!run_status.Stopped(kStarting)) {
@@ -95,7 +95,7 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
   if (turn.held() && run_status.failed() && !transport_->Health().ok()) transport_->Abort();
   const bool for_callers = !request.callers.empty();
   if (for_callers) LeadCallers(queues_, request.callers);
-  // Messages must not outlast the turn: the next run might abort them, or deadlock with them.
+  // Messages must not outlast the lock: the next run might abort them, or deadlock with them.
   unfinished_ = for_callers && transport_ == nullptr && !run_status.Stopped(kStarting);
   if (!unfinished_) Conclude(turn);
 }
@@ -112,7 +112,7 @@ bool CudaStreams::Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) 
     } else if (capture_ == Capture::kAtOnce) {
       run_status_->Fail(where, captured.status());
     } else {
-      // Nothing has run, and a failure that was not the capture's own will come again.
+      // Nothing has run yet, and a failure that the capture did not cause will happen again.
       graph.refused = true;
     }
   }

@@ -1,4 +1,4 @@
-// The course of a run on a context's GPUs, from its start to its verdict.
+// Drives a run on a context's GPUs, from its start to its final status.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ namespace plait::internal::cuda {
 
 class CudaStreams final : public Streams {
  public:
-  // The transport may be null. Otherwise it must outlive this.
+  // The transport may be null. Otherwise it must outlive this object.
   CudaStreams(Queues queues, const Topology& topology, Capture capture, GpuTransport* transport);
   static CudaStreams& Of(const KernelContext& context) {
     return static_cast<CudaStreams&>(*context.streams);
@@ -35,7 +35,7 @@ class CudaStreams final : public Streams {
   void Drain(int queue, std::string_view label) override { queues_.Drain(queue, label); }
 
   Queues& queues() { return queues_; }
-  // Its threads are numbered as their lists are.
+  // Each thread of the rendezvous has the number of its list.
   Rendezvous& rendezvous() { return rendezvous_; }
   DeviceError* device_error(int check) const {
     return reinterpret_cast<DeviceError*>(device_errors_.get()) + check;
@@ -60,9 +60,10 @@ class CudaStreams final : public Streams {
   int device_error_capacity_ = 0;
 
   RunStatus* run_status_ = nullptr;
-  std::span<CudaGraphCache::Graph> graphs_;  // By segment. It is empty if this run has none.
-  bool unfinished_ = false;                  // Whether runs are queued that nobody has waited for.
-  bool abandoned_ = false;                   // Whether the last run left work on the streams.
+  // Indexed by segment. It is empty if this run has none.
+  std::span<CudaGraphCache::Graph> graphs_;
+  bool unfinished_ = false;  // Runs are queued that nobody has waited for.
+  bool abandoned_ = false;   // The last run left work on the streams.
 };
 
 }  // namespace plait::internal::cuda

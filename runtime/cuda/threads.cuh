@@ -1,4 +1,4 @@
-// How a kernel's threads find their work, and meet.
+// Distributes work over a kernel's threads, and reduces across them.
 #pragma once
 
 #include "plait/runtime/cuda/launch.h"
@@ -17,7 +17,7 @@ __device__ T* Shared() {
   return reinterpret_cast<T*>(plait_shared_memory);
 }
 
-// For a kernel that gives each thread items of its own.
+// Returns the grid for a kernel that gives each thread items of its own.
 inline Grid GridFor(int64_t items) { return {CeilDiv(items, Grid().width)}; }
 
 template <class Visit>
@@ -42,7 +42,7 @@ __device__ void ForEachTask(int64_t count, const Visit& visit) {
   }
 }
 
-// Deals the indices below `count` to the threads of a team, each time in the same way.
+// Distributes the indices below `count` over the threads of a team, each time in the same way.
 template <class Index, class Visit>
 __device__ void ForEachInTeam(Index count, const Visit& visit) {
   for (auto i = static_cast<Index>(threadIdx.x); i < count; i += static_cast<Index>(blockDim.x)) {
@@ -60,7 +60,7 @@ __device__ float FoldLanes(float value, int lanes, Combine combine) {
   return value;
 }
 
-// The start of shared memory, which `FoldTeam` uses.
+// `FoldTeam` uses this many bytes at the start of shared memory.
 inline constexpr int64_t kTeamBytes = kMostThreads / kWarp * sizeof(float);
 
 // Gives every thread the fold of its team's values, in a fixed order. The whole block must call it.
@@ -82,7 +82,7 @@ struct Plus {
   __device__ float operator()(float a, float b) const { return a + b; }
 };
 
-// It passes over a NaN.
+// It ignores a NaN.
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };

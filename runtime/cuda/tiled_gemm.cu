@@ -1,4 +1,4 @@
-// The products that cuBLASLt does not have, or would need many calls for.
+// Computes the products that cuBLASLt does not have, or would need many calls for.
 #include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/gemm.h"
 #include "plait/runtime/cuda/indexer.cuh"
@@ -16,7 +16,7 @@ constexpr int kGemmThreads = kThreadsAcross * kThreadsAcross;
 constexpr int kSlabDepth = 16;
 constexpr int kSlabPitch = kBlockSide + kThreadSide;
 
-// The rows of a, or the columns of b.
+// Describes the rows of a, or the columns of b.
 struct GemmSide {
   int64_t count, step, depth_step;
   int64_t blocks;
@@ -35,7 +35,7 @@ struct TiledGemmArguments {
   const float* scales;
 };
 
-// Neighbouring threads read along whichever axis is the faster. What lies outside is zero.
+// Neighbouring threads read along whichever axis is the faster. Elements out of range are zero.
 template <class T, class Value>
 __device__ void LoadSlab(const GemmSide& side, const T* corner, int64_t lines, int64_t depth,
                          Value* slab) {

@@ -1,5 +1,5 @@
-// A copy whose two sides have different fastest axes. Each tile is read along one and written along
-// the other, and turns in shared memory.
+// Copies between layouts that have different fastest axes. Each tile is read along one axis,
+// transposed in shared memory, and written along the other.
 #include "plait/runtime/cuda/convert.h"
 #include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/indexer.cuh"
@@ -11,7 +11,7 @@ namespace {
 constexpr int kTurnedSide = 64;
 constexpr int kTurnedThreads = 256;
 
-// The source has `rows` of neighbouring `columns`, and the target the reverse.
+// The source has `rows` of contiguous `columns`, and the target the reverse.
 struct TransposeArguments {
   int64_t rows, columns;
   int64_t from_pitch, to_pitch;
@@ -101,7 +101,7 @@ Conversion TransposingAs(const Layout& from, const Layout& to) {
 }  // namespace
 
 Conversion Transposing(const Layout& from, const Layout& to) {
-  constexpr int64_t kShortestSide = 8;  // Below it, nearly all of a tile would be empty.
+  constexpr int64_t kShortestSide = 8;  // With fewer, nearly all of a tile would be empty.
   const std::vector<Layout> sides = MergeAxes(std::array{from, to});
   const auto fastest = [](const Layout& side) {
     return static_cast<int>(std::ranges::find(side.strides, 1) - side.strides.begin());

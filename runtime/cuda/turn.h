@@ -1,4 +1,4 @@
-// The right to use a transport on some GPUs.
+// Defines the lock that a user of a transport holds on its GPUs.
 #pragma once
 
 #include <bitset>
@@ -20,7 +20,7 @@ class TransportTurn {
   TransportTurn(const TransportTurn&) = delete;
   TransportTurn& operator=(const TransportTurn&) = delete;
 
-  // False if it gave up, or was given no GPU.
+  // Returns false if the constructor gave up, or was given no GPU.
   bool held() const { return held_.any(); }
 
  private:

@@ -1,4 +1,4 @@
-// Comp nodes: the devices that a plan's queues run on.
+// Describes and allocates on comp nodes: the devices that a plan's queues run on.
 #pragma once
 
 #include <memory>
@@ -9,18 +9,18 @@
 
 namespace plait::internal {
 
-// Says why, if this machine or this build cannot use the device.
+// Returns the device's description, or why this machine or this build cannot use it.
 absl::StatusOr<DeviceInfo> Describe(Device device);
 
-// Whether NVIDIA's kernel module offers GPUs to this process, whatever CUDA says.
+// Returns whether NVIDIA's kernel module offers GPUs to this process, whatever CUDA says.
 bool HasGpuDeviceFile();
 
-// One for each mesh position. Several may share a device.
+// Holds a comp node for each mesh position. Several may share a device.
 struct CompNodes {
   absl::StatusOr<Memory> Allocate(Device device, int64_t bytes) const;
 
   Topology topology;
-  std::shared_ptr<Gpus> gpus;  // Null if all are on the CPU.
+  std::shared_ptr<Gpus> gpus;  // It is null if all the comp nodes are on the CPU.
 };
 
 }  // namespace plait::internal

@@ -112,7 +112,7 @@ void Executable::ListMessages() {
   const Topology& topology = plan_.topology;
   const int most_in_process = topology.FirstOf(1);
   messages_.resize(topology.size());
-  // For each comp node, how many messages each record of its message queue stands for.
+  // This holds, for each comp node, how many messages precede each record of its message queue.
   std::vector<std::vector<int>> recorded(topology.size());
   for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
     std::vector<Message>& messages = messages_[comp_node];

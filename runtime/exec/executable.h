@@ -1,4 +1,4 @@
-// A plan with its kernels resolved.
+// Defines an executable: a plan with its kernels resolved.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace plait::internal {
 
-// Where the operands of a step are, while it is observed.
+// Tells an observer where the operands of the current step are.
 struct LiveStep {
   const Plan& plan;
   const Instruction& instruction;
@@ -19,10 +19,10 @@ struct LiveStep {
   Gpus* gpus;
 };
 
-// Immutable, so any number of runs may share it.
+// An executable is immutable, so any number of runs may share it.
 class Executable {
  public:
-  // An instruction, or one GPU's part of a batch, with nothing left to look up.
+  // An action is an instruction, or one GPU's part of a batch, with nothing left to look up.
   struct Action {
     Instruction::Kind kind;
     int queue;
@@ -36,25 +36,26 @@ class Executable {
     int64_t scratch_bytes;
     KernelFn routine;
     Step step;
-    const Instruction* instruction;  // The first, if it stands for several.
+    const Instruction* instruction;  // It is the first, if the action stands for several.
     // This action waits until the first `messages` of comp node `messages_of` have completed.
     int messages;
     int messages_of;
-    int segment = kNone;  // The one that starts here.
+    int segment = kNone;  // This segment starts at this action.
   };
 
-  // Neighbours in a GPU's list that ask nothing of the host, and so can be replayed as one graph.
+  // A segment is consecutive actions of a GPU's list that need nothing from the host, and so can be
+  // replayed as one CUDA graph.
   struct Segment {
     int length;
-    std::vector<int> queues;  // That it puts work on.
+    std::vector<int> queues;  // The segment puts work on these queues.
   };
 
-  // A send or a receive of a CPU comp node. It is started in its place in the list, and goes on
-  // beside the kernels until one needs it or the comp node's next exchange begins.
+  // Describes a send or a receive of a CPU comp node. It starts at its place in the list, and
+  // overlaps the kernels until one of them needs it or the comp node's next exchange begins.
   struct Message {
     bool incoming;
     int process;
-    int channel;  // Tells apart the pairs of comp nodes of two processes.
+    int channel;  // It distinguishes the pairs of comp nodes of two processes.
     Address address;
     int64_t bytes;
     std::string_view label;
@@ -64,21 +65,23 @@ class Executable {
                                                                   const CompNodes& comp_nodes);
 
   const Plan& plan() const { return plan_; }
-  // No other executable of this process has it, even after this one is gone.
+  // Returns a number that no other executable of this process has, even after this one is gone.
   uint64_t id() const { return id_; }
 
   bool uses_streams() const { return uses_streams_; }
 
-  // See Topology::ListOf. Fed in the plan's order, a stream never waits for a record yet to come.
+  // See Topology::ListOf. Since a list is in the plan's order, a stream never waits for a record
+  // that has not been queued.
   const std::vector<std::vector<Action>>& lists() const { return lists_; }
   const std::vector<Segment>& segments() const { return segments_; }
-  // The slots whose addresses a graph of a segment may hold.
+  // Returns the slots whose addresses a segment's CUDA graph may hold.
   const std::vector<int>& captured_slots() const { return captured_slots_; }
 
-  const std::vector<std::vector<Message>>& messages() const { return messages_; }  // By comp node.
+  // Indexed by comp node.
+  const std::vector<std::vector<Message>>& messages() const { return messages_; }
   int records(int queue) const { return records_[queue]; }
 
-  // The slots, with only the constants bound.
+  // Returns the slots, with only the constants bound.
   const std::vector<std::byte*>& slots() const { return slots_; }
   const std::vector<DataCheck>& checks() const { return checks_; }
 

@@ -1,4 +1,4 @@
-// A library that carries whole exchanges between GPUs.
+// Declares the interface of a library that carries whole exchanges between GPUs.
 #pragma once
 
 #include <functional>
@@ -12,11 +12,11 @@ struct CUstream_st;
 
 namespace plait::internal {
 
-// It numbers the GPUs by their ranks in the topology. Sessions of one process on the same GPUs
-// share it.
+// A transport numbers the GPUs by their ranks in the topology. The sessions of one process that use
+// the same GPUs share one transport.
 class GpuTransport {
  public:
-  // One rank's half of a copy.
+  // Describes one rank's half of a copy.
   struct Message {
     bool incoming;
     int peer;
@@ -30,17 +30,17 @@ class GpuTransport {
 
   virtual ~GpuTransport() = default;
 
-  // Any thread may call this, at any time. `gathers` is that of the messages' instructions.
+  // Any thread may call this, at any time. `gathers` is Instruction::gathers of the messages.
   virtual Carry Prepare(int rank, std::vector<Message> messages, bool gathers) = 0;
 
-  // The rest, and a `Carry`, are for the run that has the turn on these GPUs.
+  // Only the run that holds these GPUs' TransportLock may call the functions below, or a `Carry`.
   virtual bool connected() const = 0;
   virtual absl::Status Connect() = 0;
-  // Says that some ranks may have queued an exchange that others never will.
+  // Records that some ranks may have queued an exchange that others never will.
   virtual void MarkBroken() = 0;
-  // An error once messages that were queued can no longer arrive.
+  // Returns an error once messages that were queued can no longer arrive.
   virtual absl::Status Health() = 0;
-  // Ends what is queued, and disconnects. It does not wait for the GPUs. No other thread may be
+  // Cancels what is queued, and disconnects. It does not wait for the GPUs. No other thread may be
   // using the transport.
   virtual void Abort() = 0;
 };

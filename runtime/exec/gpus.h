@@ -1,4 +1,4 @@
-// What the executor asks of GPUs. runtime/cuda provides it, in builds that have CUDA.
+// Declares what the executor needs from GPUs. runtime/cuda implements it, in builds that have CUDA.
 #pragma once
 
 #include <functional>
@@ -19,13 +19,13 @@ namespace plait::internal {
 class Executable;
 class GpuTransport;
 
-// A kernel's test of its data. A GPU can only report the bad value; this puts it in words.
+// Describes a kernel's check of its data. A GPU reports only the bad value, which `explain` words.
 struct DataCheck {
   std::string_view label;
   std::function<std::string(int64_t)> explain;
 };
 
-// The GPU queues of one run context. Failures go to the outcome of the run.
+// Holds the GPU queues of one run context. Failures are reported to the run's RunStatus.
 class Streams {
  public:
   struct Request {
@@ -38,12 +38,12 @@ class Streams {
 
   virtual absl::Status Load(const Executable& executable) = 0;
 
-  // Has the next run come after the work that the caller's `streams` have now. On those of `gpus`
-  // that have none of them, it comes after the work of every stream. The host does not wait.
+  // Orders the next run after the work that the caller's `streams` have now, and after every stream
+  // on each of `gpus` that has none of those. The host does not wait.
   virtual void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
                       RunStatus& run_status) = 0;
-  // Calls `feed`, which must go through the executable's lists. Then it finishes, unless it has had
-  // the caller's streams wait for the work.
+  // Calls `feed`, which must go through the executable's lists. It then makes the caller's streams
+  // wait for the work if the request has any, and otherwise calls `Finish`.
   virtual void Run(const Request& request, RunStatus& run_status,
                    absl::FunctionRef<void()> feed) = 0;
   // Returns when the GPUs have finished, or the run is interrupted.
@@ -52,28 +52,28 @@ class Streams {
   // Aborts the transport, which must be this session's alone.
   virtual void Disconnect() = 0;
 
-  // Whether the last run was interrupted, and has not been seen to end.
+  // Returns whether the last run was interrupted, and has not been seen to end.
   virtual bool abandoned() const = 0;
 
-  // Queues a segment as one graph, which `feed` may first have to fill. False if the caller must go
-  // through the segment's actions itself.
+  // Queues a segment as one CUDA graph, and first captures it by calling `feed` if it must. Returns
+  // false if the caller must go through the segment's actions itself.
   virtual bool Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) = 0;
   virtual void Record(int queue, int count) = 0;
   // `Record(peer, count)` must have been called. If `queue` is a CPU's, the caller waits.
   virtual void Wait(int queue, int peer, int count) = 0;
-  // Waits for everything on a queue, and blames a failure on `label`.
+  // Waits for everything on a queue, and attributes any failure to `label`.
   virtual void Drain(int queue, std::string_view label) = 0;
 };
 
-// The GPUs of one session. Any thread may use them.
+// Represents the GPUs of one session. Any thread may use them.
 class Gpus {
  public:
   static std::vector<DeviceInfo> Available();
   // See UnusableGpus.
   static std::vector<std::string> Unusable();
-  // Says why, if this machine cannot use the GPU.
+  // Returns the GPU's description, or why this machine cannot use it.
   static absl::StatusOr<DeviceInfo> Describe(Device gpu);
-  // Whether each can reach the memory of every other.
+  // Returns whether each GPU can access the memory of every other.
   static bool ArePeers(std::span<const Device> gpus);
 
   static absl::StatusOr<std::shared_ptr<Gpus>> Open(const Topology& topology,
@@ -88,7 +88,7 @@ class Gpus {
   virtual absl::Status Download(Device gpu, const std::byte* from, std::byte* to,
                                 int64_t bytes) = 0;
 
-  // For an instruction that touches a GPU's memory, with the rest of that GPU's part of its batch.
+  // Prepares an instruction that uses a GPU's memory, with the rest of that GPU's part of `batch`.
   virtual absl::StatusOr<KernelFn> Prepare(const Plan& plan, const Instruction& first,
                                            std::span<const Instruction> batch,
                                            std::vector<DataCheck>& checks) = 0;

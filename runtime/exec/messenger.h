@@ -1,4 +1,4 @@
-// What the executor asks of other processes. comm/process implements it.
+// Declares what the executor needs from other processes. comm/process implements it.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ class Messenger {
  public:
   virtual ~Messenger() = default;
 
-  // Failures go to `run_status` until `End`.
+  // Starts a run. Failures are reported to `run_status` until `End`.
   virtual absl::Status Begin(const Executable& executable, RunStatus& run_status) = 0;
   // Starts the comp node's next send or receive.
   virtual void Post(int comp_node, std::span<std::byte* const> slots) = 0;

@@ -10,7 +10,7 @@
 
 namespace plait::internal {
 
-// A place in a list of actions.
+// A cursor is a position in a list of actions.
 class alignas(kAlignment) RunContext::Cursor final : public ThreadPool::Job {
  public:
   explicit Cursor(RunContext& context) : context_(context) {}
@@ -35,7 +35,7 @@ class alignas(kAlignment) RunContext::Cursor final : public ThreadPool::Job {
   std::span<const Executable::Action> left_;
 };
 
-// A counter that only rises. That of a GPU queue counts the records handed to its stream.
+// An event is a counter that only rises. For a GPU queue it counts the records given to its stream.
 class alignas(kAlignment) RunContext::Event {
  public:
   void Reset() { count_.store(0, std::memory_order_relaxed); }
@@ -54,7 +54,7 @@ class alignas(kAlignment) RunContext::Event {
     }
   }
 
-  // Parks `waiter` until this reaches `count`. False if it has.
+  // Parks `waiter` until the event reaches `count`. Returns false if it has done so already.
   bool Park(Cursor& waiter, int count) {
     if (count_.load(std::memory_order_acquire) >= count) return false;
     const std::scoped_lock lock(mutex_);
@@ -172,7 +172,7 @@ absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
   const Executable& executable = *frame.executable;
   const bool collective = messenger_ != nullptr && request.collective;
   frame_ = &frame;
-  // Observers hear of the graph's own work, and not of feeds and fetches.
+  // Observers are notified of the graph's own work, and not of feeds and fetches.
   observers_ = request.options.observers;
   if (executable.plan().topology.host_driven) observers_ = {};
   run_status_.Reset(request.options, request.start);
@@ -189,7 +189,7 @@ absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
   }
   if (!collective) return run_status_.status();
   absl::Status status = messenger_->End();
-  // Another process may have stopped before a message, which would then meet one of the next run's.
+  // Another process may have stopped before a message, which would then match one of a later run.
   if (!status.ok() && executable.uses_streams()) streams_->Disconnect();
   return status;
 }
@@ -224,8 +224,8 @@ void RunContext::AdvanceCursors() {
   pool_.WorkUntilZero(running_, &run_status_);
 }
 
-// Returns how many actions at the front a graph has stood in for. A segment's events are all its
-// own, so no cursor parks on them.
+// Returns how many of the leading actions a CUDA graph has replayed. A segment's events are all
+// internal to it, so no cursor parks on them.
 int RunContext::Replay(std::span<const Executable::Action> actions) {
   const int segment = actions[0].segment;
   actions = actions.first(frame_->executable->segments()[segment].length);

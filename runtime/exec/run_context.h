@@ -1,4 +1,4 @@
-// The executor, and what one run at a time needs: memory, events and streams.
+// Defines the executor, and the memory, events and streams that one run at a time needs.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,7 @@
 
 namespace plait::internal {
 
-// An executable, and the address of each of its slots.
+// Holds an executable, and the address of each of its slots.
 struct Frame {
   const Executable* executable = nullptr;
   std::vector<std::byte*> slots;
@@ -22,10 +22,10 @@ struct RunRequest {
   RunStatus::Clock::time_point start;  // The timeout counts from here.
   // A run that is not ready does no work. It still drains, since other processes may have begun it.
   absl::Status readiness;
-  // With these streams, the run only queues its work and has them wait for it. `Finish` must
-  // follow.
+  // If there are any streams here, the run only queues its work and makes them wait for it.
+  // `Finish` must follow.
   std::span<const GpuStream> callers;
-  bool collective = true;  // Whether the other processes run their parts of the plan too.
+  bool collective = true;  // If so, the other processes run their parts of the plan too.
 };
 
 // Each of an executable's lists has a cursor, which any thread of the pool may advance until it
@@ -50,15 +50,14 @@ class RunContext {
   // must outlive its runs. Of those that use GPU streams, only the one loaded last may be run.
   absl::StatusOr<Frame> Load(const Executable& executable);
 
-  // See Streams::Follow. It is for the caller's thread, whose default stream may be among
-  // `streams`.
+  // See Streams::Follow. Call it on the caller's thread, whose default stream may be in `streams`.
   absl::Status Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
                       const RunOptions& options);
 
-  // It allocates nothing unless it fails.
+  // Runs the frame's executable. It allocates nothing unless it fails.
   absl::Status Run(const Frame& frame, const RunRequest& request);
   absl::Status Finish(const RunOptions& options);
-  // Whether a GPU may still be working on a run that was interrupted.
+  // Returns whether a GPU may still be working on a run that was interrupted.
   bool abandoned() const { return streams_ != nullptr && streams_->abandoned(); }
 
  private:
@@ -80,8 +79,8 @@ class RunContext {
   ThreadPool& pool_;
   std::vector<Block> blocks_;
   size_t lent_ = 0;
-  std::vector<std::unique_ptr<Cursor>> cursors_;  // By list.
-  std::vector<Event> events_;                     // By queue.
+  std::vector<std::unique_ptr<Cursor>> cursors_;  // Indexed by list.
+  std::vector<Event> events_;                     // Indexed by queue.
   std::unique_ptr<Streams> streams_;
   std::unique_ptr<Messenger> messenger_;
 

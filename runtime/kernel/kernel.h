@@ -1,4 +1,4 @@
-// Kernels as a plan holds them: descriptions that need no device.
+// Defines a kernel as a plan holds it: a description that needs no device.
 #pragma once
 
 #include <memory>
@@ -17,14 +17,14 @@ namespace plait::internal {
 
 inline constexpr bool kBuiltWithCuda = PLAIT_CUDA != 0;
 
-// Holds any struct of parameters that has:
+// Holds any struct of parameters that has these members:
 //
 //   std::string_view name() const;
-//   absl::StatusOr<KernelFn> ForCpu(const Signature&) const;      // or just KernelFn
-//   int64_t ScratchBytes(const Signature&) const;                // for each CPU lane; optional
-//   Tiling TilingFor(const Signature&) const;                    // optional; lets a CPU chain it
-//   bool Join(const KernelPair&, Instruction& joined) const;     // optional; see join_kernels.h
-//   cuda::KernelFn ForCuda(const Signature&, cuda::Setup&) const; // optional; for CUDA builds
+//   absl::StatusOr<KernelFn> ForCpu(const Signature&) const;       // or just KernelFn
+//   int64_t ScratchBytes(const Signature&) const;                  // optional; for each CPU thread
+//   Tiling TilingFor(const Signature&) const;                      // optional; lets a CPU chain it
+//   bool Join(const KernelPair&, Instruction& joined) const;       // optional; see join_kernels.h
+//   cuda::KernelFn ForCuda(const Signature&, cuda::Setup&) const;  // optional; for CUDA builds
 class Kernel {
  public:
   Kernel() = default;
@@ -49,7 +49,7 @@ class Kernel {
     return held_->ForCuda(signature, setup);
   }
 
-  // The parameters, or null if they are of another type.
+  // Returns the parameters, or null if they are of another type.
   template <class Parameters>
   const Parameters* As() const {
     const auto* holder = dynamic_cast<const Holder<Parameters>*>(held_.get());

@@ -13,9 +13,9 @@ namespace {
 
 using RangeBody = absl::FunctionRef<void(int64_t, int64_t, int)>;
 
-// A loop that idle threads may join. Each starts on a stretch of its own, which tends to be the one
-// that the last kernel left in its cache, and then helps with the others'. So threads seldom claim
-// ranges from one cache line, which can take 200 ns to change cores.
+// Runs a loop that idle threads may join. Each thread starts on a partition of its own, which the
+// last kernel tends to have left in its cache, and then steals from the others. So threads seldom
+// claim ranges from one cache line, which can take 200 ns to move between cores.
 class SharedLoop final : public ThreadPool::Job {
  public:
   SharedLoop(const KernelContext& context, int64_t count, int64_t grain, RangeBody body)

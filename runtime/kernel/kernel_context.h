@@ -1,4 +1,4 @@
-// What a kernel is handed each time it runs.
+// Defines the context that a kernel is given each time it runs.
 #pragma once
 
 #include <cstddef>
@@ -16,14 +16,14 @@ class RunStatus;
 class Streams;
 class ThreadPool;
 
-// Where an operand's first element is: so many bytes into the memory that a run binds to a slot.
+// Locates an operand's first element, `offset` bytes into the memory that a run binds to `slot`.
 struct Address {
   int slot;
   int64_t offset;
 };
 
-// One execution of one kernel. Up to `team` threads work on it; each is a lane, with scratch
-// memory of its own.
+// Describes one execution of one kernel. Up to `team` threads work on it. Each thread has an index,
+// its lane, and scratch memory of its own.
 struct KernelContext {
   template <class T = std::byte>
   const T* input(int index) const {
@@ -49,10 +49,10 @@ struct KernelContext {
     }
   }
 
-  // Whether the run has failed or timed out. `ParallelFor` asks between ranges.
+  // Returns whether the run has failed or timed out. `ParallelFor` checks this between ranges.
   bool stopped() const;
 
-  // Ends the run with this status, under the name of the kernel's node.
+  // Fails the run with `status`, prefixed with the name of the kernel's node.
   void Fail(const absl::Status& status) const;
 
   std::byte* Locate(const Address& address) const { return slots[address.slot] + address.offset; }
@@ -66,7 +66,7 @@ struct KernelContext {
   ThreadPool* pool;
   RunStatus* run_status;
   std::string_view label;
-  Streams* streams;  // Null if the run has no GPU.
+  Streams* streams;  // It is null if the run has no GPU.
   int queue;
 
  private:
@@ -74,7 +74,7 @@ struct KernelContext {
              absl::FunctionRef<void(int64_t, int64_t, int)> body) const;
 };
 
-// How many items of `elements` each make a range that is worth handing to another thread.
+// Returns how many items of `elements` each make a range that is worth giving to another thread.
 constexpr int64_t GrainFor(int64_t elements) {
   constexpr int64_t kRangeElements = 1 << 15;
   return elements >= kRangeElements ? 1 : kRangeElements / (elements > 0 ? elements : 1);

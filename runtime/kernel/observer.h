@@ -1,4 +1,4 @@
-// Watching and bounding a run from outside.
+// Defines the options that observe and limit a run.
 #pragma once
 
 #include <chrono>
@@ -15,21 +15,21 @@ namespace internal {
 struct LiveStep;
 }
 
-// One kernel or copy of a plan.
+// Describes one kernel or copy of a plan.
 struct Step {
-  int index;  // Below `count`, and the same in every run of the plan.
+  int index;  // It is below `count`, and the same in every run of the plan.
   int count;
   int comp_node;
-  std::string_view kernel;  // "softmax", "copy".
-  std::string_view node;    // "probs (softmax)".
+  std::string_view kernel;  // For example, "softmax" or "copy".
+  std::string_view node;    // For example, "probs (softmax)".
 
   // Internal.
   const internal::LiveStep* live = nullptr;
 };
 
-// Hears of each step on the thread that runs it. The steps of one comp node come in order; those
-// of different comp nodes may come at the same time. An exception thrown here fails the run.
-// An observed run waits for each step on a GPU, so none overlaps another there.
+// An observer is notified of each step, on the thread that runs it. The steps of one comp node come
+// in order; those of different comp nodes may come at the same time. An exception thrown here fails
+// the run. An observed run waits for each step on a GPU, so steps do not overlap there.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -37,8 +37,8 @@ class Observer {
   virtual void After(const Step& /*step*/) {}
 };
 
-// Fails a run, with kAborted, at the first kernel that writes a NaN and has read none. It reads
-// every operand, so the run is much slower.
+// Returns an observer that fails a run, with kAborted, at the first kernel that writes a NaN and
+// has read none. It reads every operand, so the run is much slower.
 std::unique_ptr<Observer> NewNanCheck();
 
 struct RunOptions {
@@ -47,8 +47,8 @@ struct RunOptions {
   std::vector<Observer*> observers;
   // A request to stop ends the run in the same way, with kCancelled.
   std::stop_token stop;
-  // A run on the caller's GPU tensors comes after the work that is queued when it is called. On a
-  // GPU that has streams here it follows only those, and on any other it follows every stream.
+  // A run on the caller's GPU tensors follows the work that is queued when it is called. On a GPU
+  // that has streams here it follows only those, and on any other GPU it follows every stream.
   std::vector<GpuStream> streams;
 };
 

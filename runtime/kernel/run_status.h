@@ -1,4 +1,4 @@
-// Whether a run is to go on, and if not, why.
+// Tracks whether a run should continue, and if not, why.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,7 @@
 
 namespace plait::internal {
 
-// The first failure of a run. It sticks, and every thread of the run sees it.
+// Holds the first failure of a run, which every thread of the run sees. Later ones are ignored.
 class RunStatus {
  public:
   using Clock = std::chrono::steady_clock;
@@ -24,11 +24,11 @@ class RunStatus {
 
   void Fail(std::string_view where, const absl::Status& status);
 
-  // A run that spans processes calls `progress` whenever it looks for an interruption. Any failure
-  // then counts as one, since the other processes may have stopped.
+  // A run that spans processes calls `progress` whenever it checks for an interruption. Any failure
+  // then counts as an interruption, since the other processes may have stopped.
   void SetProgress(std::function<void()> progress) { progress_ = std::move(progress); }
 
-  // Whether the run has failed. Being interrupted is a failure at `where`.
+  // Returns whether the run has failed. An interruption is recorded as a failure at `where`.
   bool Stopped(std::string_view where) {
     if (interruptible_) [[unlikely]] {
       if (Interrupted()) FailIfOverdue(where);
@@ -38,11 +38,11 @@ class RunStatus {
   bool failed() const { return failed_.load(std::memory_order_relaxed); }
 
   bool interruptible() const { return interruptible_; }
-  // Whether the deadline has passed or the caller has cancelled, whatever else has happened.
+  // Returns whether the deadline has passed or the caller has cancelled, even after a failure.
   bool Overdue() const {
     return stop_.stop_requested() || (timeout_ && Clock::now() - start_ >= *timeout_);
   }
-  // Whether waiting for a device has lost its point.
+  // Returns whether the run should stop waiting for a device.
   bool Interrupted() const {
     if (progress_) progress_();
     return (progress_ && failed()) || Overdue();

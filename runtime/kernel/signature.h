@@ -1,4 +1,4 @@
-// What an operator's kernels.h needs to declare its kernels.
+// Defines the types that an operator's kernels.h needs to declare its kernels.
 #pragma once
 
 #include <functional>
@@ -9,34 +9,34 @@
 
 namespace plait::internal {
 
-// What is known of a launch before it runs. A call's pointers already include the offsets.
+// Holds what is known of a launch before it runs. KernelContext's pointers include the offsets.
 struct Signature {
   std::vector<Layout> inputs;
   std::vector<Layout> outputs;
   int team = 1;
 };
 
-// How a CPU kernel with one output may compute it in tiles, each from parts of its inputs, with
-// the same result. A plan runs chains of such kernels a tile at a time, within the cache.
+// Describes how a CPU kernel with one output may compute the same result in tiles, each from parts
+// of its inputs. A plan runs chains of such kernels a tile at a time, within the cache.
 struct Tiling {
   static constexpr int kAll = -1;
 
-  // For inputs of the output's shape, when any axis may be cut.
+  // Returns the tiling for inputs of the output's shape, when any axis may be cut.
   static Tiling Pointwise(const Signature& signature);
 
-  // For each axis of each input, the axis of the output that it is cut like, or kAll.
+  // Each axis of each input is cut like this axis of the output, or is not cut if this is kAll.
   std::vector<std::vector<int>> inputs;
-  Shape units;       // For each axis of the output, what cuts are multiples of. 0 forbids them.
-  int64_t work = 1;  // For each result, counted in elements that a streaming kernel moves.
-  bool reshapes = false;       // Whether all operands may take another shape together.
-  bool needs_columns = false;  // Whether tiles that span the last axis would be slow.
+  Shape units;       // Cuts along each output axis are multiples of its unit. 0 forbids them.
+  int64_t work = 1;  // This is the cost of one result, in elements that a streaming kernel moves.
+  bool reshapes = false;       // All operands may be reshaped together.
+  bool needs_columns = false;  // Tiles that span the last axis would be slow.
 };
 
 struct KernelContext;
 struct Instruction;
 struct KernelPair;
 
-// A kernel made ready for one set of layouts on one comp node. Many runs may call it at once.
+// This is a kernel prepared for one set of layouts on one comp node. Many runs may call it at once.
 using KernelFn = std::function<void(const KernelContext&)>;
 
 namespace cuda {
@@ -44,12 +44,12 @@ namespace cuda {
 class Setup;
 class Stream;
 
-// The same for a GPU. It queues work on the stream, and does not wait for it.
+// This is a kernel prepared for a GPU. It queues work on the stream, and does not wait for it.
 using KernelFn = std::function<void(const Stream&)>;
 
 }  // namespace cuda
 
-// The two kernels that the layers below the operators need. Both take any strides.
+// The layers below the operators need only these two kernels. Both accept any strides.
 
 // Writes its input to its output, converting as the `cast` operator does.
 struct ConvertKernel {

@@ -11,7 +11,7 @@ namespace plait {
 namespace internal {
 namespace {
 
-// The operand's elements in host memory, each only once however often it is repeated.
+// Returns the operand's elements in host memory, without the repeats of a broadcast.
 absl::StatusOr<Tensor> Peek(const LiveStep& step, const Operand& operand) {
   Layout layout = operand.layout;
   int64_t span = 1;
@@ -42,7 +42,7 @@ bool AnyHasNan(const LiveStep& step, std::span<const Operand> operands) {
 
 class NanCheck final : public Observer {
  public:
-  // The inputs are read now, since a kernel may overwrite them. Copies make no values.
+  // The inputs are read now, since a kernel may overwrite them. A copy cannot make a NaN.
   void Before(const Step& step) override {
     const LiveStep& live = *step.live;
     const bool suspect = live.instruction.kind == Instruction::Kind::kLaunch &&
@@ -55,7 +55,7 @@ class NanCheck final : public Observer {
   void After(const Step& step) override {
     const LiveStep& live = *step.live;
     if (const std::scoped_lock lock(mutex_); suspects_.erase(&live) == 0) return;
-    // Scratch is of bytes, and so passed over.
+    // Scratch memory has the type u8, so it is not checked.
     if (!AnyHasNan(live, live.instruction.outputs)) return;
     throw std::runtime_error(absl::StrCat("its kernel ", step.kernel, " on comp node ",
                                           step.comp_node, " made a NaN from inputs that had none"));
@@ -63,7 +63,7 @@ class NanCheck final : public Observer {
 
  private:
   std::mutex mutex_;
-  std::set<const LiveStep*> suspects_;  // Kernels under way whose inputs had no NaN.
+  std::set<const LiveStep*> suspects_;  // These running kernels had no NaN in their inputs.
 };
 
 }  // namespace

@@ -66,7 +66,7 @@ class ArenaSpace {
   std::set<std::pair<int64_t, int64_t>> by_size_;
 };
 
-// A buffer's need for room, from the instruction `first` to `last`.
+// A buffer needs `bytes` of its arena from instruction `first` to instruction `last`.
 struct Lease {
   int buffer;
   int64_t bytes;
@@ -75,7 +75,7 @@ struct Lease {
   int64_t offset = 0;
 };
 
-// For each arena, in the order in which they begin.
+// Returns the lifetimes in each arena, in the order in which they begin.
 std::vector<std::vector<Lease>> LeasesOf(const Plan& plan) {
   std::vector<std::vector<Lease>> arenas(plan.topology.size());
   std::vector<int> lease_of(plan.buffers.size(), kNone);
@@ -107,7 +107,7 @@ struct Packing {
   int64_t most_live;  // No packing is smaller.
 };
 
-// Places each lease as it begins.
+// Places the buffers in the order in which their lifetimes begin.
 Packing PackInOrder(std::vector<Lease>& leases) {
   std::vector<int> endings(leases.size());
   std::iota(endings.begin(), endings.end(), 0);
@@ -136,12 +136,12 @@ constexpr std::array<Weight, 3> kWeights = {
     },
     [](const Lease& lease) { return static_cast<double>(lease.last - lease.first); }};
 
-// Places the weightiest leases first, each at the lowest offset that is free for all its time. That
-// wastes less, but takes quadratic time. Returns the size.
+// Places the buffers of greatest weight first, each at the lowest offset that is free for all its
+// lifetime. That wastes less, but takes quadratic time. Returns the arena's size.
 int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
   std::ranges::stable_sort(leases, std::greater(), weight);
   int64_t size = 0;
-  // Those that are placed stay sorted by offset.
+  // The lifetimes before `next` are placed, and stay sorted by offset.
   for (auto next = leases.begin(); next != leases.end(); ++next) {
     int64_t offset = 0;
     for (const Lease& placed : std::span(leases.begin(), next)) {

@@ -1,4 +1,4 @@
-// The pass that places buffers in arenas.
+// Declares the pass that places buffers in arenas.
 #pragma once
 
 #include "plait/runtime/plan/plan.h"

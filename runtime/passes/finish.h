@@ -1,4 +1,4 @@
-// The passes from a list of instructions to a plan that can run.
+// Runs the passes from a list of instructions to a plan that can run.
 #pragma once
 
 #include "plait/runtime/plan/plan_builder.h"

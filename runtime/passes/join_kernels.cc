@@ -14,7 +14,7 @@ using cpu::ChainKernel;
 
 std::optional<Tiling> TilingOf(const Plan& plan, const Instruction& instruction,
                                Signature& signature) {
-  // Less than this is in the first cache as it is.
+  // Fewer elements than this stay in the L1 cache without chaining.
   constexpr int64_t kFewestElements = 2048;
   if (instruction.kind != Instruction::Kind::kLaunch ||
       plan.topology.OnGpu(instruction.comp_node) ||
@@ -32,14 +32,14 @@ std::optional<Tiling> TilingOf(const Plan& plan, const Instruction& instruction,
   return instruction.kernel.TilingFor(signature);
 }
 
-// A chain, as it grows.
+// Builds a chain of kernels, one stage at a time.
 class Chain {
  public:
   explicit Chain(Plan& plan) : plan_(plan) {}
 
   int length() const { return Count(stages_); }
 
-  // Whether the instruction has become the next stage.
+  // Adds the instruction as the next stage if it can, and returns whether it did.
   bool Take(int index) {
     const Instruction& instruction = plan_.instructions[index];
     ChainKernel::Stage stage{instruction.kernel};
@@ -54,7 +54,7 @@ class Chain {
     return true;
   }
 
-  // Whether the instruction may as well run before the chain.
+  // Returns whether the instruction is independent of the chain, and so may run before it.
   bool Ignores(const Instruction& instruction) const {
     const auto made = [&](const Operand& x) { return MakerOf(x) != kNone; };
     return std::ranges::none_of(instruction.inputs, made) && !Clobbers(instruction);
@@ -127,8 +127,8 @@ class Chain {
     return true;
   }
 
-  // Whether the stage reads the chain's results, and as they were made. `units` gets the cuts that
-  // the longer chain would allow.
+  // Returns whether the stage reads the chain's results, in the layout that they were written in.
+  // `units` gets the cuts that the longer chain would allow.
   bool Follows(const Instruction& instruction, ChainKernel::Stage& stage, Shape& units) const {
     bool reads = false;
     units = units_;
@@ -149,7 +149,7 @@ class Chain {
     return !Clobbers(instruction);
   }
 
-  // Whether these cuts leave good tiles, and enough for the team unless the work is slight.
+  // Returns whether these cuts leave good tiles, and enough for the team unless the work is small.
   bool Allows(const ChainKernel::Stage& stage, const Shape& units) const {
     const auto hampered = [&](const ChainKernel::Stage& s) {
       const Layout& output = s.signature.outputs[0];
@@ -169,8 +169,8 @@ class Chain {
   Shape units_;
 };
 
-// For each instruction, the next of its comp node. None lies past an exchange, and only exchanges
-// reach into other comp nodes' memory.
+// Returns, for each instruction, the next one of its comp node, or kNone if an exchange comes
+// first. Only exchanges access other comp nodes' memory.
 std::vector<int> Successors(const Plan& plan) {
   std::vector<int> successors(plan.instructions.size(), kNone);
   std::vector<int> latest(plan.topology.size(), kNone);
@@ -187,7 +187,8 @@ std::vector<int> Successors(const Plan& plan) {
 }  // namespace
 
 Plan JoinChains(Plan plan) {
-  constexpr int kMostPassed = 2;  // Such as the copy and the packing of a product's other side.
+  // A chain may skip, say, the copy and packing of a product's other input.
+  constexpr int kMostPassed = 2;
   std::vector<int> uses(plan.buffers.size());
   for (const Instruction& instruction : plan.instructions) {
     for (const Operand& input : instruction.inputs) ++uses[input.buffer];

@@ -1,4 +1,4 @@
-// Fusion on GPUs. This decides which launches may become one, and the kernels say which can.
+// Joins launches on GPUs. This pass decides which may be joined, and their kernels say which can.
 #include <algorithm>
 #include <functional>
 #include <set>
@@ -11,7 +11,7 @@
 namespace plait::internal {
 namespace {
 
-// A producer moves down to its consumer, in the order of the plan.
+// Moves each producer down the plan to its consumer, and joins the two.
 class LaunchFuser {
  public:
   explicit LaunchFuser(Plan& plan)
@@ -42,9 +42,9 @@ class LaunchFuser {
 
  private:
   struct Uses {
-    int reads = 0;  // These two are of the whole plan.
+    int reads = 0;  // These two count over the whole plan.
     int writes = 0;
-    int last_read = kNone;  // These two are of the instructions before the consumer.
+    int last_read = kNone;  // These two are among the instructions before the consumer.
     int last_write = kNone;
   };
 
@@ -54,7 +54,7 @@ class LaunchFuser {
   }
 
   bool MayMove(int from, int to) const {
-    // The producer's inputs then live longer, so it does not go far.
+    // Moving a producer makes its inputs live longer, so the distance is limited.
     constexpr int kFurthest = 48;
     const Instruction& producer = plan_.instructions[from];
     const Instruction& consumer = plan_.instructions[to];
@@ -102,8 +102,8 @@ class LaunchFuser {
 
   Plan& plan_;
   std::vector<Uses> buffers_;
-  std::vector<bool> gone_;  // By instruction.
-  std::vector<int> turns_;  // By instruction: how many its comp node has before it.
+  std::vector<bool> gone_;  // Indexed by instruction.
+  std::vector<int> turns_;  // Each instruction has this index among those of its comp node.
   int last_exchange_ = kNone;
 };
 

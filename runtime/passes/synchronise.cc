@@ -16,8 +16,8 @@ struct Dependency {
   int awaited;
 };
 
-// The box of a dense buffer of `shape` that a view is; none stands for all of the buffer.
-// Collectives read and write boxes side by side; any other view is of a buffer that is complete.
+// Returns the box that a view covers in a dense buffer of `shape`, or nothing for the whole buffer.
+// Collectives read and write adjacent boxes; any other view is of a buffer that is fully written.
 std::optional<Box> RegionOf(const Layout& view, const Shape& shape) {
   if (view.shape == shape || view.strides != Layout::Dense(view.dtype, shape).strides) return {};
   Box box{Shape(shape.size()), view.shape};
@@ -38,12 +38,12 @@ bool Overlap(const Box& a, const Box& b) {
   return true;
 }
 
-// Which buffer last held each byte of an arena.
+// Tracks which buffer last held each byte of an arena.
 class Occupancy {
  public:
   using Buffers = absl::InlinedVector<int, 4>;
 
-  // Gives the bytes to `buffer`, and returns those that held any of them.
+  // Gives the bytes to `buffer`, and returns the buffers that held any of them.
   Buffers Take(int buffer, int64_t begin, int64_t end) {
     holders_.try_emplace(end, std::prev(holders_.upper_bound(end))->second);
     Buffers former;
@@ -56,7 +56,8 @@ class Occupancy {
   }
 
  private:
-  std::map<int64_t, int> holders_ = {{0, kNone}};  // Each has the bytes up to the next.
+  // Each buffer holds the bytes up to the next key.
+  std::map<int64_t, int> holders_ = {{0, kNone}};
 };
 
 class DependencyFinder {
@@ -67,7 +68,7 @@ class DependencyFinder {
         arenas_(plan.topology.size()),
         awaited_(plan.topology.queues(), std::vector<int>(plan.topology.queues(), kNone)) {}
 
-  // In the order of their waiters.
+  // Returns the dependencies, in the order of their waiters.
   std::vector<Dependency> Find() && {
     for (now_ = 0; now_ < Count(plan_.instructions); ++now_) {
       const Instruction& instruction = plan_.instructions[now_];
@@ -81,11 +82,11 @@ class DependencyFinder {
  private:
   struct Access {
     int instruction;
-    int region;    // In `regions_`, or kNone for all of the buffer.
-    int previous;  // Of the same kind, to the same buffer, by the same queue.
+    int region;    // It indexes `regions_`, or is kNone for the whole buffer.
+    int previous;  // It is the queue's previous access of this kind to this buffer.
   };
 
-  // The latest accesses of one queue to a buffer.
+  // Holds the latest accesses of one queue to a buffer.
   struct Trail {
     int queue;
     int read = kNone;
@@ -93,8 +94,8 @@ class DependencyFinder {
   };
 
   struct Uses {
-    absl::InlinedVector<Trail, 2> trails;  // In the order of their queues.
-    Occupancy::Buffers predecessors;       // The dead buffers whose bytes this one has.
+    absl::InlinedVector<Trail, 2> trails;  // They are sorted by queue.
+    Occupancy::Buffers predecessors;       // This buffer reuses the bytes of these dead buffers.
   };
 
   void Touch(const Operand& operand, bool writes) {
@@ -177,7 +178,7 @@ class DependencyFinder {
 
   const Plan& plan_;
   int now_ = 0;
-  std::vector<Uses> uses_;  // By buffer.
+  std::vector<Uses> uses_;  // Indexed by buffer.
   std::vector<Access> accesses_;
   std::vector<Box> regions_;
   std::vector<Occupancy> arenas_;

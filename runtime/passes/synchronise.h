@@ -1,11 +1,11 @@
-// The pass that derives all events.
+// Declares the pass that derives all events.
 #pragma once
 
 #include "plait/runtime/plan/plan.h"
 
 namespace plait::internal {
 
-// Adds the records and waits that let queues run side by side and still get the result of the
+// Adds the records and waits that let queues run concurrently and still get the result of the
 // plan's order. Every wait is for an earlier instruction, so none can block for ever.
 //
 // An instruction waits for those of other queues that touch its bytes, if either writes them: in

@@ -11,7 +11,7 @@
 namespace plait::internal {
 namespace {
 
-// The index of the element at `position` in a dense tensor. Its first axis has no end.
+// Returns the index of the element at `position` in a dense tensor whose first axis is unbounded.
 Shape IndexAt(int64_t position, const Shape& shape) {
   Shape index(shape.size());
   for (int axis = Count(shape) - 1; axis >= 0; position /= shape[axis--]) {
@@ -20,7 +20,7 @@ Shape IndexAt(int64_t position, const Shape& shape) {
   return index;
 }
 
-// A box of a dense buffer of `shape` that holds every element of the view.
+// Returns a box of a dense buffer of `shape` that holds every element of the view.
 Box BoundingBox(const Layout& view, const Shape& shape) {
   const Shape first = IndexAt(view.offset, shape);
   Shape last = first;
@@ -62,8 +62,8 @@ absl::Status Unsound(const Parts&... parts) {
   return absl::InternalError(absl::StrCat("unsound plan: ", parts...));
 }
 
-// Walks the instructions in order. It credits only a direct wait, never one by way of a third
-// queue, which errs on the safe side and keeps it linear in the size of the mesh.
+// Walks the instructions in order. It counts only direct waits, never those through a third queue,
+// which is conservative and keeps it linear in the size of the mesh.
 class Verifier {
  public:
   explicit Verifier(const Plan& plan)
@@ -90,25 +90,26 @@ class Verifier {
   struct Access {
     int instruction;
     int part;
-    int earlier;  // The one before it in its chain.
+    int earlier;  // It is the previous access in the same chain.
   };
 
-  // The reads of a buffer by one queue, or its writes.
+  // Links the reads of a buffer by one queue, or that queue's writes.
   struct Chain {
-    std::pair<bool, int> key;  // Whether they only read, and the queue.
+    std::pair<bool, int> key;  // It holds whether they are reads, and the queue.
     int newest;
   };
 
   struct History {
-    absl::InlinedVector<Chain, 3> chains;      // Sorted.
-    absl::InlinedVector<int, 2> evicted;       // The buffers whose bytes this one took.
-    absl::InlinedVector<int, 2> first_writes;  // Disjoint parts, with `written` elements in all.
+    absl::InlinedVector<Chain, 3> chains;  // They are sorted by key.
+    absl::InlinedVector<int, 2> evicted;   // This buffer reused the bytes of these buffers.
+    // These parts are disjoint, with `written` elements in all.
+    absl::InlinedVector<int, 2> first_writes;
     int64_t written = 0;
-    Shape reach;  // Along each axis, where the last of them ends.
+    Shape reach;  // Along each axis, no first write goes past this index.
     int evicted_by = kNone;
   };
 
-  // Some bytes of an arena that one buffer was the last to have.
+  // Names the last buffer that held a range of an arena.
   struct Tenancy {
     int64_t begin;
     int buffer;
@@ -138,7 +139,7 @@ class Verifier {
     finished_[work.queue][work.queue] = copies ? batch_ - 1 : now_;
     for (const Operand& input : work.inputs) ABSL_RETURN_IF_ERROR(Touch(input, /*writes=*/false));
     for (const Operand& output : work.outputs) ABSL_RETURN_IF_ERROR(Touch(output, /*writes=*/true));
-    // Only now, for an instruction's outputs must not take the bytes of its own inputs either.
+    // This comes last, since an instruction's outputs must not reuse its own inputs' bytes either.
     for (const auto* operands : {&work.inputs, &work.outputs}) {
       for (const Operand& operand : *operands) {
         const int evicted_by = histories_[operand.buffer].evicted_by;
@@ -150,8 +151,8 @@ class Verifier {
     return absl::OkStatus();
   }
 
-  // A copy is a send and its receive. Halves are made in pairs, and between processes the plan's
-  // digest checks that.
+  // Checks the ends of a copy, a send or a receive. Sends and receives are emitted in pairs, and
+  // between processes the plan's traffic digest checks that they match.
   absl::Status CheckEnds(const Instruction& copy) {
     const bool sends = copy.kind != Instruction::Kind::kReceive;
     const bool receives = copy.kind != Instruction::Kind::kSend;
@@ -235,7 +236,7 @@ class Verifier {
     return absl::OkStatus();
   }
 
-  // For a buffer that is not yet all written.
+  // Returns how many elements of `part` are written, in a buffer that is not yet fully written.
   int64_t WrittenIn(const History& history, int part) const {
     if (part == kAll) return history.written;
     // A buffer is often filled from front to back, in very many parts.
@@ -332,15 +333,16 @@ class Verifier {
 
   const Plan& plan_;
   int now_ = 0;
-  int batch_ = 0;               // The first of the instructions that are carried out with this one.
-  std::map<int, int> batches_;  // The same, for each exchange that a transport carries.
+  int batch_ = 0;  // It is the first instruction of the current batch.
+  // It has the first instruction of each exchange of sends and receives.
+  std::map<int, int> batches_;
   // [a][b] is the last instruction of queue b that a's waits so far show to have finished.
   std::vector<std::vector<int>> finished_;
-  std::vector<std::vector<int>> records_;  // For each queue, the instructions that record.
+  std::vector<std::vector<int>> records_;  // It lists the record instructions of each queue.
   std::vector<History> histories_;
   std::vector<Access> accesses_;
   std::vector<Box> parts_;
-  std::vector<std::map<int64_t, Tenancy>> tenants_;  // For each arena, by their ends.
+  std::vector<std::map<int64_t, Tenancy>> tenants_;  // Each arena's ranges are keyed by their ends.
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The pass that checks a finished plan.
+// Declares the pass that checks a finished plan.
 #pragma once
 
 #include <absl/status/status.h>
@@ -7,12 +7,12 @@
 
 namespace plait::internal {
 
-// Shows that every wait follows its record, that no two unordered instructions touch the same
+// Checks that every wait follows its record, that no two unordered instructions touch the same
 // bytes with one of them writing, that every byte read or returned was written, and that nothing
 // writes an input or leaves its buffer. The two ends of every copy agree and suit its route, and a
 // transport gets all the sends and receives of an exchange in one call, where they are unordered.
-// It shares no reasoning with the passes that it checks.
-// A failure is a fault in Plait or in an operator, and names the instructions.
+// It shares no logic with the passes that it checks. A failure is a fault in Plait or in an
+// operator, and names the instructions.
 absl::Status Verify(const Plan& plan);
 
 }  // namespace plait::internal

@@ -6,9 +6,9 @@
 namespace plait::internal {
 namespace {
 
-// One rank's part in an all-gather.
+// Describes one rank's part in an all-gather.
 struct Gatherer {
-  // Where the piece of rank `sender` ends up. A rank may find its own piece in place already.
+  // Returns where the piece of rank `sender` ends up. A rank's own piece may be in place already.
   const Operand& Block(int sender) const {
     return arrivals[sender] != nullptr ? arrivals[sender]->to : piece;
   }
@@ -27,10 +27,10 @@ struct Gatherer {
   }
 
   Operand piece;
-  std::vector<PlanBuilder::Transfer*> arrivals;  // By the sender's rank.
+  std::vector<PlanBuilder::Transfer*> arrivals;  // Indexed by the sender's rank.
 };
 
-// By rank. It is empty unless the transfers that the transport carries are those of an all-gather.
+// Returns one entry for each rank, or none unless the transport's transfers form an all-gather.
 std::vector<Gatherer> GatherersOf(const PlanBuilder& plan, const Topology& topology,
                                   std::span<PlanBuilder::Transfer> transfers) {
   const auto carried = [&](const PlanBuilder::Transfer& transfer) {
@@ -73,7 +73,7 @@ bool ArrangeAllGather(PlanBuilder& plan, const Topology& topology,
                       std::vector<PlanBuilder::Transfer>& landings) {
   const std::vector<Gatherer> gatherers = GatherersOf(plan, topology, transfers);
   for (int rank = 0; rank < Count(gatherers); ++rank) {
-    // A rank that does not want its own piece beside the others is better served by sends.
+    // Sends are better for a rank that does not need its own piece beside the others.
     const Gatherer& gatherer = gatherers[rank];
     const bool copies_own = gatherer.arrivals[rank] != nullptr && !gatherer.piece.shape().empty();
     if (!copies_own && !gatherer.HasRow()) return false;

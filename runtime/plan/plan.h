@@ -1,4 +1,4 @@
-// The plan: everything one run does, as plain data.
+// Defines the plan: everything that one run does, as plain data.
 #pragma once
 
 #include <cstdint>
@@ -13,8 +13,8 @@
 
 namespace plait::internal {
 
-// A block of memory on one comp node. Slot N is the arena of comp node N, which buffers share
-// at their offsets. Every later slot is one buffer, whose memory the caller of a run supplies.
+// A buffer is a block of memory on one comp node. Slot N is the arena of comp node N, which buffers
+// share at their offsets. Every later slot is one buffer, which the caller of a run supplies.
 struct Buffer {
   int comp_node;
   Shape shape;
@@ -22,15 +22,15 @@ struct Buffer {
   int slot;
   int64_t offset = 0;
   bool given = false;     // It holds an input, a param or a constant, and is only read.
-  bool has_gaps = false;  // It spans a view of the caller's, and the rest must be left alone.
+  bool has_gaps = false;  // It spans a caller's view, whose gaps must not be written.
 
-  // For a param that no run changes: a number that its equal pieces share, in all plans.
+  // This identifies a piece of a param that no run changes. Equal pieces share it, in all plans.
   int weight = kNone;
 
   bool in_arena() const { return slot == comp_node; }
 };
 
-// A view of a buffer.
+// An operand is a view of a buffer.
 struct Operand {
   int buffer = kNone;
   Layout layout;
@@ -50,12 +50,12 @@ struct Operand {
 
 struct Instruction {
   enum class Kind : uint8_t {
-    kLaunch,  // Runs `kernel`. One that updates an operand lists it as an input and an output.
+    kLaunch,  // Runs `kernel`. An operand that it updates is both an input and an output.
     kCopy,    // Moves the bytes of an input, from any comp node, to an output of the same type.
     kRecord,  // Raises this queue's event to `count`.
     kWait,    // Holds this queue until the event of queue `peer` reaches `count`.
-    // The halves of a copy between processes, or of one that a transport carries. `peer` is the
-    // comp node that has the other half.
+    // These are the halves of a copy between processes, or of one that a transport carries. `peer`
+    // is the comp node that has the other half.
     kSend,
     kReceive,
   };
@@ -68,15 +68,17 @@ struct Instruction {
   std::vector<Operand> outputs;
 
   Kernel kernel;
-  int64_t scratch_bytes = 0;  // For each lane. If there are any, the last output holds them.
+  // Each lane gets this many. If it is not 0, the last output holds them.
+  int64_t scratch_bytes = 0;
 
   Route route = Route::kLocal;
-  int exchange = kNone;  // Copies with one number are neighbours, and independent of each other.
+  // The copies of one exchange are consecutive, and independent of each other.
+  int exchange = kNone;
 
   int peer = kNone;
   int count = 0;
-  // Whether the exchange is an all-gather in place: every rank sends its own block of a row to all
-  // the others, and receives the rest of that row, whose blocks are in the order of the ranks.
+  // This is set if the exchange is an in-place all-gather: every rank sends its own block of a row
+  // to all the others, and receives the rest of that row, whose blocks are in rank order.
   bool gathers = false;
 
   bool does_work() const { return kind != Kind::kRecord && kind != Kind::kWait; }
@@ -84,8 +86,8 @@ struct Instruction {
   std::string_view name() const;
 };
 
-// How many instructions at the front are under way together: the part of an exchange that a
-// transport or messages carry, or else just the first.
+// Returns the size of the first batch of `instructions`, whose members are in flight together. A
+// batch is the part of an exchange that a transport or messages carry, or else one instruction.
 int BatchSize(std::span<const Instruction> instructions);
 
 struct Plan {
@@ -95,7 +97,8 @@ struct Plan {
     Tensor value;
   };
 
-  // What a kernel makes of a weight, once for all runs. The caller of a run binds it to the slot.
+  // Describes a value that a kernel computes from a weight, once for all runs. The caller of a run
+  // binds it to `slot`.
   struct PrepackedWeight {
     Kernel kernel;
     Operand source;
@@ -104,30 +107,30 @@ struct Plan {
   };
 
   Topology topology;
-  int team = 1;  // The most threads that work on one CPU kernel.
+  int team = 1;  // At most this many threads work on one CPU kernel.
   int slots = 1;
   std::vector<Buffer> buffers;
   std::vector<Constant> constants;
   std::vector<PrepackedWeight> prepacked;
   std::vector<int64_t> arena_bytes;
-  // In an order that is right for one thread too: every wait follows its record.
+  // One thread could run these in order: every wait follows its record.
   std::vector<Instruction> instructions;
   std::vector<std::string> labels;
-  // Of the ends and sizes of the copies between all processes, in order. Where it is the same on
-  // each, every send meets its receive.
+  // This is a hash of the ends and sizes of the copies between all processes, in order. If it is
+  // the same in every process, then every send matches its receive.
   uint64_t traffic_digest = 0;
 
-  // Gives a launch so many bytes for each lane, as its last output.
+  // Gives a launch `bytes` of scratch memory for each lane, as its last output.
   void AddScratch(Instruction& launch, int64_t bytes);
 
   Address AddressOf(const Operand& operand) const;
   Signature SignatureOf(const Instruction& instruction) const;
 
-  // What the instruction brings to its comp node from another.
+  // Returns how many bytes the instruction brings to its comp node from another.
   int64_t MovedBytes(const Instruction& instruction) const;
 };
 
-// One line for each instruction.
+// Returns the plan as text, with one line for each instruction.
 std::string Listing(const Plan& plan);
 
 }  // namespace plait::internal

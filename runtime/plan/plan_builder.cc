@@ -116,7 +116,7 @@ Route PlanBuilder::RouteOf(const Transfer& transfer) const {
   return plan_.topology.RouteOf(CompNodeOf(transfer.from), CompNodeOf(transfer.to));
 }
 
-// What a route cannot carry as it lies is packed before it leaves, and unpacked when it arrives.
+// A view that its route cannot carry is packed before it is sent, and unpacked when it arrives.
 void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
   std::vector<Transfer> wanted(transfers.begin(), transfers.end());
   std::erase_if(wanted, [](const Transfer& transfer) { return transfer.to.layout.size() == 0; });
@@ -153,7 +153,7 @@ void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
     }
   }
 
-  // Each comp node starts with its next neighbour, or all would crowd the links of the first.
+  // Each comp node starts with its next neighbour, or all would contend for the first one's links.
   std::ranges::stable_sort(hops, {}, [&, size = plan_.topology.size()](const Transfer& hop) {
     return std::pair(RouteOf(hop), (CompNodeOf(hop.from) - CompNodeOf(hop.to) + size) % size);
   });
@@ -216,7 +216,7 @@ Operand PlanBuilder::As(DType dtype, const Operand& operand) {
 
 Operand PlanBuilder::Dense(const Operand& operand, int first_axis) {
   if (operand.layout.IsDense(first_axis)) return operand;
-  // What is only repeated along the earlier axes is copied once.
+  // Elements that are only broadcast along the earlier axes are copied once.
   Layout distinct = operand.layout;
   for (int axis = 0; axis < first_axis; ++axis) {
     if (distinct.strides[axis] == 0) distinct.shape[axis] = 1;
@@ -250,7 +250,7 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
     }
   }
 
-  // Enough to keep all the links of a machine busy. Each term that arrives needs room.
+  // This many keep all the links of a machine busy. Each term that arrives needs memory.
   constexpr int kTermsAtOnce = 8;
   for (int first = 0; !transfers.empty() || !tallies.empty(); first += kTermsAtOnce) {
     const auto end_of = [&](const Tally& tally) {
@@ -288,7 +288,7 @@ void PlanBuilder::Emit(Instruction instruction) {
 }
 
 bool PlanBuilder::Admits(int64_t instructions) {
-  constexpr int kMostToCount = 4096;  // One by one.
+  constexpr int kMostToCount = 4096;  // Larger amounts are estimated, not counted one by one.
   if (counting_ ? instructions <= kMostToCount : count_ + instructions <= kMaxInstructions) {
     return true;
   }

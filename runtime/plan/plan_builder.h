@@ -1,4 +1,4 @@
-// Writing a plan, one instruction after another.
+// Builds a plan, one instruction after another.
 #pragma once
 
 #include <array>
@@ -28,7 +28,7 @@ class PlanBuilder {
   };
 
   PlanBuilder(Topology topology, int team);
-  // One that keeps no instructions and only counts them, with a wait for each copy that travels.
+  // Returns a builder that only counts instructions, with a wait for each copy between comp nodes.
   static PlanBuilder Counting(Topology topology);
   int64_t count() const { return count_; }
 
@@ -40,39 +40,40 @@ class PlanBuilder {
   // Names the instructions that follow, in messages and traces.
   void Label(std::string label);
 
-  // A new dense buffer in the comp node's arena.
+  // Returns a new dense buffer in the comp node's arena.
   Operand New(int comp_node, DType dtype, Shape shape);
 
-  // A dense buffer in a slot of its own, which the caller of a run fills.
+  // Returns a dense buffer in a slot of its own, which the caller of a run fills.
   Operand Given(int comp_node, DType dtype, Shape shape);
-  // The same elements in a slot of their own, for the caller of a run to read. All of a buffer
-  // just leaves the arena; anything else is copied.
+  // Returns the same elements in a slot of their own, for the caller of a run to read. An operand
+  // that is a whole buffer just leaves the arena; any other is copied.
   Operand Expose(const Operand& operand);
-  // A view of the caller's memory, in a slot of its own. A given one is only read.
+  // Returns a view of the caller's memory, in a slot of its own. It is read-only if `given` is set.
   Operand Borrow(int comp_node, const Layout& view, bool given);
   int SlotOf(const Operand& operand) const { return plan_.buffers[operand.buffer].slot; }
 
-  // `value` must be dense.
+  // Returns an operand that holds `value`, which must be dense.
   Operand Constant(int comp_node, const Tensor& value);
-  // One value repeated, which takes no memory.
+  // Returns one value broadcast to `shape`, which takes no workspace.
   Operand Filled(int comp_node, DType dtype, const Shape& shape, double value);
   void Fill(const Operand& operand, double value);
 
   // All operands must be on one comp node.
   void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
 
-  // Weights are the CPU's pieces of params that no run changes.
+  // A weight is a piece, on the CPU, of a param that no run changes.
   void MarkWeight(const Operand& piece, int id) { plan_.buffers[piece.buffer].weight = id; }
   bool IsWeight(const Operand& operand) const {
     return plan_.buffers[operand.buffer].weight != kNone;
   }
 
-  // The output of a kernel that needs no scratch. If `source` is a weight, no run computes it.
+  // Returns the output of a kernel that needs no scratch. If `source` is a weight, the output is
+  // computed once, outside any run.
   Operand Prepack(Kernel kernel, const Operand& source, DType dtype, Shape shape);
 
-  // Between any comp nodes and types, converting as the `cast` operator does.
+  // Copies between any comp nodes and types, converting as the `cast` operator does.
   void Copy(const Operand& from, const Operand& to);
-  // Copies that may all travel at once, since none reads what another writes.
+  // Emits copies that may all be in flight at once. None may read what another writes.
   void Exchange(std::span<const Transfer> transfers);
 
   // Each of these returns `operand` itself where that will do, and otherwise a copy.
@@ -81,19 +82,19 @@ class PlanBuilder {
   Operand Dense(const Operand& operand, int first_axis = 0);
   Operand Reshape(const Operand& operand, const Shape& shape);
 
-  // Adds the terms of each, from any comp nodes, in order and in f32 or better. No terms give
+  // Adds the terms of each sum, from any comp nodes, in order and in f32 or better. No terms give
   // zeros. The sums share their exchanges, so none may read another's total.
   void Sum(std::span<const Summation> sums);
   void Sum(std::vector<Operand> terms, const Operand& total) {
     Sum(std::array{Summation{std::move(terms), total}});
   }
 
-  // Announces about so many instructions, events included, where their number grows as the square
-  // of the mesh. If this is false, the plan will not be finished and the caller leaves them out.
+  // Returns whether about `instructions` more, events included, fit. Callers ask where the number
+  // grows as the square of the mesh. If not, the plan will fail, and the caller leaves them out.
   bool Admits(int64_t instructions);
 
   static absl::Status CheckCount(int64_t instructions);
-  // An error once the plan has too many instructions; further ones are dropped.
+  // Returns an error once the plan has too many instructions; further ones are dropped.
   absl::Status status() const;
 
   absl::StatusOr<Plan> Build() &&;

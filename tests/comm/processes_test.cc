@@ -1,4 +1,4 @@
-// tests/tools/mpi_test.py has the same under mpirun.
+// Tests sessions that span processes. tests/tools/mpi_test.py tests the same under mpirun.
 #include "plait/tests/support/processes.h"
 
 #include <atomic>
@@ -17,7 +17,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The loss of each pair, and the scale's gradient.
+// Returns a graph that computes the loss of each pair, and the scale's gradient.
 Graph PairLoss(int64_t positions, DType dtype = DType::kF32) {
   Graph graph({{"dp", positions}});
   const Var image = graph.Input("image", dtype, {"pairs", 2}, {{"dp", Shard{0}}});

@@ -1,4 +1,4 @@
-// Runs on the caller's GPU memory and streams.
+// Tests runs on the caller's GPU memory and streams.
 #include <array>
 #include <tuple>
 
@@ -12,7 +12,7 @@
 namespace plait::test {
 namespace {
 
-// A host program's stream and tensors on one GPU. Its copies are only queued.
+// Models a host program's stream and tensors on one GPU. Its copies are only queued.
 class Program {
  public:
   // It uses a non-blocking stream of its own, unless it is given one of the default streams.
@@ -31,7 +31,7 @@ class Program {
     }
   }
 
-  // Dense, and `skew` elements into its allocation.
+  // Returns a dense tensor that starts `skew` elements into its allocation.
   Tensor NewTensor(DType dtype, const Shape& shape, int64_t skew = 0) {
     const int64_t width = SizeOf(dtype);
     blocks_.push_back(
@@ -45,7 +45,7 @@ class Program {
     Copy(pinned, to, cudaMemcpyHostToDevice);
   }
 
-  // It has the values after `Synchronise`.
+  // Returns a tensor that has the values after `Synchronise`.
   Tensor Read(const Tensor& from) {
     Tensor pinned = PinnedLike(from);
     Copy(from, pinned, cudaMemcpyDeviceToHost);

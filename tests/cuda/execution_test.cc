@@ -1,4 +1,4 @@
-// Runs on GPUs, as a user meets them.
+// Tests runs on GPUs through the public API.
 #include <atomic>
 #include <filesystem>
 #include <thread>

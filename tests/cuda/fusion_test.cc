@@ -1,4 +1,4 @@
-// Which kernels a GPU joins, and that joining them keeps the results.
+// Tests which kernels a GPU joins, and that joining them keeps the results.
 #include <array>
 
 #include <catch2/catch_test_macros.hpp>
@@ -21,8 +21,8 @@ void CheckSameBitsUnfused(const Graph& graph) {
   CHECK(SameBits(got, RunOn({.devices = gpu, .fuse = false}, graph, feeds)));
 }
 
-// It has scalars, broadcasts along either axis, a reshape, casts between floats, integers and bool,
-// a value that is read twice, and one that is an output too.
+// Returns a chain that has scalars, broadcasts along either axis, a reshape, casts between floats,
+// integers and bool, a value that is read twice, and one that is an output too.
 Graph MixedChain(DType dtype, int64_t rows, int64_t columns, int64_t skew) {
   Graph g;
   const Var x = slice(g.Input("x", dtype, {rows, skew + columns}), {.axis = 1, .start = skew});
@@ -126,7 +126,7 @@ TEST_CASE("a product keeps apart what it cannot add", "[gpu]") {
 TEST_CASE("a norm adds up its input, and saves the sum if others read it", "[gpu]") {
   const std::vector<std::string> gpu = SomeGpus();
   for (const DType dtype : kFloatTypes) {
-    // The last does not fit in registers.
+    // The last length does not fit in registers.
     for (const int64_t length : {33, 1032, 60008}) {
       for (const bool keeps_sum : {false, true}) {
         Graph g;

@@ -1,4 +1,4 @@
-// The paths that only CUDA kernels have. The operator table covers the rest.
+// Tests the paths that only CUDA kernels have. The operator table covers the rest.
 #include <algorithm>
 #include <array>
 #include <limits>
@@ -20,7 +20,7 @@ void OutputEach(Graph& graph, const std::string& prefix, const std::vector<Var>&
   for (size_t i = 0; i < vars.size(); ++i) graph.Output(prefix + " " + std::to_string(i), vars[i]);
 }
 
-// Each row kernel, in both directions, on rows that start `skew` elements into a longer row.
+// Runs each row kernel, forward and backward, on rows that start `skew` elements into a longer row.
 Graph RowKernels(DType dtype, int64_t rows, int64_t length, int64_t skew = 0) {
   Graph graph;
   const Var x = slice(graph.Input("x", dtype, {rows, skew + length}), {.axis = 1, .start = skew});
@@ -32,7 +32,7 @@ Graph RowKernels(DType dtype, int64_t rows, int64_t length, int64_t skew = 0) {
     graph.Output(name, y);
     OutputEach(graph, name, grad({y}, inputs, {dy}));
   };
-  // Scaled back to about 1, since a tolerance is never taken relative to less.
+  // The results are scaled back to about 1, since a tolerance is never taken relative to less.
   const Var lift = constant(graph, static_cast<double>(std::min<int64_t>(length, 8192)) / 8, dtype);
   both_ways("softmax", softmax(x, mask, {1.5, Causal::kBottomRight}) * lift, {x});
   graph.Output("plain softmax", softmax(x) * lift);
@@ -46,7 +46,7 @@ Graph RowKernels(DType dtype, int64_t rows, int64_t length, int64_t skew = 0) {
 
 TEST_CASE("row kernels take any length and alignment", "[gpu]") {
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    // From part of a warp to a whole block, and then to more than its registers hold.
+    // The rows fill from part of a warp to a whole block, and then more than its registers hold.
     for (const int64_t length : {8, 24, 33, 136, 1024, 1032, 2051, 8200, 20000, 120008}) {
       for (const int64_t skew : {0, 1}) {
         if (skew != 0 && length != 24 && length != 1032) continue;
@@ -110,7 +110,7 @@ TEST_CASE("the f16 loss keeps gradients whose terms are too small for f16", "[gp
 TEST_CASE("a table's gradient is summed in the order of the ids", "[gpu]") {
   const std::vector<std::string> gpu = SomeGpus();
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
-    // The last has runs to merge, of which one is short and one has no neighbour.
+    // The last case has runs to merge, of which one is short and one has no neighbour.
     for (const auto& [count, width] : {std::pair{1, 3}, {300, 270}, {512, 8}, {4500, 8}}) {
       Graph graph;
       const Var table = graph.Input("table", dtype, {2, 11, width});
@@ -160,7 +160,7 @@ TEST_CASE("reductions take packs along either axis, or single elements", "[gpu]"
 
 TEST_CASE("every cast gives what the CPU's does", "[gpu]") {
   constexpr double kHuge = std::numeric_limits<double>::infinity();
-  // The last two round otherwise to bf16 if they go by way of the nearest f32.
+  // The last two round differently to bf16 if they go by way of the nearest f32.
   const Array edges{
       {18},
       {0, -0.0, 0.9, -1.5, 255.5, 256, 2049, 65519, 65520, -0x1p31, 0x1p31, 0x1p63, -kHuge, kHuge,
@@ -182,7 +182,7 @@ TEST_CASE("every cast gives what the CPU's does", "[gpu]") {
 }
 
 TEST_CASE("products take batches whose strides do not merge, few or many", "[gpu]") {
-  // The small ones are for Plait's own kernel, and the others for cuBLASLt.
+  // The small products go to Plait's own kernel, and the others to cuBLASLt.
   for (const auto& [batch, length, width] : {std::tuple{3, 5, 6}, {3, 420, 64}, {12, 210, 64}}) {
     for (const DType dtype : {DType::kF32, DType::kBF16}) {
       Graph graph;

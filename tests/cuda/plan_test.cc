@@ -1,4 +1,4 @@
-// Plans for GPUs, which need none.
+// Tests plans for GPUs, which needs no GPU.
 #include <algorithm>
 #include <functional>
 #include <map>
@@ -18,7 +18,7 @@ namespace {
 using internal::Instruction;
 using internal::Plan;
 
-// On a GPU for each position, or else on the CPU.
+// Plans the graph with a GPU for each position, or else on the CPU.
 Plan PlanOf(const Graph& graph, bool on_gpus, bool has_transport = false) {
   const internal::Mesh mesh = Ok(internal::Mesh::Create(graph.mesh()));
   internal::Topology topology{std::vector<internal::Device>(mesh.size()), has_transport};

@@ -1,14 +1,14 @@
-// What the tests of the CUDA back end share. They run on real GPUs and on emulated ones.
+// Declares what the tests of the CUDA back end share. They run on real GPUs and on emulated ones.
 #pragma once
 
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {
 
-// Up to `most` GPUs. It skips the test if there is none, so call it outside any assertion.
+// Returns up to `most` GPUs. It skips the test if there is none, so call it outside any assertion.
 std::vector<std::string> SomeGpus(size_t most = 1);
 
-// For each input of the graph: floats from -2 to 2, or else 0 or 1.
+// Returns a tensor for each input of the graph: floats from -2 to 2, or else 0 or 1.
 TensorMap RandomFeeds(const Graph& graph, unsigned seed = 0, const DimSizes& dims = {});
 
 TensorMap RunOn(const SessionOptions& options, const Graph& graph, const TensorMap& feeds);
@@ -19,10 +19,10 @@ void CheckLikeCpu(const TensorMap& got, const Graph& graph, const TensorMap& fee
 
 bool SameBits(const TensorMap& a, const TensorMap& b);
 
-// Nearly every kernel and collective, forward and backward, on a mesh of so many positions.
+// Returns a graph that runs nearly every kernel and collective, forward and backward.
 Graph TrainingStep(int64_t positions);
 
-// Two layers that AdamW trains, with their "rows" of data split over so many positions.
+// Returns two layers that AdamW trains, with their "rows" of data split over the positions.
 Graph Regression(int64_t positions);
 
 }  // namespace plait::test

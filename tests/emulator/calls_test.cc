@@ -1,4 +1,4 @@
-// What Plait asks of CUDA and NCCL.
+// Tests which calls Plait makes to CUDA and NCCL.
 #include <thread>
 
 #include <catch2/catch_test_macros.hpp>
@@ -115,7 +115,7 @@ TEST_CASE_METHOD(FreshMachine, "feeds and fetches in pinned memory are not stage
   CHECK(copies_with(Ok(pinned.Slice(0, 0, kLength)), pageable) == 1 + 3);
 }
 
-// A run of y = -x, with x in the caller's memory on the second GPU.
+// Sets up a run of y = -x, with x in the caller's memory on the second GPU.
 struct CallersTensor : FreshMachine {
   BoundRun Bind() const {
     const Tensor x = Ok(Tensor::Borrow(block.get(), DType::kF32, {4}));

@@ -1,13 +1,13 @@
-// Eight emulated GPUs stand in for the CUDA runtime, cuBLASLt and NCCL. This is how tests steer
-// them.
+// Eight emulated GPUs stand in for the CUDA runtime, cuBLASLt and NCCL. Tests control them through
+// this header.
 //
-// They are as late and as disorderly as real ones may be: work runs only when the host asks after
-// it, and queues take turns at random. A call that the real libraries forbid, or that would hang in
-// them, is a violation, which ends the process unless a test collects it.
+// They are as late and as out of order as real ones may be: work runs only when the host polls for
+// it, and queues advance in a random order. A call that the real libraries forbid, or that would
+// hang in them, is a violation, which ends the process unless a test collects it.
 //
 // Plait looks at the machine once, so a process's environment describes it: PLAIT_EMULATED_DRIVER
-// is the driver's version of CUDA, such as 12040, and PLAIT_EMULATED_SM the architecture, such
-// as 75.
+// is the driver's version of CUDA, such as 12040, and PLAIT_EMULATED_SM the architecture, such as
+// 75.
 #pragma once
 
 #include <cstddef>
@@ -26,7 +26,7 @@ namespace plait::emulator {
 inline constexpr int kGpus = 8;
 inline constexpr int kMultiprocessors = 4;
 
-// What a stream is given.
+// These describe the work that a stream is given.
 struct KernelLaunch {
   const void* kernel;
   unsigned blocks, width, height;
@@ -35,7 +35,7 @@ struct KernelLaunch {
 };
 struct ProductCall {
   int64_t flops;
-  int64_t bytes;  // Of its operands, once for each time that it reads or writes them.
+  int64_t bytes;  // It counts each operand once for each time that it is read or written.
   bool on_tensor_cores;
 };
 struct CopyCall {
@@ -47,24 +47,24 @@ using Work = std::variant<KernelLaunch, ProductCall, CopyCall>;
 struct Controls {
   enum class Order : uint8_t { kRandom, kRising, kFalling };
 
-  Order threads = Order::kRandom;  // In which the threads of a block run.
+  Order threads = Order::kRandom;  // The threads of a block run in this order.
   bool peer_access = true;
-  int64_t free_bytes = int64_t{20} << 30;  // On each GPU, when nothing is allocated.
+  int64_t free_bytes = int64_t{20} << 30;  // Each GPU has this much with nothing allocated.
   int multiprocessors = kMultiprocessors;
-  int shared_bytes = 99 << 10;  // The most that a block may have.
-  int static_shared_bytes = 0;  // That every kernel has, beside what its launch asks for.
+  int shared_bytes = 99 << 10;  // A block may have at most this much.
+  int static_shared_bytes = 0;  // Every kernel has this, beside what its launch asks for.
 
   // If this is set, work goes to it and does not run.
   std::function<void(const Work&)> recorder;
 
-  // Faults. Those with a number strike when the tally of that name reaches it.
+  // These inject faults. One that is a number happens when the tally of that name reaches it.
   std::optional<int> failing_call;
   std::optional<int> faulting_kernel;  // It touches a bad address, which loses its GPU.
   std::optional<int> stalled_gpu;      // Its kernels, NCCL's too, do not run.
   bool broken_link = false;            // NCCL's work does not run, and it reports an error.
   bool no_cublas_algorithm = false;    // cuBLASLt's heuristic finds nothing.
 
-  // Mutations of the code under test.
+  // These mutate the code under test.
   std::optional<int> ignored_wait;
   std::string ignored_barrier;
 
@@ -72,24 +72,24 @@ struct Controls {
 };
 
 struct Tally {
-  // Of those that may fail: all that make or queue something, with a group of NCCL's as one.
+  // This counts the calls that may fail: all that make or queue something. An NCCL group is one.
   int calls = 0;
   std::map<std::thread::id, int> calls_by_thread;
   int kernels = 0;
   int waits = 0;
   int captures = 0;
   int graph_launches = 0;
-  int context_records = 0;  // Of events that stand for every stream of a GPU.
+  int context_records = 0;  // These events cover every stream of a GPU.
   int host_copies = 0;
   int peer_copies = 0;
   int pitched_copies = 0;
-  int all_gathers = 0;  // These two leave out single bytes, which are for linking the ranks.
+  int all_gathers = 0;  // These two leave out the single bytes that connect the ranks.
   int sends = 0;
-  int aborts = 0;  // Of communicators.
+  int aborts = 0;  // It counts aborted communicators.
   int open_ranges = 0;
   std::set<std::string> ranges;
   unsigned most_blocks = 0;
-  std::set<std::string> barriers;  // "file:line".
+  std::set<std::string> barriers;  // Each is "file:line".
   std::vector<std::string> violations;
 };
 
@@ -97,12 +97,12 @@ struct Tally {
 Controls& controls();
 Tally& tally();
 
-// Gives the machine its default controls, an empty tally and a new seed, and mends its GPUs.
+// Gives the machine its default controls, an empty tally and a new seed, and repairs its GPUs.
 void Reset(unsigned seed = 0);
 
-// Of device memory and pinned memory.
+// Returns the number of live blocks of device memory and pinned memory.
 int LiveAllocations();
-// Those that have been neither destroyed nor told to abort.
+// Returns the number of communicators that have been neither destroyed nor told to abort.
 int LiveCommunicators();
 
 }  // namespace plait::emulator

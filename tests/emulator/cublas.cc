@@ -1,4 +1,4 @@
-// cuBLASLt: products of column-major matrices, with the checks that its documentation lists.
+// Emulates cuBLASLt's products of column-major matrices, with its documented checks.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -63,7 +63,7 @@ cublasStatus_t Set(Handle handle, int attribute, const void* value, size_t bytes
   });
 }
 
-// A batch of matrices as the product sees them.
+// Describes a batch of matrices as the product sees them.
 struct Matrices {
   Matrices(const void* data, const Attributes& layout, int64_t operation, uint64_t alignment)
       : first(static_cast<std::byte*>(const_cast<void*>(data))),
@@ -119,7 +119,7 @@ struct Matrices {
 
   std::byte* first;
   int64_t type, rows, columns, count;
-  int64_t row_step, column_step, batch_step;  // In bytes.
+  int64_t row_step, column_step, batch_step;  // These are in bytes.
 };
 
 // Tensor cores add 16 products at a time to a sum in f32, and truncate it. Ordinary cores round
@@ -140,7 +140,7 @@ void AddColumnOfProducts(std::span<const float> left, std::span<const float> rig
   }
 }
 
-// d = alpha a b + beta c + bias.
+// Computes d = alpha a b + beta c + bias.
 struct Matmul {
   bool on_tensor_cores() const { return tf32 || a.type != CUDA_R_32F; }
 
@@ -173,7 +173,7 @@ struct Matmul {
   bool tf32;
 };
 
-// What an algorithm's bytes hold.
+// These index the assumptions that an algorithm's data holds.
 enum Assumed : uint8_t {
   kAlignmentOfA,
   kAlignmentOfB,

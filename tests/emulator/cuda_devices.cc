@@ -1,4 +1,4 @@
-// The CUDA runtime and driver: devices, errors, memory, copies and launches.
+// Emulates the CUDA runtime and driver: devices, errors, memory, copies and launches.
 #include <cuda.h>
 
 #include <array>
@@ -17,10 +17,10 @@ namespace {
 // A context is the address of its GPU's entry here.
 std::array<char, kGpus> primary_contexts;
 
-// For each GPU, a bit for each peer whose memory its kernels may touch.
+// Each GPU has a bit for each peer whose memory its kernels may touch.
 std::array<unsigned, kGpus> enabled_peers;
 
-// By GPU and kernel, where a call has raised it.
+// Returns the shared memory limits that calls have raised, by GPU and kernel.
 auto& SharedLimits() {
   static auto& limits = *new std::map<std::pair<int, const void*>, size_t>;
   return limits;
@@ -47,7 +47,7 @@ cudaError_t Allocate(int place, void** block, size_t bytes) {
   });
 }
 
-// It waits for the current GPU only. Whatever another still has queued finds the block gone.
+// This waits for the current GPU only, so work that another GPU has queued finds the block gone.
 cudaError_t Free(int place, void* block) {
   return Enter("freeing memory", cudaErrorInvalidValue, [&] {
     RequireNoCapture();

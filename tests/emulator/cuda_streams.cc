@@ -1,4 +1,4 @@
-// The CUDA runtime: streams, events and graphs.
+// Emulates the CUDA runtime: streams, events and graphs.
 #include <cuda.h>
 
 #include <map>
@@ -11,7 +11,7 @@
 
 using namespace plait::emulator;  // NOLINT(google-build-using-namespace): these must be global.
 
-// It stands for what was on a stream when the host recorded it, and so for nothing before that.
+// An event stands for what was on a stream when the host recorded it, and for nothing until then.
 struct CUevent_st {
   int gpu;
   OperationPtr operation;
@@ -25,7 +25,7 @@ struct CUgraphExec_st {
 
 namespace {
 
-// The streams of every GPU. One that has been destroyed stays until its work has ended.
+// A stream that has been destroyed stays known until its work has ended.
 struct KnownStream {
   std::unique_ptr<CUstream_st> stream;
   bool destroyed = false;

@@ -1,4 +1,4 @@
-// Whatever goes wrong with a GPU comes back as a status. A wait that could not end is a violation.
+// Tests that every GPU fault comes back as a status. A wait that could not end is a violation.
 #include <thread>
 
 #include <catch2/catch_test_macros.hpp>
@@ -62,7 +62,7 @@ TEST_CASE_METHOD(FreshMachine,
       controls().failing_call = call;
       if (const absl::StatusOr<Session> session = Compile(graph, options); session.ok()) {
         const absl::StatusOr<TensorMap> got = session->Run(feeds);
-        // What could not be allocated is tried again.
+        // A failed allocation is tried again.
         mended += got.ok() ? 1 : 0;
         CHECK((!got.ok() || SameBits(*got, want)));
         controls().failing_call.reset();

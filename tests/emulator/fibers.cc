@@ -34,7 +34,7 @@ struct Thread {
   int index;
   uint3 position;
   State state;
-  int barrier;  // Its line.
+  int barrier;  // It is the barrier's line.
   int shares;
   std::vector<PendingCopy> copies;
   size_t committed = 0;
@@ -47,7 +47,7 @@ struct Block {
   std::deque<Thread> threads;
   Thread* current = nullptr;
   const std::function<void()>* body = nullptr;
-  // A lane may be one exchange ahead of another, so the values of two are kept.
+  // A lane may be one exchange ahead of another, so the values of two exchanges are kept.
   std::array<std::array<float, kWarpSize>, 2> shared_by_lanes;
   size_t shared_bytes = 0;
   const char* fault = nullptr;
@@ -118,7 +118,7 @@ void RunBlock(Block& block, std::span<Thread* const> threads) {
   }
 }
 
-// Tallies a barrier, and says whether it is the one that a test has taken out.
+// Tallies a barrier, and returns whether a test has disabled it.
 bool Ignores(const char* file, int line) {
   if (TheBlock().current->index != 0 && controls().ignored_barrier.empty()) return false;
   const std::string_view path = file;

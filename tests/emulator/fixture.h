@@ -10,7 +10,7 @@ namespace plait::test {
 using emulator::controls;
 using emulator::tally;
 
-// A test gets the machine in its first state, and leaves it so.
+// Resets the emulated machine before and after a test.
 struct FreshMachine {
   FreshMachine() {
     emulator::Reset();

@@ -1,4 +1,4 @@
-// How many launches some common jobs take, counted as CUDA and cuBLASLt are given them.
+// Tests how many launches some common jobs take, counted as CUDA and cuBLASLt receive them.
 #include <algorithm>
 #include <fstream>
 #include <sstream>
@@ -11,7 +11,7 @@
 namespace plait::test {
 namespace {
 
-// The work of one run on one GPU, but for its feeds and fetches. None of it is carried out.
+// Returns the work of one run on one GPU, except its feeds and fetches. None of it is carried out.
 std::vector<emulator::Work> WorkOf(const Graph& graph, const DimSizes& dims = {}) {
   std::vector<emulator::Work> all;
   controls().recorder = [&](const emulator::Work& work) {
@@ -41,7 +41,7 @@ Graph MiniLm(DType dtype) {
 TEST_CASE_METHOD(FreshMachine, "MiniLM takes at most 90 launches", "[emulated]") {
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     const size_t launches = WorkOf(MiniLm(dtype), {{"batch", 8}, {"seq", 128}}).size();
-    CHECK(launches > 48);  // Its products alone are so many.
+    CHECK(launches > 48);  // Its products alone take this many.
     CHECK(launches <= 90);
   }
 }
@@ -60,7 +60,7 @@ TEST_CASE_METHOD(FreshMachine, "AdamW adds fewer than two launches for each para
       for (const Var& y : results) graph.Output("y" + std::to_string(graph.outputs().size()), y);
       return std::ssize(WorkOf(graph, {{"batch", 2}, {"seq", 8}}));
     };
-    // Each param has one, and all share the few of the gradients' norm and the one that checks the
+    // Each param takes one launch. All share a few for the gradients' norm, and one that checks the
     // loss and counts the step.
     const int64_t added = launches(true) - launches(false);
     const int64_t params = std::ssize(MiniLm(dtype).params());

@@ -21,7 +21,7 @@ struct Machine {
   std::array<cudaError_t, kGpus> lost_with{};
   std::mt19937 bits;
   std::vector<OperationPtr> ready;
-  std::map<const void*, unsigned> speeds;  // By lane.
+  std::map<const void*, unsigned> speeds;  // Keyed by stream.
   std::array<int, kGpus> unfinished{};
   std::map<std::thread::id, std::vector<int>> contexts;
 };
@@ -53,7 +53,7 @@ void CountUnfinished(const Operation& operation, int change) {
   }
 }
 
-// The fastest lane runs as far as it can, so a slow one falls far behind. Now and then all change.
+// The fastest stream runs as far as it can, so a slow one falls far behind. Speeds change at times.
 bool RunOne() {
   Machine& machine = TheMachine();
   if (Random(32) == 0) machine.speeds.clear();
@@ -100,7 +100,7 @@ bool FailsNow() {
 }
 
 std::vector<int>& Contexts() {
-  // It is in use until the thread's very end.
+  // The machine owns this, since it is in use until the thread's very end.
   thread_local auto& contexts = TheMachine().contexts[std::this_thread::get_id()];
   return contexts;
 }

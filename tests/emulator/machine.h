@@ -1,4 +1,4 @@
-// The emulated machine's streams, and the order in which their work runs.
+// Defines the emulated machine's streams, and the order in which their work runs.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -21,11 +21,11 @@ struct Operation {
   enum Kind : uint8_t { kOrdering, kCopy, kKernel, kNccl };
 
   Kind kind = kOrdering;
-  unsigned gpus = 0;  // A bit for each GPU whose memory it may touch.
+  unsigned gpus = 0;  // It has a bit for each GPU whose memory it may touch.
   std::function<void()> work;
   std::vector<OperationPtr> after;
 
-  const void* lane = nullptr;  // Operations of one lane tend to be slow, or fast, together.
+  const void* lane = nullptr;  // The operations of one stream tend to be slow, or fast, together.
   bool cancelled = false;
   bool done = false;
   int unmet = 0;
@@ -36,7 +36,7 @@ struct Operation {
 
 struct CUgraph_st {
   std::vector<plait::emulator::OperationPtr> operations;
-  std::vector<cudaStream_t> streams;  // That are being captured, the origin first.
+  std::vector<cudaStream_t> streams;  // These are being captured. The origin is first.
   bool invalidated = false;
 };
 
@@ -60,7 +60,7 @@ inline void Require(bool rule, const char* if_broken) {
 }
 void Report(const std::string& violation);
 
-// All that follows needs this.
+// The caller of any function below must hold this lock.
 std::unique_lock<std::recursive_mutex> Lock();
 
 // Runs the body of an entry point under the lock. A violation gives `refusal`.
@@ -75,10 +75,10 @@ Result Enter(const char* name, Result refusal, const Body& body) {
   }
 }
 
-// Counts a call that may fail, and says whether this one is to.
+// Counts a call that may fail, and returns whether this one must.
 bool FailsNow();
 
-// This thread's contexts, by their GPUs. The last is the current one.
+// Returns this thread's stack of contexts, as their GPUs. The last is the current one.
 std::vector<int>& Contexts();
 int CurrentGpu();
 bool& ThreadIsCapturing();
@@ -88,15 +88,15 @@ unsigned Random(unsigned below);
 // Puts an operation at the end of a stream, or of the graph that captures it.
 OperationPtr Enqueue(cudaStream_t stream, Operation operation);
 void Submit(const OperationPtr& operation);
-// The operation, if there is one, then waits for nothing and does nothing.
+// Makes the operation, if there is one, wait for nothing and do nothing.
 void Cancel(const OperationPtr& operation);
 
-// The current GPU's stream for cudaStreamLegacy or cudaStreamPerThread, or else `stream` itself.
+// Returns the current GPU's stream for cudaStreamLegacy or cudaStreamPerThread, or else `stream`.
 cudaStream_t Resolve(cudaStream_t stream);
 
-// Runs work until `goal` is done. False if it cannot be.
+// Runs work until `goal` is done. Returns false if it cannot be.
 bool RunUntil(const OperationPtr& goal);
-// Usually the same, but sometimes it gives up early.
+// Usually does the same as `RunUntil`, but sometimes gives up early.
 bool RunTowards(const OperationPtr& goal);
 bool RunAllOf(int gpu);
 

@@ -16,7 +16,7 @@ namespace plait::emulator {
 namespace {
 
 constexpr size_t kPage = 4096;
-constexpr size_t kAlignment = 256;  // All that cudaMalloc promises.
+constexpr size_t kAlignment = 256;  // cudaMalloc promises no more.
 constexpr size_t kRegionBytes = size_t{32} << 30;
 
 constexpr size_t Whole(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -31,7 +31,7 @@ std::byte* Reserve() {
   return static_cast<std::byte*>(first);
 }
 
-// The memory of one place. Blocks lie apart, with gaps that AddressSanitizer watches.
+// Holds the memory of one place. Its blocks have gaps between them, which AddressSanitizer watches.
 struct Region {
   size_t top() const {
     return blocks.empty() ? 0 : blocks.rbegin()->first + blocks.rbegin()->second;
@@ -45,7 +45,7 @@ struct Region {
   }
 
   std::byte* base = Reserve();
-  std::map<size_t, size_t> blocks;  // Their sizes, by offset.
+  std::map<size_t, size_t> blocks;  // It maps offsets to sizes.
   size_t used = 0;
   size_t opened = 0;
 };
@@ -126,7 +126,7 @@ int PlaceOf(const void* first, size_t bytes) {
 bool IsPageable(const void* address) {
   const auto* byte = static_cast<const std::byte*>(address);
   const auto bits = reinterpret_cast<uintptr_t>(address);
-  // The heap and the stacks are up there. A lower number is more likely a size.
+  // The heap and the stacks have high addresses. A lower number is more likely a size.
   if (bits >> 46 != 1 || RegionAround(address) != kElsewhere) return false;
   // A sanitizer reserves terabytes there, so a number may well be mapped. Data is also resident.
   unsigned char resident = 0;

@@ -1,5 +1,5 @@
-// The emulated GPUs' memory. It is protected except while work that may touch it runs, so the
-// host, or a GPU that is not a peer, crashes if it tries. It starts out as NaNs.
+// Emulates the GPUs' memory. It is protected except while work that may touch it runs, so the host,
+// or a GPU that is not a peer, crashes if it tries. It starts out as NaNs.
 #pragma once
 
 #include <cstddef>
@@ -10,20 +10,20 @@ namespace plait::emulator {
 inline constexpr int kPinned = -1;
 inline constexpr int kElsewhere = -2;
 
-// On a GPU, or else kPinned. Null if there is no room.
+// Allocates in `place`, which is a GPU or kPinned. Returns null if there is no room.
 void* AllocateOn(int place, size_t bytes);
 void Release(void* block);
 
-// Its data is null if the address is in none.
+// Returns the allocation that has this address. Its data is null if there is none.
 std::span<const std::byte> AllocationAround(const void* address);
 
-// The GPU or kPinned if the bytes lie within one allocation, and otherwise kElsewhere.
+// Returns the GPU or kPinned if the bytes lie within one allocation, and otherwise kElsewhere.
 int PlaceOf(const void* first, size_t bytes);
 
-// Whether this is memory of the host that no GPU can reach.
+// Returns whether this is host memory that no GPU can access.
 bool IsPageable(const void* address);
 
-// A bit for each GPU. The others are closed.
+// Makes accessible the memory of each GPU that has a bit in `gpus`, and protects the rest.
 void OpenMemoryOf(unsigned gpus);
 
 }  // namespace plait::emulator

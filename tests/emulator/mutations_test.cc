@@ -1,4 +1,4 @@
-// The emulated GPUs show a missing wait or barrier. Otherwise a pass on them would say little.
+// Tests that the emulated GPUs expose a missing wait or barrier, so that passing on them counts.
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -10,7 +10,7 @@
 namespace plait::test {
 namespace {
 
-// Whether the mutation gives a wrong result, an error or a violation under any of the seeds.
+// Returns whether the mutation gives a wrong result, an error or a violation under any seed.
 bool IsCaught(const SessionOptions& options, const Graph& graph, unsigned seeds,
               const std::function<void(unsigned)>& mutate) {
   const TensorMap feeds = RandomFeeds(graph);
@@ -46,7 +46,7 @@ TEST_CASE_METHOD(FreshMachine, "ignoring any one event wait is caught", "[emulat
   }
 }
 
-// As the emulator names them.
+// Returns the barriers in the CUDA sources, as the emulator names them.
 std::set<std::string> BarriersInSources() {
   std::set<std::string> sites;
   for (const char* layer : {"runtime", "ops"}) {
@@ -67,7 +67,7 @@ std::set<std::string> BarriersInSources() {
 }
 
 TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]") {
-  // Some barriers matter only when a block has more than one turn, which takes this much work.
+  // Some barriers matter only when a block loops more than once, which takes this much work.
   std::vector<Graph> graphs(7);
   graphs[0].Output("y", softmax(graphs[0].Input("x", DType::kF32, {2, 4096})));
   graphs[1].Output("y", sum(graphs[1].Input("x", DType::kF32, {1100, 16, 128}), {{1}}));

@@ -1,4 +1,4 @@
-// NCCL, with communicators that do not block. Any thread may drive any of the ranks.
+// Emulates NCCL, with communicators that do not block. Any thread may drive any of the ranks.
 //
 // Everything that may wait for a peer does: a group stays in progress until the peers have made the
 // matching calls, a send does not end before its receive has begun, and aborting one rank frees no
@@ -18,12 +18,12 @@
 
 namespace plait::emulator {
 
-// A send and its receive. An all-gather has one for each pair of ranks.
+// A link is a send and its receive. An all-gather has one for each pair of ranks.
 struct Link {
   bool gathers;
   std::vector<std::byte> data;
-  int ends = 0;  // That have been called.
-  // By whether the end receives. Each is submitted when that end's stream gets to it.
+  int ends = 0;  // This many of its ends have been called.
+  // Indexed by whether the end receives. Each is submitted when that end's stream gets to it.
   std::array<OperationPtr, 2> reached = {std::make_shared<Operation>(),
                                          std::make_shared<Operation>()};
 };
@@ -39,12 +39,12 @@ struct LinkEnd {
   std::shared_ptr<Link> link;
 };
 
-// What the ranks of a communicator share.
+// Holds what the ranks of a communicator share.
 struct Clique {
   int ranks = 0;
   std::set<int> gpus;
-  std::set<int> closing;  // The ranks that have finalized or aborted.
-  // By sender, receiver and place in their order: the links that have only one end so far.
+  std::set<int> closing;  // These ranks have finalized or aborted.
+  // These links have only one end so far. They are keyed by sender, receiver and sequence number.
   std::map<std::array<int, 3>, std::shared_ptr<Link>> unmatched;
 };
 
@@ -61,8 +61,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<plait::emulator::Clique> clique;
   int rank;
   int gpu;
-  int polls_left = 0;  // Until the last group can end, if the peers have done their part.
-  std::map<std::pair<bool, int>, int> calls;  // By whether they receive, and by peer.
+  int polls_left = 0;  // The last group ends after these, once the peers have done their part.
+  std::map<std::pair<bool, int>, int> calls;  // Keyed by whether they receive, and by peer.
   std::vector<plait::emulator::LinkEnd> promised;
   std::vector<std::weak_ptr<plait::emulator::Operation>> queued;
 };

@@ -1,4 +1,4 @@
-// A profiler, as far as NVTX's ranges go.
+// Emulates a profiler that records NVTX's ranges.
 #define NVTX_NO_IMPL
 #define NVTX_STATIC_INJECTION_IMPL
 #include <nvtx3/nvToolsExt.h>

@@ -1,4 +1,4 @@
-// NCCL between processes, for which threads stand.
+// Tests NCCL between processes, with threads standing in for the processes.
 #include "plait/tests/support/processes.h"
 
 #include <atomic>
@@ -20,7 +20,7 @@ Session OnGpusOf(const Processes& processes, const Graph& graph, size_t gpus) {
   return Ok(Compile(graph, {.devices = devices, .threads = 1, .processes = processes}));
 }
 
-// What `body` returns in each process.
+// Returns what `body` returns in each process.
 std::vector<TensorMap> ResultsOf(int count,
                                  const std::function<TensorMap(const Processes&)>& body) {
   std::vector<TensorMap> results(count);

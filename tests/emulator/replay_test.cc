@@ -1,5 +1,5 @@
-// What a warm run costs the host: which runs replay CUDA graphs, and how many calls each thread
-// makes.
+// Tests what a warm run costs the host: which runs replay CUDA graphs, and how many calls each
+// thread makes.
 #include <algorithm>
 #include <ranges>
 
@@ -12,7 +12,7 @@
 namespace plait::test {
 namespace {
 
-// The most calls that any one thread has made since the last time.
+// Returns the most calls that any one thread has made since this was last called.
 int TakeBusiestThreadsCalls() {
   const auto calls = std::exchange(tally().calls_by_thread, {});
   return std::ranges::max(calls | std::views::values);
@@ -124,7 +124,7 @@ TEST_CASE_METHOD(FreshMachine, "no thread makes more calls for eight GPUs than f
     return TakeBusiestThreadsCalls();
   };
   for (const int gpus : {1, 2, 8}) CHECK(calls_in_a_warm_step(gpus, Transport::kCopy) == 1);
-  // Two GPUs would be no match: they add up a small gradient in one exchange, where more need two.
+  // Two GPUs are not comparable: they add up a small gradient in one exchange, where more need two.
   const int for_four = calls_in_a_warm_step(4, Transport::kNccl);
   CHECK(for_four > 1);
   CHECK(calls_in_a_warm_step(8, Transport::kNccl) == for_four);

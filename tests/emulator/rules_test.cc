@@ -1,4 +1,4 @@
-// The emulated GPUs refuse what real ones forbid.
+// Tests that the emulated GPUs refuse what real ones forbid.
 #include <nccl.h>
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-// What every entry point of the CUDA runtime does around its body.
+// Defines what every entry point of the CUDA runtime does around its body.
 #pragma once
 
 #include <source_location>

@@ -1,4 +1,4 @@
-// Included before a CUDA source, this makes it C++ whose kernels run on the emulated GPUs.
+// Turns a CUDA source that follows it into C++ whose kernels run on the emulated GPUs.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -33,7 +33,7 @@ cudaError_t Launch(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
 // Runs every block of a launch, one after another.
 void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 
-// For kernels.
+// Only kernels call the functions below.
 void Barrier(const char* file, int line);
 void WarpBarrier(const char* file, int line);
 // Waits for the whole warp, and returns the value of each of its lanes.

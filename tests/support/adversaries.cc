@@ -68,12 +68,13 @@ bool Clash(const Plan& plan, const Instruction& writer, const Instruction& other
   return std::ranges::any_of(written, [&](auto byte) { return touched.contains(byte); });
 }
 
-// Whether, without this wait, no chain of others orders some work of its two queues that clashes.
+// Returns whether dropping this wait would leave conflicting work of its two queues unordered.
 bool IsNeeded(const Plan& plan, const Instruction& wait) {
-  // How many of the peer's records each queue, and each record, is known to follow.
+  // These hold how many of the peer's records each queue, and each record, is known to follow.
   std::vector<int> known(plan.topology.queues());
   std::map<std::pair<int, int>, int> known_at;
-  std::vector<std::pair<int, const Instruction*>> peers_work;  // With the records before it.
+  // Each has the count of records before it.
+  std::vector<std::pair<int, const Instruction*>> peers_work;
   for (const Instruction& now : plan.instructions) {
     int& own = known[now.queue];
     if (now.kind == Kind::kRecord) {
@@ -121,7 +122,7 @@ int OverlapLiveBuffers(Plan& plan) {
     }
     ++now;
   }
-  for (int64_t& bytes : plan.arena_bytes) bytes *= 2;  // So that no buffer merely leaves its arena.
+  for (int64_t& bytes : plan.arena_bytes) bytes *= 2;  // Then no buffer merely leaves its arena.
   int caught = 0;
   for (size_t a = 0; a < lives.size(); ++a) {
     for (size_t b = a + 1; b < lives.size(); ++b) {

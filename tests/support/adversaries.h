@@ -1,4 +1,4 @@
-// Ways to make a run, or a plan, go wrong if it can.
+// Provides ways to make a run, or a plan, go wrong if it can.
 #pragma once
 
 #include <functional>
@@ -24,7 +24,7 @@ Hook Shaker(unsigned seed);
 
 struct Mutations {
   int waits = 0;
-  int confirmed = 0;  // Of a sample of those, the ones that are needed byte by byte too.
+  int confirmed = 0;  // This many of a sample of those are also needed byte by byte.
   int overlaps = 0;
 };
 

@@ -4,10 +4,10 @@
 
 namespace plait::test {
 
-// How often any thread has called `operator new`.
+// Returns how often any thread has called `operator new`.
 int64_t AllocationCount();
 
-// Has one call by this thread fail, after so many more. A negative count has none fail.
+// Makes one call by this thread fail, after `spared` more. With a negative count, none fails.
 void RefuseAllocationAfter(int64_t spared);
 
 }  // namespace plait::test

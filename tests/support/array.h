@@ -1,4 +1,4 @@
-// A plain array of doubles, for expected values. It shares no code with Plait's kernels.
+// Defines a plain array of doubles, for expected values. It shares no code with Plait's kernels.
 #pragma once
 
 #include <functional>
@@ -18,7 +18,7 @@ struct Array {
   double operator[](const Index& index) const;
   int rank() const { return static_cast<int>(shape.size()); }
 
-  // Rounded to a float type; truncated for the others.
+  // Returns the values rounded to a float type, or truncated to any other.
   Tensor ToTensor(DType dtype = DType::kF32) const;
 
   Shape shape;
@@ -28,7 +28,7 @@ struct Array {
 // Calls `visit` for each index, in row-major order.
 void ForEachIndex(const Shape& shape, const std::function<void(const Index&)>& visit);
 
-// Uniform in [low, high), and the same for the same seed.
+// Returns values that are uniform in [low, high), and the same for the same seed.
 Array Random(const Shape& shape, unsigned seed, double low = -2, double high = 2);
 
 }  // namespace plait::test

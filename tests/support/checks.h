@@ -1,4 +1,4 @@
-// What most tests use to run a graph and to judge the result.
+// Declares what most tests use to run a graph and to judge the result.
 #pragma once
 
 #include <filesystem>
@@ -30,17 +30,17 @@ void CheckClose(const Tensor& got, const Array& want, double tolerance = 1e-6);
 
 bool SameBits(const Tensor& a, const Tensor& b);
 
-// The devices and CUDA options that the command line gave. Tests tagged [anywhere] run on these.
+// Returns the devices and CUDA options of the command line. Tests tagged [anywhere] run on these.
 SessionOptions& Hardware();
 
-// `options`, with no more devices than the graph's mesh has positions.
+// Returns `options` with no more devices than the graph's mesh has positions.
 SessionOptions Fitted(SessionOptions options, const Graph& graph);
 
-// On the hardware above.
+// These compile or run a graph on `Hardware()`.
 Session SessionOf(const Graph& graph, int threads = 2);
 TensorMap RunOnce(const Graph& graph, const TensorMap& inputs = {}, int threads = 2);
 
-// A new folder, removed with the object.
+// Makes a new folder, and removes it when it is destroyed.
 class ScratchFolder {
  public:
   ScratchFolder();

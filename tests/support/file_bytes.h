@@ -1,4 +1,4 @@
-// The bytes of files, put together without Plait's writers.
+// Builds the bytes of files without Plait's writers.
 #pragma once
 
 #include <string>
@@ -15,11 +15,11 @@ struct ZipOptions {
   bool zip64 = false;
 };
 
-// An archive of names and their contents.
+// Returns an archive of names and their contents.
 std::string Zip(const std::vector<std::pair<std::string, std::string>>& entries,
                 ZipOptions options = {});
 
-// Little-endian, with a byte-order mark.
+// Returns the text in little-endian order, with a byte-order mark.
 std::string Utf16(const std::u16string& text);
 
 }  // namespace plait::test

@@ -16,7 +16,7 @@ struct PostOffice {
   struct Message {
     const std::byte* from = nullptr;
     std::byte* to = nullptr;
-    int64_t bytes = -1;  // Until it is sent.
+    int64_t bytes = -1;  // It is negative until the message is sent.
     int64_t room = 0;
     bool delivered = false;
   };

@@ -1,4 +1,4 @@
-// Threads that stand for processes.
+// Runs threads that stand in for processes.
 #pragma once
 
 #include <functional>
@@ -8,8 +8,8 @@
 
 namespace plait::test {
 
-// Calls `body` on a thread for each, and returns what they did. A message is read from its sender's
-// memory as late as can be, and no send ends before it is received.
+// Calls `body` on a thread for each process, and returns their statuses. A message is read from its
+// sender's memory as late as can be, and no send ends before it is received.
 std::vector<absl::Status> InProcesses(int count,
                                       const std::function<absl::Status(const Processes&)>& body,
                                       const ProcessOptions& options = {std::chrono::seconds(60)});

@@ -29,18 +29,19 @@ struct plait_session {
 };
 
 struct plait_run {
-  std::mutex mutex;  // For `stop`, which is replaced once it has cancelled an execution.
+  std::mutex mutex;  // It guards `stop`, which is replaced once it has cancelled an execution.
   std::stop_source stop;
   bool queued = false;
-  plait::RunOptions options;  // Of the last call. Keeping them saves a warm one from allocating.
-  plait::BoundRun run;        // It is destroyed first, since its work may yet use the others.
+  // These are the last call's, kept so that a warm call does not allocate.
+  plait::RunOptions options;
+  plait::BoundRun run;  // It is destroyed first, since its work may still use the other members.
 };
 // NOLINTEND(readability-identifier-naming)
 
 namespace plait::internal {
 namespace {
 
-// Stands for any status that there was no memory for.
+// Returns the status that replaces any other that there was no memory for.
 plait_status* OutOfMemory() {
   static plait_status status{PLAIT_RESOURCE_EXHAUSTED, "out of memory"};
   return &status;
@@ -61,7 +62,7 @@ plait_status* Boundary(const char* function, std::initializer_list<const void*> 
   }
 }
 
-// The fields that the caller's version lacks are zero, as those that only it has must be.
+// Fields that the caller's version lacks become zero, and those that only it has must be zero.
 template <class Options>
 absl::StatusOr<Options> ReadOptions(const Options* given) {
   Options options{};
@@ -200,7 +201,7 @@ absl::Status SetOptions(plait_run& run, const plait_run_options* asked) {
   return absl::OkStatus();
 }
 
-// A cancellation is spent on the execution that it has ended.
+// Resets the stop source if it cancelled this execution, so that a cancellation applies only once.
 absl::Status Ended(plait_run& run, absl::Status status) {
   const std::scoped_lock lock(run.mutex);
   if (absl::IsCancelled(status)) run.stop = {};

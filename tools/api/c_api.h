@@ -1,4 +1,4 @@
-/* Plait's C API: sessions of graph files. docs/embedding.md has the rules for threads and memory.
+/* Plait's C API runs graph files. docs/embedding.md has the rules for threads and memory.
  *
  * A function that can fail returns NULL if it succeeds, and otherwise a status for you to free.
  * In a struct of options, zero is the default of every field. Set `struct_size` and zero the rest,
@@ -21,7 +21,7 @@ typedef struct plait_run plait_run;
 
 const char* plait_version(void);
 
-/* They are numbered as in gRPC. Later versions may use more of its codes. */
+/* The codes are numbered as in gRPC. Later versions may use more of its codes. */
 typedef enum {
   PLAIT_OK = 0,
   PLAIT_CANCELLED = 1,
@@ -34,7 +34,7 @@ typedef enum {
   PLAIT_UNAVAILABLE = 14
 } plait_code;
 
-/* All three take NULL. */
+/* All three accept NULL. */
 int plait_status_code(const plait_status* status);
 const char* plait_status_message(const plait_status* status);
 void plait_status_free(plait_status* status);
@@ -51,9 +51,9 @@ enum { PLAIT_LOG_INFO, PLAIT_LOG_WARNING };
 /* A field means what its namesake in plait::SessionOptions or plait::CudaOptions does. */
 typedef struct {
   size_t struct_size;
-  const char* devices;   /* "cuda:0,cuda:1". The default is the CPU. */
-  const char* weights;   /* In place of the graph's. */
-  const plait_dim* mesh; /* New sizes for mesh axes. */
+  const char* devices;   /* A list such as "cuda:0,cuda:1". The default is the CPU. */
+  const char* weights;   /* This file replaces the graph's weights. */
+  const plait_dim* mesh; /* These are new sizes for mesh axes. */
   size_t mesh_count;
   int64_t max_memory;
   int64_t cache_bytes; /* A negative number keeps nothing. */
@@ -73,10 +73,10 @@ plait_status* plait_session_open(const char* path, const plait_session_options* 
 plait_status* plait_session_open_text(const char* text, size_t length,
                                       const plait_session_options* options,
                                       plait_session** session);
-/* Its runs may outlive it. */
+/* A session's runs may outlive it. */
 void plait_session_free(plait_session* session);
 
-/* What this points to lives as long as the session. */
+/* Describes an input. What it points to lives as long as the session. */
 typedef struct {
   const char* name;
   DLDataType dtype;
@@ -88,7 +88,7 @@ typedef struct {
 const plait_input* plait_session_input(const plait_session* session, size_t index);
 const char* plait_session_output(const plait_session* session, size_t index);
 
-/* The shapes and memory of a run with these dims, as `plait plan --json` prints them. */
+/* Reports the shapes and memory of a run with these dims, as `plait plan --json` prints them. */
 plait_status* plait_session_explain(const plait_session* session, const plait_dim* dims,
                                     size_t count, char** json);
 void plait_string_free(char* string);
@@ -96,20 +96,20 @@ void plait_string_free(char* string);
 plait_status* plait_session_warm_up(const plait_session* session, const plait_dim* dims,
                                     size_t count);
 
-/* Memory for an input or an output. The DLTensor is copied, but its data must outlive the run. */
+/* Binds an input or an output. The DLTensor is copied, but its data must outlive the run. */
 typedef struct {
   const char* name;
-  /* One whole tensor, or else a piece for each mesh position. NULL has Plait allocate an output.
-   * A position that has no piece, as of a pinned var, takes a DLTensor of zeros. */
+  /* This is one whole tensor, or a piece for each mesh position. NULL makes Plait allocate an
+   * output. A position that has no piece, as of a pinned var, takes a DLTensor of zeros. */
   const DLTensor* tensors;
-  /* For pieces: how many, and the shape of the whole. Otherwise 0 and NULL. */
+  /* These are the number of pieces and the shape of the whole, or 0 and NULL for a whole tensor. */
   size_t piece_count;
   const int64_t* whole_shape;
 } plait_binding;
 
 typedef struct {
   size_t struct_size;
-  const plait_dim* dims; /* Sizes for the named dims that no input has. */
+  const plait_dim* dims; /* These size the named dims that no input has. */
   size_t dim_count;
 } plait_bind_options;
 
@@ -118,7 +118,7 @@ typedef struct {
 plait_status* plait_run_bind(const plait_session* session, const plait_binding* inputs,
                              size_t input_count, const plait_binding* outputs, size_t output_count,
                              const plait_bind_options* options, plait_run** run);
-/* It waits for work that is under way. */
+/* Waits for any work that is in progress, and frees the run. */
 void plait_run_free(plait_run* run);
 
 typedef struct {
@@ -144,8 +144,8 @@ plait_status* plait_run_wait(plait_run* run, const plait_run_options* options);
  * thread may call it. */
 void plait_run_cancel(plait_run* run);
 
-/* An output that Plait allocated, on the host. Call its deleter, before or after freeing the run.
- * The run's next execution overwrites it. */
+/* Gets an output that Plait allocated, on the host. Call its deleter, before or after freeing the
+ * run. The run's next execution overwrites it. */
 plait_status* plait_run_output(plait_run* run, const char* name, DLManagedTensorVersioned** tensor);
 
 #ifdef __cplusplus

@@ -7,7 +7,7 @@
 namespace plait::internal {
 
 DLDataType ToDLPack(DType dtype) {
-  // In the order of DType.
+  // These are in the order of DType.
   constexpr std::array<uint8_t, 13> kCodes = {kDLFloat, kDLFloat, kDLBfloat, kDLInt, kDLInt,
                                               kDLUInt,  kDLBool,  kDLFloat,  kDLInt, kDLInt,
                                               kDLUInt,  kDLUInt,  kDLUInt};

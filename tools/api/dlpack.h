@@ -1,4 +1,4 @@
-// Between Plait's tensors and DLPack's.
+// Converts between Plait's tensors and DLPack's.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -11,12 +11,12 @@ namespace plait::internal {
 
 DLDataType ToDLPack(DType dtype);
 
-// It shares the tensor's memory, until its deleter is called.
+// The result shares the tensor's memory, until its deleter is called.
 DLManagedTensorVersioned* ToDLPack(const Tensor& tensor);
 
 absl::StatusOr<Tensor> BorrowDLPack(const DLTensor& tensor);
 
-// "cpu" or "cuda:N".
+// Returns "cpu" or "cuda:N".
 absl::StatusOr<std::string> DeviceOf(const DLTensor& tensor);
 
 }  // namespace plait::internal

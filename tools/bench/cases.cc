@@ -14,7 +14,7 @@ bool Picks(std::string_view filter, std::string_view name) {
   return std::ranges::any_of(parts, [&](auto part) { return absl::StrContains(name, part); });
 }
 
-// A million values, repeated: drawing them all would take longer than the benchmark.
+// This repeats a million values, since drawing them all would take longer than the benchmark.
 absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Broadcast spread) {
   static std::minstd_rand bits(1);
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(dtype, shape));

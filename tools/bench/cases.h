@@ -1,4 +1,4 @@
-// The work that is timed, and what it is held against.
+// Defines the work that is timed, and what it is compared with.
 #pragma once
 
 #include <functional>
@@ -13,16 +13,16 @@ namespace plait::bench {
 
 class Peers;
 
-// Plait's side, ready to be timed.
+// Holds Plait's side of a case, ready to be timed.
 struct Trial {
   Timer timer;
-  TensorMap tensors;  // Its inputs and outputs, for a peer to check.
+  TensorMap tensors;  // These are its inputs and outputs, for a peer to check.
 };
 
 struct Rival {
   std::string name;
-  std::optional<double> target;  // The most that Plait's figure may be, as a share of this one's.
-  // It gives kUnimplemented for work that it cannot do.
+  std::optional<double> target;  // Plait's figure may be at most this share of the rival's.
+  // It returns kUnimplemented for work that the rival cannot do.
   std::function<absl::StatusOr<Timer>(const Trial&)> start;
 };
 
@@ -34,7 +34,7 @@ struct Case {
   bool in_bytes = false;
 };
 
-// With no peers, the cases that need them are left out, and so are they as rivals.
+// If `peers` is null, no case has a peer as a rival, and the cases that need one are left out.
 std::vector<Case> OperatorCases(Peers* peers);
 std::vector<Case> ModelCases(Peers& peers);
 
@@ -50,7 +50,7 @@ inline void OutputAll(Graph& graph, const std::vector<Var>& vars) {
   for (const Var& var : vars) graph.Output("y" + std::to_string(graph.outputs().size()), var);
 }
 
-// Whether the name has any of the filter's parts, which are between |.
+// Returns whether the name contains any of the filter's parts, which are separated by |.
 bool Picks(std::string_view filter, std::string_view name);
 
 // Floats are normal, a quarter of bools are true, and integers are below `ids`.
@@ -60,19 +60,19 @@ struct Broadcast {
 };
 absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Broadcast spread = {});
 
-// `inputs`, with random values for the others that the graph has.
+// Returns `inputs`, with random values for the graph's other inputs.
 absl::StatusOr<TensorMap> WithRandom(TensorMap inputs, const Graph& graph);
 
-// Warm runs, with inputs and outputs in place.
+// Returns a trial of warm runs, with inputs and outputs in place.
 absl::StatusOr<Trial> TrialOf(const Graph& graph,
                               const SessionOptions& options = {.threads = kThreads},
                               TensorMap inputs = {});
 
-// The same for a graph that `build` makes, on a mesh whose one axis is "dp".
+// Starts such a trial for a graph that `build` makes, on a mesh whose one axis is "dp".
 std::function<absl::StatusOr<Trial>()> Building(int comp_nodes, std::function<void(Graph&)> build,
                                                 const std::string& device = "cpu");
 
-// Another trial of Plait's, as a rival.
+// Returns another trial of Plait's, as a rival.
 Rival Itself(std::string name, double target, std::function<absl::StatusOr<Trial>()> start);
 
 }  // namespace plait::bench

@@ -13,9 +13,9 @@ namespace {
 
 constexpr DType kBF16 = DType::kBF16, kF16 = DType::kF16, kF32 = DType::kF32;
 
-// The deviation of params and scalars. Larger ones would saturate softmaxes, and so hide mistakes.
+// Params and scalars have this deviation. A larger one would saturate softmaxes, and hide mistakes.
 constexpr float kSmall = 0.05F;
-// That of a loss's seed. As in training, it keeps the peers' f16 gradients from underflowing.
+// A loss's seed has this one. As in training, it keeps the peers' f16 gradients from underflowing.
 constexpr float kLossScale = 256;
 
 enum Direction : uint8_t { kForward, kWithBackward };
@@ -23,13 +23,13 @@ enum Direction : uint8_t { kForward, kWithBackward };
 struct Operand {
   std::string name;
   Shape shape;
-  std::optional<DType> dtype;  // By default the case's.
+  std::optional<DType> dtype;  // The default is the case's type.
 };
 
 using Vars = std::vector<Var>;
 using Function = std::function<Var(const Vars&)>;
 
-// Of a square of half elements that has about so many bytes.
+// Returns the side of a square of half elements that has about `bytes`.
 int64_t SideOf(int64_t bytes) {
   return std::bit_floor(static_cast<uint32_t>(std::sqrt(bytes / 2)));
 }
@@ -39,7 +39,7 @@ Var Declare(Graph& graph, const Operand& operand, DType dtype) {
                      {operand.shape.begin(), operand.shape.end()});
 }
 
-// The graph of y0 = function(inputs). With a `seed`, y1 and on are the float inputs' gradients.
+// Builds y0 = function(inputs). With a `seed`, y1 and on are the float inputs' gradients.
 std::function<Graph()> GraphOf(DType dtype, const std::vector<Operand>& inputs,
                                const Function& function, const std::optional<Operand>& seed = {}) {
   return [=] {

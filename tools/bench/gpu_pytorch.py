@@ -84,7 +84,7 @@ def adamw_step(weight: Tensor, x: Tensor, compiled: bool) -> Work:
     step = compile_(optimiser.step) if compiled else optimiser.step
 
     def run() -> Tensors:
-        weight.grad.copy_(x)  # The gradient of sum(weight * x).
+        weight.grad.copy_(x)  # This is the gradient of sum(weight * x).
         step()
         return {"updated.w": weight}
 
@@ -100,7 +100,7 @@ def compile_(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def work_of(name: str, inputs: Tensors, params: Tensors, compiled: bool = False) -> Work:
-    """It gives its results under the names that Plait does."""
+    """Returns work whose results have the same names as Plait's."""
     if name == "AdamW step":
         return adamw_step(params["w"], inputs["x"], compiled)
     function = FUNCTIONS[name] if name != "MiniLM" else partial(minilm, params)
@@ -121,7 +121,7 @@ def work_of(name: str, inputs: Tensors, params: Tensors, compiled: bool = False)
 
 
 def replayed(work: Work) -> Work:
-    """The same work as a CUDA graph."""
+    """Returns the same work as a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

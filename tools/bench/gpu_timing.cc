@@ -9,17 +9,17 @@
 namespace plait::bench {
 namespace {
 
-// A GPU's times are steady, and its minutes are dear.
+// A GPU's timings are steady, and its time is expensive.
 constexpr int kTurns = 3;
 // Peers check their results at this size, since tensors reach them through a file.
 constexpr int64_t kCheckedBytes = 64 << 10;
 
-// What the cases of one run share, because making it would take longer than timing them.
+// Holds what the cases of one run share, because making it would take longer than timing them.
 class GpuBench {
  public:
   GpuBench(std::string gpu, int64_t bytes) : gpu_(std::move(gpu)), bytes_(bytes) {}
 
-  // Warm runs, whose inputs and outputs stay on the GPU.
+  // Times warm runs, whose inputs and outputs stay on the GPU.
   absl::StatusOr<Timer> TimerOf(const GpuCase& work) {
     ABSL_ASSIGN_OR_RETURN(const Graph graph, work.build());
     ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, OptionsOf(work, gpu_)));
@@ -30,7 +30,7 @@ class GpuBench {
     return Repeating([run = std::make_shared<BoundRun>(std::move(bound))] { return run->Run(); });
   }
 
-  // The inputs, params and results of one run. A param that changes is also "updated.NAME".
+  // Returns the inputs, params and results of one run. A param that changes is also "updated.NAME".
   absl::StatusOr<TensorMap> TensorsOf(const GpuCase& work) {
     ABSL_ASSIGN_OR_RETURN(const Graph graph, work.build());
     ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, OptionsOf(work, gpu_)));
@@ -45,7 +45,7 @@ class GpuBench {
     return tensors;
   }
 
-  // The time that the work would take at the rate of the yardstick.
+  // Returns a timer of how long the work would take at the rate of the yardstick.
   absl::StatusOr<Timer> AtRateOf(const GpuCase& yardstick, const GpuCase& work) {
     Timer& timer = yardsticks_[yardstick.name];
     if (!timer) {

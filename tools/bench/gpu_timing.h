@@ -1,4 +1,4 @@
-// Timing the GPU cases against the GPU's own limits, or against peers.
+// Times the GPU cases against the GPU's own limits, or against peers.
 #pragma once
 
 #include "plait/tools/bench/gpu_cases.h"
@@ -6,14 +6,14 @@
 
 namespace plait::bench {
 
-// Against a device copy of a case's least bytes, or cuBLASLt's rate on square matrices.
+// Compares each case with a device copy of its least bytes, or cuBLASLt's rate on square matrices.
 std::vector<Case> GpuLimitCases(const std::string& gpu, int64_t bytes);
 
 // `names` are peers that peer_gpu.py knows.
 std::vector<Case> GpuPeerCases(const std::string& gpu, int64_t bytes, Peers& peers,
                                const std::vector<std::string>& names);
 
-// The work and its operands, as JSON for peer_gpu.py.
+// Returns the work and its operands, as JSON for peer_gpu.py.
 absl::StatusOr<std::string> Describe(const GpuCase& work);
 
 }  // namespace plait::bench

@@ -1,4 +1,4 @@
-// What the machine can do at best, measured anew at each call.
+// Measures what the machine can do at best, anew at each call.
 #pragma once
 
 #include <cstdint>
@@ -7,10 +7,10 @@
 
 namespace plait::bench {
 
-// A memcpy on all threads that reads and writes `traffic` bytes in all.
+// Times a memcpy on all threads that reads and writes `traffic` bytes in all.
 absl::StatusOr<Timer> MemcpyLimit(int64_t traffic);
 
-// `flops` at the best rate of three 2048^3 products by oneDNN on all threads: NN, NT and TN.
+// Times `flops` at the best rate of three 2048^3 products by oneDNN on all threads: NN, NT and TN.
 absl::StatusOr<Timer> MatMulLimit(double flops);
 
 }  // namespace plait::bench

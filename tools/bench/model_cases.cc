@@ -8,7 +8,7 @@ namespace {
 
 using Start = std::function<absl::StatusOr<Trial>()>;
 
-// Unpadded text, for each of the graph's inputs that is of integers.
+// Returns unpadded text for each of the graph's integer inputs.
 absl::StatusOr<TensorMap> Text(const Graph& graph, int64_t batch, int64_t length) {
   TensorMap inputs;
   for (const Declaration& input : graph.inputs()) {
@@ -40,7 +40,7 @@ Start Inference(Peers& peers, const std::string& model, int64_t batch, int64_t l
   };
 }
 
-// The example's encoder, with every weight's gradient as "d.NAME".
+// Runs the example's encoder, with every weight's gradient as "d.NAME".
 Start Training(Peers& peers, int64_t batch, int64_t length, bool recompute = false) {
   return [=, &peers]() -> absl::StatusOr<Trial> {
     ABSL_ASSIGN_OR_RETURN(Graph graph, LoadGraph(peers.root() + "/examples/minilm/graph.json"));
@@ -62,7 +62,7 @@ Start Training(Peers& peers, int64_t batch, int64_t length, bool recompute = fal
   };
 }
 
-// Each turn binds a length that the session has not seen.
+// Each call binds a length that the session has not seen.
 absl::StatusOr<Trial> NewShapes(Peers& peers) {
   ABSL_ASSIGN_OR_RETURN(Graph loaded, Imported(peers, "minilm"));
   const auto graph = std::make_shared<Graph>(std::move(loaded));

@@ -49,7 +49,7 @@ void Chain(Graph& graph) {
   OutputAll(graph, {x});
 }
 
-// Planning a chain and its gradient, with a move now and then.
+// Times the planning of a chain and its gradient, with an occasional redistribution.
 std::function<absl::StatusOr<Trial>()> Planning(int nodes) {
   return [=] {
     const auto graph = std::make_shared<Graph>(std::vector<MeshAxis>{{"dp", 2}});
@@ -63,7 +63,7 @@ std::function<absl::StatusOr<Trial>()> Planning(int nodes) {
   };
 }
 
-// So many passes over a tensor of 128 MiB.
+// Returns the limit of `count` passes over a tensor of 128 MiB.
 Rival Passes(int64_t count, double target) {
   return Limit(target, [=] { return MemcpyLimit(count * (128 << 20)); });
 }

@@ -80,7 +80,7 @@ def main() -> None:
     name, scratch, device = sys.argv[1], Path(sys.argv[2]), "".join(sys.argv[3:])
     trial = scratch / "trial.safetensors"
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Libraries print.
+    os.dup2(2, 1)  # Libraries print to the standard output.
     peer = importlib.import_module("peer_gpu") if device else None
     forms: list[Callable[[], object]] = []
     for line in sys.stdin:

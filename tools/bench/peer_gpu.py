@@ -32,7 +32,7 @@ def require_agreement(results: Tensors, expected: Tensors, half: bool, whose: st
 
 
 def draw(case: dict[str, Any], kind: str, device: str) -> Tensors:
-    """The case's "inputs" or "params", spread as gpu_cases.cc has them."""
+    """Draws the case's "inputs" or "params", distributed as in gpu_cases.cc."""
     tensors = {}
     for name, (dtype, shape) in case[kind].items():
         if dtype == "bool":
@@ -68,7 +68,7 @@ def prepare(description: str, device: str) -> None:
 
 
 def load(peer: str, description: str, device: str, trial: Path) -> list[Callable[[], object]]:
-    """The ways to do the work CALLS times. `description` is from Describe in gpu_timing.cc."""
+    """Returns the ways to do the work CALLS times. gpu_timing.cc writes `description`."""
     case = json.loads(description)
     name = case["work"]
     half = any(dtype.endswith("16") for dtype, _ in case["inputs"].values())

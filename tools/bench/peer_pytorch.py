@@ -64,7 +64,7 @@ def minilm_backward(t: Results, attention: str) -> Callable[[], Results]:
 
 
 def load(work: str, trial: Path, _model: object) -> list[Callable[[], Results]]:
-    """The ways to do the work. Outputs are bound wherever PyTorch has a form for that."""
+    """Returns the ways to do the work. Outputs are bound wherever PyTorch has a form for that."""
     t = {name: tensor.clone() for name, tensor in load_file(trial).items()}
     y = {name: torch.empty_like(t[name]) for name in ["y0", "y1"] if name in t}
     forms: dict[str, Callable[[], Results]] = {

@@ -1,4 +1,4 @@
-// PyTorch, Gloo and ONNX Runtime, each in a process of peer.py.
+// Runs PyTorch, Gloo and ONNX Runtime, each in a process of peer.py.
 #pragma once
 
 #include <sys/types.h>
@@ -11,7 +11,7 @@
 
 namespace plait::bench {
 
-// A peer is stopped between its turns, or its idle threads would spin through Plait's.
+// A peer is stopped between requests, or its idle threads would spin while Plait is timed.
 class Peers {
  public:
   // `scratch` is a folder for models and tensors. With a `device`, the peers do the GPU cases on
@@ -24,14 +24,14 @@ class Peers {
 
   const std::string& root() const { return root_; }
 
-  // It does the `work` that peer.py knows by that name, once its results agree with the trial's.
+  // Returns a rival that does what peer.py calls `work`, once its results agree with the trial's.
   Rival Doing(const std::string& peer, const std::string& work, double target);
 
   absl::StatusOr<Timer> Load(const std::string& peer, const std::string& work, const Trial& trial);
 
   Timer Asking(const std::string& peer, const std::string& request);
 
-  // The path of a model that peer.py fetches or exports.
+  // Returns the path of a model that peer.py fetches or exports.
   absl::StatusOr<std::string> Model(const std::string& name) {
     return Ask("PyTorch", "model " + name);
   }

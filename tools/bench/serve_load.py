@@ -49,7 +49,7 @@ GRAPH = {
 
 
 def encode(number: int, ids: NDArray[np.int64], binary: bool, fault: int | None) -> bytes:
-    """An HTTP request. Each `fault` below 5 is caught at another stage."""
+    """Returns an HTTP request. Each `fault` below 5 is caught at another stage."""
     tensor: dict[str, Any] = {"name": "ids", "datatype": "INT64", "shape": list(ids.shape)}
     if fault == 0:
         tensor["name"] = "other"
@@ -74,7 +74,7 @@ def encode(number: int, ids: NDArray[np.int64], binary: bool, fault: int | None)
 
 
 async def read_response(reader: asyncio.StreamReader) -> tuple[int, bytes, bytes]:
-    """Its status, its JSON, and the bytes after that."""
+    """Returns the response's status, its JSON, and the bytes after that."""
     status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
     headers = dict(line.split(": ", 1) for line in lines)
     body = await reader.readexactly(int(headers["Content-Length"]))
@@ -97,7 +97,8 @@ class Load:
         self.pid, self.port, self.requests = pid, port, requests
         self.outcomes: Counter[str] = Counter()
         self.latencies: list[float] = []
-        self.resident: list[float] = []  # In MiB, at each hundredth from the first tenth on.
+        # This is sampled in MiB at each hundredth of the requests, from the first tenth on.
+        self.resident: list[float] = []
 
     async def run(self) -> None:
         numbers = iter(range(1, self.requests + 1))

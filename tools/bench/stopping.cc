@@ -33,7 +33,7 @@ Graph LongProduct(int64_t side, int64_t depth) {
   return graph;
 }
 
-// The seconds from `moment` until the run returns, or nothing if it finishes first.
+// Returns the seconds from `moment` until the run returns, or nothing if it finishes first.
 absl::StatusOr<std::optional<double>> DelayAt(BoundRun& run, Seconds moment, bool cancel) {
   using Clock = std::chrono::steady_clock;
   std::stop_source stop;

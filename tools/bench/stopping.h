@@ -1,4 +1,4 @@
-// How soon a run on the CPU returns once it is cancelled or passes its deadline.
+// Measures how soon a run on the CPU returns once it is cancelled or passes its deadline.
 #pragma once
 
 #include <absl/status/status.h>

@@ -16,7 +16,7 @@ std::string FigureOf(const std::vector<double>& turns, bool in_bytes) {
   return absl::StrFormat("%.3g µs", 1e6 * median);
 }
 
-// The columns for the ratio, its quartiles and its target.
+// Returns the columns for the ratio, its quartiles and its target.
 std::string Comparison(std::vector<double> ratios, const std::vector<double>& theirs,
                        std::optional<double> target) {
   for (size_t turn = 0; turn < ratios.size(); ++turn) ratios[turn] /= theirs[turn];

@@ -1,4 +1,4 @@
-// Timing. Times are in seconds.
+// Provides timers. All times are in seconds.
 #pragma once
 
 #include <functional>
@@ -10,12 +10,12 @@ namespace plait::bench {
 
 inline constexpr int kThreads = 2;
 
-// Each call takes one turn, and gives its figure.
+// Each call takes one measurement, and returns its figure.
 using Timer = std::function<absl::StatusOr<double>()>;
 
 double SecondsOf(const std::function<void()>& work);
 
-// A turn is the median of as many calls as fit in 50 ms, and at least one. peer.py does the same.
+// A measurement is the median of the calls that fit in 50 ms, or of one. peer.py does the same.
 Timer Repeating(std::function<absl::Status()> work);
 
 // `share` is 0.5 for the median.

@@ -1,4 +1,4 @@
-"""What the instructions that touch memory do, and what they cost."""
+"""Executes the instructions that touch memory, and counts what they cost."""
 
 import re
 from collections.abc import Callable
@@ -50,7 +50,8 @@ class Accesses:
     def __init__(self, launch: Launch, t: Threads, memory: GlobalMemory, exact: bool) -> None:
         blocks = t.count // launch.threads
         self.traffic = Traffic(launch, blocks)
-        self.passes = np.zeros(t.count // WARP, np.int64)  # Of each warp, through the LSU.
+        # This counts each warp's passes through the LSU.
+        self.passes = np.zeros(t.count // WARP, np.int64)
         self._t, self._global, self._exact = t, memory, exact
         self._stored = 0
         shared = RESERVED_SHARED_BYTES + -(-launch.shared_bytes // 16) * 16
@@ -159,7 +160,7 @@ class Accesses:
             self._write(space, offsets, width, [self._t.each(word)[mask] for word in words])
 
     def _atomic(self, i: Instruction, width: int) -> None:
-        """Threads take their turns in rising order. Plait has no atomics on floats."""
+        """Threads go in rising order. Plait has no atomics on floats."""
         t = self._t
         counts = "POPC" in i.modifiers
         *results, target, source = (*i.operands, Operand("1")) if counts else i.operands

@@ -1,4 +1,4 @@
-"""What the instructions that touch only registers compute.
+"""Executes the instructions that touch only registers.
 
 Floats follow IEEE 754 to nearest, whatever rounding is asked for, except in conversions, on which
 integer division relies. That is close enough to take the branches that a GPU would.
@@ -50,7 +50,7 @@ def choice(i: Instruction, among: Iterable[str], default: str = "") -> str:
 
 @cache
 def with_carries(i: Instruction) -> tuple[list[Operand], list[Operand], list[Operand]]:
-    """The carries out, the sources and the carries in."""
+    """Returns the carries out, the sources and the carries in."""
     rest = i.operands[1:]
     first = next(k for k, operand in enumerate(rest) if not operand.is_predicate)
     sources = [operand for operand in rest if not operand.is_predicate]
@@ -385,7 +385,7 @@ def pack_halves(t: Threads, i: Instruction) -> None:
 
 
 def halves(t: Threads, i: Instruction, operands: Sequence[Operand]) -> list[list[Array]]:
-    """The operands' low halves, and their high ones. A literal is two numbers, the high first."""
+    """Returns the operands' low halves and high halves. A literal is two numbers, high first."""
     pairs, rest = [], iter(operands)
     for x in rest:
         if "R" in x.name:

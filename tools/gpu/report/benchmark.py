@@ -1,4 +1,4 @@
-"""The counts of one benchmark, and whether they meet their limits."""
+"""Counts the work of one benchmark, and checks it against its limits."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from .sampling import Counter
 from .sass import Kernel
 from .threads import Launch
 
-MOST_BYTES = 1.05  # As a multiple of the least.
+MOST_BYTES = 1.05  # This is a multiple of the least bytes.
 # A small kernel, such as one that adds partial sums, is seldom bound by memory. Together they may
 # add this share to the clocks that the benchmark's bytes take.
 MOST_EXCESS = 0.01
@@ -28,7 +28,7 @@ class Row:
     bytes: float = 0
     ideal_bytes: float | None = None  # It is not known for a library.
     issued: Array = field(default_factory=lambda: np.zeros(len(h100.Pipe)))
-    multiprocessors: int = h100.MULTIPROCESSORS  # That have a block.
+    multiprocessors: int = h100.MULTIPROCESSORS  # This many have a block.
     error: float = 0
     flops: int = 0
     tensor_flops: int = 0

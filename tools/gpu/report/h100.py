@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 MULTIPROCESSORS = 132
-BYTES_PER_CLOCK = 3.35e12 / 1.755e9  # Of the whole GPU's memory.
+BYTES_PER_CLOCK = 3.35e12 / 1.755e9  # This is for the whole GPU's memory.
 WARP = 32
 SECTOR_BYTES = 32
 # An operand of this size stays in the 50 MB of L2 while others stream past.
@@ -23,7 +23,7 @@ class Pipe(IntEnum):
     LSU = 5  # Shuffles, and passes of 128 bytes through shared memory and L1.
 
 
-# The clocks for which a warp's instruction holds each pipe of a multiprocessor.
+# A warp's instruction holds each pipe of a multiprocessor for this many clocks.
 CLOCKS = WARP / np.array([128, 64, 64, 64, 16, 32])
 
 OPCODES = {
@@ -38,9 +38,9 @@ PIPE_OF = {opcode: pipe for pipe, opcodes in OPCODES.items() for opcode in opcod
 
 
 def resident_blocks(threads: int, registers: int, shared_bytes: int) -> int:
-    """How many blocks a multiprocessor holds at once."""
+    """Returns how many blocks a multiprocessor holds at once."""
     warps = threads // WARP
-    # Each of four schedulers has 512 registers a lane, and deals them out in eights.
+    # Each of four schedulers has 512 registers a lane, and allocates them in eights.
     warps_by_registers = 4 * (512 // (-(-registers // 8) * 8))
     by_shared_memory = (228 << 10) // (-(-shared_bytes // 128) * 128 + 1024)
     return min(32, min(64, warps_by_registers) // warps, by_shared_memory)

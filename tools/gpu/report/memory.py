@@ -21,7 +21,7 @@ def lazy_zeros(count: int) -> Array:
 
 
 def gather(memory: Array, offsets: Array, width: int) -> list[Array]:
-    """The registers that aligned loads of `width` bytes fill."""
+    """Returns the registers that aligned loads of `width` bytes fill."""
     unit = min(width, 4)
     first = offsets // unit
     return [memory.view(f"u{unit}")[first + i].astype(np.uint32) for i in range(width // unit)]

@@ -15,7 +15,7 @@ def records(names: str) -> list[dict[str, Any]]:
 
 
 def find_kernels(library: Path) -> dict[int, sass.Kernel]:
-    """The compiled kernels, by how far the recorder's emulated ones are from its anchor."""
+    """Returns the compiled kernels, keyed by their emulated versions' distance from the anchor."""
     compiled = sass.load(library)
     symbols = [
         line.split() for line in sass.output_of("nm", "--defined-only", PROGRAM).splitlines()

@@ -13,31 +13,32 @@ from .tracer import Tracer
 from .traffic import pointers_in
 
 FIRST_THREADS = 2048
-MOST_THREADS = 32768  # In one round.
-MOST_EFFORT = 1e9  # In instructions times threads, which is several seconds.
+MOST_THREADS = 32768  # At most this many are traced at once.
+MOST_EFFORT = 1e9  # This is instructions times threads, and takes several seconds.
 MOST_EXACT_THREADS = 1 << 20
 TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
 class Counts:
-    issued: Array  # Warp instructions, by pipe.
+    issued: Array  # This counts warp instructions, by pipe.
     bytes: float
-    ideal_bytes: float  # Those that move in coalesced accesses of 16 bytes.
-    error: float = 0  # The share by which sampling may have missed.
+    ideal_bytes: float  # These move in coalesced accesses of 16 bytes.
+    error: float = 0  # Sampling may have missed by this share.
 
 
 class Sample:
     """The blocks that have been traced.
 
-    Work that only falls or only rises along the grid, as when a grid-stride loop loses a turn, is
+    Work that only falls or only rises along the grid, as when a grid-stride loop ends sooner, is
     interpolated, and more blocks are traced where it changes. Any other is averaged over blocks
     drawn at random, since those that are chosen for their neighbours would bias the mean.
     """
 
     def __init__(self, launch: Launch, memory: GlobalMemory, exact: bool) -> None:
         self._launch, self._memory, self._exact = launch, memory, exact
-        self._rows: dict[int, Array] = {}  # By pipe, then bytes by stream, then ideal bytes.
+        # A row has the instructions by pipe, then the bytes by stream, then the ideal bytes.
+        self._rows: dict[int, Array] = {}
         self._begins: list[Array] = []
         self._ends: list[Array] = []
         self._shuffled = np.random.default_rng(0).permutation(launch.blocks)
@@ -53,7 +54,7 @@ class Sample:
         self._ends.append(tracer.traffic.end)
 
     def spans(self) -> tuple[Array, Array]:
-        """Where each stream begins and ends."""
+        """Returns where each stream begins and ends."""
         return np.min(self._begins, 0), np.max(self._ends, 0)
 
     def draw(self, count: int) -> Array:
@@ -61,7 +62,7 @@ class Sample:
         return self._shuffled[self._drawn - count : self._drawn]
 
     def choose(self, count: int) -> Array:
-        """About so many more blocks."""
+        """Returns about `count` more blocks to trace."""
         if not self._is_steady():
             return self.draw(count)
         blocks, gaps = np.array(sorted(self._rows)), self._gap_errors()
@@ -71,7 +72,7 @@ class Sample:
         return np.unique(np.concatenate(inside))
 
     def error(self) -> float:
-        """As a share of the launch: a bound if the work is steady, and else a standard error."""
+        """Returns the relative error: a bound if the work is steady, or else a standard error."""
         if self._is_steady():
             return float(self._gap_errors().sum())
         drawn = self._shuffled[: self._drawn]
@@ -82,7 +83,7 @@ class Sample:
         return np.array([self._rows[block] for block in blocks])
 
     def _work(self, blocks: Iterable[int]) -> Array:
-        """Each block's instructions and bytes, as multiples of their means."""
+        """Returns each block's instructions and bytes, as multiples of their means."""
         rows = self._table(blocks)
         moved, _ = np.hsplit(rows[:, len(h100.Pipe) :], 2)
         work = np.stack([rows[:, h100.Pipe.ISSUE], moved.sum(1)], 1)

@@ -41,7 +41,7 @@ class Kernel:
     listing: str
     registers: int
     stack_bytes: int
-    constants: dict[int, bytes]  # The banks that the compiler filled, as with jump tables.
+    constants: dict[int, bytes]  # The compiler filled these banks, as for jump tables.
 
     @cached_property
     def code(self) -> list[Instruction]:
@@ -117,7 +117,7 @@ def kernels_in_cubin(cubin: Path) -> Iterator[Kernel]:
 
 
 def load(library: Path) -> dict[str, Kernel]:
-    """The kernels of a static library, by their demangled names."""
+    """Returns the kernels of a static library, by their demangled names."""
     kernels: list[Kernel] = []
     for member in output_of("ar", "t", library).splitlines():
         with tempfile.TemporaryDirectory() as folder:

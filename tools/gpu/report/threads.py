@@ -11,7 +11,7 @@ from .h100 import WARP
 from .memory import Array, gather
 from .sass import Kernel, Operand
 
-# The upper halves of generic addresses that are not in global memory.
+# These are the upper halves of generic addresses that are not in global memory.
 SHARED_WINDOW, LOCAL_WINDOW, ARGUMENT_WINDOW = 1, 2, 3
 ARGUMENTS_AT = 0x210
 # An sm_90 block's own shared memory starts after this much of the system's.
@@ -38,7 +38,7 @@ class Launch:
         return self.width * self.height
 
     def constant_bank(self) -> bytes:
-        """Bank 0, as the driver fills it."""
+        """Returns bank 0, as the driver fills it."""
         bank = bytearray(ARGUMENTS_AT)
         struct.pack_into("<6I", bank, 0, self.width, self.height, 1, self.blocks, 1, 1)
         struct.pack_into("<4I", bank, 0x18, 0, SHARED_WINDOW, 0, LOCAL_WINDOW)
@@ -49,7 +49,7 @@ class Launch:
 
 @cache
 def following(name: str, steps: int) -> str:
-    """The name of a later register of a pair or a quad."""
+    """Returns the name of a later register of a pair or a quad."""
     kind = name.rstrip("0123456789")
     return name if kind == name else f"{kind}{int(name[len(kind) :]) + steps}"
 
@@ -84,7 +84,7 @@ class Threads:
         self.slot, thread = np.divmod(self.index, launch.threads)  # A slot holds one block.
         self.lane = (thread % WARP).astype(np.uint32)
         self.active = np.ones(self.count, bool)
-        self.live = self.active  # Those that have not exited.
+        self.live = self.active  # These threads have not exited.
         self._all_active = True
         self.banks = {
             number: np.frombuffer(bank + bytes(-len(bank) % 16), np.uint8)
@@ -122,7 +122,7 @@ class Threads:
         return self.each(values).reshape(-1, WARP)
 
     def bits(self, operand: Operand, word: int = 0) -> Array:
-        """One word of an operand, without its sign."""
+        """Returns one word of an operand, without its sign."""
         value = self._values.get(following(operand.name, word) if word else operand.name)
         if value is not None:
             return value
@@ -154,7 +154,7 @@ class Threads:
         return -values if operand.sign else values
 
     def address(self, operand: Operand) -> Array:
-        """The sum in the last brackets, as of `desc[UR4][R2.64+0x10]`."""
+        """Returns the sum in the last brackets, as of `desc[UR4][R2.64+0x10]`."""
         total = np.zeros(1, np.int64)
         inside = operand.name.rpartition("[")[2].rstrip("]")
         for term in inside.split("+"):

@@ -1,6 +1,6 @@
 """Steps some blocks of a launch through a kernel's code, and counts what their warps issue.
 
-Threads at one instruction move as a group, the earliest group first. They part at branches, and
+Threads at one instruction move as a group, the earliest group first. They diverge at branches, and
 wait for each other where the code tells a GPU to.
 """
 
@@ -34,7 +34,7 @@ class Tracer:
         self._accesses = Accesses(launch, t, memory, exact)
         self._ready = {0: t.active}
         self._waiting: dict[int, Array] = {}
-        # The threads that each convergence barrier expects.
+        # Each convergence barrier expects these threads.
         self._expected: dict[str, Array] = defaultdict(lambda: np.zeros(t.count, bool))
         self._issued = np.zeros((t.count // WARP, len(Pipe)), np.int64)
         self.steps = 0
@@ -50,7 +50,7 @@ class Tracer:
         return np.asarray(self._issued.reshape(-1, self._launch.threads // WARP, len(Pipe)).sum(1))
 
     def _advance(self, pc: int, group: Array) -> None:
-        """Runs a group until it may part, must wait, or catches up with another."""
+        """Runs a group until it may diverge, must wait, or catches up with another."""
         t, issued = self._t, [0] * len(Pipe)
         t.activate(group)
         while True:
@@ -102,7 +102,7 @@ class Tracer:
             arithmetic.execute(t, i)
 
     def _jump(self, pc: int, i: Instruction, mask: Array) -> Array:
-        """Sends threads on their way, and gives those that went."""
+        """Takes a jump, and returns the threads that took it."""
         t = self._t
         if not {"REL", "NOINC", "NODEC", "DIV", "CONV", "U"}.issuperset(i.modifiers):
             raise TraceError("this jump is not known")
@@ -133,7 +133,7 @@ class Tracer:
         return np.repeat(mask.reshape(-1, size).any(1), size)
 
     def _release(self) -> bool:
-        """Lets go the earliest waiting threads whose company is complete. False if none wait."""
+        """Releases the earliest barrier that is complete. Returns False if no thread waits."""
         t = self._t
         for pc, group in sorted(self._waiting.items()):
             i = self._code[pc]
@@ -154,7 +154,7 @@ class Tracer:
                 self._expected[i.operands[0].name] &= ~freed
             elif i.opcode == "BAR":
                 self._pass_barrier(i, freed)
-            # Those that came to the same meeting by another instruction go on as well.
+            # Threads that reached the same barrier by another instruction go on as well.
             for at, mask in list(self._waiting.items()):
                 if self._meets(i, self._code[at]):
                     going = mask & self._any_among(freed, size)

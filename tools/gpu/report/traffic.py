@@ -10,7 +10,7 @@ NOWHERE = np.iinfo(np.int64).max
 
 
 def pointers_in(launch: Launch) -> Array:
-    """The words of the arguments that lie where Linux maps an emulated GPU's memory."""
+    """Returns the words of the arguments that point where Linux maps an emulated GPU's memory."""
     words = np.frombuffer(launch.arguments, np.int64, len(launch.arguments) // 8)
     return np.unique(words[words >> 44 == 7])
 
@@ -23,9 +23,9 @@ def distinct(rows: Array) -> Array:
 
 
 def bank_passes(offsets: Array, active: Array, width: int) -> Array:
-    """How many passes through the 32 banks of shared memory each warp's access takes."""
+    """Returns how many passes through the 32 banks of shared memory each warp's access takes."""
     unit = max(width, 4)
-    lanes = 128 // unit  # These are served together, unless they meet in a bank.
+    lanes = 128 // unit  # These are served together, unless they conflict in a bank.
     words = (offsets // unit).reshape(-1, lanes)
     if (words[:, 1:] - words[:, :-1] == 1).all():
         return np.asarray(active.reshape(-1, WARP // lanes, lanes).any(2).sum(1))
@@ -77,7 +77,7 @@ class Traffic:
         return lines
 
     def totals(self) -> tuple[Array, Array]:
-        """By block and stream: the bytes moved, and those in coalesced accesses of 16 bytes.
+        """Returns the bytes moved, and those in coalesced 16-byte accesses, by block and stream.
 
         A block pays for every byte each time that it asks for it, and for no less than the whole
         sectors that it touches.
