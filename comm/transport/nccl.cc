@@ -12,7 +12,7 @@
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/api.h"
 #include "plait/runtime/cuda/memory.h"
-#include "plait/runtime/cuda/turn.h"
+#include "plait/runtime/cuda/transport_lock.h"
 
 namespace plait::internal {
 namespace {
@@ -62,7 +62,7 @@ class NcclTransport final : public GpuTransport {
       ABSL_RETURN_IF_ERROR(CheckNccl(Nccl().ncclGetUniqueId(&id)));
     }
     absl::Status status = comms_.Open(id, first_, ranks_);
-    if (status.ok()) status = Rehearse();
+    if (status.ok()) status = WarmUp();
     if (!status.ok()) Abort();
     return status;
   }
@@ -80,7 +80,7 @@ class NcclTransport final : public GpuTransport {
 
  private:
   // NCCL connects two ranks at their first message, which is too slow for a run with a deadline.
-  absl::Status Rehearse() {
+  absl::Status WarmUp() {
     std::vector<Memory> rows;
     std::vector<cuda::Owned<cudaStream_t>> streams;
     for (const Device& gpu : comms_.gpus()) {
@@ -151,7 +151,7 @@ absl::StatusOr<std::shared_ptr<GpuTransport>> Connected(std::shared_ptr<GpuTrans
   for (const Device& gpu : gpus) {
     ABSL_RETURN_IF_ERROR(Annotate(gpu.name(), cuda::DeviceGuard(gpu.gpu).status()));
   }
-  const cuda::TransportTurn turn(gpus);
+  const cuda::TransportLock lock(gpus);
   if (!transport->connected()) ABSL_RETURN_IF_ERROR(transport->Connect());
   return transport;
 }

@@ -14,9 +14,9 @@ absl::Status ParamStore::Transaction::Begin(
     RunStatus run_status;
     run_status.Reset(options, start);
     if (run_status.Stopped("waiting for another run's updates")) return run_status.status();
-    store_.turn_free_.wait_for(lock, std::chrono::milliseconds(10));
+    store_.step_ended_.wait_for(lock, std::chrono::milliseconds(10));
   }
-  has_turn_ = store_.stepping_ = true;
+  begun_ = store_.stepping_ = true;
   if (store_.spare_.use_count() == 1) {
     next_ = std::move(store_.spare_);
     return absl::OkStatus();
@@ -35,10 +35,10 @@ void ParamStore::Transaction::Commit() {
 
 // The memory that a failed run wrote to is not reused, since a GPU may still be writing to it.
 ParamStore::Transaction::~Transaction() {
-  if (!has_turn_) return;
+  if (!begun_) return;
   const std::scoped_lock lock(store_.mutex_);
   store_.stepping_ = false;
-  store_.turn_free_.notify_all();
+  store_.step_ended_.notify_all();
 }
 
 ParamStore::Snapshot::Snapshot(const ParamStore& store) : store_(store) {

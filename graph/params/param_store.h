@@ -34,7 +34,7 @@ class ParamStore {
 
    private:
     ParamStore& store_;
-    bool has_turn_ = false;
+    bool begun_ = false;
     std::shared_ptr<Params> next_;
   };
 
@@ -57,7 +57,7 @@ class ParamStore {
 
  private:
   mutable std::mutex mutex_;
-  std::condition_variable turn_free_;
+  std::condition_variable step_ended_;
   bool stepping_ = false;
   bool first_ = true;  // The first generation may be the user's own memory.
   std::shared_ptr<Params> current_;

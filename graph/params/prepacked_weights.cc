@@ -16,17 +16,17 @@ int64_t RoomFor(const Plan::PrepackedWeight& prepacked) {
 absl::Status Prepack(const Plan& plan, const Plan::PrepackedWeight& prepacked,
                      const std::vector<std::byte*>& slots, ThreadPool& threads) {
   ABSL_ASSIGN_OR_RETURN(
-      const KernelFn routine,
+      const KernelFn fn,
       prepacked.kernel.ForCpu({{prepacked.source.layout}, {prepacked.layout}, plan.team}));
   const Address source = plan.AddressOf(prepacked.source);
   const Address result{prepacked.slot, 0};
   RunStatus run_status;
-  routine({.slots = slots.data(),
-           .inputs = &source,
-           .outputs = &result,
-           .team = plan.team,
-           .pool = &threads,
-           .run_status = &run_status});
+  fn({.slots = slots.data(),
+      .inputs = &source,
+      .outputs = &result,
+      .team = plan.team,
+      .pool = &threads,
+      .run_status = &run_status});
   return run_status.status();
 }
 

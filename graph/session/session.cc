@@ -85,15 +85,15 @@ std::vector<std::string> Session::outputs() const {
 }
 
 absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                         const DimSizes& dims, bool rehearsal) const {
+                                         const DimSizes& dims, bool warm_up) const {
   using enum internal::Binding::Updates;
   return InThisProcess(*engine_, [&]() -> absl::StatusOr<BoundRun> {
     BoundRun run;
     run.binding_.reset(new internal::Binding(engine_));
     ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims,
-                                            read_only_  ? kLeftOut
-                                            : rehearsal ? kDiscarded
-                                                        : kApplied));
+                                            read_only_ ? kLeftOut
+                                            : warm_up  ? kDiscarded
+                                                       : kApplied));
     return run;
   });
 }
@@ -132,7 +132,7 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
       const auto lock = engine_->coordinator().Lock();
       return engine_->coordinator().Agree(internal::kBindingInputs, zeros.status());
     }
-    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*rehearsal=*/true));
+    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*warm_up=*/true));
     // A step on zeros may fail to be finite, which says nothing about a step on real data.
     const absl::Status status = run.Run();
     return absl::IsAborted(status) ? absl::OkStatus() : status;

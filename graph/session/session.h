@@ -120,7 +120,7 @@ class Session {
   explicit Session(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
 
   absl::StatusOr<BoundRun> NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                  const DimSizes& dims, bool rehearsal = false) const;
+                                  const DimSizes& dims, bool warm_up = false) const;
 
   std::shared_ptr<internal::Engine> engine_;
   bool read_only_ = false;

@@ -76,7 +76,7 @@ class ChainFn {
         address.offset += std::inner_product(index.begin(), index.end(), steps.begin(), int64_t{0});
       }
       part.outputs = &addresses[stages[stage].size() - 1];
-      routines[kind * stages.size() + stage](part);
+      fns[kind * stages.size() + stage](part);
     }
   }
 
@@ -84,7 +84,7 @@ class ChainFn {
   // Each axis whose last tile is short has a bit, and the bits give a tile's kind.
   std::array<int, kMaxRank> short_bits{};
   std::vector<std::vector<Operand>> stages;
-  std::vector<KernelFn> routines;  // Indexed by kind, then by stage.
+  std::vector<KernelFn> fns;  // Indexed by kind, then by stage.
   int64_t own_scratch_at = 0;
   int64_t grain = 1;
 };
@@ -196,7 +196,7 @@ absl::StatusOr<KernelFn> ChainKernel::ForCpu(const Signature& /*signature*/) con
   }
   for (const Shape& tile : kinds) {
     for (const Stage& stage : stages_) {
-      ABSL_ASSIGN_OR_RETURN(chain.routines.emplace_back(),
+      ABSL_ASSIGN_OR_RETURN(chain.fns.emplace_back(),
                             stage.kernel.ForCpu(SignatureFor(stage, tile)));
     }
   }

@@ -73,12 +73,12 @@ class SessionGpus final : public Gpus {
   absl::StatusOr<internal::KernelFn> Prepare(const Plan& plan, const Instruction& first,
                                              std::span<const Instruction> batch,
                                              std::vector<DataCheck>& checks) override {
-    ABSL_ASSIGN_OR_RETURN(internal::KernelFn routine, ByRoute(plan, first, batch, checks));
-    return [routine = std::move(routine),
+    ABSL_ASSIGN_OR_RETURN(internal::KernelFn fn, ByRoute(plan, first, batch, checks));
+    return [fn = std::move(fn),
             label = plan.labels[first.label].c_str()](const KernelContext& context) {
       nvtxRangePushA(label);
       const absl::Cleanup pop = [] { nvtxRangePop(); };
-      routine(context);
+      fn(context);
     };
   }
 
@@ -109,26 +109,24 @@ class SessionGpus final : public Gpus {
     const DeviceGuard guard(here.gpu);
     absl::Status status;
     Setup setup{.gpu = gpus_.at(here), .status = &status};
-    KernelFn routine = first.kind == Instruction::Kind::kCopy
-                           ? ConvertKernel::ForCuda(signature, setup)
-                           : first.kernel.ForCuda(signature, setup);
+    KernelFn fn = first.kind == Instruction::Kind::kCopy ? ConvertKernel::ForCuda(signature, setup)
+                                                         : first.kernel.ForCuda(signature, setup);
     ABSL_RETURN_IF_ERROR(status);
-    if (!routine) {
+    if (!fn) {
       return absl::UnimplementedError(absl::StrCat(first.name(), " has no CUDA kernel"));
     }
     if (setup.scratch_bytes > first.scratch_bytes) {
       return absl::InternalError("a kernel needs more scratch than it asked for in planning");
     }
-    if (!setup.explain) return OnGpu(here, std::move(routine), Stream::kNoCheck);
+    if (!setup.explain) return OnGpu(here, std::move(fn), Stream::kNoCheck);
     checks.push_back({plan.labels[first.label], std::move(setup.explain)});
-    return OnGpu(here, std::move(routine), Count(checks) - 1);
+    return OnGpu(here, std::move(fn), Count(checks) - 1);
   }
 
-  internal::KernelFn OnGpu(Device device, KernelFn routine, int check) const {
-    return [&gpu = gpus_.at(device), routine = std::move(routine),
-            check](const KernelContext& context) {
+  internal::KernelFn OnGpu(Device device, KernelFn fn, int check) const {
+    return [&gpu = gpus_.at(device), fn = std::move(fn), check](const KernelContext& context) {
       const DeviceGuard guard(gpu.ordinal);
-      routine(Stream(context, gpu, check));
+      fn(Stream(context, gpu, check));
     };
   }
 

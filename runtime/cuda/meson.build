@@ -13,7 +13,7 @@ if with_cuda
     'replay.cc',
     'staging.cc',
     'streams.cc',
-    'turn.cc',
+    'transport_lock.cc',
   )
 endif
 cuda_sources += files('convert.cu', 'map.cu', 'tiled_gemm.cu', 'transpose.cu')

@@ -22,30 +22,30 @@ absl::StatusOr<Queues> Queues::Create(const Topology& topology, Capture capture,
                                       GpuTransport* transport) {
   Queues self;
   self.transport_ = transport;
-  self.lanes_.resize(topology.queues());
+  self.states_.resize(topology.queues());
   for (int queue = 0; queue < topology.queues(); ++queue) {
     const Device device = topology.DeviceOfQueue(queue);
     const bool copies = queue >= topology.size();
     const bool local = topology.IsLocal(queue % topology.size());
     if (!device.is_gpu() || !local || (copies && topology.size() == 1)) continue;
-    Lane& lane = self.lanes_[queue] = {device.gpu, device.name()};
-    const auto new_stream = [&] { return Annotate(lane.name, NewStream(lane.gpu, copies)); };
-    ABSL_ASSIGN_OR_RETURN(lane.stream, new_stream());
+    QueueState& state = self.states_[queue] = {device.gpu, device.name()};
+    const auto new_stream = [&] { return Annotate(state.name, NewStream(state.gpu, copies)); };
+    ABSL_ASSIGN_OR_RETURN(state.stream, new_stream());
     if (capture != Capture::kNever) {
-      ABSL_ASSIGN_OR_RETURN(lane.capture_stream, new_stream());
+      ABSL_ASSIGN_OR_RETURN(state.capture_stream, new_stream());
     }
-    ABSL_ASSIGN_OR_RETURN(lane.fence, NewEvent(lane.gpu));
-    ABSL_ASSIGN_OR_RETURN(lane.milestone, NewEvent(lane.gpu));
+    ABSL_ASSIGN_OR_RETURN(state.fence, NewEvent(state.gpu));
+    ABSL_ASSIGN_OR_RETURN(state.milestone, NewEvent(state.gpu));
     self.streamed_.push_back(queue);
   }
   return self;
 }
 
 absl::Status Queues::Reserve(int queue, int records) {
-  Lane& lane = lanes_[queue];
-  while (Count(lane.records) < records) {
-    ABSL_ASSIGN_OR_RETURN(Owned<cudaEvent_t> event, NewEvent(lane.gpu));
-    lane.records.push_back(std::move(event));
+  QueueState& state = states_[queue];
+  while (Count(state.records) < records) {
+    ABSL_ASSIGN_OR_RETURN(Owned<cudaEvent_t> event, NewEvent(state.gpu));
+    state.records.push_back(std::move(event));
   }
   return absl::OkStatus();
 }
@@ -54,35 +54,35 @@ absl::Status Queues::Reserve(int queue, int records) {
 // run that has a deadline, or a transport to watch, stays closer than that.
 cudaStream_t Queues::Next(int queue) {
   constexpr int kMilestoneSpacing = 128;
-  Lane& lane = lanes_[queue];
-  if (capturing(queue)) return lane.capture_stream.get();
+  QueueState& state = states_[queue];
+  if (capturing(queue)) return state.capture_stream.get();
   const bool watched = run_status_->interruptible() || transport_ != nullptr;
-  if (watched && ++lane.since_milestone == kMilestoneSpacing) {
-    lane.since_milestone = 0;
-    Await([&] { return Query(lane.milestone); }, lane.name);
-    Mark(queue, lane.milestone);
+  if (watched && ++state.since_milestone == kMilestoneSpacing) {
+    state.since_milestone = 0;
+    Await([&] { return Query(state.milestone); }, state.name);
+    Mark(queue, state.milestone);
   }
-  return lane.stream.get();
+  return state.stream.get();
 }
 
 // After a failure no more work is queued, so events have nothing left to order.
 void Queues::Record(int queue, int count) {
-  const Lane& lane = lanes_[queue];
-  if (!OutcomeOf(queue).Stopped(lane.name)) Mark(queue, lane.records[count - 1]);
+  const QueueState& state = states_[queue];
+  if (!StatusOf(queue).Stopped(state.name)) Mark(queue, state.records[count - 1]);
 }
 
 void Queues::Wait(int queue, int peer, int count) {
-  const Owned<cudaEvent_t>& event = lanes_[peer].records[count - 1];
-  if (OutcomeOf(queue).Stopped(lanes_[peer].name)) return;
-  if (lanes_[queue].stream != nullptr) {
+  const Owned<cudaEvent_t>& event = states_[peer].records[count - 1];
+  if (StatusOf(queue).Stopped(states_[peer].name)) return;
+  if (states_[queue].stream != nullptr) {
     Follow(queue, event);
   } else {
-    Await([&] { return Query(event); }, lanes_[peer].name);
+    Await([&] { return Query(event); }, states_[peer].name);
   }
 }
 
 bool Queues::Fork(int first, std::span<const int> then) {
-  const Owned<cudaEvent_t>& fence = lanes_[first].fence;
+  const Owned<cudaEvent_t>& fence = states_[first].fence;
   bool marked = false;
   return std::ranges::all_of(then, [&](int queue) {
     return queue == first ||
@@ -98,36 +98,36 @@ bool Queues::Join(std::span<const int> others, int last) {
 
 bool Queues::WaitForForeign(int queue, int gpu,
                             absl::FunctionRef<absl::Status(cudaEvent_t)> record) {
-  const int on_gpu = *std::ranges::find(streamed_, gpu, [&](int q) { return lanes_[q].gpu; });
-  const Owned<cudaEvent_t>& fence = lanes_[on_gpu].fence;
+  const int on_gpu = *std::ranges::find(streamed_, gpu, [&](int q) { return states_[q].gpu; });
+  const Owned<cudaEvent_t>& fence = states_[on_gpu].fence;
   const DeviceGuard guard(gpu);
   return Report(on_gpu, record(fence.get())) && Follow(queue, fence);
 }
 
 bool Queues::SignalForeign(int queue, absl::FunctionRef<absl::Status(cudaEvent_t)> wait) {
-  const Owned<cudaEvent_t>& fence = lanes_[queue].fence;
+  const Owned<cudaEvent_t>& fence = states_[queue].fence;
   return Mark(queue, fence) && Report(queue, wait(fence.get()));
 }
 
 absl::StatusOr<Owned<cudaGraphExec_t>> Queues::CaptureOn(std::span<const int> queues,
                                                          absl::FunctionRef<void(RunStatus&)> feed) {
   RunStatus capture;
-  for (const int queue : queues) lanes_[queue].capture = &capture;
+  for (const int queue : queues) states_[queue].capture = &capture;
   absl::StatusOr<Owned<cudaGraphExec_t>> graph =
-      CaptureGraph(lanes_[queues[0]].capture_stream, [&] {
+      CaptureGraph(states_[queues[0]].capture_stream, [&] {
         if (!Fork(queues[0], queues)) return;
         feed(capture);
         Join(queues, queues[0]);
       });
-  for (const int queue : queues) lanes_[queue].capture = nullptr;
+  for (const int queue : queues) states_[queue].capture = nullptr;
   // After a failure, steps are missing from the graph.
   ABSL_RETURN_IF_ERROR(capture.status());
   return graph;
 }
 
 void Queues::Launch(const Owned<cudaGraphExec_t>& graph, std::span<const int> queues) {
-  const int gpu = lanes_[queues[0]].gpu;
-  if (std::ranges::any_of(queues, [&](int queue) { return lanes_[queue].gpu != gpu; })) {
+  const int gpu = states_[queues[0]].gpu;
+  if (std::ranges::any_of(queues, [&](int queue) { return states_[queue].gpu != gpu; })) {
     graph_spans_gpus_ = true;
   }
   const DeviceGuard guard(gpu);
@@ -135,23 +135,23 @@ void Queues::Launch(const Owned<cudaGraphExec_t>& graph, std::span<const int> qu
 }
 
 bool Queues::Mark(int queue, const Owned<cudaEvent_t>& event) {
-  const DeviceGuard guard(lanes_[queue].gpu);
+  const DeviceGuard guard(states_[queue].gpu);
   return Report(queue, Check(cudaEventRecord(event.get(), Next(queue)), "record an event"));
 }
 
 bool Queues::Follow(int queue, const Owned<cudaEvent_t>& event) {
-  const DeviceGuard guard(lanes_[queue].gpu);
+  const DeviceGuard guard(states_[queue].gpu);
   return Report(queue,
                 Check(cudaStreamWaitEvent(Next(queue), event.get(), 0), "wait for an event"));
 }
 
 bool Queues::Report(int queue, const absl::Status& status) const {
-  if (!status.ok()) OutcomeOf(queue).Fail(lanes_[queue].name, status);
+  if (!status.ok()) StatusOf(queue).Fail(states_[queue].name, status);
   return status.ok();
 }
 
 bool Queues::Drain(int queue, std::string_view label) {
-  return Await([&] { return Query(lanes_[queue].stream); }, label);
+  return Await([&] { return Query(states_[queue].stream); }, label);
 }
 
 bool Queues::DrainAll() {
@@ -162,7 +162,7 @@ bool Queues::DrainAll() {
 }
 
 void Queues::AbandonAll() const {
-  for (const int queue : streamed_) Abandon(lanes_[queue].stream);
+  for (const int queue : streamed_) Abandon(states_[queue].stream);
 }
 
 bool Queues::Await(absl::FunctionRef<cudaError_t()> query, std::string_view where) {
@@ -190,16 +190,16 @@ bool Queues::Await(absl::FunctionRef<cudaError_t()> query, std::string_view wher
 // A transport does not notice that a GPU has faulted, and its peers would wait for ever.
 absl::Status Queues::Health() const {
   for (const int queue : streamed_) {
-    const cudaError_t state = Query(lanes_[queue].stream);
+    const cudaError_t state = Query(states_[queue].stream);
     if (state != cudaSuccess && state != cudaErrorNotReady) {
-      return Annotate(lanes_[queue].name, Check(state, kFinishing));
+      return Annotate(states_[queue].name, Check(state, kFinishing));
     }
   }
   return transport_->Health();
 }
 
 std::string Queues::BusyGpus() const {
-  const auto busy = [&](int queue) { return Query(lanes_[queue].stream) == cudaErrorNotReady; };
+  const auto busy = [&](int queue) { return Query(states_[queue].stream) == cudaErrorNotReady; };
   const bool any_may_be = graph_spans_gpus_ && std::ranges::any_of(streamed_, busy);
   std::set<std::string_view> names;
   for (const int queue : streamed_) {

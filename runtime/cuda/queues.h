@@ -26,7 +26,7 @@ class Queues {
 
   // Returns the queues that have a stream.
   std::span<const int> all() const { return streamed_; }
-  const std::string& NameOf(int queue) const { return lanes_[queue].name; }
+  const std::string& NameOf(int queue) const { return states_[queue].name; }
 
   // Returns the stream to put one more operation on.
   cudaStream_t Next(int queue);
@@ -45,7 +45,7 @@ class Queues {
   // Captures what `feed` puts on these queues as a graph. A failure here does not fail the run.
   absl::StatusOr<Owned<cudaGraphExec_t>> CaptureOn(std::span<const int> queues,
                                                    absl::FunctionRef<void(RunStatus&)> feed);
-  bool capturing(int queue) const { return lanes_[queue].capture != nullptr; }
+  bool capturing(int queue) const { return states_[queue].capture != nullptr; }
   // Launches the graph on the first of the queues that it was captured on.
   void Launch(const Owned<cudaGraphExec_t>& graph, std::span<const int> queues);
 
@@ -58,7 +58,7 @@ class Queues {
   std::string BusyGpus() const;
 
  private:
-  struct Lane {
+  struct QueueState {
     int gpu;
     std::string name;
     Owned<cudaStream_t> stream;
@@ -72,8 +72,8 @@ class Queues {
     RunStatus* capture = nullptr;  // Failures go here while the queue is being captured.
   };
 
-  RunStatus& OutcomeOf(int queue) const {
-    return capturing(queue) ? *lanes_[queue].capture : *run_status_;
+  RunStatus& StatusOf(int queue) const {
+    return capturing(queue) ? *states_[queue].capture : *run_status_;
   }
   bool Mark(int queue, const Owned<cudaEvent_t>& event);
   bool Follow(int queue, const Owned<cudaEvent_t>& event);
@@ -82,7 +82,7 @@ class Queues {
   bool Await(absl::FunctionRef<cudaError_t()> query, std::string_view where);
   absl::Status Health() const;
 
-  std::vector<Lane> lanes_;  // Indexed by queue. Only local GPU queues have streams.
+  std::vector<QueueState> states_;  // Indexed by queue. Only local GPU queues have streams.
   std::vector<int> streamed_;
   GpuTransport* transport_ = nullptr;
   RunStatus* run_status_ = nullptr;

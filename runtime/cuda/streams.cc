@@ -55,8 +55,8 @@ absl::Status CudaStreams::Settle() {
   return absl::OkStatus();
 }
 
-TransportTurn CudaStreams::TakeTurn() {
-  return TransportTurn(transport_ != nullptr ? std::span(gpus_) : std::span<Device>(),
+TransportLock CudaStreams::LockTransport() {
+  return TransportLock(transport_ != nullptr ? std::span(gpus_) : std::span<Device>(),
                        [&] { return run_status_->Stopped("waiting for NCCL"); });
 }
 
@@ -73,8 +73,8 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
   ReportTo(run_status);
   if (const absl::Status settled = Settle(); !settled.ok())
     return run_status.Fail(kStarting, settled);
-  const TransportTurn turn = TakeTurn();
-  if (turn.held() && !transport_->connected()) {
+  const TransportLock lock = LockTransport();
+  if (lock.held() && !transport_->connected()) {
     // Connecting takes seconds, so it is not timed, or no run with a short timeout would pass it.
     if (const absl::Status status = transport_->Connect(); !status.ok()) {
       run_status.Fail(kStarting, status);
@@ -92,12 +92,12 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
     rendezvous_.Reset();
     feed();
   }
-  if (turn.held() && run_status.failed() && !transport_->Health().ok()) transport_->Abort();
+  if (lock.held() && run_status.failed() && !transport_->Health().ok()) transport_->Abort();
   const bool for_callers = !request.callers.empty();
   if (for_callers) LeadCallers(queues_, request.callers);
   // Messages must not outlast the lock: the next run might abort them, or deadlock with them.
   unfinished_ = for_callers && transport_ == nullptr && !run_status.Stopped(kStarting);
-  if (!unfinished_) Conclude(turn);
+  if (!unfinished_) Conclude(lock);
 }
 
 bool CudaStreams::Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) {
@@ -124,17 +124,17 @@ bool CudaStreams::Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) 
 void CudaStreams::Finish(RunStatus& run_status) {
   ReportTo(run_status);
   unfinished_ = false;
-  Conclude(TakeTurn());
+  Conclude(LockTransport());
 }
 
 void CudaStreams::Disconnect() {
   if (transport_ != nullptr) transport_->Abort();
 }
 
-void CudaStreams::Conclude(const TransportTurn& turn) {
+void CudaStreams::Conclude(const TransportLock& lock) {
   abandoned_ = !queues_.DrainAll();
   if (abandoned_) {
-    if (turn.held()) transport_->Abort();
+    if (lock.held()) transport_->Abort();
     return queues_.AbandonAll();
   }
   for (int i = 0; const DataCheck& check : executable_->checks()) {

@@ -8,7 +8,7 @@
 #include "plait/runtime/cuda/queues.h"
 #include "plait/runtime/cuda/rendezvous.h"
 #include "plait/runtime/cuda/replay.h"
-#include "plait/runtime/cuda/turn.h"
+#include "plait/runtime/cuda/transport_lock.h"
 #include "plait/runtime/exec/gpus.h"
 
 namespace plait::internal::cuda {
@@ -44,8 +44,8 @@ class CudaStreams final : public Streams {
  private:
   void ReportTo(RunStatus& run_status);
   absl::Status Settle();
-  TransportTurn TakeTurn();
-  void Conclude(const TransportTurn& turn);
+  TransportLock LockTransport();
+  void Conclude(const TransportLock& lock);
 
   Queues queues_;
   GpuTransport* transport_;

@@ -41,8 +41,8 @@ __device__ void LoadSlab(const GemmSide& side, const T* corner, int64_t lines, i
                          Value* slab) {
   const bool along_depth = side.depth_step < side.step;
   PLAIT_UNROLLED
-  for (int turn = 0; turn < kSlabDepth * kBlockSide / kGemmThreads; ++turn) {
-    const int element = turn * kGemmThreads + static_cast<int>(threadIdx.x);
+  for (int pass = 0; pass < kSlabDepth * kBlockSide / kGemmThreads; ++pass) {
+    const int element = pass * kGemmThreads + static_cast<int>(threadIdx.x);
     const int line = along_depth ? element / kSlabDepth : element % kBlockSide;
     const int k = along_depth ? element % kSlabDepth : element / kBlockSide;
     slab[k * kSlabPitch + line] =

@@ -8,8 +8,8 @@
 namespace plait::internal::cuda {
 namespace {
 
-constexpr int kTurnedSide = 64;
-constexpr int kTurnedThreads = 256;
+constexpr int kTransposeSide = 64;
+constexpr int kTransposeThreads = 256;
 
 // The source has `rows` of contiguous `columns`, and the target the reverse.
 struct TransposeArguments {
@@ -24,15 +24,15 @@ struct TransposeArguments {
 
 // A word of padding spreads each column over the banks.
 template <class Bits>
-constexpr int kTurnedPitch = kTurnedSide + (sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1);
+constexpr int kTransposePitch = kTransposeSide + (sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1);
 
 template <class Bits, int kWidth>
-__global__ void __launch_bounds__(kTurnedThreads)
+__global__ void __launch_bounds__(kTransposeThreads)
     TransposeTiles(const __grid_constant__ TransposeArguments a) {
-  constexpr int kPacksInLine = kTurnedSide / kWidth;
-  constexpr int kLinesAtOnce = kTurnedThreads / kPacksInLine;
-  constexpr int kTurns = kTurnedSide / kLinesAtOnce;
-  constexpr int kPitch = kTurnedPitch<Bits>;
+  constexpr int kPacksInLine = kTransposeSide / kWidth;
+  constexpr int kLinesAtOnce = kTransposeThreads / kPacksInLine;
+  constexpr int kPasses = kTransposeSide / kLinesAtOnce;
+  constexpr int kPitch = kTransposePitch<Bits>;
   const int line = static_cast<int>(threadIdx.x) / kPacksInLine;
   const int along = static_cast<int>(threadIdx.x) % kPacksInLine * kWidth;
   Bits* tile = Shared<Bits>();
@@ -40,30 +40,30 @@ __global__ void __launch_bounds__(kTurnedThreads)
   ForEachTask(a.tiles, [&](int64_t task, bool /*real*/) {
     const int64_t band = task / a.by_across;
     const int64_t matrix = band / a.by_down;
-    const int64_t row = (band - matrix * a.down) * kTurnedSide;
-    const int64_t column = (task - band * a.across) * kTurnedSide;
-    const auto rows = static_cast<int>(std::min<int64_t>(a.rows - row, kTurnedSide));
-    const auto columns = static_cast<int>(std::min<int64_t>(a.columns - column, kTurnedSide));
+    const int64_t row = (band - matrix * a.down) * kTransposeSide;
+    const int64_t column = (task - band * a.across) * kTransposeSide;
+    const auto rows = static_cast<int>(std::min<int64_t>(a.rows - row, kTransposeSide));
+    const auto columns = static_cast<int>(std::min<int64_t>(a.columns - column, kTransposeSide));
     const auto starts = a.matrices(matrix);
 
-    std::array<Pack<Bits, kWidth>, kTurns> loaded{};
+    std::array<Pack<Bits, kWidth>, kPasses> loaded{};
     PLAIT_UNROLLED
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (const int i = line + turn * kLinesAtOnce; i < rows && along < columns) {
-        loaded[turn] = Load(
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (const int i = line + pass * kLinesAtOnce; i < rows && along < columns) {
+        loaded[pass] = Load(
             PacksAt<Bits, kWidth>(a.from, starts[0] + (row + i) * a.from_pitch + column + along));
       }
     }
     PLAIT_UNROLLED
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int pass = 0; pass < kPasses; ++pass) {
       for (int k = 0; k < kWidth; ++k) {
-        tile[(line + turn * kLinesAtOnce) * kPitch + along + k] = loaded[turn][k];
+        tile[(line + pass * kLinesAtOnce) * kPitch + along + k] = loaded[pass][k];
       }
     }
     __syncthreads();
     PLAIT_UNROLLED
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (const int j = line + turn * kLinesAtOnce; j < columns && along < rows) {
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (const int j = line + pass * kLinesAtOnce; j < columns && along < rows) {
         Store(PacksAt<Bits, kWidth>(a.to, starts[1] + (column + j) * a.to_pitch + row + along),
               PackOf<kWidth>([&](int k) { return tile[(along + k) * kPitch + j]; }));
       }
@@ -82,8 +82,8 @@ Conversion TransposingAs(const Layout& from, const Layout& to) {
                        .to_pitch = to.strides.end()[-2]};
   const std::array batches = {from.Leading(from.rank() - 2), to.Leading(to.rank() - 2)};
   a.matrices = Indexer<2>(batches);
-  a.by_down = Divisor(a.down = CeilDiv(a.rows, kTurnedSide));
-  a.by_across = Divisor(a.across = CeilDiv(a.columns, kTurnedSide));
+  a.by_down = Divisor(a.down = CeilDiv(a.rows, kTransposeSide));
+  a.by_across = Divisor(a.across = CeilDiv(a.columns, kTransposeSide));
   a.tiles = batches[0].size() * a.down * a.across;
   const bool packed = a.rows % kWidth == 0 && a.columns % kWidth == 0 && IsPacked(from, kWidth) &&
                       IsPacked(to, kWidth);
@@ -92,9 +92,10 @@ Conversion TransposingAs(const Layout& from, const Layout& to) {
     TransposeArguments bound = a;
     bound.from = source;
     bound.to = target;
-    stream.Launch(kernel,
-                  {a.tiles, kTurnedThreads, 1, sizeof(Bits) * kTurnedSide * kTurnedPitch<Bits>},
-                  bound);
+    stream.Launch(
+        kernel,
+        {a.tiles, kTransposeThreads, 1, sizeof(Bits) * kTransposeSide * kTransposePitch<Bits>},
+        bound);
   };
 }
 

@@ -61,7 +61,7 @@ absl::Status Executable::Append(const Instruction& first, std::span<const Instru
   if (first.kind == Instruction::Kind::kRecord) ++records_[first.queue];
   if (first.does_work() && first.route != Route::kMessage) {
     const std::string& label = plan_.labels[first.label];
-    ABSL_ASSIGN_OR_RETURN(action.routine, Annotate(label, Prepare(first, batch, comp_nodes)));
+    ABSL_ASSIGN_OR_RETURN(action.fn, Annotate(label, Prepare(first, batch, comp_nodes)));
     action.inputs = Locate(first.inputs);
     action.outputs = Locate(first.outputs);
     action.scratch = &addresses_.back();
@@ -84,7 +84,7 @@ void Executable::FindSegments() {
     if (!divided) AddSegment(left);
     while (divided && !left.empty()) {
       const auto end = std::ranges::find_if(left, [&](const Action& action) {
-        return !action.routine || needs_host(*action.instruction) || action.queue != left[0].queue;
+        return !action.fn || needs_host(*action.instruction) || action.queue != left[0].queue;
       });
       const size_t length = end - left.begin();
       if (length > 1) AddSegment(left.first(length));

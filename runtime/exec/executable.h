@@ -34,7 +34,7 @@ class Executable {
     const Address* outputs;
     const Address* scratch;
     int64_t scratch_bytes;
-    KernelFn routine;
+    KernelFn fn;
     Step step;
     const Instruction* instruction;  // It is the first, if the action stands for several.
     // This action waits until the first `messages` of comp node `messages_of` have completed.

@@ -83,7 +83,7 @@ void RunContext::Cursor::Work() noexcept {
     if (action.messages > 0 && !context_.messenger_->Await(action.messages_of, action.messages)) {
       return Resume();
     }
-    if (action.routine) {
+    if (action.fn) {
       context_.Perform(action, context_.run_status_);
     } else if (waits) {
       if (action.peer_on_gpu) context_.streams_->Wait(action.queue, action.peer, action.count);
@@ -231,7 +231,7 @@ int RunContext::Replay(std::span<const Executable::Action> actions) {
   actions = actions.first(frame_->executable->segments()[segment].length);
   const bool replayed = streams_->Replay(segment, [&](RunStatus& capture) {
     for (const Executable::Action& action : actions) {
-      if (action.routine) {
+      if (action.fn) {
         Perform(action, capture);
       } else if (action.kind == Instruction::Kind::kWait) {
         streams_->Wait(action.queue, action.peer, action.count);
@@ -257,17 +257,17 @@ void RunContext::Perform(const Executable::Action& action, RunStatus& run_status
   try {
     catch_up();
     for (Observer* observer : observers_) observer->Before(step);
-    action.routine({.slots = frame_->slots.data(),
-                    .inputs = action.inputs,
-                    .outputs = action.outputs,
-                    .scratch_address = action.scratch,
-                    .scratch_bytes = action.scratch_bytes,
-                    .team = executable.plan().team,
-                    .pool = &pool_,
-                    .run_status = &run_status,
-                    .label = step.node,
-                    .streams = executable.uses_streams() ? streams_.get() : nullptr,
-                    .queue = action.queue});
+    action.fn({.slots = frame_->slots.data(),
+               .inputs = action.inputs,
+               .outputs = action.outputs,
+               .scratch_address = action.scratch,
+               .scratch_bytes = action.scratch_bytes,
+               .team = executable.plan().team,
+               .pool = &pool_,
+               .run_status = &run_status,
+               .label = step.node,
+               .streams = executable.uses_streams() ? streams_.get() : nullptr,
+               .queue = action.queue});
     catch_up();
     for (Observer* observer : observers_) observer->After(step);
   } catch (const std::bad_alloc&) {

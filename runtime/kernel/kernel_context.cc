@@ -24,10 +24,10 @@ class SharedLoop final : public ThreadPool::Job {
   void Run() {
     const int64_t ranges = CeilDiv(count_, grain_);
     const auto helpers = static_cast<int>(std::min<int64_t>(context_.team, ranges)) - 1;
-    used_ = std::min(helpers + 1, kMostStretches);
+    used_ = std::min(helpers + 1, kMostPartitions);
     for (int i = 0; i < used_; ++i) {
-      stretches_[i].next.store(CeilDiv(ranges * i, used_), std::memory_order_relaxed);
-      stretches_[i].end = CeilDiv(ranges * (i + 1), used_);
+      partitions_[i].next.store(CeilDiv(ranges * i, used_), std::memory_order_relaxed);
+      partitions_[i].end = CeilDiv(ranges * (i + 1), used_);
     }
     if (helpers == 0) return TakeRanges(0);
     helping_ = helpers;
@@ -43,17 +43,17 @@ class SharedLoop final : public ThreadPool::Job {
   }
 
  private:
-  static constexpr int kMostStretches = 16;
+  static constexpr int kMostPartitions = 16;
 
-  struct alignas(64) Stretch {
+  struct alignas(64) Partition {
     std::atomic<int64_t> next;
     int64_t end = 0;
   };
 
   void TakeRanges(int lane) {
-    for (int turn = 0; turn < used_; ++turn) {
-      Stretch& stretch = stretches_[(lane + turn) % used_];
-      for (int64_t range = stretch.next++; range < stretch.end; range = stretch.next++) {
+    for (int i = 0; i < used_; ++i) {
+      Partition& partition = partitions_[(lane + i) % used_];
+      for (int64_t range = partition.next++; range < partition.end; range = partition.next++) {
         if (context_.stopped()) return;
         body_(range * grain_, std::min((range + 1) * grain_, count_), lane);
       }
@@ -67,7 +67,7 @@ class SharedLoop final : public ThreadPool::Job {
   int used_ = 0;
   std::atomic<int> next_lane_ = 1;
   std::atomic<int> helping_ = 0;
-  std::array<Stretch, kMostStretches> stretches_;
+  std::array<Partition, kMostPartitions> partitions_;
 };
 
 }  // namespace

@@ -67,7 +67,7 @@ class ArenaSpace {
 };
 
 // A buffer needs `bytes` of its arena from instruction `first` to instruction `last`.
-struct Lease {
+struct Lifetime {
   int buffer;
   int64_t bytes;
   int first;
@@ -76,9 +76,9 @@ struct Lease {
 };
 
 // Returns the lifetimes in each arena, in the order in which they begin.
-std::vector<std::vector<Lease>> LeasesOf(const Plan& plan) {
-  std::vector<std::vector<Lease>> arenas(plan.topology.size());
-  std::vector<int> lease_of(plan.buffers.size(), kNone);
+std::vector<std::vector<Lifetime>> LifetimesOf(const Plan& plan) {
+  std::vector<std::vector<Lifetime>> arenas(plan.topology.size());
+  std::vector<int> lifetime_of(plan.buffers.size(), kNone);
   for (int index = 0, now = 0; index < Count(plan.instructions); ++index) {
     const Instruction& instruction = plan.instructions[index];
     // The copies of an exchange would no longer be independent if one took another's bytes.
@@ -89,13 +89,13 @@ std::vector<std::vector<Lease>> LeasesOf(const Plan& plan) {
       for (const Operand& operand : *operands) {
         const Buffer& buffer = plan.buffers[operand.buffer];
         if (!buffer.in_arena() || buffer.bytes == 0) continue;
-        std::vector<Lease>& leases = arenas[buffer.comp_node];
-        if (lease_of[operand.buffer] == kNone) {
-          lease_of[operand.buffer] = Count(leases);
+        std::vector<Lifetime>& lifetimes = arenas[buffer.comp_node];
+        if (lifetime_of[operand.buffer] == kNone) {
+          lifetime_of[operand.buffer] = Count(lifetimes);
           const int64_t alignment = plan.topology.devices[buffer.comp_node].alignment();
-          leases.push_back({operand.buffer, RoundUp(buffer.bytes, alignment), now});
+          lifetimes.push_back({operand.buffer, RoundUp(buffer.bytes, alignment), now});
         }
-        leases[lease_of[operand.buffer]].last = now;
+        lifetimes[lifetime_of[operand.buffer]].last = now;
       }
     }
   }
@@ -108,43 +108,43 @@ struct Packing {
 };
 
 // Places the buffers in the order in which their lifetimes begin.
-Packing PackInOrder(std::vector<Lease>& leases) {
-  std::vector<int> endings(leases.size());
+Packing PackInOrder(std::vector<Lifetime>& lifetimes) {
+  std::vector<int> endings(lifetimes.size());
   std::iota(endings.begin(), endings.end(), 0);
-  std::ranges::sort(endings, {}, [&](int index) { return leases[index].last; });
+  std::ranges::sort(endings, {}, [&](int index) { return lifetimes[index].last; });
   ArenaSpace arena;
   int64_t live = 0;
   int64_t most_live = 0;
   auto ending = endings.begin();
-  for (Lease& lease : leases) {
-    for (; leases[*ending].last < lease.first; ++ending) {
-      arena.Release(leases[*ending].offset, leases[*ending].bytes);
-      live -= leases[*ending].bytes;
+  for (Lifetime& lifetime : lifetimes) {
+    for (; lifetimes[*ending].last < lifetime.first; ++ending) {
+      arena.Release(lifetimes[*ending].offset, lifetimes[*ending].bytes);
+      live -= lifetimes[*ending].bytes;
     }
-    lease.offset = arena.Take(lease.bytes);
-    most_live = std::max(most_live, live += lease.bytes);
+    lifetime.offset = arena.Take(lifetime.bytes);
+    most_live = std::max(most_live, live += lifetime.bytes);
   }
   return {arena.size(), most_live};
 }
 
 // No one order packs best, so these are tried in turn.
-using Weight = double (*)(const Lease&);
+using Weight = double (*)(const Lifetime&);
 constexpr std::array<Weight, 3> kWeights = {
-    [](const Lease& lease) { return static_cast<double>(lease.bytes); },
-    [](const Lease& lease) {
-      return static_cast<double>(lease.bytes) * (lease.last - lease.first + 1);
+    [](const Lifetime& lifetime) { return static_cast<double>(lifetime.bytes); },
+    [](const Lifetime& lifetime) {
+      return static_cast<double>(lifetime.bytes) * (lifetime.last - lifetime.first + 1);
     },
-    [](const Lease& lease) { return static_cast<double>(lease.last - lease.first); }};
+    [](const Lifetime& lifetime) { return static_cast<double>(lifetime.last - lifetime.first); }};
 
 // Places the buffers of greatest weight first, each at the lowest offset that is free for all its
 // lifetime. That wastes less, but takes quadratic time. Returns the arena's size.
-int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
-  std::ranges::stable_sort(leases, std::greater(), weight);
+int64_t PackByWeight(std::vector<Lifetime>& lifetimes, Weight weight) {
+  std::ranges::stable_sort(lifetimes, std::greater(), weight);
   int64_t size = 0;
   // The lifetimes before `next` are placed, and stay sorted by offset.
-  for (auto next = leases.begin(); next != leases.end(); ++next) {
+  for (auto next = lifetimes.begin(); next != lifetimes.end(); ++next) {
     int64_t offset = 0;
-    for (const Lease& placed : std::span(leases.begin(), next)) {
+    for (const Lifetime& placed : std::span(lifetimes.begin(), next)) {
       if (placed.offset >= offset + next->bytes) break;
       if (placed.first <= next->last && next->first <= placed.last) {
         offset = std::max(offset, placed.offset + placed.bytes);
@@ -152,8 +152,8 @@ int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
     }
     next->offset = offset;
     size = std::max(size, offset + next->bytes);
-    std::rotate(std::ranges::upper_bound(leases.begin(), next, offset, {}, &Lease::offset), next,
-                next + 1);
+    std::rotate(std::ranges::upper_bound(lifetimes.begin(), next, offset, {}, &Lifetime::offset),
+                next, next + 1);
   }
   return size;
 }
@@ -162,17 +162,18 @@ int64_t PackByWeight(std::vector<Lease>& leases, Weight weight) {
 
 Plan Allocate(Plan plan) {
   constexpr int kMostToRepack = 4096;
-  for (std::vector<Lease>& leases : LeasesOf(plan)) {
-    auto [size, most_live] = PackInOrder(leases);
+  for (std::vector<Lifetime>& lifetimes : LifetimesOf(plan)) {
+    auto [size, most_live] = PackInOrder(lifetimes);
     for (const Weight weight : kWeights) {
-      if (size - most_live <= most_live / 20 || Count(leases) > kMostToRepack) break;
-      std::vector<Lease> repacked = leases;
+      if (size - most_live <= most_live / 20 || Count(lifetimes) > kMostToRepack) break;
+      std::vector<Lifetime> repacked = lifetimes;
       if (const int64_t tighter = PackByWeight(repacked, weight); tighter < size) {
         size = tighter;
-        leases = std::move(repacked);
+        lifetimes = std::move(repacked);
       }
     }
-    for (const Lease& lease : leases) plan.buffers[lease.buffer].offset = lease.offset;
+    for (const Lifetime& lifetime : lifetimes)
+      plan.buffers[lifetime.buffer].offset = lifetime.offset;
     plan.arena_bytes.push_back(size);
   }
   return plan;

@@ -63,7 +63,7 @@ class Chain {
   // Puts the chain in the place of its last member, and marks the others as gone.
   void Commit(const std::vector<int>& uses, std::vector<bool>& gone) && {
     Instruction& last = plan_.instructions[members_.back()];
-    Instruction fused{last.kind, last.comp_node, last.queue, last.label};
+    Instruction joined{last.kind, last.comp_node, last.queue, last.label};
     for (int i = 0; i < length(); ++i) {
       const Instruction& member = plan_.instructions[members_[i]];
       std::vector<ChainKernel::Place>& places = stages_[i].places;
@@ -71,22 +71,22 @@ class Chain {
         if (const int maker = MakerOf(input); maker != kNone) {
           places.push_back(stages_[maker].places.back());
         } else {
-          places.push_back({ChainKernel::Place::kInput, Count(fused.inputs)});
-          fused.inputs.push_back(input);
+          places.push_back({ChainKernel::Place::kInput, Count(joined.inputs)});
+          joined.inputs.push_back(input);
         }
       }
       const Operand& output = member.outputs[0];
       if (plan_.buffers[output.buffer].in_arena() && uses[output.buffer] == 1 + ReadsOf(output)) {
         places.push_back({ChainKernel::Place::kScratch, i});
       } else {
-        places.push_back({ChainKernel::Place::kOutput, Count(fused.outputs)});
-        fused.outputs.push_back(output);
+        places.push_back({ChainKernel::Place::kOutput, Count(joined.outputs)});
+        joined.outputs.push_back(output);
       }
       gone[members_[i]] = &member != &last;
     }
-    fused.kernel = ChainKernel(std::move(stages_), units_, plan_.team);
-    plan_.AddScratch(fused, fused.kernel.ScratchBytes({}));
-    last = std::move(fused);
+    joined.kernel = ChainKernel(std::move(stages_), units_, plan_.team);
+    plan_.AddScratch(joined, joined.kernel.ScratchBytes({}));
+    last = std::move(joined);
   }
 
  private:
@@ -196,9 +196,9 @@ Plan JoinChains(Plan plan) {
   }
   const std::vector<int> successors = Successors(plan);
   std::vector<bool> gone(plan.instructions.size());
-  std::vector<int> fused_until(plan.topology.size(), kNone);
+  std::vector<int> joined_until(plan.topology.size(), kNone);
   for (int first = 0; first < Count(plan.instructions); ++first) {
-    int& end = fused_until[plan.instructions[first].comp_node];
+    int& end = joined_until[plan.instructions[first].comp_node];
     Chain chain(plan);
     if (first <= end || !chain.Take(first)) continue;
     for (int next = successors[first], passed = 0; next != kNone; next = successors[next]) {

@@ -12,20 +12,20 @@ namespace plait::internal {
 namespace {
 
 // Moves each producer down the plan to its consumer, and joins the two.
-class LaunchFuser {
+class LaunchJoiner {
  public:
-  explicit LaunchFuser(Plan& plan)
+  explicit LaunchJoiner(Plan& plan)
       : plan_(plan),
         buffers_(plan.buffers.size()),
         gone_(plan.instructions.size()),
-        turns_(plan.instructions.size()) {
+        ordinals_(plan.instructions.size()) {
     for (const Instruction& instruction : plan.instructions) Tally(instruction, 1);
   }
 
   void Run() {
-    std::vector<int> next_turn(plan_.topology.size());
+    std::vector<int> next_ordinal(plan_.topology.size());
     for (int index = 0; Instruction& instruction : plan_.instructions) {
-      turns_[index] = next_turn[instruction.comp_node]++;
+      ordinals_[index] = next_ordinal[instruction.comp_node]++;
       if (instruction.exchange != kNone) {
         last_exchange_ = index;
       } else if (plan_.topology.OnGpu(instruction.comp_node)) {
@@ -65,7 +65,7 @@ class LaunchFuser {
     const auto untouched = [&](const Operand& output) {
       return buffers_[output.buffer].writes == 1 && buffers_[output.buffer].last_read < from;
     };
-    return from > last_exchange_ && turns_[to] - turns_[from] <= kFurthest &&
+    return from > last_exchange_ && ordinals_[to] - ordinals_[from] <= kFurthest &&
            producer.kind == Instruction::Kind::kLaunch && producer.queue == consumer.queue &&
            std::ranges::all_of(producer.inputs, unchanged) &&
            std::ranges::all_of(producer.outputs, untouched);
@@ -102,8 +102,8 @@ class LaunchFuser {
 
   Plan& plan_;
   std::vector<Uses> buffers_;
-  std::vector<bool> gone_;  // Indexed by instruction.
-  std::vector<int> turns_;  // Each instruction has this index among those of its comp node.
+  std::vector<bool> gone_;     // Indexed by instruction.
+  std::vector<int> ordinals_;  // Each instruction has this index among those of its comp node.
   int last_exchange_ = kNone;
 };
 
@@ -123,7 +123,7 @@ bool InSameOrder(const Operand& written, const Operand& read) {
 }
 
 Plan JoinLaunches(Plan plan) {
-  if (std::ranges::any_of(plan.topology.devices, &Device::is_gpu)) LaunchFuser(plan).Run();
+  if (std::ranges::any_of(plan.topology.devices, &Device::is_gpu)) LaunchJoiner(plan).Run();
   return plan;
 }
 

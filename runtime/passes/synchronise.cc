@@ -87,15 +87,15 @@ class DependencyFinder {
   };
 
   // Holds the latest accesses of one queue to a buffer.
-  struct Trail {
+  struct LastAccesses {
     int queue;
     int read = kNone;
     int write = kNone;
   };
 
   struct Uses {
-    absl::InlinedVector<Trail, 2> trails;  // They are sorted by queue.
-    Occupancy::Buffers predecessors;       // This buffer reuses the bytes of these dead buffers.
+    absl::InlinedVector<LastAccesses, 2> by_queue;  // They are sorted by queue.
+    Occupancy::Buffers predecessors;  // This buffer reuses the bytes of these dead buffers.
   };
 
   void Touch(const Operand& operand, bool writes) {
@@ -108,34 +108,34 @@ class DependencyFinder {
       regions_.push_back(*std::move(box));
     }
     if (writes) {
-      if (uses.trails.empty() && buffer.in_arena()) {
+      if (uses.by_queue.empty() && buffer.in_arena()) {
         uses.predecessors = arenas_[buffer.comp_node].Take(operand.buffer, buffer.offset,
                                                            buffer.offset + buffer.bytes);
       }
       for (const int dead : uses.predecessors) {
-        Follow(uses_[dead], &Trail::read, kNone);
-        Follow(uses_[dead], &Trail::write, kNone);
+        Follow(uses_[dead], &LastAccesses::read, kNone);
+        Follow(uses_[dead], &LastAccesses::write, kNone);
       }
-      Follow(uses, &Trail::read, region);
+      Follow(uses, &LastAccesses::read, region);
     }
-    Follow(uses, &Trail::write, region);
+    Follow(uses, &LastAccesses::write, region);
 
     const int queue = plan_.instructions[now_].queue;
-    auto* trail = std::ranges::lower_bound(uses.trails, queue, {}, &Trail::queue);
-    if (trail == uses.trails.end() || trail->queue != queue) {
-      trail = uses.trails.insert(trail, {queue});
+    auto* latest = std::ranges::lower_bound(uses.by_queue, queue, {}, &LastAccesses::queue);
+    if (latest == uses.by_queue.end() || latest->queue != queue) {
+      latest = uses.by_queue.insert(latest, {queue});
     }
-    const int previous = std::exchange(writes ? trail->write : trail->read, Count(accesses_));
+    const int previous = std::exchange(writes ? latest->write : latest->read, Count(accesses_));
     accesses_.push_back({now_, region, previous});
   }
 
   // Waits for the last access of that kind, by each other queue, that overlaps the region.
-  void Follow(const Uses& uses, int Trail::* kind, int region) {
+  void Follow(const Uses& uses, int LastAccesses::* kind, int region) {
     const int own = plan_.instructions[now_].queue;
-    for (const Trail& trail : uses.trails) {
-      if (trail.queue == own) continue;
-      int& awaited = awaited_[own][trail.queue];
-      for (int at = trail.*kind; at != kNone && accesses_[at].instruction > awaited;
+    for (const LastAccesses& latest : uses.by_queue) {
+      if (latest.queue == own) continue;
+      int& awaited = awaited_[own][latest.queue];
+      for (int at = latest.*kind; at != kNone && accesses_[at].instruction > awaited;
            at = accesses_[at].previous) {
         const int other = accesses_[at].region;
         if (region == kNone || other == kNone || Overlap(regions_[other], regions_[region])) {

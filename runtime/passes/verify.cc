@@ -71,7 +71,7 @@ class Verifier {
         finished_(plan.topology.queues(), std::vector<int>(plan.topology.queues(), kNone)),
         records_(plan.topology.queues()),
         histories_(plan.buffers.size()),
-        tenants_(plan.topology.size()) {}
+        arenas_(plan.topology.size()) {}
 
   absl::Status Run() {
     for (const std::span all = plan_.instructions; now_ < Count(all);) {
@@ -110,7 +110,7 @@ class Verifier {
   };
 
   // Names the last buffer that held a range of an arena.
-  struct Tenancy {
+  struct ArenaRange {
     int64_t begin;
     int buffer;
   };
@@ -272,14 +272,14 @@ class Verifier {
 
   // A write must follow every use of the buffers whose bytes its own buffer takes.
   absl::Status Evict(int id) {
-    if (histories_[id].chains.empty()) ABSL_RETURN_IF_ERROR(MoveIn(id));
+    if (histories_[id].chains.empty()) ABSL_RETURN_IF_ERROR(PlaceInArena(id));
     for (const int former : histories_[id].evicted) {
       ABSL_RETURN_IF_ERROR(CheckAfter(histories_[former], kAll, /*writes=*/true));
     }
     return absl::OkStatus();
   }
 
-  absl::Status MoveIn(int id) {
+  absl::Status PlaceInArena(int id) {
     const Buffer& buffer = plan_.buffers[id];
     if (!buffer.in_arena()) return absl::OkStatus();
     const int64_t end = buffer.offset + buffer.bytes;
@@ -289,17 +289,17 @@ class Verifier {
     if (buffer.offset % plan_.topology.devices[buffer.comp_node].alignment() != 0) {
       return Fault("writes a misaligned buffer");
     }
-    std::map<int64_t, Tenancy>& tenants = tenants_[buffer.comp_node];
-    auto tenant = tenants.upper_bound(buffer.offset);
-    while (tenant != tenants.end() && tenant->second.begin < end) {
-      const Tenancy old = tenant->second;
+    std::map<int64_t, ArenaRange>& ranges = arenas_[buffer.comp_node];
+    auto range = ranges.upper_bound(buffer.offset);
+    while (range != ranges.end() && range->second.begin < end) {
+      const ArenaRange old = range->second;
       histories_[old.buffer].evicted_by = now_;
       histories_[id].evicted.push_back(old.buffer);
-      if (old.begin < buffer.offset) tenants[buffer.offset] = old;
-      tenant->second.begin = end;
-      if (tenant->first <= end) tenant = tenants.erase(tenant);
+      if (old.begin < buffer.offset) ranges[buffer.offset] = old;
+      range->second.begin = end;
+      if (range->first <= end) range = ranges.erase(range);
     }
-    tenants[end] = {buffer.offset, id};
+    ranges[end] = {buffer.offset, id};
     return absl::OkStatus();
   }
 
@@ -342,7 +342,8 @@ class Verifier {
   std::vector<History> histories_;
   std::vector<Access> accesses_;
   std::vector<Box> parts_;
-  std::vector<std::map<int64_t, Tenancy>> tenants_;  // Each arena's ranges are keyed by their ends.
+  std::vector<std::map<int64_t, ArenaRange>>
+      arenas_;  // Each arena's ranges are keyed by their ends.
 };
 
 }  // namespace

@@ -59,7 +59,7 @@ bool RunOne() {
   if (Random(32) == 0) machine.speeds.clear();
   const auto speed = [&](const OperationPtr& operation) {
     if (IsStuck(*operation)) return 0U;
-    return machine.speeds.try_emplace(operation->lane, 1 + Random(1000)).first->second;
+    return machine.speeds.try_emplace(operation->stream, 1 + Random(1000)).first->second;
   };
   const auto fastest = std::ranges::max_element(machine.ready, {}, speed);
   if (fastest == machine.ready.end() || IsStuck(**fastest)) return false;
@@ -152,7 +152,7 @@ OperationPtr Enqueue(cudaStream_t stream, Operation operation) {
   Require(stream != nullptr, "the default stream is the host program's");
   Require(!stream->promised_to_nccl, "NCCL has not finished putting a group on this stream");
   operation.after.push_back(stream->last);
-  operation.lane = stream;
+  operation.stream = stream;
   stream->last = std::make_shared<Operation>(std::move(operation));
   if (stream->capture != nullptr) return stream->capture->operations.emplace_back(stream->last);
 

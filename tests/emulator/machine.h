@@ -25,7 +25,7 @@ struct Operation {
   std::function<void()> work;
   std::vector<OperationPtr> after;
 
-  const void* lane = nullptr;  // The operations of one stream tend to be slow, or fast, together.
+  const void* stream = nullptr;  // The operations of one stream tend to be slow, or fast, together.
   bool cancelled = false;
   bool done = false;
   int unmet = 0;

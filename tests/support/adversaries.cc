@@ -98,13 +98,13 @@ void DropEachWait(Plan& plan, Mutations& caught) {
     if (at->kind != Kind::kWait) continue;
     const Instruction wait = *at;
     at = plan.instructions.erase(at);
-    const absl::Status verdict = Verify(plan);
+    const absl::Status status = Verify(plan);
     at = plan.instructions.insert(at, wait);
-    if (verdict.ok() ? IsNeeded(plan, *at) : !absl::StrContains(verdict.message(), "races with")) {
-      FAIL("without instruction " << at - plan.instructions.begin() << ": " << verdict << "\n"
+    if (status.ok() ? IsNeeded(plan, *at) : !absl::StrContains(status.message(), "races with")) {
+      FAIL("without instruction " << at - plan.instructions.begin() << ": " << status << "\n"
                                   << Listing(plan));
     }
-    if (verdict.ok()) continue;
+    if (status.ok()) continue;
     if (++caught.waits % 100 == 1 && IsNeeded(plan, *at)) ++caught.confirmed;
   }
 }

@@ -12,7 +12,7 @@
 namespace plait::test {
 namespace {
 
-struct PostOffice {
+struct Network {
   struct Message {
     const std::byte* from = nullptr;
     std::byte* to = nullptr;
@@ -34,8 +34,8 @@ struct PostOffice {
 
 class ThreadTransport final : public internal::HostTransport {
  public:
-  ThreadTransport(std::shared_ptr<PostOffice> office, int rank, int size)
-      : office_(std::move(office)), rank_(rank), size_(size) {}
+  ThreadTransport(std::shared_ptr<Network> network, int rank, int size)
+      : network_(std::move(network)), rank_(rank), size_(size) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -45,28 +45,28 @@ class ThreadTransport final : public internal::HostTransport {
   void Abandon(Request& /*request*/) override {}
 
   Request Send(int to, int tag, const std::byte* data, int64_t bytes) override {
-    const std::scoped_lock lock(office_->mutex);
-    PostOffice::Channel& channel = office_->channels[{rank_, to, tag}];
-    PostOffice::Message& message = channel.messages[channel.sent++];
+    const std::scoped_lock lock(network_->mutex);
+    Network::Channel& channel = network_->channels[{rank_, to, tag}];
+    Network::Message& message = channel.messages[channel.sent++];
     message.from = data;
     message.bytes = bytes;
-    office_->requests.push_back(&message);
-    return office_->requests.size() - 1;
+    network_->requests.push_back(&message);
+    return network_->requests.size() - 1;
   }
 
   Request Receive(int from, int tag, std::byte* data, int64_t room) override {
-    const std::scoped_lock lock(office_->mutex);
-    PostOffice::Channel& channel = office_->channels[{from, rank_, tag}];
-    PostOffice::Message& message = channel.messages[channel.awaited++];
+    const std::scoped_lock lock(network_->mutex);
+    Network::Channel& channel = network_->channels[{from, rank_, tag}];
+    Network::Message& message = channel.messages[channel.awaited++];
     message.to = data;
     message.room = room;
-    office_->requests.push_back(&message);
-    return office_->requests.size() - 1;
+    network_->requests.push_back(&message);
+    return network_->requests.size() - 1;
   }
 
   int64_t Test(Request& request) override {
-    const std::scoped_lock lock(office_->mutex);
-    PostOffice::Message& message = *office_->requests[request];
+    const std::scoped_lock lock(network_->mutex);
+    Network::Message& message = *network_->requests[request];
     if (message.bytes < 0 || message.to == nullptr) return kPending;
     if (message.bytes > message.room) return kBroken;
     if (!std::exchange(message.delivered, true)) {
@@ -76,7 +76,7 @@ class ThreadTransport final : public internal::HostTransport {
   }
 
  private:
-  std::shared_ptr<PostOffice> office_;
+  std::shared_ptr<Network> network_;
   int rank_;
   int size_;
 };
@@ -86,13 +86,13 @@ class ThreadTransport final : public internal::HostTransport {
 std::vector<absl::Status> InProcesses(int count,
                                       const std::function<absl::Status(const Processes&)>& body,
                                       const ProcessOptions& options) {
-  const auto office = std::make_shared<PostOffice>();
+  const auto network = std::make_shared<Network>();
   std::vector<absl::Status> statuses(count);
   std::vector<std::jthread> threads(count);
   for (int rank = 0; rank < count; ++rank) {
     threads[rank] = std::jthread([&, rank] {
       statuses[rank] = internal::CatchExceptions([&]() -> absl::Status {
-        auto transport = std::make_unique<ThreadTransport>(office, rank, count);
+        auto transport = std::make_unique<ThreadTransport>(network, rank, count);
         ABSL_ASSIGN_OR_RETURN(auto group,
                               internal::ProcessGroup::Join(std::move(transport), options));
         return body(Processes(std::move(group)));

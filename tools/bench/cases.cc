@@ -15,7 +15,7 @@ bool Picks(std::string_view filter, std::string_view name) {
 }
 
 // This repeats a million values, since drawing them all would take longer than the benchmark.
-absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Broadcast spread) {
+absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Spread spread) {
   static std::minstd_rand bits(1);
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(dtype, shape));
   std::normal_distribution<float> normal(0, spread.deviation);

@@ -54,11 +54,11 @@ inline void OutputAll(Graph& graph, const std::vector<Var>& vars) {
 bool Picks(std::string_view filter, std::string_view name);
 
 // Floats are normal, a quarter of bools are true, and integers are below `ids`.
-struct Broadcast {
+struct Spread {
   float deviation = 1;
   int64_t ids = 2;
 };
-absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Broadcast spread = {});
+absl::StatusOr<Tensor> RandomTensor(DType dtype, const Shape& shape, Spread spread = {});
 
 // Returns `inputs`, with random values for the graph's other inputs.
 absl::StatusOr<TensorMap> WithRandom(TensorMap inputs, const Graph& graph);

@@ -11,14 +11,14 @@ namespace plait::internal::cuda {
 
 // The messages of two transports can deadlock on one GPU, so each GPU has one user at a time,
 // across the whole process.
-class TransportTurn {
+class TransportLock {
  public:
   // Waits until all the GPUs are free, or until `give_up` is true.
-  explicit TransportTurn(
+  explicit TransportLock(
       std::span<const Device> gpus, absl::FunctionRef<bool()> give_up = [] { return false; });
-  ~TransportTurn();
-  TransportTurn(const TransportTurn&) = delete;
-  TransportTurn& operator=(const TransportTurn&) = delete;
+  ~TransportLock();
+  TransportLock(const TransportLock&) = delete;
+  TransportLock& operator=(const TransportLock&) = delete;
 
   // Returns false if the constructor gave up, or was given no GPU.
   bool held() const { return held_.any(); }
