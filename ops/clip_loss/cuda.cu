@@ -2,6 +2,7 @@
 // another joins those folds to the running ones, once for each strip of tiles.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
+#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
 namespace cuda {

@@ -2,6 +2,7 @@
 // own type, so that for half features both products with those run on tensor cores.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
+#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
 namespace cuda {

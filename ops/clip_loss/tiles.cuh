@@ -4,9 +4,9 @@
 
 #include <array>
 
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/gemm.h"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {

@@ -1,4 +1,5 @@
 #include "plait/ops/cross_entropy/kernels.h"
+#include "plait/runtime/cuda/math.cuh"
 #include "plait/runtime/cuda/rows.cuh"
 
 namespace plait::internal {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "plait/ops/gather/kernels.h"
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {

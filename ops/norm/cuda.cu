@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "plait/ops/norm/kernels.h"
+#include "plait/runtime/cuda/math.cuh"
 #include "plait/runtime/cuda/rows.cuh"
 
 namespace plait::internal {

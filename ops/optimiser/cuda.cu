@@ -1,7 +1,8 @@
 #include <array>
 
 #include "plait/ops/optimiser/kernels.h"
-#include "plait/runtime/cuda/elements.cuh"
+#include "plait/runtime/cuda/math.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal {

@@ -1,8 +1,9 @@
 #include <bit>
 
 #include "plait/ops/reduce/kernels.h"
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/math.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal {

@@ -1,5 +1,5 @@
 #include "plait/ops/source/kernels.h"
-#include "plait/runtime/cuda/elements.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal {

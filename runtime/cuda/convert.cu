@@ -1,5 +1,6 @@
 #include "plait/runtime/cuda/convert.h"
 #include "plait/runtime/cuda/map.cuh"
+#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
 namespace cuda {

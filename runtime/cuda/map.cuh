@@ -10,9 +10,9 @@
 
 #include <vector>
 
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/formula.h"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {

@@ -8,8 +8,8 @@
 #include <bit>
 #include <vector>
 
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {

@@ -1,7 +1,8 @@
 // Computes the products that cuBLASLt does not have, or would need many calls for.
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/gemm.h"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/math.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {

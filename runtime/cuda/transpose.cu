@@ -1,8 +1,8 @@
 // Copies between layouts that have different fastest axes. Each tile is read along one axis,
 // transposed in shared memory, and written along the other.
 #include "plait/runtime/cuda/convert.h"
-#include "plait/runtime/cuda/elements.cuh"
 #include "plait/runtime/cuda/indexer.cuh"
+#include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace plait::internal::cuda {
