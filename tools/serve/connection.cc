@@ -14,7 +14,7 @@ Connection::~Connection() { close(socket_); }
 bool Connection::Await(short events, int stop) const {
   std::array<pollfd, 2> watched = {{{socket_, events}, {stop, POLLIN}}};
   while (!late()) {
-    const auto left = ceil<std::chrono::milliseconds>(start_ + patience_ - Clock::now()).count();
+    const auto left = ceil<std::chrono::milliseconds>(start_ + timeout_ - Clock::now()).count();
     if (poll(watched.data(), watched.size(), std::max(0, static_cast<int>(left))) > 0) {
       return watched[0].revents != 0;
     }
@@ -32,7 +32,7 @@ bool Connection::AwaitRequest(int stop) {
 ssize_t Connection::Read(std::span<char> to) {
   while (unread_.empty()) {
     if (!Await(POLLIN)) return -1;
-    const ssize_t got = recv(socket_, buffer_.data(), buffer_.size(), 0);
+    const ssize_t got = recv(socket_, buffer_.data(), buffer_.size(), MSG_DONTWAIT);
     if (got < 0 && errno == EAGAIN) continue;
     if (got <= 0) return got;
     unread_ = std::span(buffer_).first(got);
@@ -45,16 +45,16 @@ ssize_t Connection::Read(std::span<char> to) {
 
 ssize_t Connection::Write(std::span<const char> from) {
   while (true) {
-    const ssize_t sent = send(socket_, from.data(), from.size(), MSG_NOSIGNAL);
+    const ssize_t sent = send(socket_, from.data(), from.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
     if (sent >= 0 || errno != EAGAIN || !Await(POLLOUT)) return sent;
   }
 }
 
 void Connection::Linger() {
   shutdown(socket_, SHUT_WR);
-  patience_ = std::min(patience_, Seconds(1));
+  timeout_ = std::min(timeout_, Seconds(1));
   RestartClock();
-  while (Await(POLLIN) && recv(socket_, buffer_.data(), buffer_.size(), 0) > 0) {
+  while (Await(POLLIN) && recv(socket_, buffer_.data(), buffer_.size(), MSG_DONTWAIT) > 0) {
   }
 }
 

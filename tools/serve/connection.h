@@ -13,20 +13,20 @@ class Connection {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  // Takes the socket, which must not block.
-  Connection(int socket, Seconds patience) : socket_(socket), patience_(patience) {}
+  // The connection takes ownership of the socket.
+  Connection(int socket, Seconds timeout) : socket_(socket), timeout_(timeout) {}
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
 
   // Gives the client its whole time again.
   void RestartClock() { start_ = Clock::now(); }
-  bool late() const { return Clock::now() - start_ >= patience_; }
+  bool late() const { return Clock::now() - start_ >= timeout_; }
 
-  // Whether a request begins before the client is late, or the descriptor `stop` is readable.
+  // Returns false if the client is late, or `stop` is readable, before a request begins.
   bool AwaitRequest(int stop);
 
-  // As read(2) and write(2).
+  // These behave as read(2) and write(2) do.
   ssize_t Read(std::span<char> to);
   ssize_t Write(std::span<const char> from);
 
@@ -42,7 +42,7 @@ class Connection {
   bool Await(short events, int stop = -1) const;
 
   int socket_;
-  Seconds patience_;
+  Seconds timeout_;
   Clock::time_point start_ = Clock::now();
   std::array<char, 16384> buffer_;
   std::span<char> unread_;

@@ -147,14 +147,14 @@ class DocumentReader final : public nlohmann::json_sax<Json> {
   int values_ = 0;
   std::vector<Json*> open_;
   std::string key_;
-  Shape lengths_;  // So far, of the lists that are open in "data".
+  Shape lengths_;  // These are the lengths so far of the lists that are open in "data".
   std::optional<size_t> element_depth_;
 };
 
 }  // namespace
 
 absl::StatusOr<Document> ParseDocument(std::string_view text) {
-  // The parser would take it for the end.
+  // The parser would take a zero byte for the end of the text.
   if (const size_t at = text.find('\0'); at != std::string_view::npos) {
     return BadRequest("the body is not JSON: byte ", at, " is zero");
   }

@@ -1,4 +1,5 @@
-// The JSON of a request. Tensors are kept out of the tree, where an element would cost far more.
+// The JSON of a request. Tensors are read as a stream, since a tree would take 16 bytes for each
+// element and 64 for each nested list, which is up to 32 times the size of the body.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +17,9 @@ namespace plait::serve {
 
 using Json = nlohmann::json;
 
-// The contents of a "data" list.
+// These are the contents of a "data" list.
 struct Elements {
-  Shape nesting;  // The length of its lists at each depth.
+  Shape nesting;  // This is the length of its lists at each depth.
   // All are in `integers` until one is not an integer, and from then on all are in `reals`.
   std::vector<int64_t> integers;
   std::vector<double> reals;
@@ -37,7 +38,7 @@ absl::StatusOr<Document> ParseDocument(std::string_view text);
 // Bytes that are not UTF-8 become U+FFFD.
 std::string Dump(const Json& value);
 
-// The value as a message quotes it: cut short if it is long.
+// Formats a value for an error message, and cuts it short if it is long.
 std::string Quote(const Json& value);
 
 template <class... Parts>

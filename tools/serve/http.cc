@@ -1,10 +1,11 @@
 #include "plait/tools/serve/http.h"
 
-#include <fcntl.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #include <future>
 #include <list>
+#include <thread>
 #include <utility>
 
 #define CPPHTTPLIB_LISTEN_BACKLOG SOMAXCONN
@@ -15,8 +16,8 @@
 namespace plait::serve {
 namespace {
 
-// One request and its response. The library's own stream times each read apart, so that a client
-// who sends a byte now and then could stay for ever.
+// This stream carries one request and its response. The library's own stream restarts its timeout
+// at each read, so a client that sends a byte now and then could stay for ever.
 class Exchange final : public httplib::Stream {
  public:
   explicit Exchange(Connection& client) : connection(client) {}
@@ -46,10 +47,21 @@ void Fill(httplib::Response& to, Response from) {
   if (from.json_length) to.set_header(kJsonLength, std::to_string(*from.json_length));
 }
 
-bool IsReadable(int descriptor) {
+bool IsReadable(int descriptor, int timeout_ms = 0) {
   pollfd watched = {descriptor, POLLIN};
-  return poll(&watched, 1, 0) > 0;
+  return poll(&watched, 1, timeout_ms) > 0;
 }
+
+// Hands each new socket over at once. The library's own pool can leave one waiting behind a
+// connection that stays open, and cannot answer a client that it turns away.
+class ImmediateQueue final : public httplib::TaskQueue {
+ public:
+  bool enqueue(std::function<void()> task) override {
+    task();
+    return true;
+  }
+  void shutdown() override {}
+};
 
 }  // namespace
 
@@ -71,43 +83,39 @@ class HttpServer::Library final : httplib::Server {
     } else if (!bind_to_port(options_.host, port)) {
       port = -1;
     }
-    if (port < 0 || fcntl(svr_sock_, F_SETFL, O_NONBLOCK) != 0) return std::nullopt;
-    return port;
+    return port < 0 ? std::nullopt : std::optional(port);
   }
 
-  void Run(Site& site, int stop) {
+  bool Run(Site& site, int stop) {
     site_ = &site;
     stop_ = stop;
     SetHooks();
-    std::list<std::future<void>> conversations;
-    std::array<pollfd, 2> watched = {{{svr_sock_, POLLIN}, {stop, POLLIN}}};
-    while (watched[1].revents == 0) {
-      poll(watched.data(), watched.size(), -1);
-      for (int waiting = 0; waiting < SOMAXCONN && Accept(conversations); ++waiting) {
-      }
-    }
-    close(svr_sock_.exchange(INVALID_SOCKET));
+    new_task_queue = [] { return new ImmediateQueue; };
+    const std::jthread stopper([this] {
+      while (!IsReadable(stop_, /*timeout_ms=*/-1)) continue;
+      wait_until_ready();
+      Server::stop();
+    });
+    const bool stopped = listen_after_bind();
+    eventfd_write(stop_, 1);  // If listening failed, this ends the other threads.
+    conversations_.clear();
+    return stopped;
   }
 
  private:
-  bool Accept(std::list<std::future<void>>& conversations) {
-    using namespace std::chrono_literals;
-    const int socket = accept4(svr_sock_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (socket < 0) {
-      if (errno != EAGAIN) std::this_thread::sleep_for(10ms);  // Out of descriptors, perhaps.
-      return false;
-    }
+  bool process_and_close_socket(socket_t socket) override {
     const auto connection =
         std::make_shared<Connection>(socket, Connection::Seconds(options_.client_timeout));
-    conversations.remove_if([](const std::future<void>& conversation) {
-      return conversation.wait_for(0s) == std::future_status::ready;
+    conversations_.remove_if([](const std::future<void>& conversation) {
+      return conversation.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
     });
-    if (std::ssize(conversations) >= options_.max_connections) {
+    if (std::ssize(conversations_) >= options_.max_connections) {
       TurnAway(*connection, "too many connections are open (--max-connections)");
-      return true;
+      return false;
     }
     try {
-      conversations.push_back(std::async(std::launch::async, &Library::Converse, this, connection));
+      conversations_.push_back(
+          std::async(std::launch::async, &Library::Converse, this, connection));
     } catch (const std::system_error&) {
       TurnAway(*connection, "the server cannot start another thread");
     }
@@ -122,12 +130,12 @@ class HttpServer::Library final : httplib::Server {
                      std::to_string(refusal.body.size()) + "\r\n\r\n" + refusal.body);
   }
 
-  // By value, so that the socket closes now and not when the thread is joined.
+  // The connection is taken by value so that it closes now, and not when the thread is joined.
   void Converse(std::shared_ptr<Connection> connection) {  // NOLINT(performance-*-value-param)
     while (connection->AwaitRequest(stop_)) {
       Exchange current(*connection);
       exchange = &current;
-      // The site does the routing, and an answer comes whole.
+      // The site does the routing, and never sends a range or parses a form.
       const auto simplify = [&](httplib::Request& request) {
         current.path = std::exchange(request.path, "/");
         request.ranges.clear();
@@ -193,7 +201,7 @@ class HttpServer::Library final : httplib::Server {
     return Unreadable(std::max(out.status, 400));
   }
 
-  // Says why the library gave up on a request.
+  // Returns a refusal that says why the library gave up on a request.
   Response Unreadable(int code) const {
     if (code == 413) {
       return site_->Refusal(code, "the body is past the limit of " +
@@ -209,12 +217,13 @@ class HttpServer::Library final : httplib::Server {
   const serve::Options options_;
   Site* site_ = nullptr;
   int stop_ = -1;
+  std::list<std::future<void>> conversations_;
 };
 
 HttpServer::HttpServer(const Options& options) : library_(std::make_unique<Library>(options)) {}
 HttpServer::~HttpServer() = default;
 
 std::optional<int> HttpServer::Listen() { return library_->Listen(); }
-void HttpServer::Run(Site& site, int stop) { library_->Run(site, stop); }
+bool HttpServer::Run(Site& site, int stop) { return library_->Run(site, stop); }
 
 }  // namespace plait::serve

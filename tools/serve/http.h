@@ -1,4 +1,4 @@
-// HTTP/1.1, with a thread for each connection. Only http.cc sees the library that parses it.
+// An HTTP/1.1 server with a thread for each connection. Only http.cc includes the HTTP library.
 #pragma once
 
 #include <functional>
@@ -30,13 +30,13 @@ struct Request {
   std::function<bool()> abandoned;
 };
 
-// What is served. Any number of threads call it at once.
+// A site answers the requests. Any number of threads call it at once.
 class Site {
  public:
   virtual ~Site() = default;
   virtual Response Answer(const Request& request) = 0;
   virtual Response Refusal(int code, std::string_view message) const = 0;
-  // Hears of each response, those that never came from `Answer` too.
+  // The server calls this for each response, including those that did not come from `Answer`.
   virtual void Count(int code) = 0;
 };
 
@@ -45,11 +45,12 @@ class HttpServer {
   explicit HttpServer(const Options& options);
   ~HttpServer();
 
-  // The port, or else nothing, with the reason in `errno`; that is 0 if the host is unknown.
+  // Returns the port. On failure `errno` has the reason, or is 0 if the host is unknown.
   std::optional<int> Listen();
 
-  // Serves until the descriptor `stop` is readable and the requests that have begun are answered.
-  void Run(Site& site, int stop);
+  // Serves until the eventfd `stop` is readable and the requests that have begun are answered.
+  // Returns false if it had to stop because it could no longer accept connections.
+  bool Run(Site& site, int stop);
 
  private:
   class Library;

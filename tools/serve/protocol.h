@@ -32,7 +32,7 @@ absl::StatusOr<Response> WriteOutputs(const std::string& model, const Inference&
 // A size that may differ between requests is -1. `fixed` sizes the dims that may not.
 std::string DescribeModel(const std::string& model, const Session& session, const DimSizes& fixed);
 
-// "FP32", "INT64" and so on, for the types of a graph.
+// Returns the protocol's name for a dtype, such as "FP32".
 std::string_view Datatype(DType dtype);
 
 }  // namespace plait::serve

@@ -32,7 +32,7 @@ bool Queue::Ticket::AwaitTurn(const std::function<bool()>& abandoned) {
     queue_.line_.push_back(this);
   }
   while (true) {
-    const bool called = called_.wait_for(lock, kGlance, [this] { return running_; });
+    const bool called = called_.wait_for(lock, kPollInterval, [this] { return running_; });
     lock.unlock();
     if (abandoned()) return false;
     if (called) return true;

@@ -1,4 +1,4 @@
-// Bounds how many requests run, and how many wait. They run in the order that they are ready.
+// The queue bounds how many requests run and how many wait. They run in the order they are ready.
 #pragma once
 
 #include <chrono>
@@ -9,12 +9,12 @@
 
 namespace plait::serve {
 
-// How often a request that waits or runs asks whether its client is still there.
-inline constexpr std::chrono::milliseconds kGlance(10);
+// A request that waits or runs checks this often whether its client is still connected.
+inline constexpr std::chrono::milliseconds kPollInterval(10);
 
 class Queue {
  public:
-  // A request's place, from before its body is read until its answer is made.
+  // A request holds a ticket from before its body is read until its answer is made.
   class Ticket {
    public:
     explicit Ticket(Queue& queue);
@@ -22,10 +22,10 @@ class Queue {
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
-    // False if the queue was full.
+    // This is false if the queue was full.
     bool admitted() const { return admitted_; }
 
-    // False if the request is abandoned first.
+    // Returns false if the request is abandoned before its turn.
     bool AwaitTurn(const std::function<bool()>& abandoned);
 
    private:

@@ -149,7 +149,7 @@ absl::StatusOr<TensorRefs> ReadInputs(const std::vector<Declaration>& declared, 
 
 absl::StatusOr<std::vector<Inference::Output>> ReadOutputs(const std::vector<std::string>& names,
                                                            Json& request) {
-  // The others, such as a priority, do not change the answer.
+  // Other parameters, such as a priority, do not change the answer.
   Json& parameters = ParametersOf(request);
   ABSL_RETURN_IF_ERROR(CheckFields("\"parameters\"", parameters,
                                    {{"binary_data_output", Kind::boolean}}, /*allow_others=*/true));

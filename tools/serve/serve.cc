@@ -16,7 +16,7 @@
 namespace plait::serve {
 namespace {
 
-// A descriptor that is readable from the first SIGTERM or SIGINT on. A second ends the process.
+// Returns an eventfd that the first SIGTERM or SIGINT makes readable. A second ends the process.
 absl::StatusOr<int> WatchSignals() {
   static const int stop = eventfd(0, EFD_CLOEXEC);
   if (stop < 0) return absl::ErrnoToStatus(errno, "cannot watch for signals");
@@ -58,8 +58,8 @@ absl::Status Serve(const Graph& graph, SessionOptions settings, const RunOptions
   }
   ABSL_ASSIGN_OR_RETURN(const int stop, WatchSignals());
   announce("http://" + Address(options.host, *port));
-  server.Run(service, stop);
-  return absl::OkStatus();
+  return server.Run(service, stop) ? absl::OkStatus()
+                                   : absl::UnavailableError("cannot accept any more connections");
 }
 
 }  // namespace plait::serve

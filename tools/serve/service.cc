@@ -12,7 +12,7 @@
 namespace plait::serve {
 namespace {
 
-constexpr int kAbandoned = 499;  // As nginx has it.
+constexpr int kAbandoned = 499;  // This is the code that nginx uses.
 
 int CodeOf(const absl::Status& status) {
   if (IsOutOfMemory(status)) return 503;
@@ -33,7 +33,7 @@ absl::Status RunUnlessAbandoned(BoundRun& run, RunOptions options, const Request
   std::promise<void> done;
   const std::future<void> ended = done.get_future();
   ABSL_RETURN_IF_ERROR(run.Start(options, [&](const absl::Status&) { done.set_value(); }));
-  while (ended.wait_for(kGlance) == std::future_status::timeout) {
+  while (ended.wait_for(kPollInterval) == std::future_status::timeout) {
     if (request.abandoned()) stop.request_stop();
   }
   return run.Wait(options);
@@ -76,8 +76,8 @@ Response Service::Answer(const Request& request) {
 std::optional<Response> Service::Get(std::string_view route) const {
   if (route == "MODEL") return Response{.body = metadata_};
   if (route == "MODEL/ready") return Response{.body = Dump({{"name", name_}, {"ready", true}})};
-  if (route == "/v2/health/live") return Response{.body = R"({"live":true})"};
-  if (route == "/v2/health/ready") return Response{.body = R"({"ready":true})"};
+  if (route == "/v2/health/live") return Response{.body = Dump({{"live", true}})};
+  if (route == "/v2/health/ready") return Response{.body = Dump({{"ready", true}})};
   if (route == "/v2") {
     return Response{.body = Dump({{"name", "plait"},
                                   {"version", Version()},

@@ -21,7 +21,7 @@ class Service final : public Site {
   void Count(int code) override { metrics_.CountResponse(code); }
 
  private:
-  // The answer to a GET of a path whose model, if it names one, is spelled "MODEL".
+  // Answers a GET. In `route`, "MODEL" stands for the part of the path that names the model.
   std::optional<Response> Get(std::string_view route) const;
   Response Infer(const Request& request);
   absl::StatusOr<Response> Compute(const Request& request, std::string_view body) const;
