@@ -110,10 +110,10 @@ absl::Status Parse(const Json& json, Placement* placement) {
   return absl::OkStatus();
 }
 
-// Keeps a literal both ways until it knows which loses nothing.
+// A literal is held as floats and as integers until it is known which form is exact.
 struct Numbers {
   std::vector<double> floats;
-  std::vector<int64_t> integers;  // Of the whole numbers.
+  std::vector<int64_t> integers;  // This has only the whole numbers.
   bool written_as_floats = false;
   bool too_long_for_floats = false;
 

@@ -11,12 +11,12 @@
 
 namespace plait::internal {
 
-// Hands out the values of one object, and keeps the first error.
+// This class reads the values of one object, and keeps the first error.
 class Fields {
  public:
   explicit Fields(const Json& object);
 
-  // Null if the key is absent.
+  // Returns null if the key is absent.
   const Json* Find(std::string_view key, Attribute::Presence presence = Attribute::kOptional);
 
   // Each leaves its target as it is if the key is absent.
@@ -29,7 +29,7 @@ class Fields {
   std::vector<std::string> Names(std::string_view key,
                                  Attribute::Presence presence = Attribute::kOptional);
 
-  // The first error. A key that was never asked for comes before all others, as their likely cause.
+  // Returns the first error. An unknown key is reported first, as the likely cause of the others.
   absl::Status Finish() const;
   const absl::Status& status() const { return status_; }
 
@@ -39,7 +39,7 @@ class Fields {
   absl::Status status_;
 };
 
-// Whether this is a remark, which may stand in any object.
+// A remark is allowed in any object, and is ignored.
 bool IsRemark(std::string_view key);
 
 }  // namespace plait::internal

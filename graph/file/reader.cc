@@ -87,7 +87,7 @@ class Reader {
     return fields.Finish();
   }
 
-  // Reads what inputs and params have in common but the shape.
+  // Reads the keys that inputs and params share, except the shape.
   Declaration ReadDeclaration(Fields& fields, std::string_view kind) {
     kind_ = kind;
     Declaration declared{};
@@ -209,7 +209,7 @@ class Reader {
 
   absl::StatusOr<Var> Find(const std::string& name) const {
     if (const auto found = vars_.find(name); found != vars_.end()) return found->second;
-    return graph_.Find(name);  // For its message.
+    return graph_.Find(name);  // This fails, with the nearest name.
   }
 
   absl::StatusOr<std::vector<Var>> FindAll(const std::vector<std::string>& names) const {
@@ -224,7 +224,7 @@ class Reader {
   const Registry& registry_;
   Graph graph_;
   std::unordered_map<std::string, Var> vars_;
-  // Of the entry being read.
+  // These describe the entry that is being read.
   std::string name_;
   std::string kind_;
 };

@@ -122,6 +122,12 @@ void Graph::SetPlacement(std::string_view name, Placement placement) {
   program_->status.Update(internal::UnknownName("input or param", name, known));
 }
 
+void Graph::EditPlacements(const std::function<void(const std::string&, Placement&)>& edit) {
+  for (Program::Sources* sources : {&program_->inputs, &program_->params}) {
+    for (Declaration& declared : sources->declared) edit(declared.name, declared.placement);
+  }
+}
+
 absl::Status Graph::RequireInput(std::string_view name) {
   Program::Sources& inputs = program_->inputs;
   Program::Sources& params = program_->params;

@@ -140,6 +140,8 @@ class Graph {
   void SetMeshAxis(const std::string& name, int64_t size);
   // Changes where an input or a param lies.
   void SetPlacement(std::string_view name, Placement placement);
+  // Calls `edit` with the name and the placement of each input and param.
+  void EditPlacements(const std::function<void(const std::string&, Placement&)>& edit);
   // An optional input, such as one with an initializer in an ONNX model, is a param that holds its
   // default. This makes it an input that every run is fed.
   absl::Status RequireInput(std::string_view name);

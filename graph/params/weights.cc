@@ -27,14 +27,14 @@ bool SplitsAxes(const Shape& stored, const Shape& shape) {
 }
 
 absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& key,
-                                  const Shape& shape, bool lazily) {
+                                  const Shape& shape, const TensorParts& parts) {
   ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(key));
   if (!SplitsAxes(stored, shape)) {
     return BadInput("it is declared as ", ToString(shape), " but \"", key, "\" is stored as ",
                     ToString(stored));
   }
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, lazily ? weights.Map(key) : weights.Read(key));
-  if (stored == shape) return tensor;
+  if (stored == shape) return weights.Read(key, parts);
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, weights.Read(key));
   ABSL_ASSIGN_OR_RETURN(tensor, tensor.To(tensor.dtype()));
   return tensor.View(Layout::Dense(tensor.dtype(), shape));
 }
@@ -68,11 +68,11 @@ class ParamSource {
     return source;
   }
 
-  absl::StatusOr<Tensor> Find(int index, const Shape& shape, bool lazily) const {
+  absl::StatusOr<Tensor> Find(int index, const Shape& shape, const TensorParts& parts) const {
     const Declaration& param = program_.params.declared[index];
     const bool from_file = resuming_ || (InFile(index) && (!param.value || FileOverrides(index)));
     if (file_ && from_file) {
-      return ReadStored(*file_, KeyOf(index), shape, lazily);
+      return ReadStored(*file_, KeyOf(index), shape, parts);
     }
     if (param.value) {
       if (param.value->size() == 0) return Tensor::Allocate(param.dtype, shape);
@@ -137,17 +137,28 @@ class ParamSource {
   std::vector<std::string> saved_names_;
 };
 
+// Of several processes, each reads only its own pieces and the next rank's, which it compares.
+TensorParts PartsToRead(const Distribution& distribution, const Target& target) {
+  const Topology& topology = target.topology;
+  if (topology.processes == 1) return std::nullopt;
+  std::set<Box> parts;
+  for (const int rank : {topology.rank, (topology.rank + 1) % topology.processes}) {
+    for (int position = topology.FirstOf(rank); position < topology.FirstOf(rank + 1); ++position) {
+      if (distribution.Includes(position)) parts.insert(distribution.BoxAt(target.mesh, position));
+    }
+  }
+  return parts;
+}
+
 absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
                                        const ParamSource& source, const Target& target,
                                        RunContext& context, ParamDigests& digests) {
   const auto& [mesh, topology, threads, optimisations] = target;
-  // Among several processes, each maps the file and reads only the pieces that it holds or
-  // compares.
-  const bool mapped = topology.processes > 1;
+  const bool alone = topology.processes == 1;
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
                         Distribution::Resolve(param.placement, mesh, shape));
-  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, mapped));
+  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, PartsToRead(distribution, target)));
   if (whole.shape() != shape) {
     return BadInput("it is declared as ", ToString(shape), " but given as ",
                     ToString(whole.shape()));
@@ -156,13 +167,13 @@ absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
   if (!IsFloat(whole.dtype()) || !IsFloat(param.dtype)) {
     ABSL_ASSIGN_OR_RETURN(whole, AsDeclared(whole, param.dtype));
   }
-  if (mapped) ABSL_RETURN_IF_ERROR(digests.Add(whole, param.dtype, distribution, mesh, topology));
+  if (!alone) ABSL_RETURN_IF_ERROR(digests.Add(whole, param.dtype, distribution, mesh, topology));
 
-  // A session must not depend on a mapped file, which may change under it.
+  // Copying its own pieces lets a process free those that it read only to compare them.
   const Layout layout{whole.dtype(), shape, whole.strides()};
   ABSL_ASSIGN_OR_RETURN(HostCopies feed,
                         HostCopies::Feed({"", layout, param.dtype, distribution, mesh, topology,
-                                          threads, /*allow_in_place=*/!mapped}));
+                                          threads, /*allow_in_place=*/alone}));
   ABSL_RETURN_IF_ERROR(feed.Prepare(context.comp_nodes()));
   context.Recycle();
   const auto allocate = [&](int position, int64_t bytes) {

@@ -1,7 +1,6 @@
 #include "plait/runtime/io/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -36,7 +35,7 @@ std::string TemporaryBeside(const std::string& path) {
   return Beside(path, absl::StrCat(".plait-", getpid(), "-", serial++));
 }
 
-// The name that a new file at `path` takes over.
+// Returns the name that a new file at `path` replaces.
 std::string Replaced(const std::string& path, OnLink on_link) {
   namespace fs = std::filesystem;
   std::error_code error;
@@ -90,14 +89,6 @@ absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* to) const {
   // A writer stamps the file before it changes any byte, so this comes after the reading.
   return Changed() ? absl::DataLossError("the file was changed while it was in use")
                    : absl::OkStatus();
-}
-
-std::shared_ptr<void> InputFile::Map(int64_t offset, int64_t bytes) const {
-  const int64_t lead = offset % sysconf(_SC_PAGE_SIZE);
-  const size_t length = lead + bytes;
-  void* pages = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor_, offset - lead);
-  if (pages == MAP_FAILED) return nullptr;
-  return {static_cast<char*>(pages) + lead, [=](void* /*first*/) { munmap(pages, length); }};
 }
 
 absl::StatusOr<std::string> ByteSource::ReadText(int64_t offset, int64_t bytes) const {
@@ -202,7 +193,7 @@ absl::Status OutputFile::Rename() {
   return absl::OkStatus();
 }
 
-// Leaves the old file under the temporary name. Not every file system can.
+// Leaves the old file under the temporary name. Not every file system supports this.
 bool OutputFile::Exchange() const {
   return renameat2(AT_FDCWD, temporary_.c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0;
 }

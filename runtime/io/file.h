@@ -16,8 +16,8 @@
 
 namespace plait::internal {
 
-// A file, or an entry of an archive. Errors from the classes here leave out the path, which the
-// caller adds with what it knows.
+// A source is a file or an entry of an archive. Errors from the classes here leave out the path,
+// which the caller adds.
 class ByteSource {
  public:
   ByteSource(std::string path, int64_t size) : path_(std::move(path)), size_(size) {}
@@ -28,15 +28,13 @@ class ByteSource {
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
 
-  // An error if the file ends before `end`.
+  // Returns an error if the file ends before `end`.
   absl::Status Require(int64_t end) const;
   virtual absl::Status Read(int64_t offset, int64_t bytes, void* to) const = 0;
   absl::StatusOr<std::string> ReadText(int64_t offset, int64_t bytes) const;
-  // Memory that reads the file as it is touched, or null if there can be none.
-  virtual std::shared_ptr<void> Map(int64_t /*offset*/, int64_t /*bytes*/) const { return nullptr; }
-  // Whether a read costs only its own bytes, wherever it starts.
+  // This is true if a read costs only its own bytes, wherever it starts.
   virtual bool seekable() const { return false; }
-  // Enough to tell the format, and for `DiagnoseWrongFileType`.
+  // Reads enough to tell the format, and for `DiagnoseWrongFileType`.
   absl::StatusOr<std::string> ReadStart() const;
 
  private:
@@ -54,7 +52,6 @@ class InputFile final : public ByteSource {
   ~InputFile() override;
 
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const override;
-  std::shared_ptr<void> Map(int64_t offset, int64_t bytes) const override;
   bool seekable() const override { return true; }
 
  private:
@@ -64,15 +61,15 @@ class InputFile final : public ByteSource {
   timespec modified_;
 };
 
-// Takes the place of `path` only at `Commit`. While it is open it has no name where the file system
-// allows that, so not even a killed process leaves debris. Elsewhere, Ctrl-C waits for its removal.
-// It must stay on one thread.
+// The file replaces `path` only at `Commit`. Until then it has no name if the file system allows
+// that, so not even a killed process leaves it behind. Otherwise, Ctrl-C waits for its removal. It
+// must stay on one thread.
 class OutputFile {
  public:
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path,
                                                             OnLink on_link = OnLink::kFollow);
 
-  // If one cannot take its place, those before it give theirs back.
+  // If one file cannot be committed, those before it are rolled back.
   static absl::Status CommitAll(std::span<const std::unique_ptr<OutputFile>> files);
 
   OutputFile() = default;
@@ -82,7 +79,7 @@ class OutputFile {
 
   absl::Status Append(std::string_view bytes);
   absl::Status WriteAt(int64_t offset, std::string_view bytes);
-  // Takes the room for so many bytes now, where the file system can.
+  // Allocates so many bytes of the disk now, if the file system can.
   absl::Status Reserve(int64_t bytes);
   // Frees the descriptor until the next write, for a caller that has many files.
   absl::Status Suspend();
@@ -100,12 +97,12 @@ class OutputFile {
   bool named_ = false;
   bool replaces_ = false;
   int descriptor_ = -1;
-  int64_t end_ = 0;               // Of what has been written.
-  std::optional<uint32_t> mode_;  // The permissions of the file that it replaces.
+  int64_t end_ = 0;               // This is the end of what has been written.
+  std::optional<uint32_t> mode_;  // These are the permissions of the file that it replaces.
 };
 
-// A folder to write into. If there is none at `path` yet, it is a hidden one, which takes that name
-// only at `Commit`. It must stay on one thread.
+// If there is no folder at `path` yet, files go into a hidden one, which is renamed at `Commit`.
+// The object must stay on one thread.
 class OutputFolder {
  public:
   static absl::StatusOr<std::unique_ptr<OutputFolder>> Create(const std::string& path);
@@ -115,7 +112,7 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  // Where its files are to be written.
+  // Its files are to be written here.
   const std::string& location() const { return hidden_.empty() ? path_ : hidden_; }
   absl::Status Commit();
 
@@ -128,7 +125,7 @@ class OutputFolder {
 // Replaces the file at `path` with `contents`. Errors name the path.
 absl::Status WriteFile(const std::string& path, std::string_view contents);
 
-// `path` as seen from the folder that holds the file `origin`.
+// Resolves `path` relative to the folder that holds the file `origin`.
 std::string Beside(const std::string& origin, const std::string& path);
 
 }  // namespace plait::internal

@@ -5,7 +5,7 @@
 
 namespace plait::internal {
 
-// While any of these lives on a thread, the thread blocks the signals that would end the process
+// While any of these exists on a thread, the thread blocks the signals that would end the process
 // at once: SIGINT, SIGTERM, SIGHUP and SIGQUIT, unless the host handles or ignores them. One that
 // came meanwhile takes effect when the last is destroyed. Other threads may still receive them.
 class HeldSignals {
@@ -15,7 +15,7 @@ class HeldSignals {
   HeldSignals& operator=(const HeldSignals&) = delete;
   ~HeldSignals();
 
-  // An error if one of them is waiting.
+  // Returns an error if one of the signals is pending.
   static absl::Status Check();
 };
 

@@ -4,8 +4,8 @@
 
 namespace plait {
 
-// What saving does if its path is a symbolic link: it replaces the file that the link leads to, or
-// else the link itself.
+// If its path is a symbolic link, saving replaces either the file that the link leads to or the
+// link itself.
 enum class OnLink : uint8_t { kFollow, kReplace };
 
 }  // namespace plait

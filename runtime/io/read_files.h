@@ -6,7 +6,7 @@
 
 namespace plait {
 
-// While it lives, it collects the path of every file that Plait opens for reading on this thread,
+// This object collects the path of every file that Plait opens for reading on this thread,
 // such as the external data of a model and the shards that an index names. A program can then
 // avoid writing over them.
 class ReadFiles {
@@ -18,7 +18,7 @@ class ReadFiles {
 
   const std::set<std::string>& paths() const { return paths_; }
 
-  // Internal.
+  // This is internal.
   static void Note(const std::string& path);
 
  private:

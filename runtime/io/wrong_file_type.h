@@ -1,4 +1,4 @@
-// Files that people have in place of the one they meant.
+// Recognising the files that users often give by mistake.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,12 @@
 
 namespace plait::internal {
 
-// So much of a file tells what it is.
+// So many bytes at the start of a file identify its type.
 inline constexpr int64_t kTellingBytes = 512;
 
-// An error that says what a file with these first bytes is, if it is a Git LFS pointer, a pickle,
-// a web page, a compressed archive or a download that never began. A valid safetensors file can
-// start like any of them, so rule that out first.
+// Returns an error if a file with these first bytes is a Git LFS pointer, a pickle, a web page, a
+// compressed archive or a download that never began. A valid safetensors file can start like any of
+// them, so rule that out first.
 absl::Status DiagnoseWrongFileType(std::string_view start);
 
 }  // namespace plait::internal

@@ -15,11 +15,11 @@
 namespace plait::internal {
 namespace {
 
-// In the order of DType. NumPy has no bf16.
+// These are in the order of DType. NumPy has no bf16.
 constexpr std::array<std::string_view, 13> kTypeCodes = {"f4", "f2", "-",  "i8", "i4", "u1", "b1",
                                                          "f8", "i1", "i2", "u2", "u4", "u8"};
 
-// The text after `key` in the header, which is a Python dict such as
+// Returns the text after `key` in the header, which is a Python dict such as
 // {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
 std::string_view ValueAt(std::string_view header, std::string_view key) {
   const size_t colon = header.find(':', std::min(header.find(key), header.size()));
@@ -35,7 +35,7 @@ absl::StatusOr<Shape> ParseShape(std::string_view text) {
   Shape shape;
   for (std::string_view size :
        absl::StrSplit(text.substr(1, end - 1), ',', absl::SkipWhitespace())) {
-    size = absl::StripSuffix(absl::StripAsciiWhitespace(size), "L");  // As Python 2 wrote it.
+    size = absl::StripSuffix(absl::StripAsciiWhitespace(size), "L");  // Python 2 wrote this suffix.
     if (!absl::SimpleAtoi(size, &shape.emplace_back())) {
       return BadInput("the header's shape is malformed");
     }

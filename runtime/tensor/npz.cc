@@ -49,7 +49,7 @@ class ZipArchive {
   }
 
   absl::StatusOr<int64_t> UnpackedSize(mz_uint entry) {
-    constexpr mz_uint64 kBestRatio = 1032;  // Of deflate.
+    constexpr mz_uint64 kBestRatio = 1032;  // Deflate compresses no better than this.
     mz_zip_archive_file_stat info;
     if (!mz_zip_reader_file_stat(&zip_, entry, &info)) return Failure();
     if (!info.m_is_supported) {
@@ -63,12 +63,12 @@ class ZipArchive {
     return static_cast<int64_t>(info.m_uncomp_size);
   }
 
-  // Some bytes of an entry.
+  // This selects some bytes of an entry.
   struct Range {
     int64_t begin;
     int64_t end;
     char* to;
-    bool to_the_end;  // Whether to go on to the entry's end, where its checksum is compared.
+    bool to_the_end;  // If set, the rest of the entry is read too, to verify its checksum.
     int64_t reached = 0;
   };
 
@@ -101,7 +101,7 @@ class ZipArchive {
   std::shared_ptr<const InputFile> file_;
   std::mutex mutex_;
   mz_zip_archive zip_{};
-  absl::Status disk_;  // Of the last read.
+  absl::Status disk_;  // This is the status of the last read.
 };
 
 class ZipEntry final : public ByteSource {

@@ -17,7 +17,7 @@
 namespace plait::internal {
 namespace {
 
-// In the order of DType.
+// These are in the order of DType.
 constexpr std::array<std::string_view, 13> kTypeNames = {
     "F32", "F16", "BF16", "I64", "I32", "U8", "BOOL", "F64", "I8", "I16", "U16", "U32", "U64"};
 constexpr std::string_view kMetadataKey = "__metadata__";
@@ -77,7 +77,7 @@ bool StartsSafetensors(std::string_view start) {
 
 absl::StatusOr<StoredTensors> ListSafetensors(const std::shared_ptr<const InputFile>& file,
                                               Metadata& metadata) {
-  constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
+  constexpr int64_t kLongestHeader = 100'000'000;  // The format sets this limit.
   int64_t length = 0;
   ABSL_RETURN_IF_ERROR(file->Require(kLengthBytes));
   ABSL_RETURN_IF_ERROR(file->Read(0, kLengthBytes, &length));

@@ -14,16 +14,16 @@
 
 namespace plait {
 
-// A strided view of elements that copies of it share. Default-constructed, it has shape [0].
+// A tensor is a strided view of elements, which its copies share. By default it has shape [0].
 class Tensor {
  public:
   Tensor() = default;
 
-  // Dense and uninitialised.
+  // The result is dense and uninitialised.
   static absl::StatusOr<Tensor> Allocate(DType dtype, Shape shape);
 
-  // A view of the caller's memory, which must outlive it. `strides` count elements; left out,
-  // the elements are dense and row-major.
+  // Returns a view of the caller's memory, which must outlive it. `strides` count elements. Without
+  // them, the elements are dense and row-major.
   static absl::StatusOr<Tensor> Borrow(void* data, DType dtype, Shape shape, Shape strides = {});
 
   // Takes `values`, in row-major order.
@@ -39,21 +39,21 @@ class Tensor {
   int64_t size() const { return layout_.size(); }
   bool dense() const { return layout_.IsDense(); }
 
-  // The address of the first element.
+  // Returns the address of the first element.
   template <class T = std::byte>
   T* data() const {
     return reinterpret_cast<T*>(static_cast<std::byte*>(base_.get()) +
                                 layout_.offset * SizeOf(dtype()));
   }
 
-  // A view of the indices from `begin` up to `end` along `axis`.
+  // Returns a view of the indices from `begin` up to `end` along `axis`.
   absl::StatusOr<Tensor> Slice(int axis, int64_t begin, int64_t end) const;
 
-  // The elements as a dense tensor of `dtype`; this very one if it is that already. A float is
+  // Returns a dense tensor of `dtype`, which is this one if it already is that. A float is
   // rounded to another float type. Any other change of a value is an error.
   absl::StatusOr<Tensor> To(DType dtype) const;
 
-  // The elements in row-major order, converted as by `To`.
+  // Returns the elements in row-major order, converted as by `To`.
   template <class T>
   absl::StatusOr<std::vector<T>> Values() const {
     const absl::StatusOr<Tensor> all = To(DTypeOf<T>());
@@ -61,7 +61,7 @@ class Tensor {
     return std::vector<T>(all->data<T>(), all->data<T>() + size());
   }
 
-  // Internal: the layout, and views of memory that exists.
+  // These three are internal.
   const internal::Layout& layout() const { return layout_; }
   static Tensor Share(std::shared_ptr<void> memory, internal::Layout layout) {
     return {std::move(memory), std::move(layout)};
@@ -86,7 +86,7 @@ namespace internal {
 // Writes `from` into `to`, which has its shape, converting as the `cast` operator does.
 void CopyElements(const Tensor& from, const Tensor& to);
 
-// A dense copy, converted as the `cast` operator does.
+// Returns a dense copy, converted as the `cast` operator does.
 absl::StatusOr<Tensor> Cast(const Tensor& tensor, DType dtype);
 
 }  // namespace internal

@@ -1,5 +1,7 @@
 #include "plait/runtime/tensor/tensor_file.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -17,7 +19,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 absl::StatusOr<StoredTensors> List(const std::string& path, Metadata& metadata) {
-  constexpr int64_t kShortestFile = 10;  // Safetensors, with no tensors.
+  constexpr int64_t kShortestFile = 10;  // This is a safetensors file with no tensors.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const std::string start, file->ReadStart());
   if (start.starts_with(kNpyMagic)) {
@@ -34,8 +36,49 @@ absl::StatusOr<StoredTensors> List(const std::string& path, Metadata& metadata) 
   return BadInput("this is neither safetensors nor an index of them, a .npy or a .npz file");
 }
 
+// Reads a box of a dense tensor, which starts at byte `first` of the file, to the same place in
+// `to`. Short gaps are read too, since that is faster than skipping them.
+absl::Status ReadBox(const ByteSource& file, int64_t first, const Layout& box, std::byte* to) {
+  constexpr int64_t kShortGap = 16 << 10;
+  const int64_t width = SizeOf(box.dtype);
+  int64_t span = 1;
+  int split = -1;  // This is the outermost axis with long gaps.
+  for (int axis = box.rank() - 1; axis >= 0; --axis) {
+    if (box.shape[axis] > 1 && (box.strides[axis] - span) * width > kShortGap) split = axis;
+    span += (box.shape[axis] - 1) * box.strides[axis];
+  }
+  if (split < 0)
+    return file.Read(first + box.offset * width, span * width, to + box.offset * width);
+  for (int64_t i = 0; i < box.shape[split]; ++i) {
+    ABSL_RETURN_IF_ERROR(ReadBox(file, first, box.Slice(split, i, 1), to));
+  }
+  return absl::OkStatus();
+}
+
+// The file is read and not mapped, since using a mapping of a truncated file raises SIGBUS.
+absl::StatusOr<Tensor> LoadBoxes(const StoredTensor& stored, Layout rows,
+                                 const std::set<Box>& boxes) {
+  const int64_t first = stored.offset + std::exchange(rows.offset, 0) * SizeOf(rows.dtype);
+  // Anonymous pages take no memory until they are written.
+  const size_t bytes = rows.bytes();
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) return PastLimit("out of memory: cannot reserve ", bytes, " bytes");
+  Tensor tensor = Tensor::Share({pages, [bytes](void* start) { munmap(start, bytes); }}, rows);
+  for (const Box& box : boxes) {
+    if (Count(box.shape) != rows.rank()) return BadInput("a part has another rank than its tensor");
+    const Layout view = rows.Slice(box.Intersect(Box::Whole(rows.shape)));
+    if (view.size() > 0) ABSL_RETURN_IF_ERROR(ReadBox(*stored.file, first, view, tensor.data()));
+  }
+  return tensor;
+}
+
 // Reads `part`, which is the stored layout or a range of its first axis.
-absl::StatusOr<Tensor> Load(const StoredTensor& stored, Layout part) {
+absl::StatusOr<Tensor> Load(const StoredTensor& stored, Layout part, const TensorParts& needed) {
+  if (needed && part.size() > 0 && stored.layout->IsDense() && stored.file->seekable() &&
+      !stored.big_endian && !needed->contains(Box::Whole(part.shape))) {
+    return LoadBoxes(stored, std::move(part), *needed);
+  }
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(part.dtype, part.shape));
   if (tensor.size() == 0 && stored.layout->size() > 0) return tensor;
   const int64_t width = SizeOf(part.dtype);
@@ -98,13 +141,13 @@ absl::StatusOr<Shape> TensorFile::ShapeOf(std::string_view name) const {
   return stored->layout->shape;
 }
 
-absl::StatusOr<Tensor> TensorFile::Read(std::string_view name) const {
+absl::StatusOr<Tensor> TensorFile::Read(std::string_view name, const TensorParts& parts) const {
   ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
-  return Annotate(stored->file->path(), internal::Load(*stored, *stored->layout));
+  return Annotate(stored->file->path(), internal::Load(*stored, *stored->layout, parts));
 }
 
-absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin,
-                                            int64_t end) const {
+absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin, int64_t end,
+                                            const TensorParts& parts) const {
   ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
   const internal::Layout& layout = *stored->layout;
   if (layout.rank() == 0 || begin < 0 || begin > end || end > layout.shape[0]) {
@@ -112,20 +155,12 @@ absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin
                               begin, " up to ", end);
   }
   return Annotate(stored->file->path(),
-                  internal::Load(*stored, layout.Slice(0, begin, end - begin)));
+                  internal::Load(*stored, layout.Slice(0, begin, end - begin), parts));
 }
 
 bool TensorFile::IsSeekable(std::string_view name) const {
   const absl::StatusOr<const StoredTensor*> stored = Find(name);
   return stored.ok() && (*stored)->file->seekable();
-}
-
-absl::StatusOr<Tensor> TensorFile::Map(std::string_view name) const {
-  ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
-  const internal::Layout& layout = *stored->layout;
-  if (stored->big_endian || stored->offset % SizeOf(layout.dtype) != 0) return Read(name);
-  std::shared_ptr<void> pages = stored->file->Map(stored->offset, layout.bytes());
-  return pages == nullptr ? Read(name) : Tensor::Share(std::move(pages), layout);
 }
 
 }  // namespace plait

@@ -3,6 +3,8 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -16,8 +18,8 @@ namespace internal {
 
 class ByteSource;
 
-// Where a tensor lies. `layout` is an error if Plait cannot read its type, which matters only
-// to someone who asks for it.
+// This says where a tensor is stored. `layout` is an error if Plait cannot read its type, which
+// matters only to a caller that asks for the tensor.
 struct StoredTensor {
   std::shared_ptr<const ByteSource> file;
   int64_t offset = 0;
@@ -29,7 +31,10 @@ using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
 
 }  // namespace internal
 
-// An open file, whose tensors are read when asked for. Errors name the file. Once the file has
+// These are the parts of a tensor that a reader needs. Without a value, it needs the whole tensor.
+using TensorParts = std::optional<std::set<internal::Box>>;
+
+// The tensors of an open file are read on demand. Errors name the file. Once the file has
 // been changed in place, reads fail with kDataLoss.
 class TensorFile {
  public:
@@ -39,13 +44,12 @@ class TensorFile {
   std::vector<std::string> names() const;
   bool Has(std::string_view name) const { return tensors_.contains(name); }
   absl::StatusOr<Shape> ShapeOf(std::string_view name) const;
-  absl::StatusOr<Tensor> Read(std::string_view name) const;
-  // The same, but if the format allows, only the elements that are used are ever read. The tensor
-  // must not be written to, and the file must not be changed in place while it lives.
-  absl::StatusOr<Tensor> Map(std::string_view name) const;
-  // Reads only the indices from `begin` up to `end` of its first axis.
-  absl::StatusOr<Tensor> ReadRows(std::string_view name, int64_t begin, int64_t end) const;
-  // False for a tensor in an archive, of which every read unpacks all that comes before.
+  // Elements outside `parts` may be left as zeros, which cost neither reading nor memory.
+  absl::StatusOr<Tensor> Read(std::string_view name, const TensorParts& parts = {}) const;
+  // Reads only the indices from `begin` up to `end` of its first axis. `parts` count from `begin`.
+  absl::StatusOr<Tensor> ReadRows(std::string_view name, int64_t begin, int64_t end,
+                                  const TensorParts& parts = {}) const;
+  // This is false for a tensor in an archive, where each read unpacks all that comes before it.
   bool IsSeekable(std::string_view name) const;
 
   const Metadata& metadata() const { return metadata_; }

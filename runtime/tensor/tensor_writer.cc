@@ -21,12 +21,12 @@ struct TensorWriter::State {
   // Any further files of a folder are opened for each write, since descriptors are few.
   static constexpr size_t kMostOpen = 64;
 
-  // Where a tensor goes.
+  // A slot says where a tensor goes.
   struct Slot {
     size_t file;
     int64_t offset;
     Layout layout;
-    int64_t written = 0;  // In elements.
+    int64_t written = 0;  // This counts elements.
     int axis = 0;
   };
 
@@ -117,11 +117,11 @@ absl::StatusOr<TensorWriter> TensorWriter::NpyFolder(const std::string& folder,
 
 std::string TensorWriter::NpyName(std::string_view name) {
   std::string escaped;
-  for (const char request : name) {
-    if (request == '/' || request == '%' || absl::ascii_iscntrl(request)) {
-      absl::StrAppend(&escaped, "%", absl::Hex(request, absl::kZeroPad2));
+  for (const char byte : name) {
+    if (byte == '/' || byte == '%' || absl::ascii_iscntrl(byte)) {
+      absl::StrAppend(&escaped, "%", absl::Hex(byte, absl::kZeroPad2));
     } else {
-      escaped += request;
+      escaped += byte;
     }
   }
   return escaped + ".npy";

@@ -14,11 +14,11 @@
 
 namespace plait {
 
-// The text that a safetensors file has beside its tensors.
+// A safetensors file has this text beside its tensors.
 using Metadata = std::map<std::string, std::string>;
 
-// Writes tensors that need never be in memory whole. The room for them is taken at the start, and
-// they appear only at `Commit`. It must stay on one thread. Errors name the path.
+// A writer saves tensors that need never be in memory whole. It reserves their room at the start,
+// and they appear only at `Commit`. It must stay on one thread. Errors name the path.
 class TensorWriter {
  public:
   struct Entry {
@@ -30,9 +30,9 @@ class TensorWriter {
   static absl::StatusOr<TensorWriter> Safetensors(const std::string& path, const Entries& entries,
                                                   const Metadata& metadata = {},
                                                   OnLink on_link = OnLink::kFollow);
-  // As `SaveNpyFolder` writes it.
+  // The folder is the same as `SaveNpyFolder` writes.
   static absl::StatusOr<TensorWriter> NpyFolder(const std::string& folder, const Entries& entries);
-  // The name of a tensor's file in such a folder.
+  // Returns the name of a tensor's file in such a folder.
   static std::string NpyName(std::string_view name);
 
   TensorWriter(TensorWriter&&) noexcept;

@@ -32,7 +32,7 @@ std::string SeedShard() {
       "123456789");
 }
 
-// It holds a shard, for indexes to name.
+// The folder holds a shard for indexes to name.
 struct FuzzFolder {
   FuzzFolder() {
     Promise(mkdtemp(path.data()) != nullptr, "there is no scratch folder");
@@ -59,7 +59,7 @@ bool ReadTensors(std::string_view bytes) {
     all &= Taken(tensor.status());
     if (!tensor.ok()) continue;
     Promise(file->ShapeOf(name).value() == tensor->shape(), "a tensor has two shapes");
-    Taken(tensor->To(DType::kF64).status());  // Touches every element.
+    Taken(tensor->To(DType::kF64).status());  // This touches every element.
   }
   return all;
 }

@@ -254,7 +254,7 @@ TEST_CASE("a saved file has the stored shapes, the unused tensors and both param
   const TensorFile weights = Ok(TensorFile::Open(folder / "new.safetensors"));
   CHECK(weights.names() == std::vector<std::string>{"unused", "w"});
   CHECK(weights.metadata() == Metadata{{"format", "pt"}, {"plait.weights", "1"}});
-  CheckClose(Ok(weights.Map("w")),
+  CheckClose(Ok(weights.Read("w")),
              Array::Tabulate({2, 6}, [&](const Index& i) { return -stored[i]; }));
 }
 

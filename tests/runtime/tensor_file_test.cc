@@ -1,3 +1,4 @@
+#include <numeric>
 #include <string>
 
 #include <catch2/catch_test_macros.hpp>
@@ -152,6 +153,31 @@ TEST_CASE("saved tensors read back bit for bit, whatever their names") {
         tensor));
   }
   CHECK(folder.entries() == 2);
+}
+
+TEST_CASE("only the parts of a tensor that are needed are read, and they outlast the file") {
+  constexpr int64_t kWidth = 10000;
+  const ScratchFolder folder;
+  const auto value = [](int64_t row, int64_t column) {
+    return static_cast<double>(1 + row * kWidth + column);
+  };
+  std::vector<float> values(4 * kWidth);
+  std::iota(values.begin(), values.end(), 1.0F);
+  Ok(SaveSafetensors(folder / "x", {{"x", Ok(Tensor::Of({4, kWidth}, values))}}));
+  const TensorFile file = Ok(TensorFile::Open(folder / "x"));
+  using internal::Box;
+  const std::set<Box> parts = {Box{{0, 5}, {2, 3}}, Box{{2, 0}, {1, kWidth}},
+                               Box{{1, 0}, {0, kWidth}}};
+  const Tensor rows = Ok(file.ReadRows("x", 1, 4, parts));
+  std::filesystem::resize_file(folder / "x", 100);
+  CheckClose(rows,
+             Array::Tabulate({3, kWidth},
+                             [&](const Index& i) {
+                               const bool needed = i[0] == 2 || (i[1] >= 5 && i[1] < 8);
+                               return needed ? value(i[0] + 1, i[1]) : 0.0;
+                             }),
+             0);
+  CheckError(file.Read("x", parts).status(), {"cut short"}, absl::StatusCode::kDataLoss);
 }
 
 TEST_CASE("a writer refuses a slice that does not fit, and a tensor that is not complete") {

@@ -119,6 +119,25 @@ class Joining(WithRows):
         self.define([node("add", "a b", "c"), node("sum", "c", "y")], first=(1, "n"))
         self.check((A + B).sum(1), sizes=[1])
 
+    def test_a_graph_made_for_two_rows_that_indexes_them_is_refused(self):
+        columns = np.array([[2], [0], [1], [2]], "f4")
+        numbered = node("arange", "", "i", stop=2)
+        listed = node("constant", "", "i", value=[0, 1], dtype="i64")
+        pick = [
+            node("constant", "", "width", value=3, dtype="i64"),
+            node("mul", "i width", "start"),
+            node("reshape", "b", "row", shape=[2]),
+            node("cast", "row", "column", dtype="i64"),
+            node("add", "start column", "ids"),
+            node("reshape", "a", "flat", shape=[6]),
+            node("gather", "flat ids", "y"),
+        ]
+        swap = [node("constant", "", "i", value=[1, 0], dtype="i64"), node("gather", "a i", "y")]
+        for nodes in [[numbered, *pick], [listed, *pick], swap]:
+            self.define(nodes, (2, 2), (A[:4], columns))
+            done = self.plait(*RUN, "--batch", "2", "-o", "out", status=2)
+            self.assertIn("would not give the result of one whole run", done.stderr)
+
     def test_rows_that_interact_are_refused(self):
         count = [node("size", "", "n", dim="n"), node("cast", "n", "f", dtype="f32")]
         index = [node("arange", "", "i", stop="n", dtype="f32"), node("sum", "a", "s", axes=[1])]

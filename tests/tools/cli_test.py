@@ -92,7 +92,7 @@ class CommandLine(InAFolder):
         before = sorted(self.folder.iterdir())
         for args, words in [
             (["missing.json"], ["missing.json", "No such file"]),
-            (["x.npy"], ["x.npy", "line 1"]),
+            (["x.npy"], ["x.npy", "not UTF-8"]),
             (FED[:3], ["ids", "not fed"]),
             ([*FED, "-i", "x=x.npy"], ["x (input)", "twice"]),
             ([*FED, "-i", "z=x.npy"], ['"z"', "x, ids"]),

@@ -108,7 +108,8 @@ class Run(InAFolder):
     def test_it_stops_at_the_node_that_makes_a_nan(self):
         nodes = [node("exp", "a", "fed"), node("log", "b", "x"), node("add", "c", "a", "b")]
         self.graph(params=[param("fed", "nan"), param("x", 1)], nodes=nodes, outputs=["c"])
-        self.assertIn("nan", self.plait("run", "graph.json", "--stop-at-nan").stdout)
+        done = self.plait("run", "graph.json", "--stop-at-nan", status=1)
+        self.assertIn("fed (param) has a NaN", done.stderr)
         self.graph(params=[param("fed", "nan"), param("x", -1)], nodes=nodes, outputs=["c"])
         self.assertIn("b (log)", self.plait("run", "graph.json", "--stop-at-nan", status=1).stderr)
 

@@ -17,10 +17,14 @@ from safetensors.numpy import load_file, save_file
 RANDOM = np.random.default_rng(1)
 X = RANDOM.normal(size=(1000, 4)).astype("f4")
 DATA = {"x": X, "y": X @ np.array([[1], [-2], [3], [0.5]], "f4") + 3}
+WITH_A_NAN = {**DATA, "x": np.where(np.arange(1000)[:, None] == 777, np.nan, X)}
 ROWS = {"dtype": "f32", "placement": {"dp": {"shard": 0}}}
 MESHES = [["--mesh", "dp=1"], ["--mesh", "dp=3"]]
 TRAIN = ["run", "graph.json", "-i", "data.st", "--batch", "10"]
 ENDLESS = ["--steps", "999999999", "--save", "ck", "--log", "log"]
+SIGNALS = [
+    signal.Signals[f"SIG{name}"] for name in ["INT", "TERM", "HUP", "USR1", "USR2", "XCPU", "ALRM"]
+]
 
 
 def regression(op="adamw", lr=0.05):
@@ -48,7 +52,8 @@ def regression(op="adamw", lr=0.05):
 
 
 def default_signals():
-    for number in [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
@@ -136,7 +141,7 @@ class CutShort(WithARegression):
 
     def test_a_signal_ends_in_a_checkpoint_however_often_it_comes(self):
         for mesh in MESHES:
-            for number in [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]:
+            for number in SIGNALS:
                 run = self.start(*TRAIN, *mesh, *ENDLESS)
                 self.wait_for(run, "log", lines=20)
                 run.send_signal(number)
@@ -195,6 +200,80 @@ class CutShort(WithARegression):
                 debris.unlink()
             self.check_like_an_unbroken_run(mesh)
 
+    def test_with_only_an_export_the_checkpoint_goes_beside_it(self):
+        save_file(WITH_A_NAN, self.folder / "bad.st")
+        for mesh, name in zip(MESHES, ["new.step-77.st", "new.step-77-2.st"], strict=True):
+            done = self.plait(
+                *TRAIN[:3], "bad.st", *TRAIN[4:], *mesh, "--export", "new.st", status=1
+            )
+            self.assertIn(f"{name} holds step 77", done.stderr)
+            self.assertEqual(self.step_of(name), 77)
+        self.assertFalse((self.folder / "new.st").exists())
+
+    def blocked_at_its_log(self, *options):
+        """Starts 50 steps, which wait until the function that it returns is called."""
+        os.mkfifo(self.folder / "pipe")
+        run = self.start(*TRAIN, "--steps", "50", "--log", "pipe", *options)
+        self.assertIn("running as", run.stderr.readline())
+
+        def finish(status=1):
+            self.read("pipe")
+            self.remove("pipe")
+            self.assertEqual(run.wait(timeout=120), status)
+            return run.stderr.read()
+
+        return run, finish
+
+    def test_two_runs_that_save_to_one_name_both_keep_their_work(self):
+        for option in ["--save", "--export"]:
+            run, finish = self.blocked_at_its_log(option, "ck")
+            self.plait(*TRAIN, option, "ck")
+            other = self.read("ck")
+            self.assertIn(f"the result is in ck.{run.pid}", finish())
+            self.assertEqual(self.read("ck"), other)
+            self.plait(*TRAIN, "--steps", "50", option, "ck", "--overwrite")
+            self.assertEqual(self.read(f"ck.{run.pid}"), self.read("ck"))
+            self.remove("ck")
+
+    def test_a_file_that_cannot_be_saved_does_not_cost_another(self):
+        for lost, kept in [("--save", "--export"), ("--trace", "-o")]:
+            (self.folder / "gone").mkdir()
+            _, finish = self.blocked_at_its_log(lost, "gone/file", kept, "kept.safetensors")
+            (self.folder / "gone").rmdir()
+            self.assertIn("gone/file: cannot write", finish(status=2))
+            self.assertTrue(load_file(self.folder / "kept.safetensors"))
+            self.remove("kept.safetensors")
+
+    def test_by_default_it_saves_each_minute(self):
+        run = self.start(*TRAIN, *ENDLESS)
+        self.wait_for(run, "log", lines=20)
+        run.send_signal(signal.SIGSTOP)
+        self.assertFalse((self.folder / "ck").exists())
+        time.sleep(60)
+        steps = self.read("log").count(b"\n")
+        run.send_signal(signal.SIGCONT)
+        self.wait_for(run, "log", lines=steps + 3)
+        self.assertAlmostEqual(self.step_of("ck"), steps, delta=1)
+
+    def test_a_disk_with_room_for_only_one_checkpoint_is_refused(self):
+        sandbox = ["unshare", "--user", "--map-root-user", "--mount"]
+        if not shutil.which("unshare") or subprocess.run([*sandbox, "true"]).returncode != 0:
+            self.skipTest("it may not create a mount namespace")
+        weights = {"w": np.ones((4, 1), "f4"), "unused": np.zeros(1 << 20, "u1")}
+        save_file(weights, self.folder / "weights.st")
+        (self.folder / "disk").mkdir()
+
+        def train(room, status):
+            script = f'mount -t tmpfs -o size={room} none disk && exec "$@"'
+            command = [*sandbox[1:], "sh", "-c", script, "sh", PLAIT, *TRAIN, "--log", "log"]
+            saving = ["--save", "disk/ck", "--save-every", "40"]
+            environment = {**os.environ, **NO_GPUS}
+            return self.plait(*command, *saving, program="unshare", env=environment, status=status)
+
+        self.assertIn("no room for the two checkpoints", train("1500k", status=1).stderr)
+        self.assertFalse((self.folder / "log").exists())
+        train("2500k", status=0)
+
     def test_a_lack_of_room_is_found_before_the_first_step(self):
         before = set(self.folder.iterdir())
         for mesh in MESHES:
@@ -236,6 +315,53 @@ class Slips(WithARegression):
                 (self.step_of("ck.safetensors"), self.read("log").count(b"\n")), (2, 3)
             )
 
+    def test_only_overwrite_or_resuming_lets_an_export_be_replaced(self):
+        export = ["--export", "best.safetensors"]
+        for steps in ["2", "4"]:
+            self.plait(*TRAIN, *export, "--save", "ck", "--resume", "ck", "--steps", steps)
+        self.check_refused(
+            ([*TRAIN, *export], "an export is there already"),
+            ([*TRAIN, "--resume", "ck", "-o", export[1]], "an export is there already"),
+        )
+        self.plait(*TRAIN, *export, "--weights", export[1])
+        self.plait(*TRAIN, *export, "--overwrite")
+
+    def test_the_log_of_another_run_is_kept(self):
+        self.plait(*TRAIN, "--steps", "5", "--save", "early")
+        self.plait(*TRAIN, "--save", "late", "--log", "log.csv")
+        for options, backup in [
+            (["--resume", "early", "--save", "branch"], "log.old.csv"),
+            (["--save", "fresh"], "log.old-2.csv"),
+        ]:
+            before = self.read("log.csv")
+            done = self.plait(*TRAIN, *options, "--steps", "6", "--log", "log.csv")
+            self.assertIn(f"it is kept as {backup}", done.stderr)
+            self.assertEqual((self.read(backup), self.read("log.csv").count(b"\n")), (before, 7))
+
+    def test_resuming_with_another_batch_size_goes_on_to_the_last_row(self):
+        for size, last in [("20", 75), ("300", 52), ("5", 150)]:
+            self.plait(*TRAIN, "--steps", "50", "--save", "ck", "--overwrite")
+            for _ in range(2):
+                self.plait(*TRAIN[:-1], size, "--resume", "ck", "--save", "ck")
+                self.assertEqual(self.step_of("ck"), last)
+        save_file({name: rows[:600] for name, rows in DATA.items()}, self.folder / "data.st")
+        done = self.plait(*TRAIN, "--resume", "ck", "--steps", "151")
+        self.assertIn("trained on 1000 rows, but the files have 600", done.stderr)
+
+    def test_an_import_replaces_only_a_graph_file_that_is_as_it_left_it(self):
+        source = {key: value for key, value in regression().items() if key != "weights"}
+        self.graph(**{**source, "params": [{**param, "value": 1} for param in source["params"]]})
+        command = ["import", "graph.json", "-o", "new.json"]
+        for mesh in MESHES:
+            self.plait(*command, *mesh)
+        text = self.read("new.json")
+        self.assertEqual(json.loads(text)["mesh"], [{"name": "dp", "size": 3}])
+        for edited in [text.replace(b"0.05", b"0.01"), text + b"// Mine.", self.read("graph.json")]:
+            (self.folder / "new.json").write_bytes(edited)
+            self.check_refused((command, "--overwrite"))
+        self.plait(*command, "--overwrite")
+        self.plait("run", "new.json", *TRAIN[2:])
+
     def test_a_run_that_trains_nothing_keeps_the_step_of_a_checkpoint(self):
         self.plait(*TRAIN, "--steps", "7", "--save", "./ck", "--resume", "ck")
         self.graph(**{**regression(), "nodes": regression()["nodes"][:-1]})
@@ -276,6 +402,13 @@ class Slips(WithARegression):
                 self.assertLess(load_file(link)["w"][1, 0], -1)
                 link.unlink()
 
+    def test_weights_in_a_linked_folder_are_replaced_only_with_overwrite(self):
+        (self.folder / "model").symlink_to(".")
+        command = [*TRAIN, "--weights", "model/weights.st", "--export", "model/weights.st"]
+        self.check_refused((command, "through a link to a folder"))
+        self.plait(*command, "--overwrite")
+        self.assertLess(load_file(self.folder / "weights.st")["w"][1, 0], -1)
+
     def test_a_checkpoint_may_live_at_the_far_end_of_a_link(self):
         self.plait(*TRAIN, "--steps", "2", "--save", "far")
         (self.folder / "ck").symlink_to("far")
@@ -284,16 +417,65 @@ class Slips(WithARegression):
 
     def test_an_option_that_could_have_no_effect_is_refused(self):
         save_file({"z": X}, self.folder / "z.st")
+        save_file({**DATA, "b": X[0, :1]}, self.folder / "b.st")
         plan = ["plan", *TRAIN[1:4]]
         self.check_refused(
             ([*TRAIN, "--export", "x.onnx"], "safetensors file, not .onnx"),
             ([*TRAIN, "--save", "x.npz"], "safetensors file, not .npz"),
             ([*TRAIN, "-i", "z.st"], 'none of its tensors, such as "z"'),
             ([*plan, "--weights", "none.st"], "none.st: cannot open"),
+            ([*TRAIN[:3], "b.st"], '"b" is a param, which -i does not set'),
+            ([*TRAIN, "--devices", "cpu,cpu"], "2 devices are named"),
             ([*plan, "--json", "--instructions"], "excludes"),
             ([*plan, "--max-memory", "1000"], "past the memory limit"),
             (["import", "graph.json", "-o", "new.json", "--dim", "n=2"], "requires --auto-shard"),
         )
+
+    def test_an_option_that_the_result_does_not_need_gets_a_warning(self):
+        gpu = [["--tf32"], ["--transport", "nccl"], ["--cuda-graph", "on"], ["--sm-margin", "1,1"]]
+        plain = self.plait(*TRAIN)
+        self.assertNotIn("warning", plain.stderr)
+        done = self.plait(*TRAIN, *(word for option in gpu for word in option))
+        self.assertEqual(done.stdout, plain.stdout)
+        for flag, *_ in gpu:
+            self.assertIn(f"{flag} has no effect: no device is a GPU", done.stderr)
+        for option in [["--timeout", "1"], ["--random", "1"], ["--weights", "weights.st"]]:
+            done = self.plait("plan", *TRAIN[1:4], *option)
+            self.assertIn(f"{option[0]} has no effect: a plan runs nothing", done.stderr)
+        self.graph(**{**regression(), "nodes": regression()["nodes"][:-1]})
+        for option in ["--save-every", "--save-interval"]:
+            done = self.plait(*TRAIN[:4], "--save", "ck", "--overwrite", option, "1")
+            self.assertIn(f"{option} has no effect: the graph updates no param", done.stderr)
+
+    def test_params_that_the_given_weights_do_not_set_are_named(self):
+        command = [*TRAIN, "--weights", "weights.st", "--save", "ck", "--resume", "ck"]
+        done = self.plait(*command, "--steps", "2")
+        self.assertIn("has 1 of the 2 params; these keep the values in the graph: b", done.stderr)
+        done = self.plait(*command, "--steps", "4")
+        self.assertIn("params come from --resume ck, not from --weights weights.st", done.stderr)
+        self.assertNotIn("warning", self.plait(*TRAIN, "--weights", "ck").stderr)
+
+    def test_a_log_that_an_editor_saved_keeps_its_rows(self):
+        self.plait(*TRAIN, "--steps", "2", "--save", "ck")
+        for old, kept in [
+            (b"\xef\xbb\xbfstep,loss\r\n1,5\r\n2,4\r\n3,3\r\n", b"\r\n1,5\r\n2,4\r\n"),
+            (b"step,loss\n1,5\n\n2,4", b"\n1,5\n\n2,4\n"),
+            (b"step,loss\n1,5\n2,4\n3", b"\n1,5\n2,4\n"),
+            (b"step,l", b"\n"),
+        ]:
+            (self.folder / "log").write_bytes(old)
+            self.plait(*TRAIN, "--steps", "3", "--resume", "ck", "--log", "log")
+            self.assertRegex(self.read("log"), b"step,loss" + kept + rb"3,[\d.]+\n$")
+
+    def test_stop_at_nan_names_a_nan_that_was_fed_to_inference(self):
+        self.graph(**{**regression(), "nodes": regression()["nodes"][:2], "outputs": ["guess"]})
+        self.plait(*TRAIN, "--stop-at-nan")
+        save_file(WITH_A_NAN, self.folder / "data.st")
+        for mesh in MESHES:
+            for command in [TRAIN, TRAIN[:4]]:
+                done = self.plait(*command, *mesh, "--stop-at-nan", "-o", "out", status=1)
+                self.assertIn("x (input) has a NaN in row 777", done.stderr)
+        self.assertFalse((self.folder / "out").exists())
 
     def test_trained_params_win_over_values_in_the_graph(self):
         for mesh in MESHES:

@@ -10,10 +10,10 @@ import unittest
 
 import numpy as np
 from cli_test import PLAIT
-from losing_work_test import DATA, ENDLESS, WithARegression
+from losing_work_test import DATA, ENDLESS, WITH_A_NAN, WithARegression
 from losing_work_test import TRAIN as FIT
 from safetensors.numpy import load_file, save_file
-from training_test import CLASSIFIER, TRAIN, W, WithAClassifier, X
+from training_test import CLASSIFIER, ROWS, TRAIN, W, WithAClassifier, X
 
 MPIRUN = [
     "mpirun",
@@ -38,7 +38,7 @@ RANK = 'echo $$ > "pid$OMPI_COMM_WORLD_RANK"; exec "$@"'
 )
 class UnderMpirun(WithAClassifier):
     def start(self, *commands, launcher=(*MPIRUN, *LOOPBACK)):
-        """One command for each rank."""
+        """Takes one command for each rank."""
         ranks = [word for c in commands for word in [":", "-n", "1", "sh", "-c", RANK, "sh", *c]]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         job = subprocess.Popen([*launcher, *ranks[1:]], cwd=self.folder, env=ENVIRONMENT, **pipes)
@@ -57,6 +57,15 @@ class UnderMpirun(WithAClassifier):
 
     def together(self, *arguments, status=0):
         return self.finish(self.start(*([*PLAIT_MPI, *a] for a in arguments)), status)
+
+    def peaks_mib(self, *arguments):
+        """Returns the output of two ranks, and the peak resident memory of each."""
+        peak = (
+            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+            "print('peak', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        out, _ = self.finish(self.start(*[["python", "-c", peak, *PLAIT_MPI, *arguments]] * 2))
+        return out, [int(kibibytes) >> 10 for kibibytes in re.findall(r"peak (\d+)", out)]
 
     def check_logits(self):
         got = load_file(self.folder / "out.safetensors")["logits"]
@@ -95,15 +104,26 @@ class Running(UnderMpirun):
             nodes=[{"op": "sum", "in": [name], "out": [f"sum.{name}"]} for name in names],
             outputs=[f"sum.{name}" for name in names],
         )
-        peak = (
-            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-            "print('peak', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-        )
-        command = ["python", "-c", peak, *PLAIT_MPI, "run", "graph.json", "-i", "large.st"]
-        out, _ = self.finish(self.start(command, command))
+        out, peaks = self.peaks_mib("run", "graph.json", "-i", "large.st")
         self.assertEqual(out.count("4.1943e+06"), 16)
-        peaks = [int(kibibytes) >> 10 for kibibytes in re.findall(r"peak (\d+)", out)]
         self.assertEqual([128 < peak < 200 for peak in peaks], [True, True], peaks)
+
+    def test_each_process_reads_only_its_own_rows_of_a_batch(self):
+        np.save(self.folder / "x.npy", np.ones((8, 1 << 23), "f4"))
+        rows = {"name": "x", "dtype": "f32", "shape": ["n", 1 << 23], "placement": ROWS}
+        total = {"op": "sum", "in": ["x"], "out": ["y"], "axes": [1]}
+        self.graph(mesh=CLASSIFIER["mesh"], inputs=[rows], nodes=[total], outputs=["y"])
+        out, peaks = self.peaks_mib("run", "graph.json", "-i", "x.npy", "--batch", "4")
+        self.assertIn("min 8.38861e+06", out)
+        self.assertEqual([64 < peak < 128 for peak in peaks], [True, True], peaks)
+
+    def test_files_that_are_truncated_once_the_work_has_begun_change_nothing(self):
+        command = [*PLAIT_MPI, "bench", "graph.json", "-i", "data.safetensors", "--runs", "5000"]
+        job = self.start(command, command)
+        self.assertTrue(any("running as" in line for line in job.stderr))
+        for name in ["data.safetensors", "weights.safetensors"]:
+            os.truncate(self.folder / name, 0)
+        self.assertIn("5000 runs", self.finish(job)[0])
 
     @unittest.skipUnless(os.sysconf("SC_PHYS_PAGES") > 4 << 20, "it needs 16 GiB")
     def test_a_message_of_over_2_gib_arrives(self):
@@ -176,6 +196,11 @@ class KeepingWork(WithARegression, UnderMpirun):
             save_file(DATA, self.folder / "data.st")
             self.check_like_an_unbroken_run(self.MESH)
 
+    def test_a_nan_that_only_one_rank_reads_is_named(self):
+        save_file(WITH_A_NAN, self.folder / "data.st")
+        _, errors = self.together(*[[*FIT, *self.MESH, "--save", "ck"]] * 2, status=1)
+        self.assertEqual(errors.count("x (input) has a NaN in row 777; ck holds step 77"), 2)
+
     def test_ranks_on_their_own_disks_must_start_from_the_same_place(self):
         self.plait(*FIT, "--steps", "5", "--save", "ck")
         before = self.read("ck")
@@ -246,6 +271,18 @@ class Failing(UnderMpirun):
 
     def test_a_rank_that_stalls_is_named(self):
         self.assertIn("rank 2 did not answer", self.signal_rank_2(signal.SIGSTOP))
+
+    def test_a_rank_that_waits_long_says_whom_for(self):
+        endless = [*PLAIT_MPI, *RUN, "--shard", "w=dp:1", "--steps", "99999999", "--log", "log"]
+        job = self.start(endless, endless)
+        while job.poll() is None and not (self.folder / "log").exists():
+            time.sleep(0.01)
+        stalled = int(self.read("pid1"))
+        os.kill(stalled, signal.SIGSTOP)
+        warning = next((line for line in job.stderr if "has waited" in line), "")
+        os.kill(stalled, signal.SIGKILL)
+        self.finish(job, status=None)
+        self.assertRegex(warning, r"warning: rank 0 has waited [\d.]+ s for rank 1")
 
     def test_a_rank_that_dies_ends_the_job(self):
         # Over TCP, mpirun may first hear from a rank that has lost its socket to the dead one.

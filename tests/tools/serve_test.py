@@ -417,6 +417,7 @@ class Lifetime(Served):
             (["--port", str(self.port)], 1, "already in use"),
             (["--port", "70000"], 2, "--port"),
             (["--port", "0", "--name", "a/b"], 2, "--name"),
+            (["--port", "0", "--name", ""], 2, "--name"),
         ]:
             other = self.launch(PRODUCT, *options)
             self.assertIn(cause, other.communicate(timeout=60)[1])

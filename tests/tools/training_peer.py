@@ -61,7 +61,7 @@ class FineTuning(unittest.TestCase):
         trained, want = train_in_pytorch(load_file(folder / "pairs.safetensors"))
         files = ["--log", folder / "log.csv", "--export", folder / "model.safetensors"]
         for mesh in ["dp=1", "dp=3", "dp=2,tp=2"]:
-            finetune.plait(*task, "--batch", BATCH, "--mesh", mesh, *files)
+            finetune.plait(*task, "--batch", BATCH, "--mesh", mesh, *files, "--overwrite")
             got = np.genfromtxt(folder / "log.csv", delimiter=",", names=True)["loss"]
             print(f"{mesh}: the losses are off by {np.abs(got - want).max():.1e}")
             np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)

@@ -11,6 +11,7 @@
 #include <vector>
 
 // IWYU pragma: begin_exports
+#include "plait/comm/sharding/parts.h"
 #include "plait/graph/analysis/auto_shard.h"
 #include "plait/graph/analysis/row_axes.h"
 #include "plait/graph/ir/graph.h"

@@ -12,8 +12,9 @@ namespace plait::cli {
 
 absl::StatusOr<Batches> Batches::Of(const Graph& graph, int64_t size, const Shapes& fed,
                                     const DimSizes& given) {
-  std::set<std::string> first;  // The first named first dim,
-  std::set<std::string> alike;  // and all that are as long.
+  // Of the named dims that inputs start with, these hold the first and all that are as long.
+  std::set<std::string> first;
+  std::set<std::string> alike;
   bool other_lengths = false;
   int64_t rows = 0;
   for (const Declaration& input : graph.inputs()) {
@@ -40,7 +41,7 @@ absl::StatusOr<Batches> Batches::Of(const Graph& graph, int64_t size, const Shap
   // pass for any number, by broadcasting.
   batches.outputs_ =
       BadUsage("--batch: the graph does not take any number of rows of ",
-               absl::StrJoin(batches.walked_, ", "), ": ", batches.outputs_.status().message());
+               absl::StrJoin(batches.batched_, ", "), ": ", batches.outputs_.status().message());
   if (size > 1 && batches.rows_ % size == 0 && !other_lengths) return batches;
   return batches.outputs_.status();
 }
@@ -55,7 +56,7 @@ absl::StatusOr<Batches> Batches::Along(std::set<std::string> dims, const Graph& 
     if (input.shape.empty()) continue;
     const Dim& first = input.shape[0];
     const auto shape = fed.find(input.name);
-    if (batches.dims_.contains(first.name)) batches.walked_.insert(input.name);
+    if (batches.dims_.contains(first.name)) batches.batched_.insert(input.name);
     if (shape == fed.end() || shape->second.empty()) continue;
     const int64_t rows = shape->second[0];
     if (!first.named() && first.size == size && rows != size) {
@@ -64,9 +65,9 @@ absl::StatusOr<Batches> Batches::Along(std::set<std::string> dims, const Graph& 
                         " rows, which do not divide ", rows, "; give its first dim a name");
       }
       batches.fixed_ = true;
-      batches.walked_.insert(input.name);
+      batches.batched_.insert(input.name);
     }
-    if (!batches.walked_.contains(input.name)) continue;
+    if (!batches.batched_.contains(input.name)) continue;
     if (!leader.empty() && rows != batches.rows_) {
       return BadUsage("--batch: ", input.name, " has ", rows, " rows, but ", leader, " has ",
                       batches.rows_);
@@ -84,18 +85,18 @@ absl::StatusOr<Batches> Batches::Along(std::set<std::string> dims, const Graph& 
   const absl::StatusOr<DimSizes> sizes = graph.InferDims(cut, std::move(given));
   if (!sizes.ok()) return BadUsage("--batch: ", sizes.status().message());
   batches.outputs_ =
-      FindRowAxes(graph, batches.walked_, batches.fixed_ ? *sizes : batches.WithAllRows(*sizes));
+      FindRowAxes(graph, batches.batched_, batches.fixed_ ? *sizes : batches.WithAllRows(*sizes));
   return batches;
 }
 
 std::string Batches::Describe() const {
-  return absl::StrCat(rows_, " rows of ", absl::StrJoin(walked_, ", "), " in ", count(),
+  return absl::StrCat(rows_, " rows of ", absl::StrJoin(batched_, ", "), " in ", count(),
                       count() == 1 ? " batch" : " batches");
 }
 
 void Batches::CutToFirst(Shapes& fed) const {
   for (auto& [name, shape] : fed) {
-    if (walked_.contains(name) && !shape.empty()) shape[0] = std::min(rows_, size_);
+    if (batched_.contains(name) && !shape.empty()) shape[0] = std::min(rows_, size_);
   }
 }
 

@@ -1,4 +1,4 @@
-// Walking through the inputs along their first axis.
+// --batch divides the inputs along their first axis.
 #pragma once
 
 #include <map>
@@ -13,12 +13,12 @@ class Batches {
  public:
   using Shapes = std::map<std::string, Shape>;
 
-  // Chooses the inputs to walk through, given the shapes of those that are fed.
+  // Chooses the inputs to divide into batches, given the shapes of those that are fed.
   static absl::StatusOr<Batches> Of(const Graph& graph, int64_t size, const Shapes& fed,
                                     const DimSizes& given);
 
-  const std::set<std::string>& walked() const { return walked_; }
-  // The named dims that they are walked along.
+  const std::set<std::string>& batched() const { return batched_; }
+  // These are the named dims along which the inputs are divided.
   const std::set<std::string>& dims() const { return dims_; }
   int64_t size() const { return size_; }
   int64_t rows() const { return rows_; }
@@ -28,9 +28,9 @@ class Batches {
   void CutToFirst(Shapes& fed) const;
   DimSizes WithAllRows(DimSizes sizes) const;
 
-  // Whether the graph is made for one row, so that each batch is a whole run of its own.
+  // This is true if the graph takes only one row, so that each batch is a whole run of its own.
   bool single_rows() const { return fixed_ && size_ == 1; }
-  // Where each output has the rows, or why the graph cannot take another number of them.
+  // This says which axis of each output has the rows, or why their number cannot change.
   const absl::StatusOr<std::map<std::string, RowAxis>>& outputs() const { return outputs_; }
 
  private:
@@ -39,9 +39,9 @@ class Batches {
 
   int64_t size_ = 1;
   int64_t rows_ = 0;
-  bool fixed_ = false;  // Whether some of the inputs take only whole batches.
+  bool fixed_ = false;  // This is true if some inputs take only whole batches.
   std::set<std::string> dims_;
-  std::set<std::string> walked_;
+  std::set<std::string> batched_;
   absl::StatusOr<std::map<std::string, RowAxis>> outputs_;
 };
 

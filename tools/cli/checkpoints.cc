@@ -1,5 +1,6 @@
 #include "plait/tools/cli/checkpoints.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,14 +12,23 @@
 #include <absl/strings/str_replace.h>
 
 #include "plait/tools/cli/destinations.h"
+#include "plait/tools/cli/terminal.h"
 
 namespace plait::cli {
 namespace {
 
 constexpr const char* kStepKey = "plait.step";
 constexpr const char* kRowKey = "plait.row";
+constexpr const char* kRowsKey = "plait.rows";
 
-// A hidden file in the folder where `destination` will be, which is removed with this object.
+// The result changes whenever the file is written or replaced. It is empty if there is no file.
+std::string VersionOf(const std::string& path) {
+  struct stat info{};
+  if (stat(path.c_str(), &info) != 0) return "";
+  return absl::StrCat(info.st_ino, " ", info.st_mtim.tv_sec, " ", info.st_mtim.tv_nsec);
+}
+
+// This hidden file is in the folder where `destination` will be, and is removed with the object.
 class TrialFile {
  public:
   TrialFile(const std::string& destination, Destination kind, std::string_view suffix)
@@ -30,7 +40,7 @@ class TrialFile {
 
   const std::string& path() const { return path_; }
 
-  // The status of saving it, in terms of the destination.
+  // Makes an error of saving it name the destination.
   absl::Status Translate(const absl::Status& status) const {
     return {status.code(), absl::StrReplaceAll(status.message(), {{path_, destination_}})};
   }
@@ -57,8 +67,9 @@ absl::StatusOr<Progress> ReadProgress(const std::string& path) {
   Progress progress;
   if (path.empty()) return progress;
   ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
-  for (const auto& [key, number] :
-       {std::pair{kStepKey, &progress.step}, {kRowKey, &progress.row}}) {
+  for (const auto& [key, number] : {std::pair{kStepKey, &progress.step},
+                                    {kRowKey, &progress.row},
+                                    {kRowsKey, &progress.rows}}) {
     const auto text = file.metadata().find(key);
     if (text == file.metadata().end()) continue;
     if (absl::SimpleAtoi(text->second, number) && *number >= 0 && *number >> 62 == 0) continue;
@@ -67,13 +78,27 @@ absl::StatusOr<Progress> ReadProgress(const std::string& path) {
   return progress;
 }
 
+void Checkpoints::SavedFile::AvoidOtherWriters() {
+  if (const std::string now = VersionOf(path); now.empty() || now == version) return;
+  const std::string taken = std::exchange(path, UnusedName(path, absl::StrCat(getpid())));
+  Warn(absl::StrCat("another program has written ", taken, ", so this run saves to ", path));
+}
+
+Checkpoints::Checkpoints(const Job& job, const Options& options, Session session, Progress start)
+    : job_(job),
+      options_(options),
+      session_(std::move(session)),
+      start_(start),
+      checkpoint_{options.save, VersionOf(options.save)},
+      export_{options.exported, VersionOf(options.exported)} {}
+
 absl::Status Checkpoints::Rehearse(int64_t last) {
   // The checkpoint's trial stays during the export's, since they may share a disk.
   std::optional<TrialFile> checkpoint;
   if (!options_.save.empty()) {
     checkpoint.emplace(options_.save, KindOfCheckpoint(job_, options_), "checkpoint");
     const int64_t rows = job_.batches() ? job_.batches()->rows() : 0;
-    ABSL_RETURN_IF_ERROR(checkpoint->Translate(SaveAs(checkpoint->path(), {last, rows})));
+    ABSL_RETURN_IF_ERROR(checkpoint->Translate(SaveAs(checkpoint->path(), {last, rows, rows})));
     const bool saves_again = job_.speaks() && session_.updates() && last - start_.step > 1;
     ABSL_RETURN_IF_ERROR(
         job_.Agree(saves_again ? checkpoint->CheckRoomForAnother() : absl::OkStatus()));
@@ -99,13 +124,24 @@ absl::Status Checkpoints::SaveIfDue(Progress now) {
 }
 
 absl::Status Checkpoints::Finish(Progress now) {
-  if (!options_.save.empty()) ABSL_RETURN_IF_ERROR(Save(now));
-  if (options_.exported.empty()) return absl::OkStatus();
-  return session_.Save(options_.exported, {.weights_only = true});
+  absl::Status status = options_.save.empty() ? absl::OkStatus() : Save(now);
+  if (!options_.exported.empty()) status.Update(Export());
+  if (!status.ok()) return options_.save.empty() ? Rescue(now, status) : status;
+  // A script must not take the other program's file for this run's result.
+  if (checkpoint_.path != options_.save || export_.path != options_.exported) {
+    status = absl::UnavailableError(
+        "another program wrote to the same name, so the result is in " +
+        (checkpoint_.path != options_.save ? checkpoint_.path : export_.path));
+  }
+  return job_.Agree(status);
 }
 
 absl::Status Checkpoints::Rescue(Progress now, const absl::Status& failure) {
-  if (options_.save.empty() || !session_.updates()) return failure;
+  if (!session_.updates()) return failure;
+  if (options_.save.empty()) {
+    if (options_.exported.empty() || now.step == start_.step) return failure;
+    checkpoint_.path = UnusedName(options_.exported, absl::StrCat("step-", now.step));
+  }
   std::string text(failure.message());
   if (now.step == start_.step) {
     absl::StrAppend(&text, "; no step has finished, so ", options_.save, " is not written");
@@ -113,14 +149,21 @@ absl::Status Checkpoints::Rescue(Progress now, const absl::Status& failure) {
              !saved.ok() && saved != failure) {
     absl::StrAppend(&text, "; saving step ", now.step, " failed too: ", saved.message());
   }
-  if (saved_step_) absl::StrAppend(&text, "; ", options_.save, " holds step ", *saved_step_);
+  if (saved_step_) absl::StrAppend(&text, "; ", checkpoint_.path, " holds step ", *saved_step_);
   return {failure.code(), text};
 }
 
 absl::Status Checkpoints::Save(Progress now) {
-  ABSL_RETURN_IF_ERROR(SaveAs(options_.save, now));
+  if (job_.speaks()) checkpoint_.AvoidOtherWriters();
+  ABSL_RETURN_IF_ERROR(SaveAs(checkpoint_.path, now));
+  checkpoint_.version = VersionOf(checkpoint_.path);
   saved_step_ = now.step;
   return absl::OkStatus();
+}
+
+absl::Status Checkpoints::Export() {
+  if (job_.speaks()) export_.AvoidOtherWriters();
+  return session_.Save(export_.path, {.weights_only = true});
 }
 
 absl::Status Checkpoints::SaveAs(const std::string& path, Progress now) {
@@ -128,7 +171,9 @@ absl::Status Checkpoints::SaveAs(const std::string& path, Progress now) {
   if (!session_.updates()) now = start_;
   Metadata noted;
   if (session_.updates() || now.step > 0) {
-    noted = {{kStepKey, absl::StrCat(now.step)}, {kRowKey, absl::StrCat(now.row)}};
+    noted = {{kStepKey, absl::StrCat(now.step)},
+             {kRowKey, absl::StrCat(now.row)},
+             {kRowsKey, absl::StrCat(now.rows)}};
   }
   const Clock::time_point began = Clock::now();
   ABSL_RETURN_IF_ERROR(session_.Save(path, {.metadata = std::move(noted)}));

@@ -5,10 +5,12 @@
 #include <filesystem>
 
 #include <absl/status/status_macros.h>
+#include <nlohmann/json.hpp>
 
 #include "plait/tools/cli/check.h"
 #include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/format.h"
+#include "plait/tools/cli/import.h"
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/plan_text.h"
 #include "plait/tools/cli/profile.h"
@@ -35,9 +37,10 @@ absl::StatusOr<std::string> Run(const Options& options) {
   if (options.stop_at_nan) watched.observers.push_back(nan_check.get());
   ABSL_ASSIGN_OR_RETURN(std::optional<Results> results, RunSteps(job, options, std::move(watched)));
   if (!results) return "";
-  // The outputs come last, so that no failure follows their replacement.
+  ABSL_ASSIGN_OR_RETURN(std::string summary, std::move(*results).Commit(job.graph().outputs()));
+  // The trace comes last, so that a failure to save it does not cost the outputs.
   if (!options.trace.empty()) ABSL_RETURN_IF_ERROR(trace.Save(options.trace));
-  return std::move(*results).Commit(job.graph().outputs());
+  return summary;
 }
 
 absl::StatusOr<std::string> Bench(const Options& options) {
@@ -48,7 +51,7 @@ absl::StatusOr<std::string> Bench(const Options& options) {
   RunOptions run_options = RunOptionsOf(options);
   const int rounds = options.profile ? 2 * std::min(options.runs, 1 << 29) : options.runs;
   ProgressBar progress("timing");
-  ABSL_RETURN_IF_ERROR(run.Run(run_options));  // Warms the memory and the caches.
+  ABSL_RETURN_IF_ERROR(run.Run(run_options));  // This run warms the memory and the caches.
 
   std::vector<double> times;
   for (int i = 0; i < options.runs; ++i) {
@@ -60,14 +63,17 @@ absl::StatusOr<std::string> Bench(const Options& options) {
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   if (options.json) {
-    return absl::StrCat(R"({"runs": )", times.size(), R"(, "median_ms": )", median,
-                        R"(, "min_ms": )", times.front(), R"(, "max_ms": )", times.back(), "}\n");
+    const nlohmann::json report = {{"runs", times.size()},
+                                   {"median_ms", median},
+                                   {"min_ms", times.front()},
+                                   {"max_ms", times.back()}};
+    return report.dump() + "\n";
   }
   std::string summary = absl::StrCat("median ", median, " ms  (min ", times.front(), ", max ",
                                      times.back(), ", ", times.size(), " runs)\n");
   if (!options.profile) return summary;
 
-  // Watching slows a run, so these are not the ones that were timed.
+  // An observer slows a run, so these runs are separate from the timed ones.
   Profile profile;
   run_options.observers.push_back(&profile);
   for (int i = 0; i < options.runs; ++i) {
@@ -85,7 +91,7 @@ absl::StatusOr<std::string> Plan(const Options& options) {
                                                    : Listings::kNodes;
   ABSL_ASSIGN_OR_RETURN(const PlanReport report, Explain(job.graph(), job.settings(), listings));
   for (const auto& [device, bytes] : report.device_bytes) {
-    // The limit is not for the host of a run on GPUs.
+    // The limit does not apply to the host of a run on GPUs.
     if (options.max_memory > 0 && bytes > options.max_memory &&
         std::ranges::count(report.positions, device, &PlanReport::Position::device) > 0) {
       return BadUsage("a run needs ", FormatBytes(bytes), " on ", device,
@@ -101,7 +107,7 @@ absl::StatusOr<std::string> Plan(const Options& options) {
 absl::StatusOr<std::string> Serve(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   serve::Options server = options.server;
-  if (server.name.empty()) server.name = std::filesystem::path(options.graph).stem();
+  if (!options.given.contains("--name")) server.name = std::filesystem::path(options.graph).stem();
   const auto announce = [&](const std::string& url) {
     job.Announce("running");
     Inform(absl::StrCat("serving ", server.name, " at ", url));
@@ -109,21 +115,6 @@ absl::StatusOr<std::string> Serve(const Options& options) {
   ABSL_RETURN_IF_ERROR(
       serve::Serve(job.graph(), job.settings(), RunOptionsOf(options), server, announce));
   return "";
-}
-
-absl::StatusOr<std::string> Import(const Options& options) {
-  namespace fs = std::filesystem;
-  const std::string weights = fs::path(options.output).replace_extension(".safetensors");
-  if (weights == options.output || SameFile(options.output, options.graph)) {
-    return BadUsage("-o ", options.output,
-                    ": give the graph file a name of its own, such as model.json");
-  }
-  ABSL_ASSIGN_OR_RETURN(Job job, Job::Load(options));
-  ABSL_RETURN_IF_ERROR(CheckDestinations(job, options));
-  Graph graph = std::move(job).TakeGraph();
-  ABSL_RETURN_IF_ERROR(MoveValuesToWeights(graph, weights));
-  ABSL_RETURN_IF_ERROR(SaveGraph(graph, options.output));
-  return absl::StrCat(options.output, "\n", graph.weights(), graph.weights().empty() ? "" : "\n");
 }
 
 std::string Ops() {

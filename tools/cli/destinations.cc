@@ -42,10 +42,16 @@ bool IsLink(const std::string& path) {
   return fs::is_symlink(path, error);
 }
 
-bool IsCheckpoint(const std::string& path) {
+bool IsInLinkedFolder(const std::string& path) {
+  std::error_code error;
+  const fs::path folder = fs::absolute(path, error).lexically_normal().parent_path();
+  return folder != Resolved(folder);
+}
+
+bool HasMetadata(const std::string& path, const std::string& key) {
   if (std::error_code error; !fs::is_regular_file(path, error)) return false;
   const absl::StatusOr<TensorFile> file = TensorFile::Open(path);
-  return file.ok() && file->metadata().contains("plait.checkpoint");
+  return file.ok() && file->metadata().contains(key);
 }
 
 absl::Status CheckWritable(const std::string& path, Destination kind) {
@@ -70,7 +76,7 @@ absl::Status CheckWritable(const std::string& path, Destination kind) {
   return BadUsage(path, ": cannot write: ", changed, " is read-only");
 }
 
-// Other programs go by a file's name.
+// Other programs tell a file's format from its name.
 absl::Status CheckNames(const Options& options) {
   if (options.output.ends_with(".npy") || options.output.ends_with(".npz")) {
     return BadUsage("-o ", options.output,
@@ -106,7 +112,7 @@ std::vector<Written> WrittenBy(const Job& job, const Options& options) {
   return written;
 }
 
-// What each file that is read is to the command, by its identity.
+// Returns the roles of each file that the command reads, by the identity of the file.
 std::map<std::string, std::set<std::string_view>> RolesOf(const Job& job, const Options& options) {
   std::map<std::string, std::set<std::string_view>> roles;
   const auto add = [&](std::string_view role, const std::string& path) {
@@ -132,25 +138,45 @@ absl::Status CheckReplaced(const Written& file, const Job& job, const Options& o
                     weights, ", and other programs may share its far end; choose another name");
   }
   if (options.overwrite) return absl::OkStatus();
-  const bool checkpoint = IsCheckpoint(file.path);
+  const bool checkpoint = HasMetadata(file.path, "plait.checkpoint");
+  if (SameFile(file.path, weights) && IsInLinkedFolder(weights)) {
+    return BadUsage(file.option, " ", file.path, ": the weights are read through a link to a ",
+                    "folder, which other programs may share; choose another name, or --overwrite");
+  }
   const bool saves = file.option == "--save";
   if (saves && SameFile(file.path, options.resume) && (checkpoint || !IsLink(file.path))) {
     return absl::OkStatus();
   }
   std::error_code error;
   const bool occupied = fs::is_regular_file(file.path, error) && !fs::is_empty(file.path, error);
-  const bool guarded = checkpoint || (saves && occupied && !SameFile(file.path, weights));
+  // A run that resumes goes on from the one that wrote the export.
+  const bool exported = HasMetadata(file.path, "plait.weights") &&
+                        (file.option != "--export" || job.settings().checkpoint.empty());
+  const bool guarded =
+      checkpoint || ((exported || (saves && occupied)) && !SameFile(file.path, weights));
   if (!guarded) return absl::OkStatus();
-  return BadUsage(file.option, " ", file.path, ": ", checkpoint ? "a checkpoint" : "a file",
-                  " is there already; ",
-                  saves && checkpoint ? "go on from it with --resume, or " : "",
-                  options.command == "run" ? "replace it with --overwrite" : "choose another name");
+  return BadUsage(
+      file.option, " ", file.path, ": ",
+      checkpoint ? "a checkpoint"
+      : exported ? "an export"
+                 : "a file",
+      " is there already; ", saves && checkpoint ? "go on from it with --resume, or " : "",
+      options.command != "plan" ? "replace it with --overwrite" : "choose another name");
 }
 
 }  // namespace
 
 bool SameFile(const std::string& a, const std::string& b) {
   return !a.empty() && !b.empty() && IdentityOf(a) == IdentityOf(b);
+}
+
+std::string UnusedName(const std::string& path, std::string_view tag) {
+  const fs::path wanted(path);
+  for (int serial = 1;; ++serial) {
+    const fs::path name = fs::path(wanted).replace_extension(absl::StrCat(
+        ".", tag, serial > 1 ? absl::StrCat("-", serial) : "", wanted.extension().string()));
+    if (std::error_code error; !fs::exists(fs::symlink_status(name, error))) return name;
+  }
 }
 
 fs::path FolderOf(const std::string& path, Destination kind) {

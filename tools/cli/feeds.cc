@@ -7,6 +7,7 @@
 #include <absl/status/status_macros.h>
 #include <absl/strings/str_join.h>
 
+#include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/job.h"
 
 namespace plait::cli {
@@ -73,9 +74,21 @@ class FeedMatcher {
     for (const std::string& name : tensors) {
       if (IsInput(name)) ABSL_RETURN_IF_ERROR(Match(name, {file, name, path}));
     }
-    if (tensors.empty() || feeds_.size() > before) return absl::OkStatus();
+    if (tensors.empty() || feeds_.size() > before) return CheckHasNoParam(*file, path);
     return BadUsage("-i ", path, ": none of its tensors, such as \"", tensors[0],
                     "\", is named after an input of the graph; ", InputNames());
+  }
+
+  // The run would silently use another value than the one in the file.
+  absl::Status CheckHasNoParam(const TensorFile& file, const std::string& path) const {
+    if (SameFile(path, graph_.weights())) return absl::OkStatus();
+    for (const Declaration& param : graph_.params()) {
+      if (!file.Has(param.name)) continue;
+      return BadUsage("-i ", path, ": \"", param.name,
+                      "\" is a param, which -i does not set; give ",
+                      "the file as --weights too, or feed each input as -i NAME=", path);
+    }
+    return absl::OkStatus();
   }
 
   absl::Status Match(const std::string& input, Feed feed) {
@@ -90,7 +103,7 @@ class FeedMatcher {
   Graph& graph_;
   std::set<std::string> required_;
   std::set<std::string> optional_;
-  std::map<std::string, std::shared_ptr<const TensorFile>> files_;  // By path.
+  std::map<std::string, std::shared_ptr<const TensorFile>> files_;  // The key is the path.
   Feeds feeds_;
 };
 

@@ -11,7 +11,7 @@
 namespace plait::cli {
 namespace {
 
-// In a terminal's cells: a Chinese character takes two, and a combining accent none.
+// The width is in a terminal's cells. A Chinese character takes two, and a combining accent none.
 size_t WidthOf(const std::string& text) {
   static const locale_t kUtf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
   const locale_t outer = uselocale(kUtf8);

@@ -10,10 +10,10 @@ namespace plait::cli {
 
 using Table = std::vector<std::vector<std::string>>;
 
-// Rows with their columns lined up, and control characters spelled out.
+// Lines up the columns, and escapes control characters.
 std::string Aligned(Table rows);
 
-// "f32[2, 3]".
+// Returns text such as "f32[2, 3]".
 std::string TypeName(DType dtype, const Shape& shape);
 
 }  // namespace plait::cli

@@ -2,12 +2,26 @@
 
 #include <semaphore.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
+#include <string_view>
 #include <thread>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
 
 namespace plait::cli {
 namespace {
+
+// Schedulers and `ulimit -t` send the last four as a warning that time is running out.
+constexpr std::array<std::pair<int, std::string_view>, 7> kDeferred = {{{SIGINT, "SIGINT"},
+                                                                        {SIGTERM, "SIGTERM"},
+                                                                        {SIGHUP, "SIGHUP"},
+                                                                        {SIGUSR1, "SIGUSR1"},
+                                                                        {SIGUSR2, "SIGUSR2"},
+                                                                        {SIGXCPU, "SIGXCPU"},
+                                                                        {SIGALRM, "SIGALRM"}}};
 
 std::atomic<int> deferred_signal = 0;
 sem_t signal_arrival;
@@ -32,26 +46,22 @@ std::stop_token DeferInterrupts() {
   struct sigaction deferring{};
   deferring.sa_handler = Defer;
   deferring.sa_flags = SA_RESTART;
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const auto& [number, name] : kDeferred) {
     struct sigaction old{};
     sigaction(number, nullptr, &old);
-    if (old.sa_handler != SIG_IGN) sigaction(number, &deferring, nullptr);  // As under nohup.
+    // A signal that is ignored, as under nohup, stays so.
+    if (old.sa_handler != SIG_IGN) sigaction(number, &deferring, nullptr);
   }
   std::signal(SIGPIPE, SIG_IGN);
   return source.get_token();
 }
 
 absl::Status CheckInterrupts() {
-  switch (deferred_signal) {
-    case SIGINT:
-      return absl::CancelledError("interrupted by SIGINT");
-    case SIGTERM:
-      return absl::CancelledError("interrupted by SIGTERM");
-    case SIGHUP:
-      return absl::CancelledError("interrupted by SIGHUP");
-    default:
-      return absl::OkStatus();
+  for (const auto& [number, name] : kDeferred) {
+    if (number == deferred_signal)
+      return absl::CancelledError(absl::StrCat("interrupted by ", name));
   }
+  return absl::OkStatus();
 }
 
 void DeliverInterrupt() {

@@ -7,11 +7,11 @@
 
 namespace plait::cli {
 
-// From now on SIGINT, SIGTERM and SIGHUP only request a stop through this token, and a closed pipe
-// is an error from `write`. Call it once.
+// From now on, the signals that ask the process to end only request a stop through this token, and
+// a closed pipe is an error from `write`. Call it once.
 std::stop_token DeferInterrupts();
 
-// An error that names the signal, once one has come.
+// Returns an error that names the signal, once one has come.
 absl::Status CheckInterrupts();
 
 // Lets that signal end the process, so that a shell or a scheduler sees why it ended.

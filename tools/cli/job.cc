@@ -8,6 +8,7 @@
 #include <absl/strings/str_join.h>
 
 #include "plait/tools/cli/destinations.h"
+#include "plait/tools/cli/ignored_options.h"
 #include "plait/tools/cli/overrides.h"
 #include "plait/tools/cli/random.h"
 #include "plait/tools/cli/terminal.h"
@@ -34,14 +35,14 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(job.graph_, LoadGraph(options.graph));
   ABSL_RETURN_IF_ERROR(ApplyOverrides(options, job.graph_));
   ABSL_ASSIGN_OR_RETURN(job.feeds_, OpenFeeds(options.inputs, job.graph_));
-  // Opening these finds their shards. Whatever needs one that is faulty will say so.
+  // Opening these finds their shards. If one is faulty, the code that needs it reports that.
   for (const std::string& path : {job.graph_.weights(), options.resume}) {
     if (!path.empty()) TensorFile::Open(path).IgnoreError();
   }
   job.files_ = read.paths();
-  // A process needs only its part of an input. But a mapping changes with its file, and so does
-  // not serve where there are steps to lose.
-  job.maps_inputs_ = options.processes && !options.steps && options.batch == 0;
+  // The first process of a check also runs the graph alone, on the whole inputs.
+  job.reads_own_parts_ =
+      options.processes && (options.command != "check" || options.processes->rank() > 0);
 
   std::map<std::string, Shape> shapes;
   for (const auto& [name, feed] : job.feeds_) {
@@ -67,12 +68,13 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
 
   if (options.random_seed) job.FillAtRandom(options, *options.random_seed);
   if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
+  WarnOfIgnoredOptions(options, job);
   return job;
 }
 
 void Job::FillAtRandom(const Options& options, uint64_t seed) {
   random_seed_ = seed;
-  // Weights that the graph names need not have been fetched; ones that were asked for must be.
+  // The weights that the graph names need not exist, but those that --weights names must.
   std::error_code error;
   if (options.weights.empty() && !graph_.weights().empty() &&
       !std::filesystem::exists(graph_.weights(), error)) {
@@ -88,8 +90,8 @@ void Job::FillAtRandom(const Options& options, uint64_t seed) {
 }
 
 absl::Status Job::Agree(const absl::Status& status,
-                        const std::vector<std::pair<std::string, std::string>>& facts) const {
-  return settings_.processes ? settings_.processes->Agree(status, facts) : status;
+                        const std::vector<std::pair<std::string, std::string>>& fingerprint) const {
+  return settings_.processes ? settings_.processes->Agree(status, fingerprint) : status;
 }
 
 void Job::WarnOfIdleAxes() const {
@@ -116,7 +118,7 @@ void Job::ChooseDevices() {
   for (const std::string& reason : UnusableGpus()) {
     Warn(gpus.empty() ? reason + "; using the CPU" : reason);
   }
-  double positions = 1;  // The mesh is yet to be checked, and may be of any size.
+  double positions = 1;  // The mesh has not been checked yet, and may be of any size.
   for (const MeshAxis& axis : graph_.mesh()) positions *= static_cast<double>(axis.size);
   if (settings_.processes && !gpus.empty() && positions >= 1 && positions < 1e6) {
     settings_.devices =
@@ -164,15 +166,25 @@ std::string Job::DescribeMesh() const {
   return absl::StrJoin(graph_.mesh(), ",", append);
 }
 
+TensorParts Job::OwnParts(const Declaration& input, const Shape& shape) const {
+  if (!reads_own_parts_) return std::nullopt;
+  int64_t positions = 1;
+  for (const MeshAxis& axis : graph_.mesh()) positions *= axis.size;
+  return PartsAt(settings_.processes->PositionsOf(static_cast<int>(positions)), graph_.mesh(),
+                 input.placement, shape);
+}
+
 absl::StatusOr<TensorMap> Job::ReadInputs() const {
   const DimSizes dims = batches_ ? batches_->WithAllRows(settings_.dims) : settings_.dims;
   TensorMap inputs;
   for (const Declaration& input : graph_.inputs()) {
     if (const auto feed = feeds_.find(input.name); feed != feeds_.end()) {
       const auto& [file, tensor, path] = feed->second;
-      if (batches_ && batches_->walked().contains(input.name) && file->IsSeekable(tensor)) continue;
+      const bool batched = batches_ && batches_->batched().contains(input.name);
+      if (batched && file->IsSeekable(tensor)) continue;
+      ABSL_ASSIGN_OR_RETURN(const Shape shape, file->ShapeOf(tensor));
       ABSL_ASSIGN_OR_RETURN(inputs[input.name],
-                            maps_inputs_ ? file->Map(tensor) : file->Read(tensor));
+                            file->Read(tensor, batched ? TensorParts() : OwnParts(input, shape)));
     } else if (random_seed_) {
       ABSL_ASSIGN_OR_RETURN(inputs[input.name], RandomTensor(*random_seed_, input, dims));
     } else {
@@ -185,12 +197,16 @@ absl::StatusOr<TensorMap> Job::ReadInputs() const {
 
 absl::StatusOr<TensorMap> Job::ReadBatch(TensorMap inputs, int64_t begin, int64_t end) const {
   if (!batches_) return inputs;
-  for (const std::string& name : batches_->walked()) {
-    if (const auto whole = inputs.find(name); whole != inputs.end()) {
+  for (const Declaration& input : graph_.inputs()) {
+    if (!batches_->batched().contains(input.name)) continue;
+    if (const auto whole = inputs.find(input.name); whole != inputs.end()) {
       ABSL_ASSIGN_OR_RETURN(whole->second, whole->second.Slice(0, begin, end));
     } else {
-      const Feed& feed = feeds_.at(name);
-      ABSL_ASSIGN_OR_RETURN(inputs[name], feed.file->ReadRows(feed.tensor, begin, end));
+      const auto& [file, tensor, path] = feeds_.at(input.name);
+      ABSL_ASSIGN_OR_RETURN(Shape shape, file->ShapeOf(tensor));
+      if (!shape.empty()) shape[0] = end - begin;
+      ABSL_ASSIGN_OR_RETURN(inputs[input.name],
+                            file->ReadRows(tensor, begin, end, OwnParts(input, shape)));
     }
   }
   return inputs;

@@ -31,34 +31,37 @@ class Job {
 
   const Feeds& feeds() const { return feeds_; }
   const std::optional<Batches>& batches() const { return batches_; }
-  // Whether this is the process that writes the results.
+  // Returns whether this is the process that writes the results.
   bool speaks() const { return !settings_.processes || settings_.processes->rank() == 0; }
   // Gives all processes the first failure of any, as `Processes::Agree` does.
-  absl::Status Agree(const absl::Status& status,
-                     const std::vector<std::pair<std::string, std::string>>& facts = {}) const;
+  absl::Status Agree(
+      const absl::Status& status,
+      const std::vector<std::pair<std::string, std::string>>& fingerprint = {}) const;
 
-  // Every file of the graph, its weights, its inputs and the checkpoint that it resumes.
+  // Returns every file of the graph, its weights, its inputs and the checkpoint that it resumes.
   const std::set<std::string>& files() const { return files_; }
 
   // Says what it is `doing`, on which mesh and devices.
   void Announce(std::string_view doing) const;
 
-  // "dp=2,tp=3", or "1 device".
+  // Returns text such as "dp=2,tp=3" or "1 device".
   std::string DescribeMesh() const;
 
-  // "cuda:0,cuda:1", or "cpu with 2 threads".
+  // Returns text such as "cuda:0,cuda:1" or "cpu with 2 threads".
   std::string DescribeDevices() const;
 
-  // The inputs that were fed, and random ones for the rest if that was asked for. It leaves out
-  // those that can be read a batch at a time.
+  // Reads the inputs that were fed, and makes up the rest under --random. It leaves out those that
+  // can be read a batch at a time. Of several processes, each reads only its own pieces. The graph
+  // must have compiled.
   absl::StatusOr<TensorMap> ReadInputs() const;
-  // `inputs`, which `ReadInputs` gave, with only these rows of those that the batches walk.
+  // Takes the result of `ReadInputs`, and gives each input that is batched just these rows.
   absl::StatusOr<TensorMap> ReadBatch(TensorMap inputs, int64_t begin, int64_t end) const;
 
   // Compiles the graph and puts its inputs in place.
   absl::StatusOr<BoundRun> Bind() const;
 
  private:
+  TensorParts OwnParts(const Declaration& input, const Shape& shape) const;
   void WarnOfIdleAxes() const;
   void ChooseDevices();
   void FillAtRandom(const Options& options, uint64_t seed);
@@ -66,7 +69,7 @@ class Job {
   Graph graph_;
   SessionOptions settings_;
   Feeds feeds_;
-  bool maps_inputs_ = false;
+  bool reads_own_parts_ = false;
   std::set<std::string> files_;
   std::optional<Batches> batches_;
   std::optional<uint64_t> random_seed_;

@@ -19,7 +19,7 @@ absl::StatusOr<Processes> JoinProcesses(const Options& options) {
   constexpr double kShortestPatience = 2;
   constexpr std::chrono::seconds kStartUp(10);
   ProcessOptions joining;
-  joining.on_long_wait = WarnAloud;
+  joining.on_long_wait = WarnFromAnyRank;
   if (options.timeout) {
     joining.patience =
         std::chrono::duration<double>(std::clamp(*options.timeout, kShortestPatience, 1e9));
@@ -50,7 +50,7 @@ int Conclude(const absl::StatusOr<Result>& result) {
   return kExitFailure;
 }
 
-// mpirun ends all processes once one exits with a failure, so each must have had its say by then.
+// mpirun ends all processes once one exits with a failure, so each must print its error first.
 int ExecuteTogether(Options options) {
   if (options.command != "run" && options.command != "bench" && options.command != "check") {
     return Conclude(absl::InvalidArgumentError("--mpi goes with run, bench and check"));
@@ -58,7 +58,7 @@ int ExecuteTogether(Options options) {
   const absl::StatusOr<Processes> processes = JoinProcesses(options);
   absl::StatusOr<Result> result = Result();
   if (processes.ok()) {
-    if (processes->rank() > 0) Hush();
+    if (processes->rank() > 0) SilenceNotices();
     options.processes = *processes;
     result = Execute(options);
   } else {
@@ -70,7 +70,7 @@ int ExecuteTogether(Options options) {
   }
   const int status = Conclude(result);
   if (processes.ok()) processes->Leave(result.status()).IgnoreError();
-  // Processes that have lost one of their number cannot wait for each other.
+  // Once a process is lost the others cannot synchronise, so this gives them time to print.
   if (absl::IsUnavailable(result.status())) std::this_thread::sleep_for(std::chrono::seconds(2));
   return status;
 }

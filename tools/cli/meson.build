@@ -18,6 +18,8 @@ cli = static_library(
   'destinations.cc',
   'feeds.cc',
   'format.cc',
+  'ignored_options.cc',
+  'import.cc',
   'interrupts.cc',
   'job.cc',
   'main.cc',

@@ -146,7 +146,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
                   "Refuse a run that needs more on a device, such as 512MiB (default: all it has)")
       ->transform(InBytes)
       ->option_text("BYTES");
-  command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its spelled-out twin");
+  command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its decomposition");
   AddGpuOptions(command, options.cuda);
   return command;
 }
@@ -176,7 +176,7 @@ void AddStepOptions(CLI::App& run, Options& options) {
       ->needs("--save")
       ->option_text("SECONDS");
   run.add_flag("--overwrite", options.overwrite,
-               "Let a fresh start replace a checkpoint and its log");
+               "Let a fresh start replace a checkpoint, an export and a log");
   AddPath(run, "--resume", options.resume, "FILE", "Go on from a checkpoint, on any mesh");
   AddPath(run, "--export", options.exported, "FILE",
           "Save the trained weights, without the optimiser's state");
@@ -188,7 +188,8 @@ void AddWorkCommands(CLI::App& app, Options& options) {
   AddPath(run, "-o,--output", options.output, "OUT",
           "Save the outputs to a .safetensors file, or as .npy files in a folder");
   AddPath(run, "--trace", options.trace, "FILE", "Save a timeline that Perfetto opens");
-  run.add_flag("--stop-at-nan", options.stop_at_nan, "Fail at the first node that makes a NaN");
+  run.add_flag("--stop-at-nan", options.stop_at_nan,
+               "Fail at the first node that makes a NaN, or if an input or a param has one");
   AddStepOptions(run, options);
 
   CLI::App& bench = AddGraphCommand(
@@ -243,6 +244,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
       ->required()
       ->check(NotEmpty())
       ->option_text("GRAPH");
+  import.add_flag("--overwrite", options.overwrite, "Replace a graph file that has been edited");
   AddMeshOptions(import, options);
   import.get_option("--dim")->needs("--auto-shard");  // The graph file keeps its dims' names.
 
@@ -261,7 +263,9 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
     std::cerr << app.help();
     return kExitBadInput;
   }
-  options.command = app.get_subcommands()[0]->get_name();
+  const CLI::App& command = *app.get_subcommands()[0];
+  options.command = command.get_name();
+  for (const CLI::Option* option : command.parse_order()) options.given.insert(option->get_name());
   return options;
 }
 

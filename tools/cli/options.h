@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -15,8 +16,9 @@ namespace plait::cli {
 struct Options {
   std::string command;
   std::string graph;
+  std::set<std::string> given;  // These are the long names of the options that were given.
   bool mpi = false;
-  std::optional<Processes> processes;  // Once they have been joined.
+  std::optional<Processes> processes;  // This is set once they have been joined.
 
   std::vector<std::string> inputs;
   std::string weights;
@@ -58,7 +60,7 @@ struct Options {
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitBadInput = 2;
 
-// The options, or else the exit status once help, the version or an error has been printed.
+// Returns the options, or else the exit status after printing help, the version or an error.
 std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version);
 
 }  // namespace plait::cli

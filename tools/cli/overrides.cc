@@ -15,7 +15,7 @@ namespace {
 
 using Sizes = std::vector<std::pair<std::string, int64_t>>;
 
-// The text before and after the last `separator`. Without one, it is all before.
+// Splits the text at the last `separator`. If there is none, the second part is empty.
 std::pair<std::string, std::string> SplitAtLast(const std::string& text, char separator) {
   const size_t at = text.rfind(separator);
   return {text.substr(0, at), at == std::string::npos ? "" : text.substr(at + 1)};
@@ -45,16 +45,12 @@ absl::Status ApplyShard(const std::string& rule, Graph& graph) {
     return BadUsage("--shard: expected GLOB=AXIS:DIM[/UNIT], not \"", rule, "\"");
   }
   bool matched = false;
-  for (const auto* declarations : {&graph.inputs(), &graph.params()}) {
-    for (const Declaration& declared : *declarations) {
-      if (glob != declared.name && fnmatch(glob.c_str(), declared.name.c_str(), 0) != 0) continue;
-      Placement placement = declared.placement;
-      placement.device.reset();
-      placement.axes[mesh_axis] = shard;
-      graph.SetPlacement(declared.name, std::move(placement));
-      matched = true;
-    }
-  }
+  graph.EditPlacements([&](const std::string& name, Placement& placement) {
+    if (glob != name && fnmatch(glob.c_str(), name.c_str(), 0) != 0) return;
+    placement.device.reset();
+    placement.axes[mesh_axis] = shard;
+    matched = true;
+  });
   return matched ? absl::OkStatus() : BadUsage("--shard: no input or param matches \"", glob, "\"");
 }
 

@@ -32,7 +32,7 @@ Table ShardTable(const Graph& graph) {
       }
     }
   }
-  if (!table.empty()) table.insert(table.begin(), {"input or param", "lies as"});
+  if (!table.empty()) table.insert(table.begin(), {"input or param", "placement"});
   return table;
 }
 
@@ -48,7 +48,7 @@ Table MoveTable(const PlanReport& report) {
   return table;
 }
 
-// Neighbours that hold the same share a row.
+// Adjacent positions with the same sizes share a row.
 Table PositionTable(const PlanReport& report) {
   Table table = {{"position", "device", "workspace", "params", "inputs", "outputs", "total"}};
   for (size_t first = 0, last = 0; first < report.positions.size(); first = ++last) {

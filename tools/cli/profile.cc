@@ -10,8 +10,7 @@
 namespace plait::cli {
 namespace {
 
-// The label of a step ends as "y (matmul)" does, also if it is "gradient of" or "moving x for"
-// that.
+// The label of a step ends with its operator, as in "y (matmul)" or "gradient of y (matmul)".
 std::string OperatorOf(std::string_view label) {
   label.remove_prefix(label.rfind('(') + 1);
   return std::string(label.substr(0, label.find_first_of(" )")));

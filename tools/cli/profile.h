@@ -11,13 +11,13 @@
 
 namespace plait::cli {
 
-// Adds up the steps of the runs that it observes, which must not overlap.
+// A profile adds up the steps of the runs that it observes, which must not overlap.
 class Profile final : public Observer {
  public:
   void Before(const Step& step) override;
   void After(const Step& step) override;
 
-  // A row for each operator and kernel, the slowest first, with the mean over `runs`.
+  // Returns a row for each operator and kernel, the slowest first, with the mean over `runs`.
   std::string Format(int runs) const;
 
  private:
@@ -29,7 +29,7 @@ class Profile final : public Observer {
   };
 
   std::mutex mutex_;
-  std::map<int, Clock::time_point> started_;  // By comp node.
+  std::map<int, Clock::time_point> started_;  // The key is the comp node.
   std::map<std::pair<std::string, std::string>, Total> totals_;
 };
 

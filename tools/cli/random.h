@@ -5,8 +5,8 @@
 
 namespace plait::cli {
 
-// Normal floats, or integers and bools of 0 and 1. They depend on the seed, the name and the
-// shape alone.
+// Floats are normally distributed, and integers and bools are 0 or 1. The values depend only on the
+// seed, the name and the shape.
 absl::StatusOr<Tensor> RandomTensor(uint64_t seed, const Declaration& declared,
                                     const DimSizes& dims);
 

@@ -1,4 +1,4 @@
-// The outputs of `plait run`, on their way to -o and to the summary. No batch is kept in memory.
+// The outputs of `plait run` are streamed to -o and to the summary. No batch is kept in memory.
 #pragma once
 
 #include <map>
@@ -12,19 +12,19 @@
 
 namespace plait::cli {
 
-// An error unless the outputs of the batches, joined, are those of one run on all the rows. If
+// Checks that the outputs of the batches, joined, are those of one run on all the rows. If
 // they are `logged`, scalars may belong to each batch instead.
 absl::Status CheckJoinable(const Batches& batches, bool logged);
 
 class Results {
  public:
-  // All the outputs of one run. An empty path saves nothing.
+  // Takes all the outputs of one run. An empty path saves nothing.
   static absl::StatusOr<Results> Whole(const std::string& path, const TensorMap& outputs);
-  // Those of the first of the batches, which are to cover so many rows.
+  // Takes the outputs of the first batch. The batches will have `rows` rows in all.
   static absl::StatusOr<Results> Joined(const std::string& path, const TensorMap& first,
                                         const Batches& batches, int64_t rows);
 
-  // The outputs of the next batch.
+  // Takes the outputs of the next batch.
   absl::Status Append(const TensorMap& outputs);
 
   // Puts the files in place, and returns a line for each output, in this order.

@@ -7,7 +7,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/strip.h>
 
+#include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/terminal.h"
 
@@ -29,20 +31,22 @@ std::string HeaderOf(const Scalars& scalars) {
 
 absl::StatusOr<size_t> StepLog::KeptBytes(const Scalars& scalars) const {
   const std::string header = HeaderOf(scalars);
-  // A run that was killed has logged steps that its checkpoint lacks, the last maybe in part.
-  size_t length = 0;
-  std::string line;
   std::error_code error;
-  const bool regular = std::filesystem::is_regular_file(path_, error);
-  if (std::ifstream old(regular ? path_ : ""); kept_ > 0 && std::getline(old, line) && !old.eof()) {
-    if (line != header) {
-      return BadUsage(path_, " has other columns than this run's, ", header,
-                      "; give --log another name");
-    }
-    length = line.size() + 1;
-    for (int64_t step = 0; std::getline(old, line) && !old.eof(); length += line.size() + 1) {
-      if (!absl::SimpleAtoi(line.substr(0, line.find(',')), &step) || step > kept_) break;
-    }
+  if (kept_ == 0 || !std::filesystem::is_regular_file(path_, error)) return 0;
+  std::ifstream old(path_);
+  std::string line;
+  if (!std::getline(old, line) || (old.eof() && header.starts_with(line))) return 0;
+  if (absl::StripSuffix(absl::StripPrefix(line, "\xEF\xBB\xBF"), "\r") != header) {
+    return BadUsage(path_, " has other columns than this run's, ", header,
+                    "; give --log another name");
+  }
+  // A run that was killed has logged steps that its checkpoint lacks, the last maybe in part.
+  size_t length = line.size();
+  for (; std::getline(old, line); length += 1 + line.size()) {
+    const size_t comma = line.find(',');
+    int64_t step = 0;
+    if (absl::SimpleAtoi(line.substr(0, comma), &step) && step > kept_) break;
+    if (old.eof() && comma == std::string::npos) break;
   }
   return length;
 }
@@ -50,10 +54,17 @@ absl::StatusOr<size_t> StepLog::KeptBytes(const Scalars& scalars) const {
 absl::Status StepLog::Open(const Scalars& scalars) {
   ABSL_ASSIGN_OR_RETURN(const size_t length, KeptBytes(scalars));
   if (std::error_code error; std::filesystem::is_regular_file(path_, error)) {
+    if (backs_up_ && std::filesystem::file_size(path_, error) > length + 1) {
+      const std::string backup = UnusedName(path_, "old");
+      if (!std::filesystem::copy_file(path_, backup, error)) {
+        return absl::UnavailableError(backup + ": cannot write: " + error.message());
+      }
+      Warn(absl::StrCat(path_, " has rows after step ", kept_, ", so it is kept as ", backup));
+    }
     std::filesystem::resize_file(path_, length, error);
   }
   file_.open(path_, std::ios::app);
-  if (length == 0) file_ << HeaderOf(scalars) << '\n';
+  file_ << (length == 0 ? HeaderOf(scalars) : "") << '\n';
   return absl::OkStatus();
 }
 

@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <span>
 #include <utility>
 
 #include <absl/status/status_macros.h>
 
 #include "plait/tools/cli/checkpoints.h"
+#include "plait/tools/cli/destinations.h"
+#include "plait/tools/cli/ignored_options.h"
 #include "plait/tools/cli/interrupts.h"
 #include "plait/tools/cli/step_log.h"
 #include "plait/tools/cli/terminal.h"
@@ -15,30 +18,54 @@
 namespace plait::cli {
 namespace {
 
-// Where the inputs first have a NaN, or else an infinity, which a mask may have on purpose.
-std::string FindNonFinite(const Job& job, const TensorMap& fed, int64_t first_row) {
-  for (const bool nan : {true, false}) {
-    for (const Declaration& input : job.graph().inputs()) {
-      if (!IsFloat(input.dtype)) continue;
-      // Rounding to the input's type may be what makes an infinity.
-      const absl::StatusOr<Tensor> rounded = fed.at(input.name).To(input.dtype);
-      const auto values = rounded.ok() ? rounded->Values<float>() : rounded.status();
-      if (!values.ok()) continue;
-      const auto found = std::ranges::find_if(
-          *values, [&](float value) { return nan ? std::isnan(value) : std::isinf(value); });
-      if (found == values->end()) continue;
-      std::string what =
-          absl::StrCat("; ", input.name, " (input) has ", nan ? "a NaN" : "an infinity");
-      if (input.shape.empty()) return what;
-      const bool walked = job.batches() && job.batches()->walked().contains(input.name);
-      const int64_t row = (found - values->begin()) / (rounded->size() / rounded->shape()[0]);
-      return absl::StrCat(what, " in row ", row + (walked ? first_row : 0));
-    }
-  }
-  return "";
+enum NonFinite : uint8_t { kNan, kInfinity };
+
+// Returns the index of the first such element. Rounding to `dtype` may be what makes an infinity.
+absl::StatusOr<std::optional<int64_t>> Find(NonFinite kind, const Tensor& tensor, DType dtype) {
+  if (!IsFloat(dtype)) return std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(const Tensor rounded, tensor.To(dtype));
+  ABSL_ASSIGN_OR_RETURN(const Tensor widened, rounded.To(DType::kF32));
+  const std::span<const float> values(widened.data<float>(), widened.size());
+  const auto found = std::ranges::find_if(
+      values, [&](float value) { return kind == kNan ? std::isnan(value) : std::isinf(value); });
+  return found == values.end() ? std::nullopt : std::optional<int64_t>(found - values.begin());
 }
 
-// Whatever may fail on one process alone is agreed on, so that all go on to save together.
+// The error names the first input that has such an element, and its row.
+absl::Status CheckInputsLack(NonFinite kind, const Job& job, const TensorMap& fed,
+                             int64_t first_row) {
+  for (const Declaration& input : job.graph().inputs()) {
+    const Tensor& tensor = fed.at(input.name);
+    ABSL_ASSIGN_OR_RETURN(const std::optional<int64_t> found, Find(kind, tensor, input.dtype));
+    if (!found) continue;
+    std::string text = input.name + " (input) has " + (kind == kNan ? "a NaN" : "an infinity");
+    if (!input.shape.empty()) {
+      const bool batched = job.batches() && job.batches()->batched().contains(input.name);
+      absl::StrAppend(&text, " in row ",
+                      *found / (tensor.size() / tensor.shape()[0]) + (batched ? first_row : 0));
+    }
+    return absl::FailedPreconditionError(text);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckParamsLackNan(const Session& session) {
+  ABSL_ASSIGN_OR_RETURN(const TensorMap params, session.Params());
+  for (const auto& [key, param] : params) {
+    ABSL_ASSIGN_OR_RETURN(const std::optional<int64_t> found, Find(kNan, param, param.dtype()));
+    if (found) return absl::FailedPreconditionError(key + " (param) has a NaN");
+  }
+  return absl::OkStatus();
+}
+
+// A run that saves onto the checkpoint that it resumes owns its log. Any other run with a
+// checkpoint may have been given the log of another.
+bool MayShareLog(const Options& options) {
+  return !options.overwrite && !SameFile(options.save, options.resume) &&
+         !(options.save.empty() && options.resume.empty() && options.exported.empty());
+}
+
+// The processes agree on whatever may fail in one alone, so that all go on to save together.
 class Stepper {
  public:
   Stepper(const Job& job, const Options& options, Session session, Progress resumed)
@@ -47,9 +74,10 @@ class Stepper {
         batches_(job.batches() ? &*job.batches() : nullptr),
         session_(std::move(session)),
         done_(session_.updates() ? resumed : Progress()),
-        last_(options.steps.value_or(batches_ != nullptr ? batches_->count() : done_.step + 1)),
+        last_(options.steps.value_or(DefaultLastStep())),
         checkpoints_(job, options, session_, resumed),
-        log_(job.speaks() ? options.log : "", done_.step) {}
+        log_(job.speaks() ? options.log : "", done_.step,
+             session_.updates() && MayShareLog(options)) {}
 
   absl::Status Run(RunOptions watched) {
     ABSL_RETURN_IF_ERROR(job_.Agree(absl::OkStatus(), Fingerprint()));
@@ -66,6 +94,15 @@ class Stepper {
   TensorMap& last_outputs() { return outputs_; }
 
  private:
+  // Without --steps, a run ends with the rows, also if the checkpoint had batches of another size.
+  int64_t DefaultLastStep() const {
+    if (batches_ == nullptr) return done_.step + 1;
+    const int64_t rows = batches_->rows();
+    const bool underway = done_.row > 0 ? done_.row < rows : done_.step > 0 && done_.rows == rows;
+    if (!underway) return batches_->count();
+    return done_.row == 0 ? done_.step : done_.step + (rows - done_.row - 1) / batches_->size() + 1;
+  }
+
   bool joins() const { return batches_ != nullptr && batches_->count() > 1 && !session_.updates(); }
 
   std::vector<std::pair<std::string, std::string>> Fingerprint() const {
@@ -96,6 +133,9 @@ class Stepper {
     if (session_.updates() && !job_.settings().checkpoint.empty()) {
       Inform(absl::StrCat("resuming after step ", done_.step));
     }
+    if (!session_.updates()) {
+      WarnIfGiven(options_, {"--save-every", "--save-interval"}, "the graph updates no param");
+    }
     for (const std::string& path : {options_.output, options_.trace}) {
       if (done_.step < last_ || path.empty()) continue;
       Warn("there is no step to run, so " + path + " is not written");
@@ -107,8 +147,14 @@ class Stepper {
       }
       ABSL_RETURN_IF_ERROR(log_.Check(scalars_));
     }
-    // A checkpoint may have been of other files.
-    if (batches_ != nullptr && done_.row >= batches_->rows()) done_.row = 0;
+    if (batches_ != nullptr) {
+      if (done_.row >= batches_->rows()) done_.row = 0;
+      const int64_t before = std::exchange(done_.rows, batches_->rows());
+      if (before > 0 && before != done_.rows) {
+        Warn(absl::StrCat("the checkpoint was trained on ", before, " rows, but the files have ",
+                          done_.rows, "; going on from row ", done_.row));
+      }
+    }
     ABSL_ASSIGN_OR_RETURN(inputs_, job_.ReadInputs());
     return absl::OkStatus();
   }
@@ -129,7 +175,7 @@ class Stepper {
     return absl::OkStatus();
   }
 
-  // The end of the next step's rows.
+  // Returns the end of the next step's rows.
   int64_t RowsEnd() const {
     if (batches_ == nullptr) return 0;
     return done_.row + std::min(batches_->size(), batches_->rows() - done_.row);
@@ -138,6 +184,7 @@ class Stepper {
   absl::Status Step(const RunOptions& watched) {
     absl::Status status = run_ && batches_ == nullptr ? absl::OkStatus() : Bind();
     if (status.ok()) status = run_->Run(watched);
+    if (status.ok() && options_.stop_at_nan && !session_.updates()) status = CheckSourcesLackNan();
     if (status.ok()) {
       ++done_.step;
       if (batches_ != nullptr) done_.row = RowsEnd() % batches_->rows();
@@ -146,16 +193,32 @@ class Stepper {
     if (absl::IsCancelled(status) && !CheckInterrupts().ok()) return CheckInterrupts();
     std::string text(status.message());
     if (last_ > 1) text = absl::StrCat("step ", done_.step + 1, ": ", text);
-    if (absl::IsAborted(status)) text += FindNonFinite(job_, fed_, done_.row);
+    if (absl::IsAborted(status)) {
+      // A NaN is the likelier cause, since a mask may have infinities on purpose.
+      absl::Status cause = CheckFedLack(kNan);
+      if (cause.ok()) cause = CheckFedLack(kInfinity);
+      if (absl::IsFailedPrecondition(cause)) absl::StrAppend(&text, "; ", cause.message());
+    }
     if (absl::IsInvalidArgument(status) && batches_ != nullptr) {
       absl::StrAppend(&text, "; the batch has rows ", done_.row, " to ", RowsEnd() - 1);
     }
     return {status.code(), text};
   }
 
+  // Each process has only its own pieces of the inputs.
+  absl::Status CheckFedLack(NonFinite kind) const {
+    return job_.Agree(CheckInputsLack(kind, job_, fed_, done_.row));
+  }
+
+  // The observer of --stop-at-nan blames no kernel that reads a NaN, so it misses these.
+  absl::Status CheckSourcesLackNan() const {
+    ABSL_RETURN_IF_ERROR(CheckFedLack(kNan));
+    return done_.step == 0 ? CheckParamsLackNan(session_) : absl::OkStatus();
+  }
+
   absl::Status Bind() {
     const bool first = !run_;
-    run_.reset();  // So that its memory serves the next.
+    run_.reset();  // This frees its memory for the next run.
     fed_.clear();
     absl::StatusOr<TensorMap> batch = job_.ReadBatch(inputs_, done_.row, RowsEnd());
     ABSL_RETURN_IF_ERROR(job_.Agree(batch.status()));
@@ -193,7 +256,7 @@ class Stepper {
     return absl::OkStatus();
   }
 
-  // The output named "loss", or else the first scalar.
+  // The remark shows the output named "loss", or else the first scalar.
   std::string Remark() const {
     std::string text = absl::StrCat("step ", done_.step, " of ", last_);
     std::vector<std::string> names = session_.outputs();

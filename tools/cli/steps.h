@@ -8,8 +8,8 @@
 
 namespace plait::cli {
 
-// The outputs of the last step, or of all batches if there are no updates. There are none if a
-// checkpoint has done every step, or if another process writes them.
+// Returns the outputs of the last step, or of all batches if there are no updates. There are none
+// if a checkpoint has done every step, or if another process writes them.
 absl::StatusOr<std::optional<Results>> RunSteps(const Job& job, const Options& options,
                                                 RunOptions watched);
 

@@ -11,7 +11,7 @@
 
 namespace plait::cli {
 
-// A few values, or else their range and mean. NaNs and infinities are counted.
+// A summary lists a few values, or else gives their range and mean and counts those not finite.
 class Summary {
  public:
   explicit Summary(DType dtype);
@@ -26,7 +26,7 @@ class Summary {
     absl::Status Add(const Tensor& slice, int axis);
     std::string Format() const;
 
-    // While there are few: the values, for each index of the axes before the sliced one.
+    // While there are few values, this has them for each index of the axes before the sliced one.
     std::map<int64_t, std::vector<T>> runs;
     T least = std::numeric_limits<T>::max();
     T most = std::numeric_limits<T>::lowest();

@@ -15,7 +15,7 @@
 namespace plait::cli {
 namespace {
 
-bool hushed = false;
+bool silenced = false;
 
 void Log(spdlog::level::level_enum level, std::string_view message) {
   static spdlog::logger logger("plait", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
@@ -23,7 +23,7 @@ void Log(spdlog::level::level_enum level, std::string_view message) {
   logger.log(level, spdlog::string_view_t(Printable(message)));
 }
 
-// The length of the first character; 0 if it is not UTF-8, or would steer a terminal.
+// Returns the length of the first character, or 0 if it is not UTF-8 or is a control character.
 size_t PlainCharacterAt(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
   if (lead < 0x80) return lead >= ' ' && lead != 0x7F ? 1 : 0;
@@ -41,17 +41,17 @@ size_t PlainCharacterAt(std::string_view text) {
 
 }  // namespace
 
-void Hush() { hushed = true; }
+void SilenceNotices() { silenced = true; }
 
 void Inform(std::string_view message) {
-  if (!hushed) Log(spdlog::level::info, message);
+  if (!silenced) Log(spdlog::level::info, message);
 }
 
 void Warn(std::string_view message) {
-  if (!hushed) WarnAloud(message);
+  if (!silenced) WarnFromAnyRank(message);
 }
 
-void WarnAloud(std::string_view message) { Log(spdlog::level::warn, message); }
+void WarnFromAnyRank(std::string_view message) { Log(spdlog::level::warn, message); }
 void ReportError(std::string_view message) { Log(spdlog::level::err, message); }
 
 std::string Printable(std::string_view text) {
@@ -66,7 +66,7 @@ std::string Printable(std::string_view text) {
 }
 
 ProgressBar::ProgressBar(std::string title) : title_(std::move(title)) {
-  if (!hushed && isatty(STDERR_FILENO)) {
+  if (!silenced && isatty(STDERR_FILENO)) {
     painter_ = std::jthread([this](const std::stop_token& stop) { Paint(stop); });
   }
 }

@@ -12,19 +12,19 @@
 
 namespace plait::cli {
 
-// Drops notices and warnings from now on. Of several processes, only the first speaks.
-void Hush();
+// Drops notices and warnings from now on. Of several processes, only the first prints them.
+void SilenceNotices();
 
 void Inform(std::string_view message);
 void Warn(std::string_view message);
-// A warning that only this process can give, and so one that `Hush` does not drop.
-void WarnAloud(std::string_view message);
+// `SilenceNotices` does not drop this warning, which is for what only this process knows.
+void WarnFromAnyRank(std::string_view message);
 void ReportError(std::string_view message);
 
-// `text` with its control characters spelled out, so that a name cannot steer the terminal.
+// Escapes the control characters in `text`, so that a name cannot control the terminal.
 std::string Printable(std::string_view text);
 
-// Appears only on a terminal, and only once the work has taken a while.
+// The bar appears only on a terminal, and only once the work has taken a while.
 class ProgressBar final : public Observer {
  public:
   explicit ProgressBar(std::string title);
