@@ -22,7 +22,7 @@ add_project_arguments(
   '-Wno-missing-field-initializers',
   # A kernel fuses a multiply and an add only where it says so, so recomputed values repeat exactly.
   '-ffp-contract=off',
-  # Abseil's status macros set it off after an `if` with no braces.
+  # Abseil's status macros trigger this warning after an `if` with no braces.
   '-Wno-dangling-else',
   # Kernels are compiled for AVX-512, AVX2 and the baseline, and chosen at run time.
   '-DHWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR)',
@@ -44,7 +44,7 @@ threads = dependency('threads')
 # give the source tree that shape.
 include_root = meson.current_build_dir() / 'include'
 run_command('mkdir', '-p', include_root / 'plait', check: true)
-config_header = configure_file(
+configure_file(
   output: 'config.h',
   configuration: {
     'PLAIT_CUDA': with_cuda.to_int(),
@@ -153,7 +153,15 @@ meson.override_dependency('plait', plait)
 # A subproject is the library alone, and needs none of the programs' dependencies.
 if not meson.is_subproject()
   subdir('tools')
-  command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp', install: true, install_rpath: '$ORIGIN/../' + get_option('libdir'))
+  command_line = executable(
+    'plait',
+    link_whole: cli,
+    link_depends: parts,
+    dependencies: plait,
+    link_language: 'cpp',
+    install: true,
+    install_rpath: '$ORIGIN/../' + get_option('libdir'),
+  )
   subdir('tools/package')
   subdir('examples')
   subdir('tests')

@@ -17,15 +17,12 @@ families = [
   'optimiser',
 ]
 
-# These headers are installed. A family's meson.build adds any that its public header includes.
-operator_headers = []
 family_includes = []
 family_declarations = []
 family_calls = []
 foreach family : families
   subdir(family)
-  operator_headers += 'ops' / family / family + '.h'
-  family_includes += '#include "plait/@0@"'.format(operator_headers[-1])
+  family_includes += f'#include "plait/ops/@family@/@family@.h"'
   register = 'Register'
   foreach word : family.split('_')
     register += word.substring(0, 1).to_upper() + word.substring(1)
@@ -40,5 +37,5 @@ generated = {
   'CALLS': '\n'.join(family_calls),
 }
 layer_sources += configure_file(input: 'builtin.cc.in', output: 'builtin.cc', configuration: generated)
-ops_header = configure_file(input: 'ops.h.in', output: 'ops.h', configuration: generated)
+configure_file(input: 'ops.h.in', output: 'ops.h', configuration: generated)
 run_command('ln', '-sf', '-t', include_root / 'plait', meson.current_build_dir() / 'ops.h', check: true)

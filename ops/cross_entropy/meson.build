@@ -1,4 +1,3 @@
 layer_sources += files('cross_entropy.cc')
 simd_sources += files('cpu.cc')
 cuda_sources += files('cuda.cu')
-operator_headers += 'ops/cross_entropy/loss_reduction.h'

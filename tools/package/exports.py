@@ -1,20 +1,23 @@
-"""Prints the shared library's version script: exports.py HEADER...
+"""Prints the shared library's version script: exports.py BUILD_INCLUDE_FOLDER
 
-It exports the C API, and the classes and functions that these headers define or declare.
+It exports the C API, and the classes and functions that the public headers define or declare.
 """
 
 import re
 import sys
 from pathlib import Path
 
+from headers import public_headers
+
 NAMESPACES = ["5plait", "5plait6custom", "5plait8internal", "5plait8internal4cuda"]
-# At the left margin: a class with a body, or a function.
+# These match a class with a body, and a function, at the left margin.
 CLASS = re.compile(r"^(?:class|struct) (\w+)[^;\n]*\{", re.MULTILINE)
 FUNCTION = re.compile(r"^(?!class |struct )\w[^(\n=]*?(\w+)\(", re.MULTILINE)
 
 
 def main() -> None:
-    text = "".join(Path(header).read_text() for header in sys.argv[1:])
+    folder = Path(sys.argv[1])
+    text = "".join((folder / header).read_text() for header in public_headers(folder))
     patterns = ["plait_*"]
     for namespace in NAMESPACES:
         for name in sorted({*CLASS.findall(text)}):

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-# These are headers, which leave no library to find them by.
+# These packages are only headers, so no bundled library reveals them.
 COMPILED_IN = {"cli11", "cpp-httplib", "dlpack", "nlohmann_json"}
-# Conda's libstdc++ has only its exception to this.
+# Conda's libstdc++ comes with the runtime exception to the GPL, but not with the GPL itself.
 GPL = [Path("/usr/share/common-licenses/GPL-3"), Path("/usr/share/licenses/libgcc/COPYING3")]
 
 
@@ -34,7 +34,7 @@ def texts_of(record: dict[str, Any], environment: Path) -> Iterator[Path]:
 
 
 def texts_of_cuda(toolkit: Path) -> Iterator[Path]:
-    """As NVIDIA's installer, its wheels and conda lay it out."""
+    """NVIDIA's installer, its wheels and conda each keep the license in another place."""
     yield toolkit / "EULA.txt"
     yield from toolkit.glob("dist-info/nvidia_cuda_runtime-*/licenses/*")
     for record in records(toolkit):

@@ -1,18 +1,15 @@
-# What `meson install` installs, besides the command line.
+# This file defines what `meson install` installs, besides the command line.
 soversion = meson.project_version().split('.')[0]
 
-# The public headers, and those that they or a custom kernel include.
-installed = files('../api/c_api.h', '../api/custom.h', '../api/plait.h')
-install_headers(config_header, ops_header, installed, subdir: 'plait')
-foreach header : fs.read('headers.txt').split() + operator_headers
-  installed += files(meson.project_source_root() / header)
-  install_headers(installed[-1], subdir: 'plait' / fs.parent(header))
-endforeach
+python = import('python').find_installation()
+meson.add_install_script(python, files('headers.py'), include_root, get_option('includedir'))
 
+# A change to a public header rebuilds `core`, and so renews the list.
 exports = custom_target(
-  input: ['exports.py', installed],
+  input: ['exports.py', 'headers.py'],
   output: 'exports.map',
-  command: [import('python').find_installation(), '@INPUT@'],
+  command: [python, '@INPUT0@', include_root],
+  depends: core,
   capture: true,
 )
 
@@ -26,7 +23,7 @@ shared = shared_library(
   version: meson.project_version(),
   soversion: soversion,
   install: true,
-  install_rpath: '$ORIGIN',  # For the optional parts.
+  install_rpath: '$ORIGIN',  # The optional parts are beside it.
 )
 
 alias_target('installable', shared, command_line, parts)

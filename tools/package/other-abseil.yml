@@ -1,4 +1,4 @@
-# An Abseil that is not Plait's, for a host program in `tools/dev test-package`.
+# A host program in `tools/dev test-package` uses this Abseil, which is not Plait's.
 name: plait-other-abseil
 channels:
   - conda-forge
