@@ -12,7 +12,7 @@ from rattler import MatchSpec, VirtualPackage, install, solve
 
 
 def read_lists(path: Path) -> dict[str, list[str]]:
-    """The file's top-level lists. Plait's environment files use no more of YAML than that."""
+    """Returns the file's top-level lists, which are all of YAML that these files use."""
     lists: dict[str, list[str]] = {}
     current: list[str] = []
     for line in path.read_text().splitlines():
@@ -29,7 +29,7 @@ async def create(file: Path, prefix: Path) -> None:
     # Given plain strings, the solver refuses conda's "name=version=build".
     specs = [MatchSpec(spec, strict=False) for spec in lists["dependencies"]]
     records = await solve(lists["channels"], specs, virtual_packages=VirtualPackage.detect())
-    await install(records, target_prefix=prefix, show_progress=sys.stderr.isatty())
+    await install(records, target_prefix=prefix, show_progress=False)
 
 
 if __name__ == "__main__":

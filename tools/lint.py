@@ -13,7 +13,10 @@ from pathlib import Path
 SCRIPTS = [
     "tools/package/pack",
     "tools/dev",
+    ".ci/long",
     ".ci/run",
+    ".ci/steps.sh",
+    "tests/fuzz/run",
     "tools/gpu/bundle",
     "tools/gpu/run",
     "tools/gpu/tests",
@@ -44,7 +47,7 @@ def passes(command: list[str]) -> bool:
 
 
 def tidy_flags() -> list[str]:
-    """One set of flags for any file."""
+    """Returns one set of flags that serves for any file."""
     flags: dict[str, None] = {}
     compiler = ""
     for entry in json.loads(Path("build/compile_commands.json").read_text()):
@@ -60,7 +63,7 @@ def tidy_flags() -> list[str]:
 
 
 def sources_in(unit: Path) -> set[Path]:
-    """The sources that a generated file includes."""
+    """Returns the sources that a generated file includes."""
     included = re.findall(r'#include ?[<"](.*\.c[cu])[>"]', unit.read_text())
     paths = {(unit.parent / path).resolve() for path in included}
     generated = {path for path in paths if path.is_relative_to(Path("build").resolve())}
@@ -68,7 +71,7 @@ def sources_in(unit: Path) -> set[Path]:
 
 
 def in_units(sources: list[str]) -> list[str]:
-    """The build's units in place of their sources, since parsing headers takes most of the time."""
+    """Replaces sources with the build's unity units, which parse their headers only once."""
     left = {Path(path).resolve(): path for path in sources}
     units = []
     for unit in sorted(Path("build").glob("**/*-unity0.cpp")):
@@ -99,7 +102,7 @@ def main() -> int:
         ["ruff", "format", "--check", *python],
         ["ruff", "check", *python],
         ["mypy", *(path for path in python if not path.startswith("tests/"))],
-        ["shellcheck", *SCRIPTS],
+        ["shellcheck", "--external-sources", "--source-path=SCRIPTDIR", *SCRIPTS],
         [sys.executable, "tools/check_layers.py"],
         *(
             ["clang-tidy", "--quiet", path, "--", *flags, *BY_SUFFIX[Path(path).suffix]]

@@ -3,10 +3,19 @@ str_format = dependency('absl_str_format', include_type: 'system')
 subdir('serve')
 subdir('cli')
 
-# What is timed is in the library, so these are built for a quick build.
+# The code that is timed is in the library, so the benchmarks themselves are optimised little.
 quick = unity + ['optimization=0']
 timing = declare_dependency(
-  link_with: static_library('timing', 'bench/cases.cc', 'bench/gpu_cases.cc', 'bench/table.cc', 'bench/timer.cc', dependencies: headers, override_options: unity + ['optimization=1'], build_by_default: false),
+  link_with: static_library(
+    'timing',
+    'bench/cases.cc',
+    'bench/gpu_cases.cc',
+    'bench/table.cc',
+    'bench/timer.cc',
+    dependencies: headers,
+    override_options: unity + ['optimization=1'],
+    build_by_default: false,
+  ),
   dependencies: [highway, onednn, str_format],
 )
 

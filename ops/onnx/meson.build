@@ -1,4 +1,4 @@
-# A model is translated once, so this is built for a quick build.
+# A model is translated only once, so the importer is optimised little.
 layers += static_library(
   'onnx',
   'import.cc',
@@ -23,6 +23,8 @@ if onnx.found() and protobuf.found()
   parts += shared_module(
     'plait-onnx',
     'protobuf.cc',
+    # A sanitizer would change the layout of the packaged protobuf's messages.
+    cpp_args: '-fno-sanitize=all',
     dependencies: [headers, onnx, protobuf],
     gnu_symbol_visibility: 'hidden',
     override_options: ['optimization=1'],

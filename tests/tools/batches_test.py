@@ -9,6 +9,7 @@ import numpy as np
 from cli_test import NO_GPUS, PLAIT, InAFolder
 from files_test import limit
 from losing_work_test import default_signals
+from program import depends_on_memory_use
 from safetensors.numpy import load_file, save_file
 
 A = np.arange(15, dtype="f4").reshape(5, 3) / 4
@@ -211,6 +212,7 @@ class Joining(WithRows):
         self.assertEqual((run.returncode, set(self.folder.iterdir())), (-signal.SIGINT, before))
 
 
+@depends_on_memory_use
 class Growth(WithRows):
     def peak_mib(self, *arguments):
         # A child starts with its parent's peak, so a small one stands in between.

@@ -10,11 +10,11 @@ import unittest
 from pathlib import Path
 
 import numpy as np
+from program import PLAIT, SANITIZER_OPTIONS
 from safetensors.numpy import load_file, save_file
 
-PLAIT = Path(__file__).resolve().parents[2] / "build/plait"
 EMULATED = PLAIT.with_name("plait-emulated")
-NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", **SANITIZER_OPTIONS}
 GRAPH = {
     "plait": 1,
     "mesh": [{"name": "dp", "size": 2}],

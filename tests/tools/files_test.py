@@ -10,6 +10,7 @@ import zipfile
 
 import numpy as np
 from cli_test import FED, GRAPH, NO_GPUS, PLAIT, InAFolder, W, X
+from program import depends_on_memory_use
 from safetensors.numpy import load_file, save_file
 
 
@@ -77,6 +78,7 @@ class Reading(InAFolder):
         self.assertIs(rules["cast"]["additionalProperties"], False)
 
 
+@depends_on_memory_use
 class Limits(InAFolder):
     def refusal(self, memory=1 << 30, status=2):
         options = {"status": status, "preexec_fn": limit(resource.RLIMIT_AS, memory)}

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from program import PLAIT
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,7 +43,7 @@ def model_of(nodes, inputs, outputs, initializers, opset):
 
 
 def plait(*args, cwd=None):
-    command = [ROOT / "build/plait", *map(str, args)]
+    command = [PLAIT, *map(str, args)]
     result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
     if result.returncode == 2:
         raise Refused(result.stderr)

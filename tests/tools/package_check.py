@@ -1,49 +1,16 @@
-"""Unpacks a package elsewhere and uses it with the system's compilers.
-
-usage: package_check.py ARCHIVE PREFIX_OF_ANOTHER_ABSEIL, which `tools/dev test-package` does
-"""
+"""The package works away from the checkout and its environment: tools/dev test-package."""
 
 import os
-import shlex
-import shutil
-import subprocess
-import sys
-import tempfile
 import unittest
 from pathlib import Path
 
 import readme_examples
+from package_support import CMAKE, FROM_C, ROOT, WithThePackage, run
 
-ROOT = Path(__file__).resolve().parents[2]
-EXAMPLES = ROOT / "examples/embedding"
-ARCHIVE = Path(sys.argv.pop(1)).resolve()
-OTHER_ABSEIL = Path(sys.argv.pop(1)).resolve()
-CMAKE, PKG_CONFIG = shutil.which("cmake"), shutil.which("pkg-config")
-FROM_C = "0.3333 0.3333\n0.3333 0.5761\n"
 RUNNING_SUM = "dx: 6 5 3 15 11 6\ny: 1 3 6 4 9 15\n"
 
 
-def run(*command, **variables):
-    environment = {"PATH": "/usr/bin:/bin", **variables}
-    done = subprocess.run(command, cwd=EXAMPLES, env=environment, capture_output=True, text=True)
-    if done.returncode != 0:
-        raise AssertionError(f"{command}:\n{done.stdout}{done.stderr}")
-    return done.stdout
-
-
-@unittest.skipUnless(Path("/usr/bin/c++").exists(), "the system has no compiler of its own")
-class Package(unittest.TestCase):
-    @classmethod
-    def setUpClass(cls):
-        cls.scratch = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
-        run("tar", "--extract", "--file", ARCHIVE, "--directory", cls.scratch)
-        (cls.prefix,) = cls.scratch.iterdir()
-        cls.has_cuda = "PLAIT_CUDA 1" in (cls.prefix / "include/plait/config.h").read_text()
-
-    def flags(self, name, kinds=("--cflags", "--libs")):
-        folder = str(self.prefix / "lib/pkgconfig")
-        return shlex.split(run(PKG_CONFIG, *kinds, name, PKG_CONFIG_PATH=folder))
-
+class Package(WithThePackage):
     def test_it_needs_nothing_of_the_checkout_or_its_environment(self):
         self.assertEqual(set(os.listdir(self.prefix)), {"bin", "include", "lib", "share"})
         self.assertEqual([p.name for p in (self.prefix / "include").iterdir()], ["plait"])
@@ -144,8 +111,9 @@ class Package(unittest.TestCase):
         program, example = self.scratch / "other", self.scratch / "from_c.o"
         cflags = self.flags("plait-c", ["--cflags"])
         run("cc", "-c", "-Dmain=from_c", "from_c.c", "-o", example, *cflags)
-        lib = OTHER_ABSEIL / "lib"
-        abseil = [f"-I{OTHER_ABSEIL}/include", f"-Wl,-rpath,{lib}"]
+        other = Path(os.environ["PLAIT_OTHER_ABSEIL"])
+        lib = other / "lib"
+        abseil = [f"-I{other}/include", f"-Wl,-rpath,{lib}"]
         abseil += [lib / f"libabsl_{name}.so" for name in ("status", "strings")]
         run("c++", "-std=c++17", source, example, "-o", program, *abseil, *self.flags("plait-c"))
 

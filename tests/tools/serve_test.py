@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from program import PLAIT, depends_on_memory_use
 
-PLAIT = Path(__file__).resolve().parents[2] / "build/plait"
 INFER = "/v2/models/model/infer"
 JSON_LENGTH = "Inference-Header-Content-Length"
 W = np.arange(12.0).reshape(3, 4)
@@ -344,6 +344,7 @@ class Limits(Served):
             self.assertEqual(self.json(INFER, *GOOD)["outputs"][0]["data"], Y)
         self.assertEqual(self.metrics()["plait_cached_bytes"], 0)
 
+    @depends_on_memory_use
     def test_memory_that_runs_out_gets_503_and_the_next_request_its_answer(self):
         rows = {"op": "arange", "stop": "=batch*65536", "out": ["rows"]}
         self.serve({**LOSS, "nodes": [rows], "outputs": ["rows"]})

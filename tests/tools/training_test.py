@@ -5,10 +5,12 @@ import os
 import random
 import subprocess
 import time
+import unittest
 from pathlib import Path
 
 import numpy as np
 from cli_test import NO_GPUS, PLAIT, InAFolder
+from program import SANITIZED
 from safetensors.numpy import load_file, save_file
 
 ROWS = {"dp": {"shard": 0}}
@@ -201,6 +203,7 @@ class Steps(WithAClassifier):
         self.assertIn('unused: Plait cannot read the dtype "C64"', done.stderr)
         self.assertFalse((self.folder / "log.csv").exists())
 
+    @unittest.skipIf(SANITIZED, "the examples are not built with a sanitizer")
     def test_recomputing_its_blocks_cuts_minilms_workspace_threefold(self):
         path = self.folder / "train.json"
         subprocess.run([PLAIT.parent / "examples/example-minilm", path, "train"], check=True)
