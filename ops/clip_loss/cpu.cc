@@ -50,22 +50,23 @@ void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum
 
   ForEachVector(0, tile.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
     const Vec largest = Read(new_max + j, lanes);
-    const Vec shrink = ExpBelow(Read(column_max + j, lanes), largest);
-    Write(hn::MulAdd(Read(column_sum + j, lanes), shrink, Read(new_sum + j, lanes)), column_sum + j,
-          lanes);
+    const Vec rescale = ExpBelow(Read(column_max + j, lanes), largest);
+    Write(hn::MulAdd(Read(column_sum + j, lanes), rescale, Read(new_sum + j, lanes)),
+          column_sum + j, lanes);
     Write(largest, column_max + j, lanes);
   });
 }
 
-// exp(logit - largest). Under 1e-20 it is 0, or the products would slow down on subnormals.
-HWY_INLINE Vec Odds(Vec logit, Vec largest) {
+// Returns exp(logit - largest), flushed to 0 below 1e-20 because subnormals would slow the products
+// down.
+HWY_INLINE Vec FlushedExp(Vec logit, Vec largest) {
   return hn::IfThenZeroElse(hn::Lt(hn::Sub(logit, largest), Splat(-46)), ExpBelow(logit, largest));
 }
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
-// diagonal. Replaces the tile's dot products by their gradients, and adds each row's dscale.
-void DifferentiateTile(const LogitTile& tile, float scale, const Side& rows, const Side& columns,
-                       bool on_diagonal, float* dscale) {
+// diagonal. This replaces the tile's dot products by their gradients, and adds each row's dscale.
+void DifferentiateTile(const LogitTile& tile, float scale, const SoftmaxTerms& rows,
+                       const SoftmaxTerms& columns, bool on_diagonal, float* dscale) {
   float* column_factor = tile.spare;
   for (int64_t j = 0; j < tile.columns; ++j) {
     column_factor[j] = columns.weights[j] / columns.sums[j];
@@ -76,19 +77,19 @@ void DifferentiateTile(const LogitTile& tile, float scale, const Side& rows, con
     const Vec row_max = Splat(rows.largest[i]);
     const Vec row_factor = Splat(rows.weights[i] / rows.sums[i]);
     const Vec weight = Splat(rows.weights[i]);
-    const double along =
+    const double dot_sum =
         SumOf(tile.columns, [=, column_max = columns.largest](int64_t j, auto lanes) PLAIT_SIMD {
           const Vec dot = Read(dots + j, lanes);
           const Vec logit = hn::Mul(dot, Splat(scale));
-          const Vec by_column =
-              hn::Mul(Read(column_factor + j, lanes), Odds(logit, Read(column_max + j, lanes)));
-          const Vec both = hn::MulAdd(row_factor, Odds(logit, row_max), by_column);
+          const Vec by_column = hn::Mul(Read(column_factor + j, lanes),
+                                        FlushedExp(logit, Read(column_max + j, lanes)));
+          const Vec both = hn::MulAdd(row_factor, FlushedExp(logit, row_max), by_column);
           const Mask is_pair = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(pair - j)));
           const Vec gradient = hn::MulSub(both, Splat(0.5F), hn::IfThenElseZero(is_pair, weight));
           Write(hn::Mul(gradient, Splat(scale)), dots + j, lanes);
           return Keep(hn::Mul(gradient, dot), hn::Zero(kFloats), lanes);
         });
-    if (dscale != nullptr) dscale[i] += static_cast<float>(along);
+    if (dscale != nullptr) dscale[i] += static_cast<float>(dot_sum);
   }
 }
 
@@ -110,7 +111,7 @@ void Fold(const KernelContext& context, const LogitTile& tile, int64_t rows, int
   float* by_column = context.output<float>(1) + tile.first_column;
   HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *context.input<float>(2), by_row, by_row + rows, by_column,
                                  by_column + columns);
-  // The pairs' own logits are the very ones that were folded, so no loss comes out negative.
+  // The diagonal takes the same rounded logits that were folded, so no loss is negative.
   for (int64_t i = 0; on_diagonal && i < tile.rows; ++i) {
     const int64_t j = tile.first_row + i - tile.first_column;
     if (j >= 0 && j < tile.columns) {
@@ -123,8 +124,9 @@ void Differentiate(const KernelContext& context, const LogitTile& tile, int64_t 
                    int64_t columns, bool on_diagonal, bool wants_dscale) {
   using K = ClipGradKernel;
   const auto side = [&](K::Input fold, K::Input weights, int64_t first, int64_t count) {
-    return Side{context.input<float>(fold) + first, context.input<float>(fold) + count + first,
-                context.input<float>(weights) + first};
+    return SoftmaxTerms{context.input<float>(fold) + first,
+                        context.input<float>(fold) + count + first,
+                        context.input<float>(weights) + first};
   };
   HWY_DYNAMIC_DISPATCH(DifferentiateTile)(
       tile, *context.input<float>(K::kScale), side(K::kRows, K::kRowWeights, tile.first_row, rows),

@@ -1,5 +1,5 @@
-// The forward pass. One kernel folds each patch of logits by rows and by columns at once, and
-// another joins those folds to the running ones, once for each strip of tiles.
+// The forward pass. One kernel folds each patch of logits along its rows and its columns at once.
+// For each strip of tiles, another kernel merges those folds into the running ones.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
 #include "plait/runtime/cuda/math.cuh"
@@ -8,13 +8,14 @@ namespace plait::internal {
 namespace cuda {
 namespace {
 
-// A log-sum-exp, in two halves.
+// A log-sum-exp is held as its largest term and the sum of exp(logit - largest).
 struct alignas(float2) LogitFold {
   float largest;
   float sum;
 };
 
-// What the patches found for a strip's rows or its columns, and the running folds that they join.
+// The folds of the patches for a strip's rows or columns, and the running folds into which they are
+// merged.
 struct FoldedSide {
   int64_t count;
   int64_t patches;
@@ -27,7 +28,7 @@ struct FoldArguments {
   Tile tile;
   FoldedSide rows;
   FoldedSide columns;
-  float* diagonal;  // Null unless the tile is on it.
+  float* diagonal;  // This is null unless the tile is on the diagonal.
 };
 
 template <int kCount, class Logit>
@@ -60,7 +61,7 @@ __device__ void FoldPatch(const FoldArguments& a, const Patch& patch) {
     const LogitFold fold = FoldLogits<kLaneColumns>(kWarp, [&](int k) { return logits[i][k]; });
     if (lane == 0 && patch.row + i < tile.rows) row_parts[i] = fold;
   }
-  // The pairs' own logits are the very ones that were folded, so no loss comes out negative.
+  // The diagonal takes the same rounded logits that were folded, so no loss is negative.
   if (a.diagonal != nullptr && patch.row / kLaneColumns == patch.column / kLaneColumns) {
     PLAIT_UNROLLED
     for (int i = 0; i < kWarpRows; ++i) {
@@ -69,7 +70,7 @@ __device__ void FoldPatch(const FoldArguments& a, const Patch& patch) {
     }
   }
 
-  // The warps' folds of each column meet in shared memory, where a thread takes a column.
+  // The warps' folds of each column are merged in shared memory, with one thread for each column.
   static_assert(kLaneColumns == 2 * kWarpRows && kPatchWarps == kLaneColumns);
   constexpr int kPitch = kWarp + 2;
   auto* by_warp = Shared<LogitFold>();
@@ -105,11 +106,11 @@ __global__ void __launch_bounds__(kPatchWarps* kWarp)
 constexpr int kMergingLanes = 8;
 
 __global__ void MergePatches(const __grid_constant__ FoldArguments a) {
-  ForEachTask(a.rows.count + a.columns.count, [&](int64_t task, bool real) {
+  ForEachTask(a.rows.count + a.columns.count, [&](int64_t task, bool active) {
     const FoldedSide& side = task < a.rows.count ? a.rows : a.columns;
     const int64_t i = task < a.rows.count ? task : task - a.rows.count;
-    const int64_t patches = real ? side.patches : 0;
-    const float before = real ? side.largest[i] : 0;
+    const int64_t patches = active ? side.patches : 0;
+    const float before = active ? side.largest[i] : 0;
     float largest = before;
     ForEachInTeam(patches, [&](int64_t p) {
       largest = fmaxf(largest, side.parts[p * side.count + i].largest);
@@ -121,7 +122,7 @@ __global__ void MergePatches(const __grid_constant__ FoldArguments a) {
       sum = fmaf(part.sum, BoundedExp(part.largest - largest), sum);
     });
     sum = FoldLanes(sum, kMergingLanes, Plus());
-    if (!real || threadIdx.x != 0) return;
+    if (!active || threadIdx.x != 0) return;
     side.sums[i] = fmaf(side.sums[i], BoundedExp(before - largest), sum);
     side.largest[i] = largest;
   });

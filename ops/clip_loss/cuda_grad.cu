@@ -1,5 +1,5 @@
-// The backward pass. One kernel turns a tile of dot products into their gradients, in the features'
-// own type, so that for half features both products with those run on tensor cores.
+// The backward pass. One kernel turns a tile of dot products into their gradients. It stores them
+// in the dtype of the features, so that both following products run on tensor cores for half types.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
 #include "plait/runtime/cuda/math.cuh"
@@ -11,8 +11,8 @@ namespace {
 static_assert(ClipGradKernel::kGpuScaleTerms ==
               kLongestTile / kPatchRows * (kLongestTile / kPatchColumns) * kPatchWarps);
 
-struct WeighedSide {
-  // Half of its pair's weight, over the sum of its exponentials.
+struct SoftmaxTerms {
+  // Returns half of the pair's weight, divided by the sum of its exponentials.
   __device__ float Factor(int i) const { return 0.5F * weights[i] * Reciprocal(sums[i]); }
 
   const float* largest;
@@ -24,7 +24,7 @@ struct WeighedSide {
 // that puts the largest possible one near the top of its range, and the products undo that.
 struct GradientRange {
   std::array<float, 2> product_scales;
-  float lift;
+  float gradient_scale;
 };
 
 struct RangeArguments {
@@ -48,12 +48,12 @@ __global__ void ChooseRange(const __grid_constant__ RangeArguments a) {
 
 struct TileGradArguments {
   Tile tile;
-  WeighedSide rows;
-  WeighedSide columns;
+  SoftmaxTerms rows;
+  SoftmaxTerms columns;
   bool on_diagonal;
-  const float* factor;  // Of the gradients as they are stored.
+  const float* factor;  // The gradients are multiplied by this before they are stored.
   std::byte* gradients;
-  float* dscale;  // It may be null.
+  float* dscale;  // This is null if dscale is not wanted.
 };
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kPatchWarps* kWarp)
     const auto column = [&](int k) { return std::min(patch.column + k, tile.columns - 1); };
     const auto largest = PackOf<kLaneColumns>([&](int k) { return a.columns.largest[column(k)]; });
     const auto factors = PackOf<kLaneColumns>([&](int k) { return a.columns.Factor(column(k)); });
-    float along = 0;
+    float dot_sum = 0;
     PLAIT_UNROLLED
     for (int i = 0; i < kWarpRows; ++i) {
       const int row = patch.row + i;
@@ -89,13 +89,13 @@ __global__ void __launch_bounds__(kPatchWarps* kWarp)
               patch.Has(tile, i, k) ? gradients[k] - (k == row % kLaneColumns ? weight : 0) : 0;
         }
       }
-      along += Dot(gradients, dots[i]);
+      dot_sum += Dot(gradients, dots[i]);
       *PacksAt<T, kLaneColumns>(a.gradients, row * tile.stride + patch.column) =
           PackOf<kLaneColumns>([&](int k) { return gradients[k] * stored; }).template As<T>();
     }
-    along = FoldLanes(along, kWarp, Plus());
+    dot_sum = FoldLanes(dot_sum, kWarp, Plus());
     if (a.dscale != nullptr && threadIdx.x % kWarp == 0) {
-      a.dscale[patch.index * kPatchWarps + threadIdx.x / kWarp] += along;
+      a.dscale[patch.index * kPatchWarps + threadIdx.x / kWarp] += dot_sum;
     }
   });
 }
@@ -105,15 +105,15 @@ __global__ void __launch_bounds__(kPatchWarps* kWarp)
 
 cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   const DType dtype = signature.inputs[kImage].dtype;
-  const bool lifts = dtype == DType::kF16;
+  const bool rescales = dtype == DType::kF16;
   cuda::LogitTiles tiles(signature);
-  // Gradients of f32 take the place of their dot products.
+  // In f32, the gradients overwrite their dot products.
   const int64_t gradients_at = IsHalf(dtype) ? tiles.TileBytes(DType::kF32) : 0;
   const int64_t range_at = gradients_at + tiles.TileBytes(dtype);
   const int64_t workspace = range_at + kGpuAlignment;
 
-  std::array<std::array<cuda::Gemm, 2>, cuda::LogitTiles::kKinds>
-      products;  // For dimage and dtext.
+  // Each kind of tile has one product for dimage and one for dtext.
+  std::array<std::array<cuda::Gemm, 2>, cuda::LogitTiles::kKinds> products;
   tiles.PrepareKinds(
       setup, workspace, [&](int kind, const Layout& image, const Layout& text, Layout tile) {
         tile.dtype = dtype;
@@ -125,7 +125,7 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
                                  .b = output == kImage ? text : image,
                                  .c = sums,
                                  .has_addend = true,
-                                 .has_scales = lifts},
+                                 .has_scales = rescales},
                                 setup, workspace);
         }
       });
@@ -136,7 +136,7 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
           row_bytes =
               signature.inputs[kImage].shape[1] * SizeOf(DType::kF32)](const cuda::Stream& stream) {
     auto* range = stream.scratch<cuda::GradientRange>(range_at);
-    if (lifts) {
+    if (rescales) {
       stream.Launch(cuda::ChooseRange, {1, cuda::kMostThreads, 1, cuda::kTeamBytes},
                     {{stream.input<float>(kRowWeights), stream.input<float>(kColumnWeights)},
                      {tiles.rows(), tiles.columns()},
@@ -145,23 +145,24 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
     }
     const auto side = [&](Input fold, Input weights, int64_t first, int64_t all) {
       const float* largest = stream.input<float>(fold) + first;
-      return cuda::WeighedSide{largest, largest + all, stream.input<float>(weights) + first};
+      return cuda::SoftmaxTerms{largest, largest + all, stream.input<float>(weights) + first};
     };
     const auto differentiate = [&](const cuda::Tile& tile, int kind, const std::byte* image,
                                    const std::byte* text) {
       std::byte* gradients = stream.scratch(gradients_at);
-      stream.Launch(
-          kernel, tile.PatchGrid(),
-          {tile, side(kRows, kRowWeights, tile.first_row, tiles.rows()),
-           side(kColumns, kColumnWeights, tile.first_column, tiles.columns()),
-           diagonal && tile.first_row == tile.first_column, lifts ? &range->lift : tile.scale,
-           gradients, wants_dscale ? stream.output<float>(2) : nullptr});
+      stream.Launch(kernel, tile.PatchGrid(),
+                    {tile, side(kRows, kRowWeights, tile.first_row, tiles.rows()),
+                     side(kColumns, kColumnWeights, tile.first_column, tiles.columns()),
+                     diagonal && tile.first_row == tile.first_column,
+                     rescales ? &range->gradient_scale : tile.scale, gradients,
+                     wants_dscale ? stream.output<float>(2) : nullptr});
       for (const int output : {kImage, kText}) {
         if (!products[kind][output]) continue;
         std::byte* sums = stream.output(output) +
                           (output == kImage ? tile.first_row : tile.first_column) * row_bytes;
-        products[kind][output](stream, {gradients, output == kImage ? text : image, sums, sums,
-                                        nullptr, lifts ? range->product_scales.data() : nullptr});
+        products[kind][output](stream,
+                               {gradients, output == kImage ? text : image, sums, sums, nullptr,
+                                rescales ? range->product_scales.data() : nullptr});
       }
     };
     for (int64_t row = 0; row < tiles.rows(); row += tiles.tile_rows()) {

@@ -6,8 +6,9 @@
 
 namespace plait::internal {
 
-// Folds the block into running log-sum-exps, each held as [2, count]: the largest logit so far,
-// then the sum of exp(logit - largest). Kept apart, the two stay exact for logits of any size.
+// Folds the block into running log-sum-exps. Each has shape [2, count], and holds the largest logit
+// so far and the sum of exp(logit - largest). Keeping the two apart avoids overflow for logits of
+// any size.
 //
 // image, text, scale, rows, columns -> rows, columns, diagonal. `diagonal` is [M] for the block
 // that holds the pairs' own logits, and otherwise empty.
@@ -25,9 +26,9 @@ struct ClipFinishKernel {
   static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
-// Recomputes the block and adds its part to each of dimage [M, D], dtext [N, D] and dscale that is
-// not empty. They are its outputs, and its last inputs too. dscale has terms that add up to the
-// gradient: one for each row on a CPU, and one for each warp of a launch on a GPU.
+// Recomputes the block and adds its contribution to each of dimage [M, D], dtext [N, D] and dscale
+// that is not empty. These are both its outputs and its last inputs. dscale holds terms that add up
+// to the gradient. A CPU has a term for each row, and a GPU has one for each warp of a launch.
 struct ClipGradKernel {
   // A pair's weight is the gradient of its loss.
   enum Input : uint8_t { kImage, kText, kScale, kRows, kRowWeights, kColumns, kColumnWeights };

@@ -8,7 +8,8 @@
 namespace plait::internal::cpu {
 namespace {
 
-// Even tiles of at most `longest`, in a number that the team divides.
+// Returns the size of equal tiles of at most `longest`, whose number is a multiple of the number of
+// threads.
 int64_t TileSize(int64_t count, int64_t longest, int team) {
   constexpr int64_t kShortest = 64;
   const int64_t tiles = RoundUp(std::max<int64_t>(CeilDiv(count, longest), 1), team);
@@ -83,7 +84,8 @@ void LogitTiles::ForEach(const KernelContext& context,
   const int64_t columns = text_.shape[0];
   const int64_t parts = std::min({context.team == 1 ? 1 : int64_t{4} * context.team,
                                   CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
-  // Tiles are dealt to `parts` groups by row, and by column. A phase pairs the groups off.
+  // The rows and the columns of tiles are each divided into `parts` groups. In each phase, every
+  // group of rows works on a different group of columns.
   for (int64_t phase = 0; phase < parts; ++phase) {
     context.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {
       for (int64_t row = part * tile_rows_; row < rows; row += parts * tile_rows_) {

@@ -1,5 +1,5 @@
-// How a GPU goes through the logits. cuBLASLt writes a tile of dot products to the scratch, and a
-// kernel then takes that tile from the L2 cache, a patch to each block.
+// A GPU computes the logits in tiles. cuBLASLt writes a tile of dot products to the scratch buffer,
+// and a kernel then reads it from the L2 cache. Each thread block takes one patch of the tile.
 #pragma once
 
 #include <array>
@@ -11,7 +11,8 @@
 
 namespace plait::internal::cuda {
 
-// The dot products and their gradients then take 24 MiB of an A100's 40, or an H100's 50.
+// At this size, the dot products and their gradients take 24 MiB of L2 cache. An A100 has 40 MiB,
+// and an H100 has 50.
 inline constexpr int64_t kLongestTile = 2048;
 
 // Each warp of a block has a few rows of its patch, and each lane a few columns of those.
@@ -31,7 +32,7 @@ struct Tile {
   int64_t first_row, first_column;
   int rows, columns;
   int stride;
-  int across;  // In patches.
+  int across;  // This is the width of the tile in patches.
   Divisor by_across;
   float* dots;
   const float* scale;
@@ -39,7 +40,7 @@ struct Tile {
 
 // A thread's part of a patch.
 struct Patch {
-  // The dot products, with `outside` for those that the tile lacks.
+  // Returns the dot products, with `outside` for the positions outside the tile.
   __device__ std::array<LaneRow, kWarpRows> Load(const Tile& tile, float outside) const {
     const float* first = tile.dots + (row * tile.stride + column);
     std::array<LaneRow, kWarpRows> dots;
@@ -63,14 +64,14 @@ struct Patch {
   }
 
   int index, down, across;
-  int row, column;  // The thread's first, within the tile.
+  int row, column;  // These are the thread's first row and column within the tile.
 };
 
 template <class Visit>
 __device__ void ForEachPatch(const Tile& tile, const Visit& visit) {
   const int patches = (tile.rows + kPatchRows - 1) / kPatchRows * tile.across;
   const auto thread = static_cast<int>(threadIdx.x);
-  ForEachTask(patches, [&](int64_t task, bool /*real*/) {
+  ForEachTask(patches, [&](int64_t task, bool /*active*/) {
     const auto down = static_cast<int>(task / tile.by_across);
     const int across = static_cast<int>(task) - down * tile.across;
     visit(Patch{static_cast<int>(task), down, across,
@@ -82,7 +83,7 @@ __device__ void ForEachPatch(const Tile& tile, const Visit& visit) {
 // The tiles of the product of a stream's first two inputs, image and text.
 class LogitTiles {
  public:
-  // Tiles of one kind have one shape.
+  // All tiles of one kind have the same shape.
   static constexpr int kKinds = 4;
 
   explicit LogitTiles(const Signature& signature)
@@ -96,8 +97,9 @@ class LogitTiles {
   int64_t tile_rows() const { return tile_rows_; }
   int64_t TileBytes(DType dtype) const { return tile_rows_ * tile_columns_ * SizeOf(dtype); }
 
-  // Prepares the products of dots. The tile starts the scratch, and they use it from `workspace`
-  // on. For each kind of tile it also calls `prepare(kind, image, text, dots)` with those layouts.
+  // Prepares the GEMMs of the dot products. The tile is at the start of the scratch buffer, and
+  // their workspace is at offset `workspace`. It also calls `prepare(kind, image, text, dots)` with
+  // the layouts of each kind of tile.
   template <class Prepare>
   void PrepareKinds(Setup& setup, int64_t workspace, const Prepare& prepare) {
     setup.NeedScratch(workspace);
@@ -142,7 +144,8 @@ class LogitTiles {
   }
 
  private:
-  // Tiles are even. Being multiples of the alignment, they all start as aligned as the first.
+  // The tiles are about equal. Their size is a multiple of the alignment, so each is as aligned as
+  // the first.
   static int64_t TileSize(int64_t count) {
     static_assert(kGpuAlignment % kPatchColumns == 0);
     return RoundUp(count == 0 ? 1 : CeilDiv(count, CeilDiv(count, kLongestTile)), kGpuAlignment);
@@ -152,7 +155,8 @@ class LogitTiles {
   Layout text_;
   int64_t tile_rows_;
   int64_t tile_columns_;
-  // By kind of tile: bit 0 if it is short of rows, and bit 1 if it is short of columns.
+  // The index has bit 0 set for a tile with fewer rows than the others, and bit 1 for one with
+  // fewer columns.
   std::array<Gemm, kKinds> dots_;
 };
 

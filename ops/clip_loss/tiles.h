@@ -1,4 +1,4 @@
-// The CPU's way through a block of logits: a cache-sized tile at a time.
+// The CPU computes a block of logits one cache-sized tile at a time.
 #pragma once
 
 #include <array>
@@ -17,18 +17,18 @@ struct LogitTile {
   int64_t first_column, columns;
   float* dots;
   int64_t stride;
-  float* spare;  // Two more rows of `stride`, for the visitor's own use.
+  float* spare;  // The visitor may use these two rows of `stride` floats as scratch.
 };
 
-// What the backward pass knows of a tile's rows, or of its columns.
-struct Side {
+// The backward pass has these values for each row of a tile, and for each column.
+struct SoftmaxTerms {
   const float* largest;
   const float* sums;
   const float* weights;
 };
 
-// Takes image and text from a call's first two inputs. For the backward pass, it adds the
-// products of the tile that the visitor leaves to the first two outputs, dimage and dtext.
+// Image and text are the kernel's first two inputs. In the backward pass, the visitor replaces a
+// tile by its gradient, whose products are then added to the first two outputs, dimage and dtext.
 class LogitTiles {
  public:
   enum Pass : uint8_t { kForward, kBackward };
@@ -36,8 +36,9 @@ class LogitTiles {
   static int64_t ScratchBytes(const Signature& signature, Pass pass);
   static absl::StatusOr<LogitTiles> Create(const Signature& signature, Pass pass);
 
-  // Tiles that run at the same time share neither rows nor columns, and each row and column meets
-  // its tiles in a fixed order. So a visitor may update both without locks, and sums repeat.
+  // Concurrent tiles share neither rows nor columns, and the tiles of each row and column are
+  // visited in a fixed order. A visitor may therefore update both without locks, and its sums are
+  // deterministic.
   void ForEach(const KernelContext& context, absl::FunctionRef<void(const LogitTile&)> visit) const;
 
  private:
@@ -58,7 +59,8 @@ class LogitTiles {
   int64_t tile_rows_;
   int64_t tile_columns_;
   int64_t stride_;
-  // By kind of tile: bit 0 if it has fewer rows than the others, and bit 1 if fewer columns.
+  // The index has bit 0 set for a tile with fewer rows than the others, and bit 1 for one with
+  // fewer columns.
   std::array<std::array<Gemm, kProducts>, 4> gemms_;
 };
 

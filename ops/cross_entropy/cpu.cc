@@ -15,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-// `labelled` is the label's index in this piece of the row, which may not have it.
+// `labelled` is the label's index in this piece of the row. It is out of range if another piece has
+// the label.
 template <class T>
 RowFold FoldLogits(const Rows& rows, const T* logits, int64_t labelled) {
   Vec largest = Splat(std::numeric_limits<float>::lowest());
@@ -33,16 +34,17 @@ RowFold FoldLogits(const Rows& rows, const T* logits, int64_t labelled) {
           here ? hn::GetLane(Read(logits + labelled, FirstLanes{1})) : 0};
 }
 
-// weight * (softmax - 1 at the label).
+// The gradient is weight * (softmax - one_hot(label)).
 template <class T>
 void DifferentiateLogits(const Rows& rows, const T* logits, int64_t labelled, const RowFold& fold,
                          float weight, T* gradient) {
   const Vec largest = Splat(fold.largest);
-  const Vec share = Splat(1 / fold.sum);
+  const Vec inverse_sum = Splat(1 / fold.sum);
   Generate(gradient, rows.length(), rows.stream(), [=](int64_t i, auto lanes) PLAIT_SIMD {
     const Mask is_label = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(labelled - i)));
-    const Vec odds = ExpBelow(Read(logits + i, lanes), largest);
-    return hn::Mul(Splat(weight), hn::MulSub(odds, share, hn::IfThenElseZero(is_label, Splat(1))));
+    const Vec exponential = ExpBelow(Read(logits + i, lanes), largest);
+    return hn::Mul(Splat(weight),
+                   hn::MulSub(exponential, inverse_sum, hn::IfThenElseZero(is_label, Splat(1))));
   });
 }
 
@@ -56,7 +58,7 @@ KernelFn PrepareFold(const ClassPiece& piece, const Signature& signature) {
             if (piece.Accepts(label)) {
               fold = FoldLogits(rows, At(context.input<T>(0), at[0]), label - piece.first_class);
             } else if (label != kIgnoredLabel) {
-              context.Fail(BadInput(piece.Refusal(label)));
+              context.Fail(BadInput(piece.ErrorMessage(label)));
             }
           });
         };

@@ -32,9 +32,9 @@ struct ClassFoldArguments : ClassArguments {
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kRowThreads, 2)
     FoldClasses(const __grid_constant__ ClassFoldArguments a) {
-  ForEachTask(a.rows.count, [&](int64_t row, bool real) {
+  ForEachTask(a.rows.count, [&](int64_t row, bool active) {
     const int64_t label = a.labels[row];
-    const bool counts = real && a.piece.Accepts(label);
+    const bool counts = active && a.piece.Accepts(label);
     const auto packs = static_cast<PackIndex<kWidth>>(counts ? a.rows.length / kWidth : 0);
     const int64_t start = a.rows.starts(row)[0];
 
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kRowThreads, 2)
     });
     RowFold fold{FoldTeam(own.largest, Larger())};
     fold.sum = FoldTeam(own.sum * BoundedExp(own.largest - fold.largest), Plus());
-    if (!real || threadIdx.x != 0) return;
+    if (!active || threadIdx.x != 0) return;
     if (const int64_t at = counts ? label - a.piece.first_class : -1;
         at >= 0 && at < a.rows.length) {
       fold.labelled = Convert<float>(PacksAt<T, 1>(a.logits, start)[at][0]);
@@ -89,27 +89,27 @@ struct ClassGradArguments : ClassArguments {
   std::byte* gradient;
 };
 
-// weight * (softmax - 1 at the label).
+// The gradient is weight * (softmax - one_hot(label)).
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kRowThreads, 2)
     DifferentiateClasses(const __grid_constant__ ClassGradArguments a) {
   using Index = PackIndex<kWidth>;
-  ForEachTask(a.rows.count, [&](int64_t row, bool real) {
+  ForEachTask(a.rows.count, [&](int64_t row, bool active) {
     const bool counts = a.piece.Accepts(a.labels[row]);
     const int64_t labelled = counts ? a.labels[row] - a.piece.first_class : -1;
     const float largest = a.folds[row].largest;
-    const float share = 1 / a.folds[row].sum;
+    const float inverse_sum = 1 / a.folds[row].sum;
     const float weight = a.weights[row];
-    const auto packs = static_cast<Index>(real ? a.rows.length / kWidth : 0);
-    const auto own_pack =
+    const auto packs = static_cast<Index>(active ? a.rows.length / kWidth : 0);
+    const auto label_pack =
         static_cast<Index>(labelled >= 0 && labelled < a.rows.length ? labelled / kWidth : -1);
-    const int own_place = static_cast<int>(labelled) & (kWidth - 1);
+    const int label_index = static_cast<int>(labelled) & (kWidth - 1);
     auto* gradient = PacksAt<T, kWidth>(a.gradient, row * a.rows.length);
     if (!counts) return ForEachInTeam(packs, [&](Index i) { gradient[i] = {}; });
     ForEachOfLogits<T, kWidth>(a, a.rows.starts(row)[0], packs, [&](Index i, const auto& logits) {
-      const int place = i == own_pack ? own_place : -1;
+      const int index = i == label_pack ? label_index : -1;
       const auto element = [&](int k) {
-        return weight * fmaf(BoundedExp(logits[k] - largest), share, k == place ? -1.0F : 0);
+        return weight * fmaf(BoundedExp(logits[k] - largest), inverse_sum, k == index ? -1.0F : 0);
       };
       Store(gradient + i, PackOf<kWidth>(element).template As<T>());
     });
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 
 cuda::KernelFn CrossEntropyFoldKernel::ForCuda(const Signature& signature,
                                                cuda::Setup& setup) const {
-  setup.explain = [*this](int64_t label) { return Refusal(label); };
+  setup.explain = [*this](int64_t label) { return ErrorMessage(label); };
   const cuda::RowPlan plan(signature, setup.gpu, {.inputs = {0}});
   const auto kernel = PLAIT_FLOAT_KERNEL(plan.dtype(), plan.packed(), cuda::FoldClasses);
   return [*this, plan, kernel](const cuda::Stream& stream) {

@@ -1,5 +1,5 @@
-// Logits have dense rows. Everything else is dense: labels of i64, dlogits like the logits, and
-// the rest f32.
+// The logits have dense rows, and every other operand is dense. The labels are i64, dlogits has the
+// dtype of the logits, and the rest are f32.
 #pragma once
 
 #include <string>
@@ -12,7 +12,7 @@ namespace plait::internal {
 // This piece of the logits has the classes from `first_class` on, out of `classes`.
 struct ClassPiece {
   constexpr bool Accepts(int64_t label) const { return label >= 0 && label < classes; }
-  std::string Refusal(int64_t label) const {
+  std::string ErrorMessage(int64_t label) const {
     return "label " + std::to_string(label) + " is not one of the " + std::to_string(classes) +
            " classes, nor " + std::to_string(kIgnoredLabel);
   }
@@ -21,13 +21,13 @@ struct ClassPiece {
   int64_t classes;
 };
 
-// What one piece knows of a row.
+// The softmax statistics of one piece of a row.
 struct RowFold {
   static constexpr int64_t kValues = 3;
 
   float largest;
-  float sum;       // Of exp(logit - largest).
-  float labelled;  // The label's logit, or 0 if another piece has it.
+  float sum;       // This is the sum of exp(logit - largest).
+  float labelled;  // This is the label's logit, or 0 if another piece has it.
 };
 
 // logits, labels -> a RowFold for each row

@@ -30,8 +30,9 @@ using scalar::Truth;
 Vec Truth(Mask mask) { return hn::IfThenElseZero(mask, Splat(1)); }
 Vec Reciprocal(Vec x) { return Splat(1) / x; }
 
-// Highway's functions hold only within a range. Lanes outside it are rare, and go to libm.
-HWY_NOINLINE Vec Patch(Vec x, Vec y, float low, float high, float (*exact)(float)) {
+// Highway's functions are accurate only within a range. Lanes outside it are rare, and are computed
+// by libm.
+HWY_NOINLINE Vec FallBackToLibm(Vec x, Vec y, float low, float high, float (*exact)(float)) {
   HWY_ALIGN std::array<float, kLanes> arguments;
   HWY_ALIGN std::array<float, kLanes> results;
   hn::Store(x, kFloats, arguments.data());
@@ -45,7 +46,7 @@ HWY_NOINLINE Vec Patch(Vec x, Vec y, float low, float high, float (*exact)(float
 
 HWY_INLINE Vec ValidIn(Vec x, Vec y, float low, float high, float (*exact)(float)) {
   if (hn::AllTrue(kFloats, hn::And(hn::Ge(x, Splat(low)), hn::Le(x, Splat(high))))) return y;
-  return Patch(x, y, low, high, exact);
+  return FallBackToLibm(x, y, low, high, exact);
 }
 
 Vec Exp(Vec x) { return ValidIn(x, hn::Exp(kFloats, x), -kInfinity, 88, expf); }
@@ -54,7 +55,7 @@ Vec Sin(Vec x) { return ValidIn(x, hn::Sin(kFloats, x), -8192, 8192, sinf); }
 Vec Cos(Vec x) { return ValidIn(x, hn::Cos(kFloats, x), -8192, 8192, cosf); }
 Vec Tanh(Vec x) { return ValidIn(x, hn::Tanh(kFloats, x), -1e38F, 1e38F, tanhf); }
 
-// These two are rare outside the patterns that replace them, so each lane goes to libm.
+// erf and pow are rare once patterns are fused, so libm computes each of their lanes.
 HWY_NOINLINE Vec EachLane(Vec x, Vec y, float (*function)(float, float)) {
   HWY_ALIGN std::array<float, kLanes> first;
   HWY_ALIGN std::array<float, kLanes> second;
@@ -76,7 +77,7 @@ HWY_FLATTEN void FloatBlock(const float* const* in, float* out, int64_t count) {
   const float* b = in[1];
   const float* c = in[2];
   ForEachVector(0, count, [=](int64_t i, auto lanes) PLAIT_SIMD {
-    // Ones pad a short vector, since every function takes those on its fast path.
+    // A short vector is padded with ones, since every function has those on its fast path.
     const Vec first = Keep(Read(a + i, lanes), Splat(1), lanes);
     Write(F::Of(first, F::kArity > 1 ? Read(b + i, lanes) : first,
                 F::kArity > 2 ? Read(c + i, lanes) : first),

@@ -15,7 +15,7 @@ PLAIT_FORMULA V Least(V a, V b) {
   return IfThenElse(Or(a < b, IsNaN(a)), a, b);
 }
 
-// sigmoid(x) and 1 - sigmoid(x), each accurate where it is small.
+// This holds sigmoid(x) and 1 - sigmoid(x), each of which is accurate where it is small.
 struct Logistic {
   Vec rising;
   Vec falling;
@@ -30,7 +30,7 @@ PLAIT_FORMULA Logistic LogisticOf(Vec x) {
 
 PLAIT_FORMULA Vec Sigmoid(Vec x) { return LogisticOf(x).rising; }
 
-// The derivative of x * sigmoid(u), where `slope` is du / dx.
+// Returns the derivative of x * sigmoid(u), where `slope` is du / dx.
 PLAIT_FORMULA Vec GatedSlope(Vec x, Vec u, Vec slope) {
   const Logistic s = LogisticOf(u);
   return MulAdd(s.rising * s.falling * x, slope, s.rising);
@@ -42,7 +42,8 @@ PLAIT_FORMULA Vec GeluGateSlope(Vec x) { return Polynomial(x * x, kGeluLinear, 3
 PLAIT_FORMULA Vec Gaussian(Vec x) { return BoundedExp(x * Splat(-0.5F) * x); }
 PLAIT_FORMULA Vec NormalDensity(Vec x) { return Gaussian(x) * Splat(0.398942280F); }
 
-// Phi(x). Its tail is exp(-x^2 / 2) times a minimax fit in 1 / (1 + |x| / 4), good to 5e-8.
+// Returns Phi(x). Its tail is exp(-x^2 / 2) times a minimax polynomial in 1 / (1 + |x| / 4), which
+// is accurate to 5e-8.
 PLAIT_FORMULA Vec NormalCdf(Vec x) {
   const Vec t = Reciprocal(Polynomial(Abs(x), 1.0F, 0.25F));
   const Vec fit =
@@ -65,7 +66,7 @@ PLAIT_FORMULA Vec NormalCdf(Vec x) {
 // NOLINTEND(bugprone-macro-parentheses)
 #include "plait/ops/elementwise/functions.inc"
 
-// Calls `visit` with the struct above that is the function's.
+// Calls `visit` with the function's formula struct.
 template <class Visit>
 PLAIT_FORMULA auto WithFormula(Function function, const Visit& visit) {
   switch (function) {

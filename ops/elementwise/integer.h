@@ -1,4 +1,4 @@
-// What the formulas of functions.inc compute with when their inputs are integers.
+// The types and functions that the formulas of functions.inc use when their inputs are integers.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ class Integer {
   uint64_t bits_;
 };
 
-// The conditions of single numbers, whether integers or floats.
+// These are the scalar forms of Highway's mask operations, for both integers and floats.
 namespace scalar {
 
 template <class V>

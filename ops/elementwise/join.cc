@@ -23,7 +23,7 @@ std::optional<Formula> FormulaOf(const Instruction& launch) {
   return std::nullopt;
 }
 
-// Appends `part`'s steps, which read `inputs`. Returns where its results now are.
+// Appends the steps of `part`, which read `inputs`, and returns its results as values of `whole`.
 std::vector<Formula::Value> Append(Formula& whole, Formula part,
                                    const std::vector<Formula::Value>& inputs) {
   const int first_step = Count(whole.steps);

@@ -21,7 +21,7 @@ constexpr int ArityOf(std::string_view inputs) {
   return 1 + static_cast<int>(std::count(inputs.begin(), inputs.end(), ','));
 }
 
-// Inputs of the output's shape and of any strides. The last input's type decides whether the
+// The inputs have the output's shape and any strides. The last input's dtype decides whether the
 // arithmetic is f32 or i64.
 struct ElementwiseKernel {
   Function function;
@@ -37,7 +37,7 @@ struct ElementwiseKernel {
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
-// A chain of those, of casts and of sums, on a GPU.
+// On a GPU, this kernel computes a chain of elementwise functions, casts and sums.
 struct FormulaKernel {
   Formula formula;
   std::string names;
@@ -49,8 +49,8 @@ struct FormulaKernel {
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
-// The inputs of a launch that only adds them up, in that order and all in one type. For any other
-// launch there are none.
+// If a launch only adds up inputs of one dtype, this returns their indices in the order of the
+// additions. For any other launch it returns none.
 std::vector<int> AddendsOf(const Instruction& launch);
 
 }  // namespace plait::internal

@@ -14,7 +14,7 @@ bool CheckIds(const KernelContext& context, int64_t count, const TablePiece& pie
   const std::span ids(context.input<int64_t>(1), count);
   const auto bad = std::ranges::find_if(ids, [&](int64_t id) { return !piece.Accepts(id); });
   if (bad == ids.end()) return true;
-  context.Fail(BadInput(piece.Refusal(*bad)));
+  context.Fail(BadInput(piece.ErrorMessage(*bad)));
   return false;
 }
 
@@ -40,8 +40,8 @@ KernelFn GatherKernel::ForCpu(const Signature& signature) const {
               convert(context.input(0) + (i / count * rows + row) * inner * from_width, from_width,
                       to, to_width, inner);
             } else if (result.dtype == DType::kF32) {
-              std::fill_n(reinterpret_cast<float*>(to), inner,
-                          -0.0F);  // Adding it keeps a zero's sign.
+              // Adding -0 keeps the sign of a zero in the sum of the pieces.
+              std::fill_n(reinterpret_cast<float*>(to), inner, -0.0F);
             } else {
               std::memset(to, 0, inner * to_width);
             }

@@ -8,13 +8,13 @@ namespace {
 
 struct GatherArguments {
   Lookups lookups;
-  Pack<uint64_t, 2> missing;  // What stands for a row that another piece has.
+  Pack<uint64_t, 2> missing;  // These bits fill a row that another piece has.
   int64_t threads;
   const std::byte* table;
   std::byte* result;
 };
 
-// How many loads each thread has in flight.
+// Each thread has this many loads in flight.
 constexpr int kUnitsAtOnce = 4;
 
 template <class Unit>
@@ -40,7 +40,7 @@ __global__ void GatherRows(const __grid_constant__ GatherArguments a) {
   });
 }
 
-// Adding -0 from the pieces that lack a row keeps a zero's sign.
+// The pieces that lack a row contribute -0, which keeps the sign of a zero in the sum.
 uint64_t ZerosOf(DType dtype) {
   return IsHalf(dtype) ? 0x8000800080008000 : IsFloat(dtype) ? 0x8000000080000000 : 0;
 }
@@ -54,7 +54,7 @@ cuda::KernelFn GatherKernel::ForCuda(const Signature& signature, cuda::Setup& se
   const int64_t size = SizeOf(table.dtype);
   const uint64_t starts = (table.shape[2] | table.offset | signature.outputs[0].offset) * size;
   const int64_t unit = int64_t{1} << std::countr_zero(starts | cuda::kVectorBytes);
-  setup.explain = [*this](int64_t id) { return Refusal(id); };
+  setup.explain = [*this](int64_t id) { return ErrorMessage(id); };
   const uint64_t zeros = cuda::ZerosOf(table.dtype);
   const cuda::GatherArguments arguments{
       {*this, table, signature.inputs[1], unit / size},

@@ -1,4 +1,4 @@
-// gather's gradient. A stable merge sort puts the positions of each row together, and in order.
+// The gradient of gather. A stable merge sort groups the positions of the ids by their row.
 // Each element of the table's gradient is then one thread's sum, in the order of the ids.
 #include <utility>
 
@@ -13,7 +13,7 @@ struct alignas(kVectorBytes) Occurrence {
   int64_t position;
 };
 
-// How many one block sorts in shared memory.
+// One block sorts this many occurrences in shared memory.
 constexpr int kSortedRun = 512;
 
 // `most` is a power of two, and at least `count`.
@@ -34,8 +34,8 @@ __device__ void MergeOne(const Occurrence* from, Occurrence* to, Index count, In
   const Index other = (i ^ run) & -run;
   const Index others = other < count ? std::min(run, count - other) : 0;
   const Occurrence own = from[i];
-  const int64_t limit =
-      own.row + (other < i ? 1 : 0);  // Among equals, the earlier run comes first.
+  // Among equal rows, the earlier run comes first.
+  const int64_t limit = own.row + (other < i ? 1 : 0);
   to[(i & ~run) + CountBelow(from + other, others, run, limit)] = own;
 }
 
@@ -44,14 +44,14 @@ struct GatherGradArguments {
   Occurrence* sorted;
   Occurrence* spare;
   int64_t run;
-  int64_t* starts;  // For each row and one more, where its occurrences begin.
+  int64_t* starts;  // The occurrences of row r are those from starts[r] up to starts[r + 1].
   const std::byte* dy;
   std::byte* sums;
-  bool wide;  // Whether the sums are f32, rather than of dy's type.
+  bool is_f32;  // If this is false, the sums have the dtype of dy.
 };
 
 __global__ void SortRuns(const __grid_constant__ GatherGradArguments a) {
-  ForEachTask(CeilDiv(a.lookups.count, kSortedRun), [&](int64_t task, bool /*real*/) {
+  ForEachTask(CeilDiv(a.lookups.count, kSortedRun), [&](int64_t task, bool /*active*/) {
     const int64_t first = task * kSortedRun;
     const auto count = static_cast<int>(std::min<int64_t>(a.lookups.count - first, kSortedRun));
     int from = 0;
@@ -64,7 +64,8 @@ __global__ void SortRuns(const __grid_constant__ GatherGradArguments a) {
         MergeOne(halves + from, halves + (from ^ kSortedRun), count, run, i);
       });
     }
-    // A thread reads the places that it is the first to write in the next task.
+    // No barrier follows, because each thread reads only the elements that it writes first in the
+    // next task.
     ForEachInTeam(count, [&](int64_t i) { a.sorted[first + i] = halves[from + i]; });
   });
 }
@@ -107,7 +108,7 @@ __global__ void SumOccurrences(const __grid_constant__ GatherGradArguments a) {
     }
     PLAIT_ROLLED
     for (; next < end; ++next) take.template operator()<1>(next, {});
-    if (a.wide) {
+    if (a.is_f32) {
       PacksAt<float, kWidth>(a.sums)[item] = sums;
     } else {
       PacksAt<T, kWidth>(a.sums)[item] = sums.template As<T>();
@@ -126,9 +127,9 @@ cuda::KernelFn GatherGradKernel::ForCuda(const Signature& signature, cuda::Setup
   const cuda::Lookups lookups(*this, sums, signature.inputs[1], packed ? width : 1);
   const auto kernel = PLAIT_FLOAT_KERNEL(dy.dtype, packed, cuda::SumOccurrences);
   const int64_t list_bytes = lookups.count * int64_t{sizeof(cuda::Occurrence)};
-  setup.explain = [*this](int64_t id) { return Refusal(id); };
+  setup.explain = [*this](int64_t id) { return ErrorMessage(id); };
   setup.NeedScratch(2 * list_bytes + (lookups.rows + 1) * int64_t{sizeof(int64_t)});
-  return [=, wide = sums.dtype == DType::kF32](const cuda::Stream& stream) {
+  return [=, is_f32 = sums.dtype == DType::kF32](const cuda::Stream& stream) {
     cuda::GatherGradArguments a{lookups,
                                 stream.scratch<cuda::Occurrence>(),
                                 stream.scratch<cuda::Occurrence>(list_bytes),
@@ -136,7 +137,7 @@ cuda::KernelFn GatherGradKernel::ForCuda(const Signature& signature, cuda::Setup
                                 stream.scratch<int64_t>(2 * list_bytes),
                                 stream.input(0),
                                 stream.output(0),
-                                wide};
+                                is_f32};
     a.lookups.Bind(stream);
     stream.Launch(cuda::SortRuns,
                   {.blocks = CeilDiv(lookups.count, cuda::kSortedRun),

@@ -10,19 +10,19 @@ namespace plait::internal {
 // on, out of `total_rows`.
 struct TablePiece {
   constexpr bool Accepts(int64_t id) const { return id >= -total_rows && id < total_rows; }
-  std::string Refusal(int64_t id) const {
+  std::string ErrorMessage(int64_t id) const {
     return "id " + std::to_string(id) + " is out of range for an axis of " +
            std::to_string(total_rows);
   }
-  // The id's row within this piece, which may not have it.
+  // Returns the id's row within this piece. It is out of range if another piece has the row.
   constexpr int64_t RowOf(int64_t id) const { return (id < 0 ? id + total_rows : id) - first_row; }
 
   int64_t first_row;
   int64_t total_rows;
 };
 
-// table [outer, rows, inner], ids [N] -> [outer, N, inner], with zeros for other pieces' rows. Only
-// a CPU converts them to another type.
+// table [outer, rows, inner], ids [N] -> [outer, N, inner]. The rows of other pieces are zeros.
+// Only the CPU kernel can convert to another dtype.
 struct GatherKernel : TablePiece {
   static std::string_view name() { return "gather"; }
   KernelFn ForCpu(const Signature& signature) const;

@@ -1,4 +1,4 @@
-// What both directions of gather know of the table and the ids.
+// The description of the table and the ids that gather's forward and backward kernels share.
 #pragma once
 
 #include "plait/ops/gather/kernels.h"
@@ -25,7 +25,7 @@ struct Lookups {
     device_error = stream.device_error();
   }
 
-  // The row of this piece that an id names, or else `rows`.
+  // Returns the row of this piece that the id at `position` names, or `rows` if there is none.
   __device__ int64_t RowOf(int64_t position) const {
     const int64_t id = ids[position];
     if (!piece.Accepts(id)) {

@@ -68,7 +68,8 @@ absl::StatusOr<KernelFn> MatMulKernel::ForCpu(const Signature& signature) {
   const Gemm::Problem problem = ProblemOf(signature);
   if (!IsFloat(problem.c.dtype)) return IntegerProduct(BatchOf(signature), problem);
   ABSL_ASSIGN_OR_RETURN(const Gemm gemm, Gemm::Create(problem));
-  // A vector does sixteen multiply-adds in the time that a streaming kernel moves an element.
+  // A vector unit does about sixteen multiply-adds in the time that a memory-bound kernel takes for
+  // one element.
   const int64_t grain = GrainFor(problem.c.size() / gemm.tiles() * CeilDiv(problem.a.shape[1], 16));
   return [gemm, grain, batch = BatchOf(signature)](const KernelContext& context) {
     context.ParallelFor(

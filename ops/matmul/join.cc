@@ -1,4 +1,4 @@
-// What a product on a GPU can do as it writes its result.
+// The epilogues of a matrix product on a GPU: the work that it absorbs as it writes its result.
 #include <algorithm>
 
 #include "plait/ops/elementwise/kernels.h"
@@ -41,8 +41,9 @@ bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) 
   return true;
 }
 
-// A copy that only reorders the rows, as when attention's heads are put side by side. That may cost
-// cuBLASLt more calls, so it is for the products that Plait's own kernel takes.
+// Absorbs a copy that only reorders the rows, as when attention's heads are concatenated. With
+// cuBLASLt that could take more calls, so this applies only to the products that Plait's own kernel
+// computes.
 bool ReorderRows(const KernelPair& pair, Instruction& joined) {
   const Layout& product = pair.producer.outputs[0].layout;
   const Layout& from = pair.consumer.inputs[0].layout;
@@ -66,8 +67,8 @@ bool ReorderRows(const KernelPair& pair, Instruction& joined) {
   return to.layout.IsDense() && moved.IsDense(moved.rank() - 1);
 }
 
-// To round once, ONNX's Gemm widens a half bias, adds it to a product in f32, and narrows the sum.
-// cuBLASLt does just that with half operands, so these two take the casts back in.
+// To round only once, ONNX's Gemm widens a half bias, adds it to a product in f32, and narrows the
+// sum. cuBLASLt does the same with half operands, so the next two functions absorb those casts.
 bool WidenBias(const KernelPair& pair, Instruction& joined) {
   const auto* kernel = pair.consumer.kernel.As<MatMulKernel>();
   const Operand& narrow = pair.producer.inputs[0];

@@ -7,8 +7,9 @@ namespace plait::internal {
 // [..., M, K], [..., K, N] -> [..., M, N], with equal leading axes. The output has dense rows.
 // Inputs are of float types, or both i64.
 struct MatMulKernel {
-  // On a GPU, these may follow as inputs of the output's shape, and are added before the
-  // result is rounded. A bias repeats one row, and an addend is dense and of the output's type.
+  // On a GPU, a bias and an addend may follow as inputs of the output's shape. They are added
+  // before the result is rounded. A bias repeats one row. An addend is dense and has the output's
+  // dtype.
   bool has_bias = false;
   bool has_addend = false;
 
@@ -23,16 +24,16 @@ struct MatMulKernel {
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
-// For the CPU, in f32. [..., K, N] -> [..., N, K], with N rounded up to whole panels, whose
-// elements are in the order of runtime/cpu/panels.h.
+// Packs f32 matrices for the CPU: [..., K, N] -> [..., N, K]. N is rounded up to whole panels,
+// whose layout runtime/cpu/panels.h describes.
 struct PackKernel {
   static std::string_view name() { return "pack"; }
   static KernelFn ForCpu(const Signature& signature);
 };
 
-// MatMulKernel, with a second input that is the first N rows of a packed one.
+// This is MatMulKernel, except that its second input is the first N rows of a packed matrix.
 struct PackedMatMulKernel {
-  static constexpr int64_t kThin = 128;  // A side up to this long stays in the cache.
+  static constexpr int64_t kThin = 128;  // A matrix with a side this short stays in the cache.
 
   static std::string_view name() { return "matmul"; }
   static Tiling TilingFor(const Signature& signature);

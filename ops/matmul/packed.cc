@@ -20,10 +20,11 @@ cpu::StridedMatrix LastTwoAxes(const Layout& batch) {
 
 Layout Matrices(const Layout& batch) { return batch.Leading(batch.rank() - 2); }
 
-// A vector does sixteen multiply-adds in the time that a streaming kernel moves an element.
+// A vector unit does about sixteen multiply-adds in the time that a memory-bound kernel takes for
+// one element.
 int64_t WorkOf(int64_t depth) { return 1 + CeilDiv(depth, 16); }
 
-// The size of even parts of `total` that are near `wanted`.
+// Returns a size near `wanted` that divides `total` into about equal parts.
 int64_t EvenPart(int64_t total, int64_t wanted, int64_t unit) {
   return RoundUp(CeilDiv(total, CeilDiv(total, wanted)), unit);
 }

@@ -19,14 +19,15 @@ HWY_INLINE double MeanOf(int64_t count, const Term& term) {
   return SumOf(count, term) / static_cast<double>(count);
 }
 
-// Measured from the first element, a large offset costs no accuracy and a constant row is exact.
+// The mean is summed relative to the first element, so a large offset costs no accuracy and a
+// constant row is exact.
 template <class T>
 float RowMean(const T* x, int64_t width) {
-  const Vec origin = Splat(width == 0 ? 0 : hn::GetLane(Read(x, FirstLanes{1})));
+  const Vec pivot = Splat(width == 0 ? 0 : hn::GetLane(Read(x, FirstLanes{1})));
   const double offset = MeanOf(width, [=](int64_t i, auto lanes) PLAIT_SIMD {
-    return Keep(hn::Sub(Read(x + i, lanes), origin), hn::Zero(kFloats), lanes);
+    return Keep(hn::Sub(Read(x + i, lanes), pivot), hn::Zero(kFloats), lanes);
   });
-  return static_cast<float>(hn::GetLane(origin) + offset);
+  return static_cast<float>(hn::GetLane(pivot) + offset);
 }
 
 template <class T>
@@ -89,7 +90,7 @@ struct Backward {
         });
   }
 
-  // The running sums of this row's chunk, or null if they are not wanted.
+  // Returns the running sums of this row's chunk, or null if they are not wanted.
   float* ChunkSums(const KernelContext& context, int output, int64_t row) const {
     if (!wanted[output]) return nullptr;
     float* sums = context.output<float>(output) + row / kernel.chunk_rows * rows.length();
@@ -113,7 +114,7 @@ struct Backward {
     float* dbeta = ChunkSums(context, 2, row);
     const int64_t x_ahead = rows.look_ahead(0);
     const int64_t dy_ahead = rows.look_ahead(1);
-    const double along = MeanOf(width, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    const double dot = MeanOf(width, [&](int64_t i, auto lanes) PLAIT_SIMD {
       PrefetchAt(x + i, x_ahead);
       const Vec n = normal(i, lanes);
       const Vec upstream = Read(dy + i, lanes);
@@ -125,7 +126,7 @@ struct Backward {
     });
     if (!wanted[0]) return;
 
-    const Vec projection = Splat(static_cast<float>(along));
+    const Vec projection = Splat(static_cast<float>(dot));
     const Vec shift = Splat(kernel.centered ? static_cast<float>(MeanOf(width, scaled)) : 0);
     T* out = context.output<T>(0) + row * width;
     Generate(out, width, rows.stream(), [&](int64_t i, auto lanes) PLAIT_SIMD {

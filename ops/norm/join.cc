@@ -1,4 +1,5 @@
-// A norm on a GPU can make its own input, if that is a sum, such as a residual's and a bias's.
+// On a GPU, a norm absorbs the additions that produce its input, such as those of a residual and a
+// bias.
 #include "plait/ops/elementwise/kernels.h"
 #include "plait/ops/norm/kernels.h"
 #include "plait/runtime/passes/join_kernels.h"

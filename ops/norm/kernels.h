@@ -7,7 +7,7 @@ namespace plait::internal {
 // x and dy have dense rows. Everything else is dense, and all but y and dx is f32. On a GPU, gamma
 // and beta may also be of x's type.
 struct NormParameters {
-  bool centered;  // layer_norm, which has the operands marked "?". Otherwise rms_norm.
+  bool centered;  // This selects layer_norm, which alone has the operands marked "?".
   double eps;
   float gamma_offset;
 };
@@ -16,7 +16,8 @@ struct NormParameters {
 struct NormKernel : NormParameters {
   static constexpr int kMaxAddends = 2;
 
-  // On a GPU, this many more inputs like x are added to it first. The sum may be one more output.
+  // On a GPU, this many further inputs of x's shape are added to x first. The sum may be one more
+  // output.
   int addends = 0;
 
   std::string_view name() const {
@@ -29,7 +30,7 @@ struct NormKernel : NormParameters {
 };
 
 // x, dy, gamma, rstd, mean? -> dx, dgamma, dbeta. An empty output is not computed.
-// dgamma and dbeta are [ceil(rows / chunk_rows), D]: sums over each chunk of rows.
+// dgamma and dbeta have shape [ceil(rows / chunk_rows), D], and hold the sum of each chunk of rows.
 struct NormGradKernel : NormParameters {
   int64_t chunk_rows;
 

@@ -33,9 +33,9 @@ KernelFn PrepareBeginStep(const BeginStepKernel& /*kernel*/, const Signature& si
   return [all_finite](const KernelContext& context) {
     *context.output<int64_t>(0) = *context.input<int64_t>(0) + 1;
     if (!all_finite(context.input(1), 0, 1)) {
-      context.Fail(BadInput(Refusal(StepFault::kLoss)));
+      context.Fail(BadInput(StepFaultMessage(StepFault::kLoss)));
     } else if (!std::isfinite(*context.input<float>(2))) {
-      context.Fail(BadInput(Refusal(StepFault::kNorm)));
+      context.Fail(BadInput(StepFaultMessage(StepFault::kNorm)));
     }
   };
 }
@@ -51,44 +51,45 @@ StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factor
     in[kHalf ? k - 1 : k] = context.input<float>(3 + k);
     out[kHalf ? k - 1 : k] = context.output<float>(k);
   }
-  Vec zeros = hn::Zero(kFloats);  // Each result is added times 0, which is NaN unless it is finite.
-  ForEachVector(begin, end,
-                [=, &zeros, weights = context.input<T>(2), gradients = context.input<T>(3),
-                 next = context.output<T>(0)](int64_t i, auto lanes) PLAIT_SIMD {
-                  const Vec old = Read(weights + i, lanes);
-                  Vec weight = old;
-                  if constexpr (kHalf) weight = hn::Add(weight, Read(in[kRemainder] + i, lanes));
-                  const Vec gradient = hn::Mul(Read(gradients + i, lanes), Splat(f.gradient));
-                  if (in[kVariance] == nullptr) {
-                    Vec push = hn::MulAdd(weight, Splat(f.decay), gradient);
-                    if (in[kMomentum] != nullptr) {
-                      push = hn::MulAdd(Read(in[kMomentum] + i, lanes), Splat(f.beta1), push);
-                      Write(push, out[kMomentum] + i, lanes);
-                    }
-                    weight = hn::NegMulAdd(push, Splat(f.rate), weight);
-                  } else {
-                    const Vec m = hn::MulAdd(Read(in[kMomentum] + i, lanes), Splat(f.beta1),
-                                             hn::Mul(gradient, Splat(f.rest1)));
-                    const Vec v = hn::MulAdd(Read(in[kVariance] + i, lanes), Splat(f.beta2),
-                                             hn::Mul(hn::Mul(gradient, Splat(f.rest2)), gradient));
-                    const Vec spread = hn::Add(hn::Sqrt(hn::Mul(v, Splat(f.second))), Splat(f.eps));
-                    weight = hn::NegMulAdd(hn::Div(m, spread), Splat(f.first),
-                                           hn::Mul(weight, Splat(f.decay)));
-                    Write(m, out[kMomentum] + i, lanes);
-                    Write(v, out[kVariance] + i, lanes);
-                    zeros = hn::MulAdd(v, Splat(0), zeros);
-                  }
-                  Write(weight, next + i, lanes);
-                  const Vec rounded = kHalf ? Read(next + i, lanes) : weight;
-                  if constexpr (kHalf) {
-                    const Vec remainder =
-                        hn::IfThenZeroElse(hn::IsInf(rounded), hn::Sub(weight, rounded));
-                    Write(remainder, out[kRemainder] + i, lanes);
-                  }
-                  const Vec changed = hn::IfThenZeroElse(hn::Eq(rounded, old), rounded);
-                  zeros = hn::MulAdd(Keep(changed, Splat(0), lanes), Splat(0), zeros);
-                });
-  if (hn::AllFalse(kFloats, hn::IsNaN(zeros))) return StepFault::kNone;
+  // Each result is multiplied by 0 and added to this, which stays 0 only if they are all finite.
+  Vec nan_probe = hn::Zero(kFloats);
+  ForEachVector(
+      begin, end,
+      [=, &nan_probe, weights = context.input<T>(2), gradients = context.input<T>(3),
+       next = context.output<T>(0)](int64_t i, auto lanes) PLAIT_SIMD {
+        const Vec old = Read(weights + i, lanes);
+        Vec weight = old;
+        if constexpr (kHalf) weight = hn::Add(weight, Read(in[kRemainder] + i, lanes));
+        const Vec gradient = hn::Mul(Read(gradients + i, lanes), Splat(f.gradient));
+        if (in[kVariance] == nullptr) {
+          Vec update = hn::MulAdd(weight, Splat(f.decay), gradient);
+          if (in[kMomentum] != nullptr) {
+            update = hn::MulAdd(Read(in[kMomentum] + i, lanes), Splat(f.beta1), update);
+            Write(update, out[kMomentum] + i, lanes);
+          }
+          weight = hn::NegMulAdd(update, Splat(f.rate), weight);
+        } else {
+          const Vec m = hn::MulAdd(Read(in[kMomentum] + i, lanes), Splat(f.beta1),
+                                   hn::Mul(gradient, Splat(f.rest1)));
+          const Vec v = hn::MulAdd(Read(in[kVariance] + i, lanes), Splat(f.beta2),
+                                   hn::Mul(hn::Mul(gradient, Splat(f.rest2)), gradient));
+          const Vec denominator = hn::Add(hn::Sqrt(hn::Mul(v, Splat(f.second))), Splat(f.eps));
+          weight = hn::NegMulAdd(hn::Div(m, denominator), Splat(f.first),
+                                 hn::Mul(weight, Splat(f.decay)));
+          Write(m, out[kMomentum] + i, lanes);
+          Write(v, out[kVariance] + i, lanes);
+          nan_probe = hn::MulAdd(v, Splat(0), nan_probe);
+        }
+        Write(weight, next + i, lanes);
+        const Vec rounded = kHalf ? Read(next + i, lanes) : weight;
+        if constexpr (kHalf) {
+          const Vec remainder = hn::IfThenZeroElse(hn::IsInf(rounded), hn::Sub(weight, rounded));
+          Write(remainder, out[kRemainder] + i, lanes);
+        }
+        const Vec changed = hn::IfThenZeroElse(hn::Eq(rounded, old), rounded);
+        nan_probe = hn::MulAdd(Keep(changed, Splat(0), lanes), Splat(0), nan_probe);
+      });
+  if (hn::AllFalse(kFloats, hn::IsNaN(nan_probe))) return StepFault::kNone;
   return AllFinite<T>(context.input(3), begin, end) ? StepFault::kResult : StepFault::kGradient;
 }
 
@@ -101,7 +102,7 @@ KernelFn PrepareDescent(const DescentKernel& kernel, const Signature& signature)
         kernel.rule.FactorsAt(*context.input<int64_t>(0), *context.input<float>(1));
     context.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {
       const StepFault fault = descend(context, outputs, factors, begin, end);
-      if (fault != StepFault::kNone) context.Fail(BadInput(Refusal(fault, kernel.param)));
+      if (fault != StepFault::kNone) context.Fail(BadInput(StepFaultMessage(fault, kernel.param)));
     });
   };
 }

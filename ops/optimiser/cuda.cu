@@ -101,7 +101,7 @@ struct SquaresArguments {
   struct Input {
     const std::byte* first;
     int64_t count;
-    int64_t chunks_end;  // Counted over all the inputs.
+    int64_t chunks_end;  // This counts the chunks of this input and of all earlier ones.
     DType dtype;
     bool aligned;
   };
@@ -129,7 +129,7 @@ __device__ float SumOfSquares(const T* first, int count, bool aligned) {
 
 __global__ void SumSquares(const __grid_constant__ SquaresArguments a) {
   int index = 0;
-  ForEachTask(a.chunks, [&](int64_t chunk, bool /*real*/) {
+  ForEachTask(a.chunks, [&](int64_t chunk, bool /*active*/) {
     while (chunk >= a.inputs[index].chunks_end) ++index;
     const SquaresArguments::Input& input = a.inputs[index];
     const int64_t begin =
@@ -150,7 +150,7 @@ __global__ void SumSquares(const __grid_constant__ SquaresArguments a) {
 }  // namespace cuda
 
 cuda::KernelFn BeginStepKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
-  setup.explain = [](int64_t fault) { return Refusal(static_cast<StepFault>(fault)); };
+  setup.explain = [](int64_t fault) { return StepFaultMessage(static_cast<StepFault>(fault)); };
   const auto kernel = cuda::WithFloatType(signature.inputs[1].dtype,
                                           []<class T>(T) { return &cuda::CheckAndCountStep<T>; });
   return [kernel](const cuda::Stream& stream) {
@@ -162,9 +162,9 @@ cuda::KernelFn BeginStepKernel::ForCuda(const Signature& signature, cuda::Setup&
 
 cuda::KernelFn DescentKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
   setup.explain = [param = param](int64_t fault) {
-    return Refusal(static_cast<StepFault>(fault), param);
+    return StepFaultMessage(static_cast<StepFault>(fault), param);
   };
-  // The state is most of the bytes, so its 16 are the width.
+  // The f32 state is most of the traffic, so the pack width makes its loads 16 bytes.
   constexpr int kWidth = cuda::kVectorBytes / sizeof(float);
   const Layout& weight = signature.outputs[0];
   const auto aligned = [](const Layout& x) { return x.rank() == 0 || x.offset % kWidth == 0; };

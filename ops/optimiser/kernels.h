@@ -6,13 +6,13 @@
 
 namespace plait::internal {
 
-// What an optimiser's kernel may find not to be finite. It then fails the run.
+// An optimiser's kernel fails the run if one of these values is not finite.
 enum class StepFault : uint8_t { kNone, kLoss, kNorm, kGradient, kResult };
-std::string Refusal(StepFault fault, std::string_view param = {});
+std::string StepFaultMessage(StepFault fault, std::string_view param = {});
 
 // steps, loss, norm -> steps + 1
-// It checks what all the params' steps share. The first is an i64 scalar, the second one float of
-// any type, and the third an f32 scalar.
+// The kernel checks the values that the updates of all params share. `steps` is an i64 scalar,
+// `loss` is one float of any dtype, and `norm` is an f32 scalar.
 struct BeginStepKernel {
   static std::string_view name() { return "begin_step"; }
   KernelFn ForCpu(const Signature& signature) const;
@@ -21,14 +21,15 @@ struct BeginStepKernel {
 
 // The formula of a step.
 struct DescentRule {
-  // What all elements share in one step.
+  // All elements share these factors in one step.
   struct Factors {
-    float gradient;  // For clipping.
+    float gradient;  // This factor clips the gradient.
     float rate;
     float decay;
     float beta1, beta2;
-    float rest1, rest2;   // 1 - beta.
-    float first, second;  // They undo the moments' bias, and the first includes the rate.
+    float rest1, rest2;  // These are 1 - beta1 and 1 - beta2.
+    // These are the bias corrections of the two moments. The first includes the rate.
+    float first, second;
     float eps;
   };
 
@@ -37,20 +38,20 @@ struct DescentRule {
   double clip_norm;
   int64_t warmup_steps;
   int64_t total_steps;
-  double beta1;  // Or the momentum.
+  double beta1;  // For SGD, this is the momentum.
   double beta2;
   double eps;
   bool adam;
 
   constexpr Factors FactorsAt(int64_t step, float norm) const {
-    const auto share = [](int64_t part, int64_t all) {
+    const auto fraction = [](int64_t part, int64_t all) {
       return part <= 0 ? 0 : static_cast<double>(part) / static_cast<double>(all);
     };
     double rate = lr;
     if (step <= warmup_steps) {
-      rate *= share(step, warmup_steps);
+      rate *= fraction(step, warmup_steps);
     } else if (total_steps > 0) {
-      rate *= share(total_steps + 1 - step, total_steps - warmup_steps);
+      rate *= fraction(total_steps + 1 - step, total_steps - warmup_steps);
     }
     const double clip = clip_norm / (norm + 1e-6);
     const auto f = [](double value) { return static_cast<float>(value); };
@@ -74,23 +75,24 @@ struct DescentRule {
 };
 
 // step, norm, weight, gradient, state... -> weight, state...
-// The first is an i64 scalar that counts from 1, and the second an f32 scalar. The rest are dense,
-// and of one shape. The weight and its gradient have one type. The state is f32: first, if the
-// weight is of a half type, what rounding took off it; then nothing, a momentum, or AdamW's
-// moments.
+// `step` is an i64 scalar that counts from 1, and `norm` is an f32 scalar. The other operands are
+// dense and have one shape. The weight and its gradient have one dtype, and the state is f32. If
+// the weight has a half type, the state starts with its rounding error. SGD's momentum, if any, or
+// AdamW's two moments follow.
 //
-// A gradient or a momentum that is not finite spoils the new weight, so the kernel need only check
-// that and the variance. An infinite weight, as in a mask, may stay as it is.
+// If a gradient or a momentum is not finite, neither is the new weight. The kernel therefore checks
+// only the weight and the variance. An infinite weight, as in a mask, may stay as it is.
 struct DescentKernel {
   DescentRule rule;
-  std::string param;  // Its name, for errors.
+  std::string param;  // Errors name this param.
 
   std::string_view name() const { return rule.adam ? "adamw" : "sgd"; }
   KernelFn ForCpu(const Signature& signature) const;
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
-// Dense floats of any shapes -> the sum of the squares in each chunk of each, as f32.
+// Takes dense floats of any shapes, and gives the f32 sum of the squares in each chunk of each
+// input.
 struct SquaresKernel {
   static constexpr int64_t kChunk = 1 << 15;
   static constexpr int kMaxInputs = 112;  // A GPU kernel's arguments have room for this many.

@@ -100,7 +100,7 @@ class SumOfSquaresOp final : public Cloneable<SumOfSquaresOp> {
 
 }  // namespace
 
-std::string Refusal(StepFault fault, std::string_view param) {
+std::string StepFaultMessage(StepFault fault, std::string_view param) {
   if (fault == StepFault::kLoss) return absl::StrCat("the loss is not finite", kStepRefused);
   if (fault == StepFault::kNorm) {
     return absl::StrCat("the norm of the gradients is not finite", kStepRefused);

@@ -13,17 +13,17 @@
 
 #include "plait/runtime/cpu/simd-inl.h"
 
-#ifndef PLAIT_OPS_REDUCE_FOLDER
-#define PLAIT_OPS_REDUCE_FOLDER
+#ifndef PLAIT_OPS_REDUCE_FOLD_LOOPS
+#define PLAIT_OPS_REDUCE_FOLD_LOOPS
 namespace plait::internal::cpu {
 namespace {
 
-// Rows are read several at a time: that keeps as many streams of memory in flight.
+// Several rows are read at a time, which keeps as many memory streams in flight.
 constexpr int kRowsAtOnce = 4;
 
-// The inner loops of one fold, over short dense blocks of Value. Results build up in Total.
+// The inner loops of one reduction. They read short dense blocks of Value, and accumulate in Total.
 template <class Value, class Total>
-struct Folder {
+struct FoldLoops {
   Value identity;
   Total (*combine)(Total, Total);
   Total (*fold_block)(const Value* values, int64_t count);
@@ -71,7 +71,7 @@ void FoldRows(const std::array<const float*, kRowsAtOnce>& rows, float* into, in
 double AddTotals(double a, double b) { return a + b; }
 double LargerTotal(double a, double b) { return a > b || a != a ? a : b; }
 
-Folder<float, double> FloatFolder(Fold fold) {
+FoldLoops<float, double> FloatLoops(Fold fold) {
   if (fold == Fold::kSum) return {0, AddTotals, SumBlock, FoldRows<Plus>};
   return {-kInfinity, LargerTotal, MaxBlock, FoldRows<MaxOrNaN>};
 }
@@ -85,7 +85,7 @@ namespace plait::internal {
 namespace cpu {
 namespace {
 
-HWY_EXPORT(FloatFolder);
+HWY_EXPORT(FloatLoops);
 
 int64_t WrappingAdd(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) + b);
@@ -93,7 +93,7 @@ int64_t WrappingAdd(int64_t a, int64_t b) {
 int64_t Larger(int64_t a, int64_t b) { return std::max(a, b); }
 
 template <int64_t kIdentity, int64_t (*kCombine)(int64_t, int64_t)>
-constexpr Folder<int64_t, int64_t> kIntegerFolder = {
+constexpr FoldLoops<int64_t, int64_t> kIntegerLoops = {
     kIdentity, kCombine,
     [](const int64_t* values, int64_t count) {
       int64_t total = kIdentity;
@@ -109,8 +109,8 @@ constexpr Folder<int64_t, int64_t> kIntegerFolder = {
 template <class Value, class Total>
 class Reducer {
  public:
-  Reducer(const Signature& signature, Folder<Value, Total> folder, double divisor)
-      : folder_(folder),
+  Reducer(const Signature& signature, FoldLoops<Value, Total> loops, double divisor)
+      : loops_(loops),
         divisor_(divisor),
         outer_(signature.inputs[0].shape[0]),
         length_(signature.inputs[0].shape[1]),
@@ -149,11 +149,11 @@ class Reducer {
 
   void FoldRun(const std::byte* in, int64_t count, std::byte* out) const {
     alignas(64) Block buffer;
-    Total total = folder_.identity;
+    Total total = loops_.identity;
     for (int64_t i = 0; i < count; i += kBlock) {
       const int64_t length = std::min(kBlock, count - i);
-      total = folder_.combine(
-          total, folder_.fold_block(read_(in + i * in_width_, length, buffer.data()), length));
+      total = loops_.combine(
+          total, loops_.fold_block(read_(in + i * in_width_, length, buffer.data()), length));
     }
     Store(&total, 1, buffer.data(), out);
   }
@@ -163,21 +163,21 @@ class Reducer {
     alignas(64) std::array<Block, kRowsAtOnce> buffers;
     alignas(64) Block running;
     std::array<Total, kBlock> totals;
-    std::fill_n(totals.begin(), width, folder_.identity);
+    std::fill_n(totals.begin(), width, loops_.identity);
     for (int64_t row = 0; row < rows;) {
-      std::fill_n(running.begin(), RoundUp(width, kMostLanes), folder_.identity);
+      std::fill_n(running.begin(), RoundUp(width, kMostLanes), loops_.identity);
       for (const int64_t stop = std::min(row + kRowsPerTotal, rows); row < stop;
            row += kRowsAtOnce) {
         std::array<const Value*, kRowsAtOnce> group;
         for (int k = 0; k < kRowsAtOnce; ++k) {
           Value* buffer = buffers[k].data();
-          if (row + k >= rows) std::fill_n(buffer, width, folder_.identity);
+          if (row + k >= rows) std::fill_n(buffer, width, loops_.identity);
           group[k] =
               row + k < rows ? read_(in + (row + k) * inner_ * in_width_, width, buffer) : buffer;
         }
-        folder_.fold_rows(group, running.data(), width);
+        loops_.fold_rows(group, running.data(), width);
       }
-      for (int64_t i = 0; i < width; ++i) totals[i] = folder_.combine(totals[i], running[i]);
+      for (int64_t i = 0; i < width; ++i) totals[i] = loops_.combine(totals[i], running[i]);
     }
     Store(totals.data(), width, running.data(), out);
   }
@@ -190,7 +190,7 @@ class Reducer {
     store_(reinterpret_cast<const std::byte*>(buffer), sizeof(Value), out, out_width_, count);
   }
 
-  Folder<Value, Total> folder_;
+  FoldLoops<Value, Total> loops_;
   double divisor_;
   int64_t outer_, length_, inner_, chunks_;
   int64_t in_width_, out_width_;
@@ -200,12 +200,12 @@ class Reducer {
 
 KernelFn Prepare(const ReduceKernel& kernel, const Signature& signature) {
   if (IsFloat(signature.outputs[0].dtype)) {
-    return Reducer(signature, HWY_DYNAMIC_DISPATCH(FloatFolder)(kernel.fold), kernel.divisor);
+    return Reducer(signature, HWY_DYNAMIC_DISPATCH(FloatLoops)(kernel.fold), kernel.divisor);
   }
   constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
   return Reducer(
       signature,
-      kernel.fold == Fold::kSum ? kIntegerFolder<0, WrappingAdd> : kIntegerFolder<kLowest, Larger>,
+      kernel.fold == Fold::kSum ? kIntegerLoops<0, WrappingAdd> : kIntegerLoops<kLowest, Larger>,
       1);
 }
 

@@ -10,12 +10,12 @@ namespace plait::internal {
 namespace cuda {
 namespace {
 
-// How many packs a thread has in flight, and folds before they join its totals.
+// A thread has this many packs in flight, and combines them before it adds them to its totals.
 constexpr int64_t kReadsAtOnce = 8;
 constexpr int kFoldThreads = 256;
 
-// The input is [outer, length, inner], counted in packs. A team folds one chunk of a strip of
-// columns, and its threads are `lanes` rows of 2 to the power `column_bits`.
+// The input has shape [outer, length, inner], counted in packs. A team reduces one chunk of a strip
+// of columns. Its threads form `lanes` rows of 2^column_bits columns.
 struct ReduceArguments {
   Fold fold;
   double divisor;
@@ -28,7 +28,7 @@ struct ReduceArguments {
 };
 
 template <Fold kFold>
-struct Folding {
+struct Combiner {
   template <class Value>
   __device__ Value operator()(Value a, Value b) const {
     if constexpr (kFold == Fold::kMax) return a > b || a != a ? a : b;
@@ -42,20 +42,21 @@ struct Folding {
   }
 };
 
-// A pack's elements belong to `kResults` results: one each, or all to one. Floats are added in f32
-// a few at a time, and those sums in f64, so the error does not grow with the length.
+// A pack's elements go either to one result each or all to the same result, as `kResults` says.
+// Floats are added a few at a time in f32, and those sums are added in f64, so the error does not
+// grow with the length.
 template <class T, int kWidth, int kResults, Fold kFold>
-__device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool real) {
+__device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool active) {
   using Value = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
   using Total = std::conditional_t<std::is_integral_v<T> || kFold == Fold::kMax, Value, double>;
-  const Folding<kFold> combine;
+  const Combiner<kFold> combine;
   const int columns = 1 << a.column_bits;
   const int lane = static_cast<int>(threadIdx.x) >> a.column_bits;
   const int64_t result = task / a.by_strips;
   const int64_t matrix = result / a.by_chunks;
   const int64_t column = (task - result * a.strips) * columns + (threadIdx.x & (columns - 1));
   const int64_t begin = (result - matrix * a.chunks) * a.chunk_length;
-  const bool works = real && column < a.inner;
+  const bool has_column = active && column < a.inner;
   const auto* next =
       PacksAt<T, kWidth>(a.values) + ((matrix * a.length + begin + lane) * a.inner + column);
   const int64_t step = a.lanes * a.inner;
@@ -73,14 +74,14 @@ __device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool real) {
     if constexpr (kResults == 1) part[0] = FoldPack(part, combine);
     for (int k = 0; k < kResults; ++k) totals[k] = combine(totals[k], static_cast<Total>(part[k]));
   };
-  int64_t left = works ? std::min(a.chunk_length, a.length - begin) - lane : 0;
+  int64_t left = has_column ? std::min(a.chunk_length, a.length - begin) - lane : 0;
   for (; left > (kReadsAtOnce - 1) * a.lanes; left -= kReadsAtOnce * a.lanes) {
     take.template operator()<kReadsAtOnce>({});
   }
   PLAIT_ROLLED
   for (; left > 0; left -= a.lanes) take.template operator()<1>({});
 
-  // Each thread writes its places once, before the one barrier that lets them be read.
+  // Each thread writes its slots only once, so one barrier for each level of the tree is enough.
   Total* own = Shared<Total>() + (threadIdx.y * blockDim.x + threadIdx.x);
   for (int half = a.lanes / 2; half > 0; half /= 2) {
     if (lane >= half && lane < 2 * half) {
@@ -93,7 +94,7 @@ __device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool real) {
     }
   }
   __syncthreads();
-  if (!works || lane != 0) return;
+  if (!has_column || lane != 0) return;
   if (std::is_same_v<Total, double> && a.divisor != 1) {
     for (int k = 0; k < kResults; ++k) totals[k] /= a.divisor;
   }
@@ -108,9 +109,9 @@ __device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool real) {
 template <class T, int kWidth, int kResults>
 __global__ void __launch_bounds__(kFoldThreads, 2)
     FoldChunks(const __grid_constant__ ReduceArguments a) {
-  ForEachTask(a.tasks, [&](int64_t task, bool real) {
-    if (a.fold == Fold::kSum) return FoldChunk<T, kWidth, kResults, Fold::kSum>(a, task, real);
-    FoldChunk<T, kWidth, kResults, Fold::kMax>(a, task, real);
+  ForEachTask(a.tasks, [&](int64_t task, bool active) {
+    if (a.fold == Fold::kSum) return FoldChunk<T, kWidth, kResults, Fold::kSum>(a, task, active);
+    FoldChunk<T, kWidth, kResults, Fold::kMax>(a, task, active);
   });
 }
 
@@ -143,10 +144,10 @@ KernelFn ReduceAs(const ReduceKernel& reduction, const Layout& in, const Layout&
   a.by_chunks = Divisor(a.chunks);
   a.by_strips = Divisor(a.strips = CeilDiv(a.inner, columns));
   a.tasks = in.shape[0] * a.chunks * a.strips;
-  // More lanes cost more to fold together, so a thread takes several turns if others can fill the
-  // GPU. A team reads whole sectors even so.
-  const int64_t turns = a.tasks * columns * a.chunk_length > (4 << 20) ? 4 : 1;
-  const int64_t lanes = std::max<int64_t>(a.chunk_length / (turns * kReadsAtOnce),
+  // More lanes take longer to combine, so each thread does several iterations if there is enough
+  // work to fill the GPU. A team still reads whole sectors.
+  const int64_t iterations = a.tasks * columns * a.chunk_length > (4 << 20) ? 4 : 1;
+  const int64_t lanes = std::max<int64_t>(a.chunk_length / (iterations * kReadsAtOnce),
                                           std::min<int64_t>(a.chunk_length, 2 / columns));
   a.lanes = fitting(lanes, kFoldThreads / columns);
 

@@ -6,8 +6,9 @@ namespace plait::internal {
 
 enum class Fold : uint8_t { kSum, kMax };
 
-// [outer, length, inner] -> [outer, chunks, inner], both dense. Each chunk folds its share of
-// `length`, in f32 or i64 as the output's type asks. On a GPU, the input is then a float or i64.
+// [outer, length, inner] -> [outer, chunks, inner]. Both are dense. Each chunk reduces its part of
+// `length`, in f32 if the output is a float and otherwise in i64. On a GPU, the input must
+// accordingly be a float or i64.
 struct ReduceKernel {
   Fold fold;
   double divisor = 1;

@@ -21,7 +21,8 @@ struct Problem {
         rows(signature.inputs, /*work=*/2),
         queries(given.diagonal ? signature.outputs[0].shape.end()[-2] : 1) {}
 
-  // How many keys causality leaves to a row. They are the first ones.
+  // Returns the number of keys that the causal mask leaves visible to a row. They are the first
+  // ones.
   int64_t Visible(int64_t row) const {
     if (!parameters.diagonal) return rows.length();
     return std::clamp<int64_t>(row % queries + *parameters.diagonal + 1, 0, rows.length());
@@ -39,7 +40,7 @@ HWY_INLINE Mask Hidden(const uint8_t* mask, Lanes lanes) {
                         hn::Ne(hn::PromoteTo(kWords, LoadBits(mask, lanes)), hn::Zero(kWords)));
 }
 
-// The second input's type: none, a mask's, or a bias's.
+// The type M of the second input is NoMask, uint8_t for a mask, or float for a bias.
 struct NoMask {};
 
 template <class M, class Lanes>
@@ -53,14 +54,14 @@ HWY_INLINE Vec Masked(Vec logit, const M* mask, int64_t i, Lanes lanes) {
   }
 }
 
-// A row goes through three passes, and `work` holds it meanwhile in whole vectors: first its
-// logits, then their exponentials. Each pass can `Take` a vector at a time, and `Finish` from any
-// on.
+// A row takes three passes. Between them `work` holds it in whole vectors, first as logits and then
+// as exponentials. A pass may handle its first vectors one at a time, and `Finish` handles the
+// rest.
 
 template <class T, class M>
-struct Reading {
+struct MaxPass {
   template <class Lanes>
-  HWY_INLINE void Take(int64_t i, Lanes lanes) {
+  HWY_INLINE void Step(int64_t i, Lanes lanes) {
     const Vec logit =
         Keep(Masked(hn::Mul(Read(x + i, lanes), scale), mask, i, lanes), Splat(-kInfinity), lanes);
     hn::Store(logit, kFloats, work + i);
@@ -68,8 +69,8 @@ struct Reading {
   }
 
   HWY_INLINE Vec Finish(int64_t from) {
-    ForEachVector(from, visible, [&](int64_t i, auto lanes) PLAIT_SIMD { Take(i, lanes); });
-    // For a load that straddles the end.
+    ForEachVector(from, visible, [&](int64_t i, auto lanes) PLAIT_SIMD { Step(i, lanes); });
+    // A later load may straddle the end of the row, and must find zeros there.
     hn::Store(hn::Zero(kFloats), kFloats, work + RoundUp(visible, kLanes));
     return hn::MaxOfLanes(kFloats, largest);
   }
@@ -83,21 +84,22 @@ struct Reading {
   Vec largest = Splat(std::numeric_limits<float>::lowest());
 };
 
-struct Weighing {
-  HWY_INLINE void Take(int64_t i) {
+struct ExpPass {
+  HWY_INLINE void Step(int64_t i) {
     const Vec weight = ExpBelow(hn::Load(kFloats, work + i), largest);
     hn::Store(weight, kFloats, work + i);
     sum = hn::Add(sum, weight);
   }
 
-  // Takes the vectors in a range, and calls `beside` for each. It adds them up as SumOf does.
-  template <class Beside>
-  HWY_INLINE void TakeAll(int64_t from, int64_t to, const Beside& beside) {
+  // Handles the vectors in a range, and calls `interleaved` for each. It adds them in the same
+  // order as SumOf.
+  template <class Interleaved>
+  HWY_INLINE void Steps(int64_t from, int64_t to, const Interleaved& interleaved) {
     constexpr int64_t kBlock = 32 * kLanes;
     for (int64_t i = from; i < to;) {
       for (const int64_t end = std::min(i + kBlock, to); i < end; i += kLanes) {
-        Take(i);
-        beside(i);
+        Step(i);
+        interleaved(i);
       }
       if (i < to) {
         total += hn::ReduceSum(kFloats, sum);
@@ -107,7 +109,7 @@ struct Weighing {
   }
 
   HWY_INLINE float Finish(int64_t from) {
-    TakeAll(from, visible, [](int64_t /*i*/) {});
+    Steps(from, visible, [](int64_t /*i*/) {});
     return static_cast<float>(total) + hn::ReduceSum(kFloats, sum);
   }
 
@@ -119,20 +121,22 @@ struct Weighing {
 };
 
 template <class T>
-struct Writing {
-  // Writes the first few, if that aligns the rest for streaming.
+struct WritePass {
+  // Writes the first few elements, if that aligns the rest for streaming stores.
   HWY_INLINE void Align() {
     const auto head = static_cast<int64_t>(HeadOf(y));
     if (!stream || head == 0) return;
-    Write(Share(0), y, FirstLanes{HeadOf(y)});
+    Write(Probability(0), y, FirstLanes{HeadOf(y)});
     *this = {work + head, visible - head, y + head, length - head, stream, factor};
   }
 
-  HWY_INLINE Vec Share(int64_t i) const { return hn::Mul(hn::LoadU(kFloats, work + i), factor); }
+  HWY_INLINE Vec Probability(int64_t i) const {
+    return hn::Mul(hn::LoadU(kFloats, work + i), factor);
+  }
 
   HWY_INLINE void Finish(int64_t from) const {
     Generate(y + from, length - from, stream, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
-      return from + i < visible ? Share(from + i) : hn::Zero(kFloats);
+      return from + i < visible ? Probability(from + i) : hn::Zero(kFloats);
     });
   }
 
@@ -144,7 +148,7 @@ struct Writing {
   Vec factor;
 };
 
-// A NaN takes over the visible entries of its row, but not the hidden ones.
+// A NaN spreads to the visible entries of its row, but not to the hidden ones.
 template <class M>
 void SpreadNaN(const Problem& problem, const M* mask, int64_t visible, float nan, float* work) {
   for (int64_t i = 0; i < RoundUp(visible, kLanes); ++i) {
@@ -154,8 +158,9 @@ void SpreadNaN(const Problem& problem, const M* mask, int64_t visible, float nan
   }
 }
 
-// Each turn of the loop reads one row, weighs the one before and writes the one before that, side
-// by side. The arithmetic of the second pass then hides the others' waits for memory.
+// The loop is a software pipeline. Each iteration reads one row, exponentiates the row before it,
+// and writes the row before that. The arithmetic of the second pass hides the memory latency of the
+// other two.
 template <class T, class M>
 void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* x, const M* mask,
                  float* work, T* y) {
@@ -172,46 +177,46 @@ void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* 
     works = {works[2], works[0], works[1]};
     visible = {r < count ? problem.Visible(first + r) : 0, visible[0], visible[1]};
     const int64_t read = std::min(r, count - 1);
-    Reading<T, M> reading{At(x, read * rows.step(0)), At(mask, read * rows.step(1)), works[0],
-                          visible[0], Splat(problem.parameters.scale)};
-    Weighing weighing{works[1], visible[1], largest};
-    Writing<T> writing{works[2], visible[2], y + std::max<int64_t>(r - 2, 0) * length,
-                       length,   stream,     factor};
-    if (writing.visible >= kLanes) writing.Align();
-    const int64_t together = std::min({visible[0], visible[1], writing.visible}) & -kLanes;
+    MaxPass<T, M> max_pass{At(x, read * rows.step(0)), At(mask, read * rows.step(1)), works[0],
+                           visible[0], Splat(problem.parameters.scale)};
+    ExpPass exp_pass{works[1], visible[1], largest};
+    WritePass<T> write_pass{works[2], visible[2], y + std::max<int64_t>(r - 2, 0) * length,
+                            length,   stream,     factor};
+    if (write_pass.visible >= kLanes) write_pass.Align();
+    const int64_t together = std::min({visible[0], visible[1], write_pass.visible}) & -kLanes;
     if (stream) {
-      weighing.TakeAll(0, together, [&](int64_t i) PLAIT_SIMD {
-        PrefetchAt(reading.x + i, ahead);
-        reading.Take(i, AllLanes{});
-        Stream(writing.Share(i), writing.y + i);
+      exp_pass.Steps(0, together, [&](int64_t i) PLAIT_SIMD {
+        PrefetchAt(max_pass.x + i, ahead);
+        max_pass.Step(i, AllLanes{});
+        Stream(write_pass.Probability(i), write_pass.y + i);
       });
     } else {
-      weighing.TakeAll(0, together, [&](int64_t i) PLAIT_SIMD {
-        reading.Take(i, AllLanes{});
-        Write(writing.Share(i), writing.y + i, AllLanes{});
+      exp_pass.Steps(0, together, [&](int64_t i) PLAIT_SIMD {
+        max_pass.Step(i, AllLanes{});
+        Write(write_pass.Probability(i), write_pass.y + i, AllLanes{});
       });
     }
-    if (r < count) largest = reading.Finish(together);
+    if (r < count) largest = max_pass.Finish(together);
     if (r >= 1 && r <= count) {
-      const float total = weighing.Finish(together);
+      const float total = exp_pass.Finish(together);
       factor = Splat(total > 0 ? 1 / total : total == 0 ? problem.parameters.empty_factor : 1);
       if (std::isnan(total)) {
         SpreadNaN(problem, At(mask, (r - 1) * rows.step(1)), visible[1], total, works[1]);
       }
     }
-    if (r >= 2) writing.Finish(together);
+    if (r >= 2) write_pass.Finish(together);
   }
 }
 
 // dx = scale y (dy - sum(y dy)). Where y is 0 the entry was hidden, and its dy does not count.
 template <class T>
 void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* dy, T* dx) {
-  const auto weigh = [y](int64_t i, auto lanes, Vec value) PLAIT_SIMD {
+  const auto times_y = [y](int64_t i, auto lanes, Vec value) PLAIT_SIMD {
     const Vec weight = Read(y + i, lanes);
     return hn::IfThenZeroElse(hn::Eq(weight, hn::Zero(kFloats)), hn::Mul(weight, value));
   };
   const Vec mean = Splat(static_cast<float>(SumOf(visible, [&](int64_t i, auto lanes) PLAIT_SIMD {
-    return weigh(i, lanes, Read(dy + i, lanes));
+    return times_y(i, lanes, Read(dy + i, lanes));
   })));
   const Vec scale = Splat(problem.parameters.scale);
   const int64_t y_ahead = problem.rows.look_ahead(0);
@@ -221,7 +226,7 @@ void BackwardRow(const Problem& problem, int64_t visible, const T* y, const T* d
     if (i >= visible) return hn::Zero(kFloats);
     PrefetchAt(y + i, y_ahead);
     PrefetchAt(dy + i, dy_ahead);
-    return weigh(i, lanes, hn::Mul(scale, hn::Sub(Read(dy + i, lanes), mean)));
+    return times_y(i, lanes, hn::Mul(scale, hn::Sub(Read(dy + i, lanes), mean)));
   });
 }
 
@@ -269,7 +274,7 @@ namespace plait::internal {
 
 int64_t SoftmaxKernel::ScratchBytes(const Signature& signature) {
   const int64_t length = signature.outputs[0].shape.back();
-  // A row for each of the three passes.
+  // Each of the three passes needs a row.
   return 3 * (length + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
 }
 

@@ -7,7 +7,8 @@ namespace cuda {
 namespace {
 
 struct SoftmaxArguments {
-  // How many keys causality leaves to a row. They are the first ones.
+  // Returns the number of keys that the causal mask leaves visible to a row. They are the first
+  // ones.
   __device__ int64_t Visible(int64_t row) const {
     const int64_t seen =
         queries == 0 ? rows.length : row - row / by_queries * queries + diagonal + 1;
@@ -16,7 +17,7 @@ struct SoftmaxArguments {
 
   Rows rows;
   float scale;
-  int64_t queries;  // 0 unless causal.
+  int64_t queries;  // This is 0 unless the softmax is causal.
   Divisor by_queries;
   int64_t diagonal;
   bool clears_nan;
@@ -26,7 +27,7 @@ struct SoftmaxArguments {
   std::byte* result;
 };
 
-// What comes between x and the logits. Causality goes with a mask, which may then be null.
+// How the logits are made from x. A causal softmax uses kMasked, and its mask may then be null.
 enum class Logits : uint8_t { kPlain, kMasked, kBiased };
 
 template <class First, class Second>
@@ -40,20 +41,20 @@ template <class T, int kWidth, class Share>
 __device__ float WriteSoftmax(const SoftmaxArguments& a, Share& share, Pack<T, kWidth>* y) {
   using Index = PackIndex<kWidth>;
   using Floats = Pack<float, kWidth>;
-  // It starts above -infinity, so that a row of those has exponentials of 0, not NaN.
+  // The maximum starts above -infinity, so that a row of -infinity has exponentials of 0, not NaN.
   float largest = kLowest;
   share.ForEach([&](Index /*i*/, const Floats& logits) {
     largest = fmaxf(largest, FoldPack(logits, Larger()));
   });
   largest = FoldTeam(largest, Larger());
-  const auto weigh = [&](Floats& logits) {
+  const auto exponentiate = [&](Floats& logits) {
     for (int k = 0; k < kWidth; ++k) logits[k] = BoundedExp(logits[k] - largest);
     return FoldPack(logits, Plus());
   };
-  const float total = share.Sum(weigh);
+  const float total = share.Sum(exponentiate);
   const float factor = total == 0 ? a.empty_factor : Reciprocal(total);
   share.ForEach([&](Index i, Floats& weights) {
-    if (!Share::kHeld) weigh(weights);
+    if (!Share::kHeld) exponentiate(weights);
     Store(y + i, PackOf<kWidth>([&](int k) { return weights[k] * factor; }).template As<T>());
   });
   return total;
@@ -69,8 +70,8 @@ __global__ void __launch_bounds__(kRowThreads, kLogits == Logits::kPlain ? 2 : 1
   using MaskBits =
       std::conditional_t<kWidth == 8, uint64_t, std::conditional_t<kWidth == 4, uint32_t, uint8_t>>;
   using Second = std::conditional_t<kMasked, MaskBits, Pack<T, kWidth>>;
-  ForEachTask(a.rows.count, [&](int64_t row, bool real) {
-    const int64_t visible = !real ? 0 : kMasked ? a.Visible(row) : a.rows.length;
+  ForEachTask(a.rows.count, [&](int64_t row, bool active) {
+    const int64_t visible = !active ? 0 : kMasked ? a.Visible(row) : a.rows.length;
     const auto whole = static_cast<Index>(static_cast<uint64_t>(visible) / kWidth);
     const int rest = static_cast<int>(visible) & (kWidth - 1);
     const Index packs = whole + (kMasked && rest > 0 ? 1 : 0);
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kRowThreads, kLogits == Logits::kPlain ? 2 : 1
       }
       return both;
     };
-    const auto hiding = [](const Second& mask, Floats values, float instead) {
+    const auto apply_mask = [](const Second& mask, Floats values, float instead) {
       if constexpr (kMasked) {
         for (int k = 0; k < kWidth; ++k) {
           values[k] = (mask & uint64_t{0xFF} << 8 * k) == 0 ? values[k] : instead;
@@ -103,21 +104,21 @@ __global__ void __launch_bounds__(kRowThreads, kLogits == Logits::kPlain ? 2 : 1
         const Floats bias = both.second.template As<float>();
         return PackOf<kWidth>([&](int k) { return fmaf(values[k], a.scale, bias[k]); });
       }
-      return hiding(both.second, PackOf<kWidth>([&](int k) { return values[k] * a.scale; }),
-                    -kInfinity);
+      return apply_mask(both.second, PackOf<kWidth>([&](int k) { return values[k] * a.scale; }),
+                        -kInfinity);
     };
 
     auto* y = PacksAt<T, kWidth>(a.result, row * a.rows.length);
     float total = 0;
     WithRowShare<kWidth>(a.rows, packs, read, decode,
                          [&](auto share) { total = WriteSoftmax(a, share, y); });
-    // What is hidden stays 0 in a row of NaNs.
+    // Hidden entries stay 0 in a row of NaNs.
     if (total != total) {
-      const Floats spoilt = PackOf<kWidth>([&](int) { return a.clears_nan ? 0 : total; });
+      const Floats nans = PackOf<kWidth>([&](int) { return a.clears_nan ? 0 : total; });
       ForEachInTeam(packs,
-                    [&](Index i) { y[i] = hiding(read(i).second, spoilt, 0).template As<T>(); });
+                    [&](Index i) { y[i] = apply_mask(read(i).second, nans, 0).template As<T>(); });
     }
-    if (kMasked && real) {
+    if (kMasked && active) {
       ForEachInTeam(static_cast<Index>(a.rows.length / kWidth) - packs,
                     [&](Index i) { Store(y + packs + i, {}); });
     }
@@ -130,8 +131,8 @@ __global__ void __launch_bounds__(kRowThreads, 1)
     SoftmaxGradRows(const __grid_constant__ SoftmaxArguments a) {
   using Index = PackIndex<kWidth>;
   using Floats = Pack<float, kWidth>;
-  ForEachTask(a.rows.count, [&](int64_t row, bool real) {
-    const auto packs = static_cast<Index>(real ? CeilDiv(a.Visible(row), kWidth) : 0);
+  ForEachTask(a.rows.count, [&](int64_t row, bool active) {
+    const auto packs = static_cast<Index>(active ? CeilDiv(a.Visible(row), kWidth) : 0);
     const auto starts = a.rows.starts(row);
     const auto read = [&](Index i) {
       return std::array{Load(PacksAt<T, kWidth>(a.first, starts[0]) + i),
@@ -152,7 +153,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
         Store(dx + i, PackOf<kWidth>(element).template As<T>());
       });
     });
-    if (real && a.queries > 0) {
+    if (active && a.queries > 0) {
       ForEachInTeam(static_cast<Index>(a.rows.length / kWidth) - packs,
                     [&](Index i) { Store(dx + packs + i, {}); });
     }

@@ -11,7 +11,7 @@ struct ArangeArguments {
   AnyRows result;
 };
 
-__global__ void CountUp(const __grid_constant__ ArangeArguments a) {
+__global__ void FillIota(const __grid_constant__ ArangeArguments a) {
   ForEachItem(a.count, [&](int64_t i) { a.result.Write(i, i); });
 }
 
@@ -22,7 +22,7 @@ cuda::KernelFn ArangeKernel::ForCuda(const Signature& signature, cuda::Setup& /*
   return [result = signature.outputs[0]](const cuda::Stream& stream) {
     cuda::ArangeArguments arguments{result.size(), cuda::AnyRows(result)};
     arguments.result.Bind(stream.output(0));
-    stream.Launch(cuda::CountUp, cuda::GridFor(arguments.count), arguments);
+    stream.Launch(cuda::FillIota, cuda::GridFor(arguments.count), arguments);
   };
 }
 

@@ -4,7 +4,7 @@
 
 namespace plait::internal {
 
-// () -> [N], dense.
+// The kernel has no inputs, and one dense output of shape [N].
 struct ArangeKernel {
   static std::string_view name() { return "arange"; }
   static KernelFn ForCpu(const Signature& signature);
