@@ -50,6 +50,8 @@ class GradientSum final : public Cloneable<GradientSum> {
 
   explicit GradientSum(Role role) : role_(role) {}
 
+  Role role() const { return role_; }
+
   OperatorInfo info() const override {
     return {.name = "gradient_sum", .inputs = "like, terms?...", .unread_inputs = {0, 1}};
   }

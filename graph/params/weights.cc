@@ -2,29 +2,17 @@
 
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <optional>
+#include <set>
 
-#include "plait/graph/ir/attribute.h"
+#include <absl/strings/strip.h>
+
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/params/saved_params.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {
-
-// Returns whether `shape` is `stored` with some axes split, as [768, 3, 768] is [768, 2304].
-bool SplitsAxes(const Shape& stored, const Shape& shape) {
-  auto next = shape.begin();
-  for (const int64_t length : stored) {
-    if (next == shape.end()) return false;
-    int64_t product = *next++;
-    while (next != shape.end() && (length == 0 ? product != 0 : product < length)) {
-      product *= *next++;
-    }
-    if (product != length) return false;
-  }
-  return ElementCount(shape) == ElementCount(stored) && stored.empty() == shape.empty();
-}
 
 absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& key,
                                   const Shape& shape, const TensorParts& parts) {
@@ -74,11 +62,7 @@ class ParamSource {
     if (file_ && from_file) {
       return ReadStored(*file_, KeyOf(index), shape, parts);
     }
-    if (param.value) {
-      if (param.value->size() == 0) return Tensor::Allocate(param.dtype, shape);
-      ABSL_ASSIGN_OR_RETURN(const Tensor value, LiteralAs(param.dtype, *param.value));
-      return value.View(value.layout().Broadcast(shape));
-    }
+    if (param.value) return ValueOf(param, shape);
     if (options_.missing_param) return options_.missing_param(param);
     if (file_) return file_->ShapeOf(param.key).status();  // Its error suggests the nearest name.
     return BadInput("it has no value, and the graph names no weights file (Graph::SetWeights)");
@@ -94,6 +78,21 @@ class ParamSource {
         std::ranges::all_of(param.shape, [](const Dim& dim) { return dim == 1; });
     return was_constant &&
            std::ranges::count(program_.updates, index, &Program::Update::param) == 0;
+  }
+
+  // AdamW's first moment has the name of SGD's momentum, but another meaning.
+  absl::Status CheckSameOptimiser() const {
+    if (!file_ || !resuming_) return absl::OkStatus();
+    const std::set<std::string_view> keys(saved_names_.begin(), saved_names_.end());
+    for (std::string_view state : std::span(saved_names_).subspan(program_.own_params())) {
+      if (!absl::ConsumeSuffix(&state, ".momentum")) continue;
+      const std::string variance = absl::StrCat(state, ".variance");
+      if (!file_->Has(variance) || keys.contains(variance)) continue;
+      return BadInput(options_.checkpoint, ": it has the state of adamw, such as ", variance,
+                      ", but the graph uses sgd; to start afresh from it, give it as the weights ",
+                      "(Graph::SetWeights)");
+    }
+    return absl::OkStatus();
   }
 
   // Weights that fit no param are the wrong file, and a run would silently use the params' values.
@@ -118,10 +117,13 @@ class ParamSource {
 
   bool saved_by_plait() const { return !saved_names_.empty(); }
 
-  // Params that share a key may have been saved apart, under their names.
-  const std::string& KeyOf(int index) const {
-    const bool saved = file_ && saved_by_plait() && (resuming_ || file_->Has(saved_names_[index]));
-    return saved ? saved_names_[index] : program_.params.declared[index].key;
+  // A file that Plait saved may hold a param elsewhere than under its key.
+  std::string KeyOf(int index) const {
+    const Declaration& param = program_.params.declared[index];
+    if (!file_ || !saved_by_plait()) return param.key;
+    if (std::string displaced = kDisplacedPrefix + param.name; file_->Has(displaced))
+      return displaced;
+    return resuming_ || file_->Has(saved_names_[index]) ? saved_names_[index] : param.key;
   }
   bool InFile(int index) const { return file_ && file_->Has(KeyOf(index)); }
 
@@ -192,6 +194,7 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
                                                      ParamDigests& digests) {
   ABSL_ASSIGN_OR_RETURN(const ParamSource source,
                         ParamSource::Open(program, options, !options.checkpoint.empty()));
+  ABSL_RETURN_IF_ERROR(source.CheckSameOptimiser());
   std::optional<ParamSource> afresh;
   std::vector<DevicePieces> params;
   for (int index = 0; const Declaration& param : program.params.declared) {
@@ -207,36 +210,6 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
                  LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
   }
   ABSL_RETURN_IF_ERROR(source.CheckRelevant());
-  return params;
-}
-
-absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program) {
-  std::map<std::string_view, const Declaration*> owners;
-  for (const Declaration& param : program.params.declared) {
-    const Declaration*& owner = owners[param.key];
-    if (owner == nullptr || param.name == param.key) owner = &param;
-  }
-  std::vector<std::string> names;
-  for (const Declaration& param : program.params.declared) {
-    const bool owns = owners[param.key] == &param;
-    if (!owns && !owners.emplace(param.name, &param).second) {
-      return BadInput(param.name,
-                      " (param): other params are saved under both its key and its name");
-    }
-    names.push_back(owns ? param.key : param.name);
-  }
-  return names;
-}
-
-absl::StatusOr<TensorMap> WithStoredTensors(TensorMap params, const TensorFile& weights) {
-  for (const std::string& name : weights.names()) {
-    ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(name));
-    if (const auto param = params.find(name); param == params.end()) {
-      ABSL_ASSIGN_OR_RETURN(params[name], weights.Read(name));
-    } else if (SplitsAxes(stored, param->second.shape())) {
-      param->second = param->second.View(Layout::Dense(param->second.dtype(), stored));
-    }
-  }
   return params;
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/schedule/update_check.h"
 #include "plait/runtime/base/status.h"
@@ -37,6 +38,8 @@ class Scheduler {
         from_gradient_(program.vars.size()) {}
 
   absl::StatusOr<Scheduled> Run(const IoLayouts& layouts, Optimisations optimisations) && {
+    const std::set<VarId> losses = UncheckedLosses();
+    for (const VarId loss : losses) ++reads_left_[loss];
     CountReads();
     Ports ports;
     for (const VarId var : program_.inputs.vars) {
@@ -63,6 +66,7 @@ class Scheduler {
     for (const Program::Update& update : program_.updates) {
       if (program_.applies_updates) ports.updates.push_back(Store(update));
     }
+    for (const VarId loss : losses) CheckLoss(loss);
     ABSL_ASSIGN_OR_RETURN(Plan plan, FinishPlan(std::move(plan_), optimisations.join_kernels));
     return Scheduled{std::move(plan), std::move(ports)};
   }
@@ -82,6 +86,31 @@ class Scheduler {
   bool NeedsCheck(const Program::Update& update) const {
     return program_.applies_updates && IsFloat(program_.vars[update.var].dtype) &&
            &update - program_.updates.data() < Count(program_.updates) - program_.optimiser_updates;
+  }
+
+  // Returns the scalars whose gradients reach an update that no optimiser checks.
+  std::set<VarId> UncheckedLosses() const {
+    std::vector<bool> reaches(program_.vars.size());
+    for (const Program::Update& update : program_.updates) reaches[update.var] = NeedsCheck(update);
+    std::set<VarId> losses;
+    for (const Node& node : std::views::reverse(program_.nodes)) {
+      if (std::ranges::none_of(node.outputs, [&](VarId var) { return reaches[var]; })) continue;
+      for (const int i : ReadInputs(node)) reaches[node.inputs[i]] = true;
+      const auto* sum = dynamic_cast<const GradientSum*>(node.op.get());
+      if (sum != nullptr && sum->role() == GradientSum::Role::kOnes) losses.insert(node.inputs[0]);
+    }
+    return losses;
+  }
+
+  void CheckLoss(VarId loss) {
+    plan_.Label(program_.NameOf(loss));
+    for (const Operand& piece : values_[loss].at) {
+      if (piece.buffer == kNone) continue;
+      const int position = plan_.CompNodeOf(piece);
+      plan_.Launch(UpdateCheckKernel{.subject = "the loss"},
+                   {plan_.Filled(position, piece.dtype(), piece.shape(), 0), piece},
+                   {plan_.New(position, DType::kU8, {})});
+    }
   }
 
   void CountReads() {

@@ -23,8 +23,7 @@ bool AnySpoilt(const KernelContext& context, UpdateCheckKernel::Limits limits, i
 }  // namespace
 
 std::string UpdateCheckKernel::Refusal() const {
-  return absl::StrCat("its new value ", allows_infinity ? "has a NaN" : "is not finite",
-                      kStepRefused);
+  return absl::StrCat(subject, " ", allows_infinity ? "has a NaN" : "is not finite", kStepRefused);
 }
 
 KernelFn UpdateCheckKernel::ForCpu(const Signature& signature) const {

@@ -37,7 +37,8 @@ struct UpdateCheckKernel {
     }
   };
 
-  bool allows_infinity;
+  bool allows_infinity = false;
+  std::string_view subject = "its new value";
 
   constexpr Limits LimitsFor(DType dtype) const {
     uint32_t infinity = 0x7F800000;

@@ -1,73 +1,48 @@
 #include "plait/graph/session/checkpoint.h"
 
 #include <filesystem>
-#include <optional>
 
 #include "plait/graph/ir/dims.h"
-#include "plait/graph/params/weights.h"
+#include "plait/graph/params/saved_params.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {
 
-// Returns the `params` that the weights file has or that are trained; with no file, all but the
-// optimisers' state. A key that params share gets a trained one, and the rest keep their names.
-absl::StatusOr<TensorMap> WeightsAmong(const TensorMap& params, const Program& program,
-                                       const TensorFile* weights) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, SavedNames(program));
-  std::vector<bool> trained(names.size());
-  for (const Program::Update& update : program.updates) trained[update.param] = true;
-  TensorMap kept;
-  for (const bool owners : {true, false}) {
-    for (int i = 0; i < program.own_params(); ++i) {
-      const std::string& key = program.params.declared[i].key;
-      if (!trained[i] || (names[i] == key) != owners) continue;
-      kept.emplace(kept.contains(key) ? names[i] : key, params.at(names[i]));
-    }
-  }
-  for (int i = 0; i < program.own_params(); ++i) {
-    if (weights == nullptr || weights->Has(names[i])) kept.emplace(names[i], params.at(names[i]));
-  }
-  return kept;
-}
-
-absl::Status WriteParams(const Engine& engine, TensorMap params, const std::string& path,
+absl::Status WriteParams(const Engine& engine, const TensorMap& params, const std::string& path,
                          const SaveOptions& options) {
   const Program& program = engine.program();
   // A checkpoint has all that the weights had, and so can do without them.
-  const std::string& source =
+  const std::string& source_path =
       options.weights_only || engine.checkpoint().empty() ? program.weights : engine.checkpoint();
-  std::optional<TensorFile> weights;
-  if (!source.empty()) {
-    ABSL_ASSIGN_OR_RETURN(weights, engine.OpenSource(source));
-  }
-  if (options.weights_only) {
-    ABSL_ASSIGN_OR_RETURN(params, WeightsAmong(params, program, weights ? &*weights : nullptr));
-  }
   Metadata metadata = options.metadata;
   metadata[options.weights_only ? kWeightsKey : kCheckpointKey] = kSavedVersion;
-  if (weights) {
-    absl::StatusOr<TensorMap> all = WithStoredTensors(params, *weights);
-    if (absl::IsDataLoss(all.status()) && !options.weights_only) {
-      engine.Log(LogLevel::kWarning,
-                 absl::StrCat(all.status().message(), ", so ", path, " lacks its unused tensors"));
-    } else {
-      ABSL_ASSIGN_OR_RETURN(params, std::move(all));
-    }
+  const auto with_source =
+      [&](const absl::StatusOr<TensorFile>& source) -> absl::StatusOr<TensorMap> {
+    ABSL_RETURN_IF_ERROR(source.status());
     // Plait's own metadata is true only of the file that it is in.
-    for (const auto& entry : weights->metadata()) {
+    for (const auto& entry : source->metadata()) {
       if (!entry.first.starts_with("plait.")) metadata.insert(entry);
     }
+    return TensorsToSave(program, params, &*source, options.weights_only);
+  };
+  const auto alone = [&] { return TensorsToSave(program, params, nullptr, options.weights_only); };
+  absl::StatusOr<TensorMap> tensors =
+      source_path.empty() ? alone() : with_source(engine.OpenSource(source_path));
+  if (absl::IsDataLoss(tensors.status())) {
+    const std::string changed = absl::StrCat(tensors.status().message(), ", so ", path);
+    tensors = with_source(TensorFile::Open(source_path));
+    engine.Log(LogLevel::kWarning,
+               changed + (tensors.ok() ? " has its unused tensors as they are now"
+                                       : " lacks its unused tensors"));
+    if (!tensors.ok()) tensors = alone();
   }
-  // Weights that are themselves a checkpoint have an optimiser's state, which is stale by now.
-  for (int i = program.own_params(); options.weights_only && i < Count(program.params.vars); ++i) {
-    params.erase(program.params.declared[i].key);
-  }
+  ABSL_RETURN_IF_ERROR(tensors.status());
   // Weights behind a symbolic link, as in a model cache, may be shared with other programs.
   std::error_code error;
   const bool shared =
       options.weights_only || std::filesystem::equivalent(path, program.weights, error);
-  return SaveSafetensors(path, params, metadata, shared ? OnLink::kReplace : OnLink::kFollow);
+  return SaveSafetensors(path, *tensors, metadata, shared ? OnLink::kReplace : OnLink::kFollow);
 }
 
 // Holds the memory that a fetch uses, which must be leaked if its messages are abandoned.
@@ -122,10 +97,10 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
   Coordinator& coordinator = engine.coordinator();
   const auto lock = coordinator.Lock();
-  ABSL_ASSIGN_OR_RETURN(TensorMap params, FetchParams(engine));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap params, FetchParams(engine));
   absl::Status status;
   if (coordinator.rank() == 0) {
-    status = CatchExceptions([&] { return WriteParams(engine, std::move(params), path, options); });
+    status = CatchExceptions([&] { return WriteParams(engine, params, path, options); });
   }
   return coordinator.Agree("saving params", status);
 }

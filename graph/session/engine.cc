@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
   const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
   const auto lock = coordinator->Lock();
   ABSL_RETURN_IF_ERROR(coordinator->Compare("compiling a graph", expanded.status(), [&] {
-    return FingerprintOf(*expanded, *target, options);
+    return FingerprintOf(program, *target, options);
   }));
   ABSL_ASSIGN_OR_RETURN(const std::string unique_id, ShareNcclId(target->topology, *coordinator));
   ParamDigests digests;

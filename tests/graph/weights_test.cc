@@ -1,4 +1,6 @@
 // Which of a value, the weights and a checkpoint a param takes, and what is exported.
+#include <filesystem>
+
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
@@ -100,6 +102,92 @@ TEST_CASE(
   CheckError(Compile(graph).status(), {"w (param)", "[3]"});
   Ok(SaveSafetensors(folder / "other.st", {{"w", Twice(2)}}, {{"plait.weights", "2"}}));
   CheckError(Compile(graph).status(), {"other.st", "version 2"});
+}
+
+TEST_CASE("saving keeps the stored tensors that were not trained, and restores every param") {
+  const ScratchFolder folder;
+  const Tensor precise = Array{{2}, {1.2345678, 1e5}}.ToTensor();
+  const std::string path = folder / "weights.st";
+  Ok(SaveSafetensors(path, {{"w", Twice(5)}, {"half", precise}, {"shadowed", Twice(7)}}));
+  Graph graph({{"dp", GENERATE(1, 3)}});
+  graph.SetWeights(path);
+  const Var student = graph.Param("student", DType::kF32, {2}, {.key = "w"});
+  graph.Param(GENERATE("teacher", "w"), DType::kF32, {2}, {.key = "w"});
+  graph.Param("half", DType::kF16, {2}, {{{"dp", Shard{0}}}});
+  graph.Param("shadowed", DType::kF32, {2}, {.value = Twice(0)});
+  graph.Update(student, student + student);
+  graph.Output("student", student);
+  const Session session = SessionOf(graph);
+  Ok(session.Run({}));
+  const bool exports = GENERATE(false, true);
+  for (int round = 0; round < 2; ++round) {
+    Ok((round == 0 ? session : SessionOf(graph)).Save(path, {.weights_only = exports}));
+    const TensorFile saved = Ok(TensorFile::Open(path));
+    CHECK(SameBits(Ok(saved.Read("half")), precise));
+    CHECK(SameBits(Ok(saved.Read("shadowed")), Twice(7)));
+    if (exports) CHECK(SameBits(Ok(saved.Read("w")), Twice(10)));
+    const TensorMap loaded = Ok(SessionOf(graph).Params());
+    for (const auto& [name, want] : Ok(session.Params())) CHECK(SameBits(loaded.at(name), want));
+  }
+}
+
+TEST_CASE("a graph that only resumes exports what the checkpoint had trained") {
+  const ScratchFolder folder;
+  Ok(SaveSafetensors(folder / "start.st", {{"w", Twice(5)}}));
+  const Session training = SessionOf(Biased(folder, "start.st", 1));
+  Ok(training.Run({}));
+  Ok(training.Save(folder / "checkpoint.st"));
+  for (const char* weights : {"start.st", "checkpoint.st"}) {
+    Graph graph;
+    graph.SetWeights(folder / weights);
+    const Var w = graph.Param("w", DType::kF32, {2});
+    graph.Output("y", w + graph.Param("b", DType::kF32, {2}, {.value = Twice(0)}));
+    Ok(Ok(Compile(graph, {.checkpoint = folder / "checkpoint.st"}))
+           .Save(folder / "export.st", {.weights_only = true}));
+    CHECK(Ok(TensorFile::Open(folder / "export.st")).names() == std::vector<std::string>{"b", "w"});
+    graph.SetWeights(folder / "export.st");
+    CheckParams(graph, {{"w", 4}, {"b", -1}});
+  }
+}
+
+TEST_CASE("weights that are touched or emptied during training cost no trained param") {
+  const ScratchFolder folder;
+  const std::string path = folder / "start.st";
+  Ok(SaveSafetensors(path, {{"w", Twice(5)}, {"unused", Twice(9)}}));
+  const Session session = SessionOf(Biased(folder, "start.st", 1));
+  Ok(session.Run({}));
+  std::filesystem::last_write_time(path,
+                                   std::filesystem::last_write_time(path) + std::chrono::hours(1));
+  Ok(session.Save(folder / "export.st", {.weights_only = true}));
+  CHECK(Ok(TensorFile::Open(folder / "export.st")).Has("unused"));
+  std::filesystem::resize_file(path, 0);
+  Ok(session.Save(folder / "export.st", {.weights_only = true}));
+  CheckParams(Biased(folder, "export.st", 1), {{"w", 4}, {"b", -1}});
+}
+
+// Trains w with AdamW, or else with SGD and momentum.
+Graph Descending(bool adam, double lr) {
+  Graph graph;
+  const Var w = graph.Param("w", DType::kF32, {2}, {.value = Twice(1)});
+  graph.Output("norm", adam ? adamw(sum(w), {w}, {.lr = lr}) : sgd(sum(w), {w}, {.lr = lr}, {0.5}));
+  return graph;
+}
+
+TEST_CASE("one optimiser does not resume from the state of the other") {
+  const ScratchFolder folder;
+  const bool adam = GENERATE(false, true);
+  Ok(SessionOf(Descending(adam, 1)).Save(folder / "checkpoint.st"));
+  CheckError(Compile(Descending(!adam, 1), {.checkpoint = folder / "checkpoint.st"}).status(),
+             {"optimiser.w.variance"});
+}
+
+TEST_CASE("processes whose optimisers differ all hear so", "[threads]") {
+  const auto compile = [](const Processes& processes) {
+    return Compile(Descending(true, 1 + processes.rank()), {.processes = processes}).status();
+  };
+  for (const absl::Status& status : InProcesses(2, compile)) {
+    CheckError(status, {"processes differ", "lr=1.0", "lr=2.0"});
+  }
 }
 
 TEST_CASE("processes whose weights or checkpoints differ all hear so", "[threads]") {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "tools"))
-from check_layers import may_include  # noqa: E402
+from check_layers import cycle, may_include  # noqa: E402
 
 
 def output_of(program, *args):
@@ -68,3 +68,8 @@ class Layers(unittest.TestCase):
         self.assertFalse(may_include("graph/ir/graph.cc", "../ops/builtin.h"))
         self.assertTrue(may_include("tools/cli/job.cc", "plait/plait.h"))
         self.assertFalse(may_include("tools/cli/job.cc", "plait/graph/ir/program.h"))
+
+    def test_folders_may_not_form_a_cycle(self):
+        chain = [("ops/a/x.cc", "plait/ops/b/y.h"), ("ops/b/y.cc", "plait/ops/c/z.h")]
+        self.assertEqual(cycle([*chain, ("ops/a/x.cc", "plait/ops/a/x.h")]), [])
+        self.assertEqual(len(cycle([*chain, ("ops/c/z.h", "plait/ops/a/x.h")])), 3)
