@@ -252,7 +252,8 @@ TEST_CASE("a saved file has the stored shapes, the unused tensors and both param
   CHECK(all.metadata() == Metadata{{"format", "pt"}, {"plait.checkpoint", "1"}});
   CheckClose(Ok(all.Read("w")), stored);
   const TensorFile weights = Ok(TensorFile::Open(folder / "new.safetensors"));
-  CHECK(weights.names() == std::vector<std::string>{"unused", "w"});
+  CHECK(weights.names() == std::vector<std::string>{"plait.param.teacher", "unused", "w"});
+  CheckClose(Ok(weights.Read("plait.param.teacher")), stored);
   CHECK(weights.metadata() == Metadata{{"format", "pt"}, {"plait.weights", "1"}});
   CheckClose(Ok(weights.Read("w")),
              Array::Tabulate({2, 6}, [&](const Index& i) { return -stored[i]; }));
