@@ -133,9 +133,9 @@ class Reducer {
             const int64_t column = task % blocks * kBlock;
             const int64_t first = std::min(result % chunks_ * per_chunk, length_);
             const int64_t count = std::min(per_chunk, length_ - first);
-            const std::byte* in =
-                context.input(0) +
-                ((result / chunks_ * length_ + first) * inner_ + column) * in_width_;
+            const int64_t start = (result / chunks_ * length_ + first) * inner_ + column;
+            // An empty input has a null address, to which nothing may be added.
+            const std::byte* in = context.input(0) + (count > 0 ? start * in_width_ : 0);
             std::byte* out = context.output(0) + (result * inner_ + column) * out_width_;
             inner_ == 1 ? FoldRun(in, count, out)
                         : FoldColumns(in, count, std::min(kBlock, inner_ - column), out);
