@@ -15,6 +15,7 @@ suite_sources = {
   'graph': [
     'graph/bad_step_test.cc',
     'graph/copy_test.cc',
+    'graph/dims_test.cc',
     'graph/graph_file_test.cc',
     'graph/growth_test.cc',
     'graph/passes_test.cc',

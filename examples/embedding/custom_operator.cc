@@ -51,7 +51,7 @@ class RunningSum final : public custom::Cloneable<RunningSum> {
   }
   custom::Attributes attributes() override { return {{"reverse", &reverse_}}; }
 
-  absl::StatusOr<custom::Types> Infer(const custom::VarNodes& in) const override {
+  absl::StatusOr<custom::Types> Infer(const custom::ShapeContext& in) const override {
     if (in[0].dtype != plait::DType::kF32 || in[0].rank() == 0) {
       return custom::BadInput("x must be f32, with a last axis");
     }

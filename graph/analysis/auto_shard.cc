@@ -13,14 +13,14 @@ namespace plait {
 namespace internal {
 namespace {
 
-// Sorts the axes of all vars into families that the placement rules cut alike.
+// Sorts the axes of all vars into families that the sharding rules cut alike.
 class AxisFamilies {
  public:
   struct Family {
-    int64_t blocks = 0;  // The most pieces that all its axes can be cut into.
+    int64_t blocks = 0;  // All its axes can be cut into this many pieces, and no more.
     bool needed_whole = false;
-    bool made = false;    // It is the columns of a weight in some product,
-    bool summed = false;  // and the rows of one in another.
+    bool made = false;    // It holds the columns of a weight in some product.
+    bool summed = false;  // It holds the rows of a weight in some product.
   };
 
   explicit AxisFamilies(Program program)
@@ -84,7 +84,7 @@ class AxisFamilies {
 
   Program program_;
   std::vector<int> parents_;
-  std::vector<Family> families_;  // Valid for roots.
+  std::vector<Family> families_;  // Only the entries of roots are valid.
   std::vector<bool> from_params_;
 };
 
@@ -102,24 +102,64 @@ void ShardBatch(std::vector<Declaration>& inputs) {
   }
 }
 
-// The rules do not depend on sizes, so any that the graph accepts will do: one for text, or one
-// for images.
-absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims) {
-  const auto at = [&](int64_t size) {
-    DimSizes sizes = dims;
-    for (const std::string& name : DimNames(program)) {
-      const auto most = program.max_sizes.find(name);
-      sizes.try_emplace(name,
-                        most == program.max_sizes.end() ? size : std::min(size, most->second));
+// Tries to make an assumption hold by changing the dims that it names, together or one at a time.
+void Satisfy(const Assumption& assumption, const DimSizes& max_sizes, DimSizes& sizes) {
+  constexpr int64_t kLargest = 4096;
+  const std::set<std::string> names = (assumption.a - assumption.b).Names();
+  std::vector<std::set<std::string>> choices = {names};
+  for (const std::string& name : names) choices.push_back({name});
+  // A size of 1 broadcasts with anything, but it would hide an axis from the sharding rules.
+  const Assumption equal{assumption.a, assumption.b};
+  for (const std::set<std::string>& changed : choices) {
+    DimSizes tried = sizes;
+    for (int64_t size = 1; size <= kLargest && !equal.HoldsAt(tried); ++size) {
+      for (const std::string& name : changed) {
+        const auto most = max_sizes.find(name);
+        tried[name] = most == max_sizes.end() ? size : std::min(size, most->second);
+      }
     }
-    return Specialise(program, sizes);
+    if (!equal.HoldsAt(tried)) continue;
+    sizes = std::move(tried);
+    return;
+  }
+}
+
+// The sharding rules work on numbers, but give the same answer for any sizes that leave no axis
+// shorter than 2. So this solves for such sizes, subject to what the shape rules assume.
+absl::StatusOr<DimSizes> SolveDims(Program program, const DimSizes& given) {
+  DimSizes sizes = given;
+  for (const std::string& name : DimNames(program)) {
+    const auto most = program.max_sizes.find(name);
+    sizes.try_emplace(name,
+                      most == program.max_sizes.end() ? 2 : std::min<int64_t>(2, most->second));
+  }
+  const auto size_of = [&](const std::string& name) {
+    return DimExpr::Named(name).Substitute(given);
   };
-  absl::StatusOr<Program> specialised = at(2);
-  if (!specialised.ok()) specialised = at(224);
-  ABSL_RETURN_IF_ERROR(
+  ABSL_ASSIGN_OR_RETURN(const Assumptions assumed, Substitute(program, size_of));
+  std::set<std::string> seen;
+  for (const VarNode& var : program.vars) {
+    for (const DimExpr& size : var.symbolic_shape ? *var.symbolic_shape : DimExprs()) {
+      if (size.number() || !seen.insert(size.ToString()).second) continue;
+      Satisfy(Assumption::AtMost(2, size), program.max_sizes, sizes);
+    }
+  }
+  for (int round = 0; round < 2; ++round) {  // A later assumption may undo an earlier one.
+    for (const Assumption& one : assumed) {
+      if (!one.HoldsAt(sizes)) Satisfy(one, program.max_sizes, sizes);
+    }
+  }
+  return sizes;
+}
+
+// Returns the nodes that a run would place, with their patterns fused.
+absl::StatusOr<Program> PlacedNodes(const Program& program, const DimSizes& dims) {
+  ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, SolveDims(program, dims));
+  ABSL_ASSIGN_OR_RETURN(
+      Program specialised,
       Annotate("cannot choose shards without sizes for the dims (SessionOptions::dims)",
-               specialised.status()));
-  ABSL_ASSIGN_OR_RETURN(Program fused, FusePatterns(*std::move(specialised)));
+               Specialise(program, sizes)));
+  ABSL_ASSIGN_OR_RETURN(Program fused, FusePatterns(std::move(specialised)));
   for (const Node& node : fused.nodes) {
     if (node.op->info().kind == Kind::kOptimiser) fused.outputs.push_back({"", node.outputs[0]});
   }
@@ -127,9 +167,10 @@ absl::StatusOr<Program> AtSomeSize(const Program& program, const DimSizes& dims)
 }
 
 absl::Status ShardWeights(Program& program, const DimSizes& dims) {
-  ABSL_ASSIGN_OR_RETURN(Program specialised, AtSomeSize(program, dims));
+  ABSL_ASSIGN_OR_RETURN(Program specialised, PlacedNodes(program, dims));
   AxisFamilies families(std::move(specialised));
-  // The axes of params, by family, in the order in which the params first show the families.
+  // This groups the axes of params by family, in the order in which the params first show the
+  // families.
   using Member = std::pair<Declaration*, int>;
   std::vector<std::pair<const AxisFamilies::Family*, std::vector<Member>>> found;
   std::map<const AxisFamilies::Family*, size_t> index;

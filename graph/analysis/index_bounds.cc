@@ -57,7 +57,7 @@ MaybeBounds BoundsOf(const Program& program, const Node& node, std::span<const M
     return std::nullopt;
   }
   if (!operands.empty() && ElementCount(program.vars[operands[0]].shape) == 0) return std::nullopt;
-  // So no sum or product of them overflows, and none counts from the end.
+  // These limits keep sums and products from overflowing, and ids from counting from the end.
   constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
   const bool small =
       bounds && bounds->least >= 0 && std::max(bounds->most, bounds->stride) <= kLargest;

@@ -15,8 +15,8 @@ struct IndexBounds {
   int64_t stride = 0;
 };
 
-// Those of the first output of a node of a specialised program, given all `known` ones by var.
-// There are none unless it only makes, picks, adds, subtracts or scales small integers.
+// Returns the bounds of the first output of a node in a specialised program. `known` is indexed by
+// var. There are none unless the node only makes, picks, adds, subtracts or scales small integers.
 std::optional<IndexBounds> BoundsOf(const Program& program, const Node& node,
                                     std::span<const std::optional<IndexBounds>> known);
 

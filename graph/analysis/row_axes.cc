@@ -5,53 +5,56 @@
 
 #include "plait/graph/analysis/index_bounds.h"
 #include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/dims.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
-// Follows the rows by the placement rules, which say along which axes an operator's work is
-// independent. What depends on the number of rows shows in a copy of the program with twice as
-// many. The rows may be numbered, as exported models do, if each number only serves to look up its
-// own row.
+// Follows the rows by the sharding rules, which say along which axes an operator's work is
+// independent. It reads the program twice over: specialised for all the rows, and with their number
+// as the only unknown. The rows may be numbered, as in exported models, if each number only serves
+// to look up its own row.
 class RowTracer {
  public:
-  // Where a var has the rows. A reshape may have put `repeats` runs of them along one axis.
+  // This says where a var has the rows. A reshape may have put `repeats` runs of them along one
+  // axis.
   struct Rows {
     int axis = kNone;
     int64_t repeats = 1;
     const Node* mixed_by = nullptr;
-    const Node* numbered_by = nullptr;  // If its values depend on the rows' positions.
+    const Node* numbered_by = nullptr;  // This is set if values depend on the rows' positions.
   };
 
-  RowTracer(const Program& program, const Program& doubled, const std::vector<VarId>& sources)
+  RowTracer(const Program& program, const Program& symbolic, const std::vector<VarId>& sources)
       : program_(program),
-        doubled_(doubled),
+        symbolic_(symbolic),
         rows_(program.vars.size()),
         bounds_(program.vars.size()),
-        makers_(program.vars.size()) {
+        producers_(program.vars.size()) {
     for (const VarId source : sources) {
       rows_[source].axis = 0;
       count_ = program.vars[source].shape[0];
+      batch_ = SizesOf(source)[0];
     }
-    for (int i = 0; i < Count(program.nodes); ++i) Trace(program.nodes[i], doubled.nodes[i]);
+    for (int i = 0; i < Count(program.nodes); ++i) Trace(program.nodes[i], symbolic.nodes[i]);
   }
 
   const Rows& Of(VarId var) const { return rows_[var]; }
 
-  // The node that keeps the var from being joined from those of runs on fewer rows, if any.
+  // Returns the node, if any, that keeps the var from being put together from runs on fewer rows.
   const Node* ObstacleTo(VarId var) const {
     const Rows& rows = Of(var);
     if (rows.mixed_by != nullptr) return rows.mixed_by;
-    return rows.repeats > 1 ? makers_[var] : rows.numbered_by;
+    return rows.repeats > 1 ? producers_[var] : rows.numbered_by;
   }
 
  private:
-  void Trace(const Node& node, const Node& doubled) {
+  void Trace(const Node& node, const Node& symbolic) {
     const VarId result = node.outputs[0];
-    for (const VarId output : node.outputs) makers_[output] = &node;
-    const bool resized = FormatAttributes(*node.op) != FormatAttributes(*doubled.op);
+    for (const VarId output : node.outputs) producers_[output] = &node;
+    const bool resized = std::ranges::any_of(DimsOf(AttributesOf(*symbolic.op)), &Dim::named);
     if (const VarId part = resized ? kNone : PartCutOut(node); part != kNone) {
       rows_[result] = Of(part);
       bounds_[result] = bounds_[part];
@@ -95,14 +98,14 @@ class RowTracer {
                         program_.vars[node.inputs[0]].rank());
   }
 
-  // For a slice that gives back one input of a concat, that input.
+  // If the node is a slice that gives back one input of a concat, this returns that input.
   VarId PartCutOut(const Node& node) const {
     if (node.op->info().kind != Kind::kSlice) return kNone;
     const VarId whole = node.inputs[0];
-    const Node* concat = makers_[whole];
+    const Node* concat = producers_[whole];
     const int axis = AxisOf(node);
     if (concat == nullptr || concat->op->info().kind != Kind::kConcat || AxisOf(*concat) != axis ||
-        program_.vars[whole].shape[axis] != doubled_.vars[whole].shape[axis]) {
+        !SizesOf(whole)[axis].number()) {
       return kNone;
     }
     int64_t start = AttributeOf<Dim>(*node.op, "start").size;
@@ -114,7 +117,8 @@ class RowTracer {
     return kNone;
   }
 
-  // Whether it is a gather along the rows, in which each id lies within its own row of the table.
+  // Returns whether the node gathers along the rows, and each id is within its own row of the
+  // table.
   bool LooksUpOwnRow(const Node& node) const {
     if (node.op->info().kind != Kind::kGather) return false;
     const Rows& table = Of(node.inputs[0]);
@@ -128,17 +132,19 @@ class RowTracer {
     return {{AxisOf(gather) + ids.axis, ids.repeats}};
   }
 
+  const DimExprs& SizesOf(VarId var) const { return *symbolic_.vars[var].symbolic_shape; }
+
   bool HasRows(VarId var) const { return Of(var).axis != kNone; }
 
   bool GrowsOnlyAlong(VarId var, int axis) const {
-    Shape shape = program_.vars[var].shape;
-    if (shape == doubled_.vars[var].shape) return true;  // The number of rows is fixed.
-    shape[axis] *= 2;
-    return shape == doubled_.vars[var].shape;
+    const Shape& shape = program_.vars[var].shape;
+    DimExprs expected(shape.begin(), shape.end());
+    if (!batch_.number()) expected[axis] = shape[axis] / count_ * batch_;
+    return expected == SizesOf(var);
   }
 
-  // The rows of the node's first outputs. An attribute of a `resized` node depends on their number,
-  // which is harmless only if that attribute is the output's shape.
+  // Returns the rows of the node's first outputs. An attribute of a `resized` node depends on their
+  // number, which is harmless only if that attribute is the output's shape.
   std::vector<Rows> Through(const Node& node, bool resized) const {
     const Kind kind = node.op->info().kind;
     if (kind == Kind::kReshape) return {Reshaped(node.inputs[0], node.outputs[0])};
@@ -190,52 +196,63 @@ class RowTracer {
     return {};
   }
 
-  // The same values for every row.
+  // Returns the rows of a var that repeats the same values for every row.
   Rows Repeated(VarId var) const {
-    const Shape& shape = program_.vars[var].shape;
-    const auto axis = std::ranges::mismatch(shape, doubled_.vars[var].shape).in1;
+    const DimExprs& shape = SizesOf(var);
+    const auto axis = std::ranges::find_if(shape, [](const DimExpr& x) { return !x.number(); });
     return {axis == shape.end() ? kNone : static_cast<int>(axis - shape.begin())};
   }
 
   const Program& program_;
-  const Program& doubled_;
-  // By var.
+  const Program& symbolic_;
+  // These three are indexed by var.
   std::vector<Rows> rows_;
   std::vector<std::optional<IndexBounds>> bounds_;
-  std::vector<const Node*> makers_;
-  int64_t count_ = 0;
+  std::vector<const Node*> producers_;
+  int64_t count_ = 0;  // This is the number of all the rows.
+  DimExpr batch_;      // This is the number of rows in one run.
 };
+
+// Gives the named dims of `program` their sizes, except that those in `walked` become any number of
+// rows from 1 to `count`.
+absl::Status LeaveRowsOpen(Program& program, const std::set<std::string>& walked, int64_t count,
+                           const DimSizes& dims) {
+  const DimExpr batch = 1 + Larger(count - 1 - DimExpr::Named("omitted"), 0);
+  const auto size_of = [&](const std::string& name) {
+    return walked.contains(name) ? batch : DimExpr::Named(name).Substitute(dims);
+  };
+  ABSL_ASSIGN_OR_RETURN(const Assumptions assumed, Substitute(program, size_of));
+  for (const Assumption& one : assumed) {
+    if (!((one.a - one.b) / (batch - count)).number()) continue;
+    return BadInput("the graph ties dim \"", *walked.begin(), "\" to another size of ", count);
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::map<std::string, RowAxis>> RowAxesOf(Program program,
                                                          const std::set<std::string>& inputs,
                                                          const DimSizes& dims) {
   ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
+  program.max_sizes.clear();  // They bound one run, not all the rows.
+  ABSL_ASSIGN_OR_RETURN(Program sized, Specialise(program, dims));
   std::vector<VarId> sources;
-  DimSizes twice = dims;
-  bool fixed = false;
+  std::set<std::string> walked;
+  int64_t count = 0;
   for (int i = 0; i < Count(program.inputs.vars); ++i) {
     const Declaration& input = program.inputs.declared[i];
     if (!inputs.contains(input.name)) continue;
     if (input.shape.empty()) return BadInput(input.name, " (input): a scalar has no rows");
-    sources.push_back(program.inputs.vars[i]);
-    fixed |= !input.shape[0].named();
-    if (const auto size = dims.find(input.shape[0].name); size != dims.end()) {
-      twice[size->first] = 2 * size->second;
-    }
-  }
-  program.max_sizes.clear();  // They bound one run, not all the rows.
-  ABSL_ASSIGN_OR_RETURN(Program sized, Specialise(program, dims));
-  ABSL_ASSIGN_OR_RETURN(const Program doubled,
-                        Specialise(std::move(program), fixed ? dims : twice));
-  for (const VarId source : sources) {
-    const int64_t count = sized.vars[source].shape[0];
+    walked.insert(input.shape[0].name);
+    count = sized.vars[sources.emplace_back(program.inputs.vars[i])].shape[0];
     if (count < 2 || count != sized.vars[sources[0]].shape[0]) {
       return BadInput("the inputs must have the same number of rows, and at least 2");
     }
   }
+  if (walked.contains("")) walked.clear();  // Some input fixes the number of rows.
+  ABSL_RETURN_IF_ERROR(LeaveRowsOpen(program, walked, count, dims));
   for (VarNode& var : sized.vars) var.distribution = Distribution::Replicated(var.shape);
 
-  const RowTracer tracer(sized, doubled, sources);
+  const RowTracer tracer(sized, program, sources);
   std::map<std::string, RowAxis> found;
   for (const auto& [name, var] : sized.outputs) {
     RowAxis& output = found[name] = {sized.vars[var].dtype, sized.vars[var].shape};

@@ -17,7 +17,7 @@ struct RowAxis {
   // Runs on successive rows give successive slices along this axis. Without it or `mixed_by`, the
   // output is the same whatever the rows are.
   std::optional<int> axis;
-  // The first node on the way to it after which the rows cannot be told apart: "loss (mean)".
+  // This names the first node after which the rows cannot be told apart, such as "loss (mean)".
   std::string mixed_by;
 };
 

@@ -1,1 +1,1 @@
-layer_sources += files('formula.cc')
+layer_sources += files('dim.cc', 'dim_expr.cc', 'parse.cc')

@@ -33,6 +33,7 @@ class Reader {
     const std::span<const Json> inputs = file.List("inputs");
     const std::span<const Json> params = file.List("params");
     graph_.program().optional_inputs = file.Names("optional_inputs");
+    const Json* folded = file.Find("folded");
     const std::span<const Json> nodes = file.List("nodes");
     const std::span<const Json> outputs = file.List("outputs", kRequired);
     const Json* updates = file.Find("updates");
@@ -41,6 +42,7 @@ class Reader {
 
     if (!weights.empty()) graph_.SetWeights(Beside(path_, weights));
     if (dims != nullptr) ABSL_RETURN_IF_ERROR(Annotate("dims", ReadDims(*dims)));
+    if (folded != nullptr) ABSL_RETURN_IF_ERROR(Annotate("folded", ReadFolded(*folded)));
     ABSL_RETURN_IF_ERROR(ReadEach("mesh", mesh, &Reader::ReadMeshAxis));
     ABSL_RETURN_IF_ERROR(ReadEach("inputs", inputs, &Reader::ReadInput));
     ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
@@ -77,6 +79,15 @@ class Reader {
       if (bounds.contains("max")) graph_.SetMaxSize(name, max);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status ReadFolded(const Json& folded) {
+    Fields fields(folded);
+    if (!folded.is_object()) return fields.status();
+    for (const auto& [name, value] : folded.get_ref<const Json::object_t&>()) {
+      if (!IsRemark(name)) fields.Read({name, &graph_.program().folded[name]});
+    }
+    return fields.status();
   }
 
   absl::Status ReadMeshAxis(const Json& json) {

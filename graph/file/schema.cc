@@ -35,6 +35,8 @@ constexpr std::string_view kFixedSchema = R"({
       "key": {"$ref": "#/definitions/name"}, "value": {"$ref": "#/definitions/literal"}}}},
   "optional_inputs": {"description": "Params that a run may be fed instead.", "type": "array",
     "items": {"$ref": "#/definitions/name"}},
+  "folded": {"description": "Constants of an imported model, which weights cannot change.",
+    "type": "object", "additionalProperties": {"$ref": "#/definitions/literal"}},
   "nodes": {"description": "Operators, each after those that it reads.", "type": "array",
     "items": {"$ref": "#/definitions/node"}},
   "outputs": {"description": "The vars that a run returns.", "type": "array", "minItems": 1,

@@ -37,6 +37,8 @@ class Writer {
     for (const auto& [name, max] : program_.max_sizes) {
       dims.emplace_back(name, OrderedJson{{"max", max}});
     }
+    JsonObject folded;
+    for (const auto& [name, value] : program_.folded) folded.emplace_back(name, ToJson(value));
     JsonList nodes;
     for (const Node& node : program_.nodes) {
       ABSL_ASSIGN_OR_RETURN(nodes.emplace_back(), WriteNode(node));
@@ -56,7 +58,7 @@ class Writer {
     }
 
     JsonObject file;
-    file.reserve(11);  // Growing would copy every member.
+    file.reserve(12);  // Growing would copy every member.
     file["plait"] = kFormatVersion;
     if (!mesh.empty()) file["mesh"] = std::move(mesh);
     if (!dims.empty()) file["dims"] = std::move(dims);
@@ -64,6 +66,7 @@ class Writer {
     file["inputs"] = WriteSources(program_.inputs.declared);
     if (!program_.params.vars.empty()) file["params"] = WriteSources(Params());
     if (!program_.optional_inputs.empty()) file["optional_inputs"] = program_.optional_inputs;
+    if (!folded.empty()) file["folded"] = std::move(folded);
     file["nodes"] = std::move(nodes);
     file["outputs"] = std::move(outputs);
     if (!updates.empty()) file["updates"] = std::move(updates);

@@ -1,4 +1,4 @@
-// Attributes. An operator lists its own once; the graph file's reader and writer, the passes and
+// An operator lists its attributes once, and the graph file's reader and writer, the passes and
 // the operator reference all work from that list.
 #pragma once
 
@@ -14,7 +14,8 @@
 
 namespace plait::internal {
 
-// An enum, and the names of its values in order. "false" and "true" are written without quotes.
+// This holds an enum and the names of its values in order. "false" and "true" are written without
+// quotes.
 struct Choice {
   template <class Enum>
     requires std::same_as<std::underlying_type_t<Enum>, uint8_t>
@@ -39,14 +40,14 @@ struct Attribute {
 
 using Attributes = std::vector<Attribute>;
 
-// The value as JSON, exactly. An unset optional one is "null".
+// Returns the exact value as JSON. An optional one that is not set is "null".
 std::string Format(const Attribute& attribute);
 std::string Format(const std::vector<Dim>& shape);
 
-// Every dim that the attributes hold.
+// Returns every dim that the attributes hold.
 std::vector<Dim*> DimsOf(const Attributes& attributes);
 
-// A literal as `dtype`: rounded to a float type, and exact otherwise.
+// Converts a literal to `dtype`. It is rounded to a float type, and must be exact in any other.
 absl::StatusOr<Tensor> LiteralAs(DType dtype, const Tensor& literal);
 
 }  // namespace plait::internal

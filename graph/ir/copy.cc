@@ -24,6 +24,7 @@ class GraphCopier {
     to.overridden_params = from_.overridden_params;
     to.max_sizes = from_.max_sizes;
     to.optional_inputs = from_.optional_inputs;
+    to.folded = from_.folded;
 
     // Whatever `replace` declares comes after these, so the params keep their indices.
     Declare(from_.inputs, to.inputs);

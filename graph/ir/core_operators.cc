@@ -29,7 +29,7 @@ OperatorInfo Grad::info() const {
           .outputs = wrt_count_};
 }
 
-absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
+absl::StatusOr<Types> Grad::Infer(const ShapeContext& in) const {
   const int first_seed = of_count_ + wrt_count_;
   const int seeds = in.size() - first_seed;
   if (of_count_ == 0 || wrt_count_ == 0) return BadInput("of and wrt each need at least one var");
@@ -38,7 +38,7 @@ absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
     return BadInput(i < of_count_ ? "of " : "wrt ", in.NameOf(i), " is ", in[i].dtype,
                     ", but only floats have gradients");
   }
-  if (seeds == 0 && (of_count_ > 1 || ElementCount(in[0].shape) != 1)) {
+  if (seeds == 0 && (of_count_ > 1 || !in.MayEqual(ElementCount(in[0].shape), 1))) {
     return BadInput("a seed is needed unless of is one scalar, and ",
                     of_count_ > 1
                         ? "it has several vars"
@@ -49,7 +49,7 @@ absl::StatusOr<Types> Grad::Infer(const VarNodes& in) const {
   }
   for (int i = 0; i < seeds; ++i) {
     ABSL_RETURN_IF_ERROR(RequireSameType(in, i, first_seed + i));
-    if (in[i].shape == in[first_seed + i].shape) continue;
+    if (in.MayEqual(in[i].shape, in[first_seed + i].shape)) continue;
     return BadInput("seed ", in.NameOf(first_seed + i), " has shape ",
                     ToString(in[first_seed + i].shape), " but ", in.NameOf(i), " has ",
                     ToString(in[i].shape));

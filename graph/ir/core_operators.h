@@ -28,7 +28,7 @@ class Grad final : public Cloneable<Grad> {
   }
 
   OperatorInfo info() const override;
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override;
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override;
 
  private:
   int of_count_;
@@ -56,7 +56,7 @@ class GradientSum final : public Cloneable<GradientSum> {
     return {.name = "gradient_sum", .inputs = "like, terms?...", .unread_inputs = {0, 1}};
   }
   Attributes attributes() override;
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override;
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
   void Lower(Lowering& node) const override;
@@ -69,7 +69,7 @@ class GradientSum final : public Cloneable<GradientSum> {
 class Reshard final : public Cloneable<Reshard> {
  public:
   OperatorInfo info() const override { return {"reshard", "x"}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.AsPlaced({node.out[0].distribution});
   }

@@ -1,26 +1,46 @@
 #include "plait/graph/ir/dims.h"
 
-#include "plait/graph/dims/formula.h"
+#include <algorithm>
+#include <utility>
+
 #include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
+namespace {
+
+// Returns `gap` without the names that are factors of it, such as the batch in a count of elements.
+// Nobody wants the size 0 for those.
+DimExpr WithoutFactors(DimExpr gap) {
+  for (const std::string& name : gap.Names()) {
+    const DimExpr rest = gap / DimExpr::Named(name);
+    if (!rest.number() && rest * DimExpr::Named(name) == gap) gap = rest;
+  }
+  return gap;
+}
+
+// Solves gap = 0 for its one name, if it is linear in that or the positive part of such a line.
+std::string BoundFrom(const DimExpr& gap, const std::string& name) {
+  const DimExpr line = gap.Clamped().value_or(gap);
+  const std::optional<int64_t> start = line.Substitute({{name, 0}}).number();
+  const int64_t slope = start ? ((line - *start) / DimExpr::Named(name)).number().value_or(0) : 0;
+  if (!start || slope == 0 || (*start != 0 && (*start < 0) == (slope < 0))) return "";
+  const int64_t root = -(*start / slope);
+  const bool whole = *start % slope == 0;
+  if (!gap.Clamped()) return whole && root > 0 ? absl::StrCat("expects ", root) : "";
+  return slope > 0 ? absl::StrCat("allows at most ", root)
+                   : absl::StrCat("needs at least ", whole ? root : root + 1);
+}
+
+}  // namespace
 
 std::set<std::string> DimNames(const Program& program) {
   std::set<std::string> names;
   for (const Declaration& input : program.inputs.declared) {
     for (const Dim& dim : input.shape) names.insert(dim.name);
   }
-  const auto note = [&](const std::string& name) {
-    names.insert(name);
-    return int64_t{1};
-  };
   for (const Node& node : program.nodes) {
     for (const Dim* dim : DimsOf(AttributesOf(*node.op))) {
-      if (IsFormula(dim->name) && !names.contains(dim->name)) {
-        EvaluateFormula(dim->name, note).IgnoreError();
-      } else {
-        names.insert(dim->name);
-      }
+      if (!names.contains(dim->name)) names.merge(NamesIn(*dim));
     }
   }
   names.erase("");
@@ -70,12 +90,14 @@ absl::StatusOr<DimSizes> InferDims(const Program& program,
 absl::StatusOr<int64_t> SizeOf(const Dim& dim, const DimSizes& sizes) {
   if (!dim.named()) return dim.size;
   if (const auto found = sizes.find(dim.name); found != sizes.end()) return found->second;
-  if (IsFormula(dim.name)) {
-    return EvaluateFormula(dim.name, [&](const std::string& name) { return SizeOf(name, sizes); });
-  }
-  return BadInput(
-      "dim \"", dim.name,
-      "\" has no size; feed an input that has it, or give it one (SessionOptions::dims)");
+  const DimExpr value = DimExpr::Of(dim, [&](const std::string& name) -> DimExpr {
+    if (const auto found = sizes.find(name); found != sizes.end()) return found->second;
+    return DimExpr::Invalid(BadInput(
+        "dim \"", name,
+        "\" has no size; feed an input that has it, or give it one (SessionOptions::dims)"));
+  });
+  ABSL_RETURN_IF_ERROR(value.status());
+  return value.number().value_or(0);
 }
 
 absl::StatusOr<Shape> ShapeOf(const std::vector<Dim>& dims, const DimSizes& sizes) {
@@ -85,6 +107,63 @@ absl::StatusOr<Shape> ShapeOf(const std::vector<Dim>& dims, const DimSizes& size
   }
   ABSL_RETURN_IF_ERROR(CheckShape(shape));
   return shape;
+}
+
+absl::Status BindDims(Node& node, absl::FunctionRef<absl::StatusOr<Dim>(const Dim&)> value_of) {
+  if (std::ranges::none_of(DimsOf(AttributesOf(*node.op)), &Dim::named)) return absl::OkStatus();
+  std::unique_ptr<Operator> bound = node.op->Clone();
+  for (Dim* dim : DimsOf(bound->attributes())) {
+    if (!dim->named()) continue;
+    ABSL_ASSIGN_OR_RETURN(*dim, value_of(*dim));
+  }
+  node.op = std::move(bound);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Assumptions> Substitute(Program& program, DimExpr::Lookup lookup) {
+  for (const VarId input : program.inputs.vars) {
+    DimExprs shape = *program.vars[input].symbolic_shape;
+    for (DimExpr& size : shape) size = size.Substitute(lookup);
+    program.vars[input].symbolic_shape = std::make_shared<const DimExprs>(std::move(shape));
+  }
+  Assumptions assumed;
+  for (Node& node : program.nodes) {
+    ABSL_RETURN_IF_ERROR(
+        BindDims(node, [&](const Dim& dim) { return DimExpr::Of(dim, lookup).dim(); }));
+    const absl::Status inferred = InferTypes(program, node, &assumed);
+    if (!inferred.ok()) return Annotate(program.Label(node), inferred);
+  }
+  return assumed;
+}
+
+std::string DescribeDims(const Program& program, const std::set<std::string>& names,
+                         const DimSizes& sizes) {
+  DimSizes left = sizes;
+  std::erase_if(left, [&](const auto& entry) { return !names.contains(entry.first); });
+  std::string text;
+  const auto append = [&](const std::string& name, const auto&... what) {
+    const auto size = left.extract(name);
+    if (size) absl::StrAppend(&text, text.empty() ? "" : ", and ", what..., " is ", size.mapped());
+  };
+  for (const Declaration& input : program.inputs.declared) {
+    for (int axis = 0; const Dim& dim : input.shape) {
+      append(dim.name, input.name, " (input): axis ", axis++, " (\"", dim.name, "\")");
+    }
+  }
+  for (const std::string& name : names) append(name, "dim \"", name, "\"");
+  return text;
+}
+
+absl::Status BlameDims(const Program& program, const Assumption& broken, const DimSizes& sizes,
+                       const absl::Status& cause) {
+  const DimExpr gap = WithoutFactors(broken.a - broken.b);
+  const std::set<std::string> names = gap.Names();
+  if (names.empty()) return cause;
+  const std::string bound = names.size() == 1 ? BoundFrom(gap, *names.begin()) : "";
+  return {cause.code(), absl::StrCat(DescribeDims(program, names, sizes),
+                                     bound.empty() ? ", which does not suit the model"
+                                                   : ", but the model " + bound,
+                                     " (", cause.message(), ")")};
 }
 
 }  // namespace plait::internal

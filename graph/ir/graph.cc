@@ -21,6 +21,18 @@ bool Owns(Program& program, Var var, std::string_view role) {
 
 }  // namespace
 
+DType Var::dtype() const { return program_ == nullptr ? DType::kF32 : program_->vars[id_].dtype; }
+
+std::vector<Dim> Var::shape() const {
+  if (program_ != nullptr) {
+    const internal::VarNode& var = program_->vars[id_];
+    if (program_->specialised) return {var.shape.begin(), var.shape.end()};
+    if (var.symbolic_shape != nullptr) return internal::DimsOf(*var.symbolic_shape);
+  }
+  std::vector<Dim> unknown(internal::kMaxRank, "=?");
+  return unknown;
+}
+
 Var Var::Named(std::string name) const {
   if (program_ != nullptr && !std::ranges::binary_search(program_->inputs.vars, id_) &&
       !std::ranges::binary_search(program_->params.vars, id_)) {
@@ -128,28 +140,41 @@ void Graph::EditPlacements(const std::function<void(const std::string&, Placemen
   }
 }
 
-absl::Status Graph::RequireInput(std::string_view name) {
-  Program::Sources& inputs = program_->inputs;
-  Program::Sources& params = program_->params;
-  const auto refuse = [&](const char* why) { return BadInput(name, " cannot be fed: ", why); };
-  const auto param = std::ranges::find(params.declared, name, &Declaration::name);
-  const auto index = param - params.declared.begin();
-  if (std::ranges::count(optional_inputs(), name) == 0) return refuse("it is no optional input");
-  if (param == params.declared.end()) {
-    return refuse("its default decides a shape, or nothing reads it");
+absl::Status Graph::RequireInputs(const std::set<std::string>& names) {
+  Program& program = *program_;
+  const std::set<std::string_view> optional(optional_inputs().begin(), optional_inputs().end());
+  std::map<std::string_view, bool> is_updated;  // It has an entry for each param.
+  for (const Declaration& param : params()) is_updated[param.name] = false;
+  for (const auto& [param, var] : program.updates) is_updated[params()[param].name] = true;
+  for (const std::string& name : names) {
+    const auto refuse = [&](const char* why) { return BadInput(name, " cannot be fed: ", why); };
+    if (!optional.contains(name)) return refuse("it is no optional input");
+    if (!is_updated.contains(name))
+      return refuse("its default decides a shape, or nothing reads it");
+    if (is_updated[name]) return refuse("the graph updates it");
   }
-  if (std::ranges::count(program_->updates, index, &Program::Update::param) > 0) {
-    return refuse("the graph updates it");
+
+  std::map<internal::VarId, Declaration> fed;
+  for (int i = 0; const internal::VarId var : program.inputs.vars) fed[var] = inputs()[i++];
+  const Program::Sources before = std::exchange(program.params, {});
+  const int overridden = std::exchange(program.overridden_params, 0);
+  for (int i = 0; i < internal::Count(before.vars); ++i) {
+    const Declaration& param = before.declared[i];
+    if (names.contains(param.name)) {
+      fed[before.vars[i]] = {param.name, param.dtype, param.shape, param.placement};
+      continue;
+    }
+    program.params.vars.push_back(before.vars[i]);
+    program.params.declared.push_back(param);
+    if (i < overridden) ++program.overridden_params;
   }
-  for (Program::Update& update : program_->updates) update.param -= update.param > index ? 1 : 0;
-  if (index < program_->overridden_params) --program_->overridden_params;
-  const auto place = std::ranges::lower_bound(inputs.vars, params.vars[index]);
-  inputs.declared.insert(inputs.declared.begin() + (place - inputs.vars.begin()),
-                         {param->name, param->dtype, param->shape, param->placement});
-  inputs.vars.insert(place, params.vars[index]);
-  std::erase(program_->optional_inputs, param->name);
-  params.declared.erase(param);
-  params.vars.erase(params.vars.begin() + index);
+  program.inputs = {};
+  for (auto& [var, input] : fed) {
+    program.inputs.vars.push_back(var);
+    program.inputs.declared.push_back(std::move(input));
+  }
+  for (auto& [param, var] : program.updates) param = program.ParamOf(before.vars[param]);
+  std::erase_if(program.optional_inputs, [&](const auto& name) { return names.contains(name); });
   return absl::OkStatus();
 }
 

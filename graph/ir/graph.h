@@ -1,12 +1,12 @@
 // Building a graph.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <source_location>
 #include <string>
 #include <utility>
@@ -14,6 +14,7 @@
 
 #include "plait/comm/sharding/mesh.h"
 #include "plait/comm/sharding/placement.h"
+#include "plait/graph/dims/dim.h"
 #include "plait/runtime/tensor/tensor.h"
 
 namespace plait {
@@ -21,30 +22,18 @@ namespace internal {
 struct Program;
 }
 
-// A size: a number, or a name that stands for one size throughout a run.
-struct Dim {
-  // NOLINTBEGIN(google-explicit-constructor): a shape reads {"batch", 64}.
-  Dim(std::integral auto number) : size(number) {}
-  Dim(const char* dim_name) : name(dim_name) {}
-  Dim(std::string dim_name) : name(std::move(dim_name)) {}
-  // NOLINTEND(google-explicit-constructor)
-  Dim() = default;
-
-  bool named() const { return !name.empty(); }
-  bool operator==(const Dim&) const = default;
-
-  int64_t size = 0;
-  std::string name;
-};
-
-using DimSizes = std::map<std::string, int64_t, std::less<>>;
-
 // A handle to a var node. It is valid while its graph lives, wherever that is moved.
 class Var {
  public:
   Var() = default;
 
   explicit operator bool() const { return program_ != nullptr; }
+
+  // These are known as soon as the var is built. A size that depends on named dims is a name or a
+  // formula, which builder functions take too. If the var follows from a mistake, the shape has the
+  // highest rank and unknown sizes, so that building can go on until `Compile` reports the mistake.
+  DType dtype() const;
+  std::vector<Dim> shape() const;
 
   // Gives the var the name that messages, traces and graph files use. Inputs and params keep
   // their own.
@@ -55,7 +44,7 @@ class Var {
   // No other var of the same graph has this number.
   int id() const { return id_; }
 
-  // Internal.
+  // This is for the library's own use.
   Var(internal::Program* program, int id) : program_(program), id_(id) {}
   internal::Program* program() const { return program_; }
 
@@ -64,7 +53,7 @@ class Var {
   int id_ = 0;
 };
 
-// A var as a builder function takes it: with the line of the call, which errors will name.
+// A builder function takes a var together with the line of the call, which errors will name.
 struct Arg : Var {
   // NOLINTNEXTLINE(google-explicit-constructor)
   Arg(Var var, std::source_location call = std::source_location::current())
@@ -75,7 +64,7 @@ struct Arg : Var {
 
 struct ParamOptions {
   Placement placement;
-  std::string key;              // In the weights file; by default the param's name.
+  std::string key;              // Its name in the weights file. The default is the param's name.
   std::optional<Tensor> value;  // A scalar fills the param. See `Graph::SetWeights`.
 };
 
@@ -109,8 +98,8 @@ struct CopyOptions {
   std::function<Var(Graph& copy, Var original, Var copied)> replace;
 };
 
-// Owns var nodes and operator nodes. Building reports nothing: mistakes come out of `Compile`,
-// with the line that made them. One thread at a time may build a graph.
+// A graph owns var nodes and operator nodes. Building reports nothing: mistakes come out of
+// `Compile`, with the line that made them. One thread at a time may build a graph.
 class Graph {
  public:
   explicit Graph(std::vector<MeshAxis> mesh = {});
@@ -121,9 +110,9 @@ class Graph {
   // Returns an independent graph with vars of its own. It shares only the values of params.
   Graph Copy(const CopyOptions& options = {}) const;
 
-  // Fed at each run.
+  // An input is fed at each run.
   Var Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement = {});
-  // Loaded once.
+  // A param is loaded once.
   Var Param(std::string name, DType dtype, const Shape& shape, ParamOptions options = {});
   void Output(std::string name, Var var);
   // After each run that succeeds, the param has this var's value.
@@ -131,20 +120,20 @@ class Graph {
   // Backward passes compute the values between these vars again, instead of keeping them.
   void Recompute(const std::vector<Var>& from, const std::vector<Var>& to);
 
-  // The var that has this name, or the last of them. `Output` can then fetch it.
+  // Returns the last var that has this name. `Output` can then fetch it.
   absl::StatusOr<Var> Find(std::string_view name) const;
 
   // Names a tensor file. Its tensors win over the values of the params that are declared so far.
   void SetWeights(std::string path);
   // Resizes the axis, or adds it after the others.
   void SetMeshAxis(const std::string& name, int64_t size);
-  // Changes where an input or a param lies.
+  // Changes how an input or a param is placed.
   void SetPlacement(std::string_view name, Placement placement);
   // Calls `edit` with the name and the placement of each input and param.
   void EditPlacements(const std::function<void(const std::string&, Placement&)>& edit);
   // An optional input, such as one with an initializer in an ONNX model, is a param that holds its
-  // default. This makes it an input that every run is fed.
-  absl::Status RequireInput(std::string_view name);
+  // default. This makes these optional inputs ones that every run is fed.
+  absl::Status RequireInputs(const std::set<std::string>& names);
   // Makes runs with a larger size for the named dim an error.
   void SetMaxSize(const std::string& dim, int64_t max);
 
@@ -158,24 +147,24 @@ class Graph {
   // Each node comes after the nodes that it reads.
   std::vector<NodeDescription> nodes() const;
 
-  // `known`, with the sizes that inputs of these shapes give their named dims. An error if a
-  // shape does not suit its input.
+  // Returns `known`, together with the sizes that inputs of these shapes give their named dims. It
+  // is an error if a shape does not suit its input.
   absl::StatusOr<DimSizes> InferDims(const std::map<std::string, Shape>& shapes,
                                      DimSizes known = {}) const;
 
-  // Internal.
+  // This is for the library's own use.
   internal::Program& program() const { return *program_; }
 
  private:
   std::unique_ptr<internal::Program> program_;
 };
 
-// Vector-Jacobian products: `seeds[i]` flows back from `of[i]`. Each result is typed and placed
-// like its var in `wrt`.
+// Returns vector-Jacobian products, in which `seeds[i]` flows back from `of[i]`. Each result is
+// typed and placed like its var in `wrt`.
 std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
                       const std::vector<Var>& seeds,
                       std::source_location where = std::source_location::current());
-// The gradients of one scalar.
+// Returns the gradients of one scalar.
 std::vector<Var> grad(Arg of, const std::vector<Var>& wrt);
 
 }  // namespace plait

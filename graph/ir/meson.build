@@ -9,5 +9,6 @@ layer_sources += files(
   'operator.cc',
   'program.cc',
   'registry.cc',
+  'shape_rule.cc',
   'sharding_rule.cc',
 )

@@ -44,20 +44,4 @@ std::vector<Var> ApplyAll(const Operator& op, std::initializer_list<Arg> inputs)
 
 Var Apply(const Operator& op, std::initializer_list<Arg> inputs) { return ApplyAll(op, inputs)[0]; }
 
-absl::Status RequireFloat(std::string_view role, const TensorType& type) {
-  if (IsFloat(type.dtype)) return absl::OkStatus();
-  return BadInput(role, " is ", type.dtype, " but must be f32, f16 or bf16; use cast");
-}
-
-absl::Status RequireIntegers(std::string_view role, const TensorType& type) {
-  if (!IsFloat(type.dtype) && type.dtype != DType::kBool) return absl::OkStatus();
-  return BadInput("the ", role, " are ", type.dtype, " but must be i64, i32 or u8");
-}
-
-absl::Status RequireSameType(const VarNodes& in, int first, int second) {
-  if (in[first].dtype == in[second].dtype) return absl::OkStatus();
-  return BadInput(in.NameOf(first), " is ", in[first].dtype, " but ", in.NameOf(second), " is ",
-                  in[second].dtype, "; there is no implicit promotion, so use cast");
-}
-
 }  // namespace plait::internal

@@ -11,6 +11,7 @@
 #include "plait/graph/ir/attribute.h"
 #include "plait/graph/ir/lowering.h"
 #include "plait/graph/ir/program.h"
+#include "plait/graph/ir/shape_rule.h"
 #include "plait/graph/ir/sharding_rule.h"
 #include "plait/runtime/base/status.h"
 
@@ -22,7 +23,7 @@ enum class Kind : uint8_t {
   kOther,
   kLiteral,    // The result is the attribute `value`.
   kSize,       // The result is the size of the attribute `dim`.
-  kIota,       // The result is 0, 1, 2 and so on.
+  kIota,       // The result counts from 0 up to the attribute `stop`.
   kAdd,        // a + b
   kSubtract,   // a - b
   kMultiply,   // a * b
@@ -63,8 +64,6 @@ struct OperatorInfo {
   bool PassesGradientTo(int input) const { return !stops_gradient && Reads(input); }
 };
 
-using Types = std::vector<TensorType>;
-
 // A gradient rule builds from these vars. `grads[i]` is the gradient of output i. It is null if
 // nothing depends on that output, but at least one gradient is not null.
 struct Backward {
@@ -87,9 +86,9 @@ class Operator {
   // The list must hold all that affects the result, because nodes that agree on it are merged.
   virtual Attributes attributes() { return {}; }
 
-  // The shape rule: checks the inputs and the attributes, whose dims are numbers by now, and
-  // gives the type of each output. The other rules see only nodes that passed it.
-  virtual absl::StatusOr<Types> Infer(const VarNodes& in) const = 0;
+  // The shape rule checks the inputs and the attributes, and returns the type of each output. The
+  // other rules see only nodes that passed it, and their sizes and dims are all numbers.
+  virtual absl::StatusOr<Types> Infer(const ShapeContext& in) const = 0;
 
   // The sharding rule says how the inputs must be placed, and how the outputs then are. By
   // default, no axis is split.
@@ -141,10 +140,5 @@ std::string FormatAttributes(const Operator& op);
 // Adds a node and returns its first output, which is all that most builder functions do.
 Var Apply(const Operator& op, std::initializer_list<Arg> inputs);
 std::vector<Var> ApplyAll(const Operator& op, std::initializer_list<Arg> inputs);
-
-// Shape rules use these checks. `role` is what the operator calls the input.
-absl::Status RequireFloat(std::string_view role, const TensorType& type);
-absl::Status RequireIntegers(std::string_view role, const TensorType& type);
-absl::Status RequireSameType(const VarNodes& in, int first, int second);
 
 }  // namespace plait::internal

@@ -1,6 +1,7 @@
 #include "plait/graph/ir/program.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include <absl/strings/str_join.h>
@@ -30,7 +31,15 @@ VarId Program::NewVar(std::string name) {
 }
 
 VarId Program::Declare(Sources& sources, Declaration declaration) {
-  sources.vars.push_back(NewVar(declaration.name));
+  VarNode& var = vars[sources.vars.emplace_back(NewVar(declaration.name))];
+  var.dtype = declaration.dtype;
+  DimExprs shape;
+  for (const Dim& dim : declaration.shape) {
+    shape.push_back(dim.named() ? DimExpr::Named(dim.name) : dim.size);
+  }
+  if (IsGraphType(var.dtype) && ShapeContext(*this, {}, nullptr).CheckShape(shape).ok()) {
+    var.symbolic_shape = std::make_shared<const DimExprs>(std::move(shape));
+  }
   sources.declared.push_back(std::move(declaration));
   return sources.vars.back();
 }
@@ -49,6 +58,16 @@ std::vector<VarId> Program::Results() const {
     if (applies_updates) results.push_back(update.var);
   }
   return results;
+}
+
+std::vector<bool> Program::LiveVars() const {
+  std::vector<bool> live(vars.size());
+  for (const VarId var : Results()) live[var] = true;
+  for (const Node& node : std::views::reverse(nodes)) {
+    if (std::ranges::none_of(node.outputs, [&](VarId var) { return live[var]; })) continue;
+    for (const VarId input : node.inputs) live[input] = true;
+  }
+  return live;
 }
 
 void Program::Redirect(std::span<const VarId> replacement) {
@@ -76,19 +95,6 @@ std::string Program::Label(const Node& node) const {
                       ":", node.where.line(), ")");
 }
 
-absl::Status Program::Infer(const Node& node) {
-  const absl::Status inferred = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(Types types, node.op->Infer(VarNodes(*this, node.inputs)));
-    for (int i = 0; i < Count(node.outputs); ++i) {
-      ABSL_RETURN_IF_ERROR(CheckShape(types[i].shape));
-      if (!IsGraphType(types[i].dtype)) return ParseDType(Name(types[i].dtype)).status();
-      static_cast<TensorType&>(vars[node.outputs[i]]) = std::move(types[i]);
-    }
-    return absl::OkStatus();
-  }();
-  return inferred.ok() ? inferred : Annotate(Label(node), inferred);
-}
-
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
                          std::source_location where, Program* program) {
   const OperatorInfo info = op->info();
@@ -104,7 +110,14 @@ std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var
     program->status.Update(Annotate(program->Label(node), checked));
     return outputs;
   }
-  if (program->specialised && program->status.ok()) program->status = program->Infer(node);
+  const auto has_type = [&](VarId var) { return program->vars[var].symbolic_shape != nullptr; };
+  if (!program->specialised) {
+    // A mistake leaves the outputs without types, which is how `CheckDeclarations` finds it.
+    if (std::ranges::all_of(node.inputs, has_type)) InferTypes(*program, node).IgnoreError();
+  } else if (program->status.ok()) {
+    const absl::Status inferred = InferTypes(*program, node);
+    if (!inferred.ok()) program->status = Annotate(program->Label(node), inferred);
+  }
   program->nodes.push_back(std::move(node));
   return outputs;
 }

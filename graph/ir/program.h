@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plait/comm/sharding/distribution.h"
+#include "plait/graph/dims/dim_expr.h"
 #include "plait/graph/ir/graph.h"
 
 namespace plait::internal {
@@ -24,10 +25,14 @@ struct TensorType {
   int rank() const { return Count(shape); }
 };
 
-// `Specialise` fills in the type, and `Partition` the distribution.
+// A var has its dtype from the start. `Specialise` fills in the shape, and `Partition` the
+// distribution.
 struct VarNode : TensorType {
   std::string name;
   Distribution distribution;
+  // The shape in terms of named dims. It is null if the var follows from a mistake, or if it was
+  // added to a specialised program.
+  std::shared_ptr<const DimExprs> symbolic_shape;
 };
 
 struct Node {
@@ -75,6 +80,9 @@ struct Program {
   Sources params;
   // These inputs have a default. Each is a param or was folded into the nodes.
   std::vector<std::string> optional_inputs;
+  // These initializers of an imported model became part of the nodes, so weights cannot change
+  // them.
+  TensorMap folded;
   std::vector<VarNode> vars;
   std::vector<Node> nodes;  // Each node comes after the nodes that it reads.
   std::vector<Output> outputs;
@@ -88,7 +96,7 @@ struct Program {
   std::map<VarId, Distribution> fed_as;
 
   absl::Status status;  // This holds the first mistake made in building.
-  // Once specialised, a node gets its types as it is added, so gradient rules can see shapes.
+  // Once this is set, shape rules read and write shapes in numbers.
   bool specialised = false;
 
   VarId NewVar(std::string name = "");
@@ -101,6 +109,8 @@ struct Program {
 
   // Returns the vars that a run computes: the outputs, then the updates.
   std::vector<VarId> Results() const;
+  // Returns, for each var, whether some result depends on it.
+  std::vector<bool> LiveVars() const;
   // Makes the outputs, updates and spans refer to `replacement[var]` in place of each var.
   void Redirect(std::span<const VarId> replacement);
 
@@ -108,9 +118,6 @@ struct Program {
   std::string Label(const Node& node) const;
   // Returns the var's name, or "%id" if it has none.
   std::string NameOf(VarId var) const;
-
-  // Applies the node's shape rule.
-  absl::Status Infer(const Node& node);
 };
 
 // Some of a program's vars, such as a node's inputs.

@@ -1,6 +1,7 @@
 #include "plait/graph/params/weights.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <optional>
 #include <set>
@@ -91,6 +92,22 @@ class ParamSource {
       return BadInput(options_.checkpoint, ": it has the state of adamw, such as ", variance,
                       ", but the graph uses sgd; to start afresh from it, give it as the weights ",
                       "(Graph::SetWeights)");
+    }
+    return absl::OkStatus();
+  }
+
+  // A run would silently use the constant, and not the file's tensor.
+  absl::Status CheckFolded() const {
+    const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    const auto values = [](const Tensor& x) { return std::span(x.data<double>(), x.size()); };
+    for (const auto& [name, value] : program_.folded) {
+      if (!file_ || resuming_ || !file_->Has(name)) continue;
+      ABSL_ASSIGN_OR_RETURN(Tensor given, file_->Read(name));
+      ABSL_ASSIGN_OR_RETURN(given, Cast(given, DType::kF64));
+      ABSL_ASSIGN_OR_RETURN(const Tensor own, Cast(value, DType::kF64));
+      if (std::ranges::equal(values(given), values(own), same)) continue;
+      return BadInput(program_.weights, ": \"", name,
+                      "\" is a constant of the model, which weights cannot change");
     }
     return absl::OkStatus();
   }
@@ -209,6 +226,7 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
         Annotate(param.name + " (param)",
                  LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
   }
+  ABSL_RETURN_IF_ERROR(source.CheckFolded());
   ABSL_RETURN_IF_ERROR(source.CheckRelevant());
   return params;
 }

@@ -1,4 +1,5 @@
 layer_sources += files(
+  'check.cc',
   'forecast.cc',
   'gradients.cc',
   'partition.cc',

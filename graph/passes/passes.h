@@ -4,7 +4,7 @@
 
 #include <absl/functional/function_ref.h>
 
-#include "plait/graph/ir/program.h"
+#include "plait/graph/ir/shape_rule.h"
 
 namespace plait::internal {
 
@@ -19,6 +19,10 @@ struct Optimisations {
 // Reports the mistakes that show before any dim has a size.
 absl::Status CheckDeclarations(const Program& program);
 
+// Checks that an update has the type of its param.
+absl::Status CheckUpdate(const Program& program, const Program::Update& update,
+                         Assumptions* assumed = nullptr);
+
 // Visits the nodes in order. Where `rule` builds a replacement for a node's first output, later
 // nodes read the replacement. Expansion, fusion and decomposition all work in this way.
 absl::StatusOr<Program> Rewrite(Program program, absl::FunctionRef<Var(const Match&)> rule);
@@ -27,7 +31,8 @@ absl::StatusOr<Program> Rewrite(Program program, absl::FunctionRef<Var(const Mat
 // because the state is placed like the params.
 absl::StatusOr<Program> ExpandOptimisers(Program program);
 
-// Replaces named dims by their sizes and gives every var its type.
+// Replaces named dims by their sizes, and gives every var a shape in numbers. The program must have
+// passed `CheckDeclarations`. An error leads with the inputs whose sizes are at fault.
 absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes);
 
 // `FusePatterns` replaces decomposed norms, activations and softmaxes by the fused operators, and

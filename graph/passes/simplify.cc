@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -13,16 +12,10 @@ namespace plait::internal {
 namespace {
 
 void DropDead(Program& program) {
-  std::vector<bool> live(program.vars.size());
-  for (const VarId var : program.Results()) live[var] = true;
-  const auto dead = [&](const Node& node) {
+  const std::vector<bool> live = program.LiveVars();
+  std::erase_if(program.nodes, [&](const Node& node) {
     return std::ranges::none_of(node.outputs, [&](VarId var) { return live[var]; });
-  };
-  for (const Node& node : std::views::reverse(program.nodes)) {
-    if (dead(node)) continue;
-    for (const VarId input : node.inputs) live[input] = true;
-  }
-  std::erase_if(program.nodes, dead);
+  });
 }
 
 void MergeRepeated(Program& program) {

@@ -35,7 +35,7 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   for (const std::string& name : program.optional_inputs) {
     if (!inputs.contains(name)) continue;
     return BadInput(name, " (input): it is fed, but the session was compiled with its default; ",
-                    "call Graph::RequireInput first");
+                    "call Graph::RequireInputs first");
   }
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);

@@ -75,6 +75,15 @@ const std::vector<Declaration>& Session::inputs() const {
   return engine_->program().inputs.declared;
 }
 
+std::vector<Declaration> Session::output_types() const {
+  std::vector<Declaration> types;
+  for (const auto& [name, id] : engine_->program().outputs) {
+    const internal::VarNode& var = engine_->program().vars[id];
+    types.push_back({name, var.dtype, internal::DimsOf(*var.symbolic_shape)});
+  }
+  return types;
+}
+
 std::vector<std::string> Session::outputs() const {
   std::vector<std::string> names;
   names.reserve(engine_->program().outputs.size());

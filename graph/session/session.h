@@ -80,6 +80,8 @@ class Session {
  public:
   const std::vector<Declaration>& inputs() const;
   std::vector<std::string> outputs() const;
+  // Returns the name, the dtype and the shape of each output, as `Var::shape` gives it.
+  std::vector<Declaration> output_types() const;
 
   // Runs the graph on the tensors that are named after its inputs, converted as by `Tensor::To`. A
   // float tensor cannot feed an integer input.

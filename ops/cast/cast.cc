@@ -17,7 +17,7 @@ class CastOp final : public Cloneable<CastOp> {
             Kind::kCast};
   }
   Attributes attributes() override { return {{"dtype", &dtype_, Attribute::kRequired}}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     return Types{{dtype_, in[0].shape}};
   }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {

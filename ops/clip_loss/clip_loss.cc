@@ -110,7 +110,7 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
             .inputs = "image, text, scale, row_folds, column_folds, weights",
             .outputs = 3};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     return Types{in[kImage], in[kText], in[kScale]};
   }
 
@@ -181,12 +181,12 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     return {{"reduction", Choice(&options_.reduction, kLossReductions)}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    const TensorType& image = in[kImage];
-    const TensorType& scale = in[kScale];
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    const SymbolicType& image = in[kImage];
+    const SymbolicType& scale = in[kScale];
     ABSL_RETURN_IF_ERROR(RequireFloat("image", image));
     ABSL_RETURN_IF_ERROR(RequireSameType(in, kImage, kText));
-    if (image.rank() != 2 || image.shape != in[kText].shape) {
+    if (image.rank() != 2 || !in.MayEqual(image.shape, in[kText].shape)) {
       return BadInput("image and text must have one shape [N, D], not ", ToString(image.shape),
                       " and ", ToString(in[kText].shape));
     }
@@ -194,8 +194,8 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     if (scale.dtype != image.dtype && scale.dtype != DType::kF32) {
       return BadInput("scale is ", scale.dtype, " but must be f32 or, like image, ", image.dtype);
     }
-    const TensorType folds{DType::kF32, {2, image.shape[0]}};
-    return Types{{DType::kF32, averages() ? Shape{} : Shape{image.shape[0]}}, folds, folds};
+    const SymbolicType folds{DType::kF32, {2, image.shape[0]}};
+    return Types{{DType::kF32, averages() ? DimExprs{} : DimExprs{image.shape[0]}}, folds, folds};
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {

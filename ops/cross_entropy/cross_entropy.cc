@@ -44,7 +44,7 @@ class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad, ClassLoss> {
   OperatorInfo info() const override {
     return {"cross_entropy_grad", "logits, labels, folds, weights"};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles l(node.in[0].rank());
@@ -72,19 +72,20 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
     return {{"reduction", Choice(&options.reduction, kLossReductions)}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    const TensorType& logits = in[0];
-    const TensorType& labels = in[1];
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    const SymbolicType& logits = in[0];
+    const SymbolicType& labels = in[1];
     ABSL_RETURN_IF_ERROR(RequireFloat("logits", logits));
     ABSL_RETURN_IF_ERROR(RequireIntegers("labels", labels));
-    if (logits.rank() == 0 || labels.shape != Shape(logits.shape.begin(), logits.shape.end() - 1)) {
+    if (logits.rank() == 0 ||
+        !in.MayEqual(labels.shape, std::span(logits.shape).first(logits.rank() - 1))) {
       return BadInput("logits of shape ", ToString(logits.shape),
                       " need a label for each row along their last axis, not labels of shape ",
                       ToString(labels.shape));
     }
-    Shape folds = logits.shape;
+    DimExprs folds = logits.shape;
     folds.back() = RowFold::kValues;
-    return Types{{DType::kF32, averages() ? Shape{} : labels.shape},
+    return Types{{DType::kF32, averages() ? DimExprs{} : labels.shape},
                  {DType::kF32, folds},
                  {DType::kF32, {}}};
   }

@@ -108,7 +108,7 @@ class Elementwise final : public Cloneable<Elementwise> {
     return {{"approximate", &options_.approximate}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     const int last = in.size() - 1;
     const DType dtype = in[last].dtype;
     const bool has_condition = function_->function == Function::kWhere;
@@ -122,9 +122,9 @@ class Elementwise final : public Cloneable<Elementwise> {
     if (function_->takes == Takes::kNumbers && dtype == DType::kBool) {
       return BadInput(in.NameOf(0), " is bool; use cast");
     }
-    Shape shape = in[0].shape;
+    DimExprs shape = in[0].shape;
     for (int i = 1; i <= last; ++i) {
-      ABSL_ASSIGN_OR_RETURN(shape, BroadcastShapes(shape, in[i].shape));
+      ABSL_ASSIGN_OR_RETURN(shape, in.Broadcast(shape, in[i].shape));
     }
     return Types{{function_->trait == kGivesBool ? DType::kBool : dtype, shape}};
   }
@@ -181,12 +181,62 @@ class Elementwise final : public Cloneable<Elementwise> {
   GeluOptions options_;
 };
 
+bool IsNumber(const ArgOrNumber& x) { return !std::holds_alternative<std::monostate>(x.number); }
+
+Tensor TensorOf(const ArgOrNumber& x) {
+  const auto* real = std::get_if<double>(&x.number);
+  return real != nullptr ? *Tensor::Of<double>({}, {*real})
+                         : *Tensor::Of<int64_t>({}, {std::get<int64_t>(x.number)});
+}
+
+bool Fits(const ArgOrNumber& x, DType dtype) {
+  const Tensor exact = *Cast(TensorOf(x), DType::kF64);
+  return *exact.data<double>() == *Cast(*Cast(exact, dtype), DType::kF64)->data<double>();
+}
+
+// Only `where` can have numbers for all its values. They are then f32, or i64 if all are integers.
+DType DTypeOfNumbers(std::span<const ArgOrNumber> values) {
+  DType dtype = DType::kI64;
+  for (const ArgOrNumber& value : values) {
+    if (value) return value.dtype();
+    if (std::holds_alternative<double>(value.number)) dtype = DType::kF32;
+  }
+  return dtype;
+}
+
 }  // namespace
 
 std::string_view ElementwiseKernel::name() const { return Find(function).info.name; }
 
-Var ApplyFunction(Function function, std::initializer_list<Arg> inputs) {
-  return Apply(Elementwise(function), inputs);
+Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs) {
+  const auto op = std::make_shared<Elementwise>(function);
+  const std::source_location where = inputs.begin()->where;
+  std::vector<Var> vars(inputs.begin(), inputs.end());
+  const auto some_var = std::ranges::find_if(vars, &Var::operator bool);
+  if (some_var == vars.end() || std::ranges::none_of(inputs, IsNumber)) {
+    return AddNode(op, vars, where)[0];
+  }
+  const Var beside = *some_var;
+  const int first = function == Function::kWhere ? 1 : 0;
+  const std::span<const ArgOrNumber> values = std::span(inputs).subspan(first);
+  const DType dtype = DTypeOfNumbers(values);
+  // A comparison with a half sees the number rounded, as in PyTorch, so that 0.1 equals 0.1.
+  const auto is_inexact = [&](const ArgOrNumber& x) { return IsNumber(x) && !Fits(x, dtype); };
+  const auto is_typed_alike = [&](const ArgOrNumber& x) { return !x || x.dtype() == dtype; };
+  const bool widen =
+      IsHalf(dtype) && first == 0 && kDefinitions[static_cast<int>(function)].trait != kGivesBool &&
+      std::ranges::any_of(values, is_inexact) && std::ranges::all_of(values, is_typed_alike);
+  for (int i = 0; const ArgOrNumber& input : inputs) {
+    const DType wanted = i < first ? DType::kBool : (widen ? DType::kF32 : dtype);
+    if (IsNumber(input)) {
+      vars[i] = ConstantBeside(beside, TensorOf(input), wanted, where);
+    } else if (widen) {
+      vars[i] = cast({input, where}, wanted);
+    }
+    ++i;
+  }
+  const Var result = AddNode(op, vars, where)[0];
+  return widen ? cast({result, where}, dtype) : result;
 }
 
 bool Is(const Match& x, Function function) {

@@ -1,22 +1,45 @@
 // Elementwise operators. Their inputs broadcast as in NumPy and must have one dtype.
 #pragma once
 
+#include <concepts>
+#include <variant>
+
 #include "plait/graph/ir/graph.h"
 #include "plait/ops/cast/cast.h"
 #include "plait/ops/elementwise/function.h"
 
 namespace plait {
+
+// A function of several inputs takes numbers as well as vars: `x * 0.5`, `maximum(x, 0)`. A number
+// has the dtype of the vars. It is a mistake if an integer dtype cannot hold it exactly. If a half
+// type cannot, the arithmetic is done in f32 and its result is rounded once.
+struct ArgOrNumber : Var {
+  // NOLINTBEGIN(google-explicit-constructor)
+  ArgOrNumber(Arg var) : Var(var), where(var.where) {}
+  ArgOrNumber(Var var, std::source_location call = std::source_location::current())
+      : Var(var), where(call) {}
+  ArgOrNumber(std::floating_point auto value,
+              std::source_location call = std::source_location::current())
+      : where(call), number(static_cast<double>(value)) {}
+  ArgOrNumber(std::integral auto value, std::source_location call = std::source_location::current())
+      : where(call), number(static_cast<int64_t>(value)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  std::source_location where;
+  std::variant<std::monostate, int64_t, double> number;
+};
+
 namespace internal {
 
-Var ApplyFunction(Function function, std::initializer_list<Arg> inputs);
+Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs);
 
 }  // namespace internal
 
-// Each row of functions.inc defines a builder, such as `Var clip(Arg x, Arg low, Arg high)`.
+// Each row of functions.inc defines a builder, such as `exp(x)` or `clip(x, low, high)`.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define PLAIT_LIST(...) {__VA_ARGS__}
-#define PLAIT_LAST_ARGS(b, ...) Arg b __VA_OPT__(, Arg __VA_ARGS__)
-#define PLAIT_ARGS(a, ...) Arg a __VA_OPT__(, PLAIT_LAST_ARGS(__VA_ARGS__))
+#define PLAIT_LAST_ARGS(b, ...) ArgOrNumber b __VA_OPT__(, ArgOrNumber __VA_ARGS__)
+#define PLAIT_ARGS(a, ...) Arg##__VA_OPT__(OrNumber) a __VA_OPT__(, PLAIT_LAST_ARGS(__VA_ARGS__))
 #define PLAIT_FUNCTION_WITHOUT_BUILDER(...)
 #define PLAIT_FUNCTION(Id, name, inputs, ...)                                     \
   inline Var name(PLAIT_ARGS inputs) {                                            \
@@ -28,10 +51,10 @@ Var ApplyFunction(Function function, std::initializer_list<Arg> inputs);
 #undef PLAIT_LAST_ARGS
 #undef PLAIT_LIST
 
-inline Var operator+(Arg a, Arg b) { return add(a, b); }
-inline Var operator-(Arg a, Arg b) { return sub(a, b); }
-inline Var operator*(Arg a, Arg b) { return mul(a, b); }
-inline Var operator/(Arg a, Arg b) { return div(a, b); }
+inline Var operator+(ArgOrNumber a, ArgOrNumber b) { return add(a, b); }
+inline Var operator-(ArgOrNumber a, ArgOrNumber b) { return sub(a, b); }
+inline Var operator*(ArgOrNumber a, ArgOrNumber b) { return mul(a, b); }
+inline Var operator/(ArgOrNumber a, ArgOrNumber b) { return div(a, b); }
 inline Var operator-(Arg x) { return neg(x); }
 
 // Graph files call this `not`, which is a keyword in C++.

@@ -58,7 +58,7 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
   OperatorInfo info() const override {
     return {.name = "gather_grad", .inputs = "dy, ids, table", .unread_inputs = {2, 3}};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[2]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[2]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles labels = LabelsFor(node.in[2], node.in[1]);
@@ -86,7 +86,7 @@ class Gather final : public Cloneable<Gather, Lookup> {
             Kind::kGather};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     ABSL_ASSIGN_OR_RETURN(const int axis, ResolveAxis(options.axis, in[0].rank()));
     ABSL_RETURN_IF_ERROR(RequireIntegers("ids", in[1]));
     return Types{{in[0].dtype, Splice(in[0].shape, axis, in[1].shape)}};

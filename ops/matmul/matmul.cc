@@ -29,20 +29,6 @@ class Product : public Operator {
 
  protected:
   virtual Contraction LabelsFor(const Shape& a, const Shape& b) const = 0;
-
-  Types ResultOf(const VarNodes& in) const {
-    const Contraction labels = LabelsFor(in[0].shape, in[1].shape);
-    Shape shape;
-    for (const int label : labels.result) {
-      const bool in_a = std::ranges::count(labels.a, label) > 0;
-      const Labels& source = in_a ? labels.a : labels.b;
-      shape.push_back(
-          label == kWhole
-              ? 1
-              : in[in_a ? 0 : 1].shape[std::ranges::find(source, label) - source.begin()]);
-    }
-    return {{in[0].dtype, shape}};
-  }
 };
 
 class Contract final : public Cloneable<Contract, Product> {
@@ -52,7 +38,17 @@ class Contract final : public Cloneable<Contract, Product> {
 
   OperatorInfo info() const override { return {"contract", "a, b"}; }
   Attributes attributes() override { return {{"a", &a_}, {"b", &b_}, {"result", &result_}}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return ResultOf(in); }
+
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    DimExprs shape;
+    for (const int64_t label : result_) {
+      const bool in_a = std::ranges::count(a_, label) > 0;
+      const std::vector<int64_t>& source = in_a ? a_ : b_;
+      const auto axis = std::ranges::find(source, label) - source.begin();
+      shape.push_back(label == kWhole ? 1 : in[in_a ? 0 : 1].shape[axis]);
+    }
+    return Types{{in[0].dtype, shape}};
+  }
 
  private:
   Contraction LabelsFor(const Shape& /*a*/, const Shape& /*b*/) const override {
@@ -87,9 +83,9 @@ class MatMul final : public Cloneable<MatMul, Product> {
             {"dtype", &options_.dtype}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    const Shape& a = in[0].shape;
-    const Shape& b = in[1].shape;
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    const DimExprs& a = in[0].shape;
+    const DimExprs& b = in[1].shape;
     ABSL_RETURN_IF_ERROR(RequireSameType(in, 0, 1));
     const auto refuse = [&](const auto&... why) {
       return BadInput("cannot multiply ", ToString(a), options_.transpose_a ? " transposed" : "",
@@ -99,21 +95,25 @@ class MatMul final : public Cloneable<MatMul, Product> {
     if ((options_.transpose_a && a.size() == 1) || (options_.transpose_b && b.size() == 1)) {
       return refuse("a vector has no transpose");
     }
-    const int64_t columns = a.end()[options_.transpose_a ? -2 : -1];
-    const int64_t rows = b.end()[options_.transpose_b || b.size() == 1 ? -1 : -2];
-    if (columns != rows) return refuse("the inner sizes ", columns, " and ", rows, " differ");
-    if (!BroadcastShapes(BatchOf(a), BatchOf(b)).ok()) {
-      return refuse("the leading axes do not broadcast");
+    const DimExpr& columns = a.end()[options_.transpose_a ? -2 : -1];
+    const DimExpr& rows = b.end()[options_.transpose_b || b.size() == 1 ? -1 : -2];
+    if (!in.MayEqual(columns, rows)) {
+      return refuse("the inner sizes ", columns, " and ", rows, " differ");
     }
+    absl::StatusOr<DimExprs> shape = in.Broadcast(BatchOf(a), BatchOf(b));
+    if (!shape.ok()) return refuse("the leading axes do not broadcast");
+    if (a.size() > 1) shape->push_back(a.end()[options_.transpose_a ? -1 : -2]);
+    if (b.size() > 1) shape->push_back(b.end()[options_.transpose_b ? -2 : -1]);
     const DType dtype = options_.dtype.value_or(in[0].dtype);
     if (dtype != in[0].dtype && (!IsHalf(in[0].dtype) || dtype != DType::kF32)) {
       return BadInput("its dtype cannot be ", dtype, " for inputs of ", in[0].dtype);
     }
-    return Types{{dtype, ResultOf(in)[0].shape}};
+    return Types{{dtype, *std::move(shape)}};
   }
 
  private:
-  static Shape BatchOf(const Shape& shape) {
+  template <class Size>
+  static std::vector<Size> BatchOf(const std::vector<Size>& shape) {
     return {shape.begin(), shape.end() - std::min(Count(shape), 2)};
   }
 

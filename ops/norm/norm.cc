@@ -77,7 +77,7 @@ class NormGrad final : public Cloneable<NormGrad> {
     all.push_back({"beta_dtype", &beta_dtype_});
     return all;
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     return Types{in[0], in[2], {beta_dtype_, in[2].shape}};
   }
 
@@ -130,8 +130,8 @@ class Norm final : public Cloneable<Norm> {
   }
   Attributes attributes() override { return settings_.attributes(); }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    const TensorType& x = in[0];
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    const SymbolicType& x = in[0];
     ABSL_RETURN_IF_ERROR(RequireFloat("x", x));
     if (x.rank() == 0) return BadInput("x is a scalar, but it needs a last axis");
     if (!(settings_.eps >= 0)) return BadInput("eps is ", settings_.eps, " but must be at least 0");
@@ -140,7 +140,7 @@ class Norm final : public Cloneable<Norm> {
       if (in[i].dtype != x.dtype && in[i].dtype != DType::kF32) {
         return BadInput(role, " is ", in[i].dtype, " but must be f32 or, like x, ", x.dtype);
       }
-      if (in[i].shape != Shape{x.shape.back()}) {
+      if (!in.MayEqual(in[i].shape, std::span(x.shape).last(1))) {
         return BadInput(role, " has shape ", ToString(in[i].shape), " but the last axis of x has ",
                         x.shape.back(), " elements");
       }

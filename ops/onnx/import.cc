@@ -32,7 +32,7 @@ const Rules& AllRules() {
   return kAll;
 }
 
-// Runs `body`, and has what it refuses say where.
+// Runs `body`, and adds the place to any refusal.
 template <class Body>
 void At(const std::string& name, std::string_view kind, const Body& body) {
   const auto where = [&] { return absl::StrCat(name, " (", kind, ")"); };
@@ -55,8 +55,11 @@ class Importer {
     for (const StoredValue& stored : model_.initializers) {
       At(stored.name, "initializer", [&] {
         const Tensor tensor = TensorOf(stored, path_);
-        Define(stored.name, Value::Stored(graph_, stored.name, tensor,
-                                          initializers.IsWeight(stored.name, tensor)));
+        const bool is_weight = initializers.IsWeight(stored.name, tensor);
+        Define(stored.name, Value::Stored(graph_, stored.name, tensor, is_weight));
+        if (!is_weight && tensor.size() <= kLongestConstant) {
+          graph_.program().folded[stored.name] = tensor;
+        }
       });
     }
     for (const ModelInput& input : model_.inputs) {
@@ -100,16 +103,16 @@ class Importer {
   void Declare(const ModelInput& input) {
     const DType dtype = Must(ParseDType(Name(DTypeOfCode(input.type))));
     if (!input.shape) Refuse("its rank is not given");
-    Sizes shape;
+    DimExprs shape;
     for (const ModelInput::Axis& axis : *input.shape) {
       const auto* number = std::get_if<int64_t>(&axis);
       const auto* name = std::get_if<std::string>(&axis);
-      shape.push_back(
-          number != nullptr
-              ? *number
-              : Size::Named(name != nullptr ? *name : absl::StrCat(input.name, "_", shape.size())));
+      shape.push_back(number != nullptr
+                          ? *number
+                          : DimExpr::Named(name != nullptr
+                                               ? *name
+                                               : absl::StrCat(input.name, "_", shape.size())));
     }
-    Must(CheckShape(Shape(shape.size())));
     Define(input.name, Value::Input(graph_, input.name, dtype, shape));
   }
 
@@ -146,7 +149,7 @@ class Importer {
     }
   }
 
-  // The node of this kind that makes a value which has one reader.
+  // Returns the node that makes a value, if it is of this kind and the value has one reader.
   const ModelNode* SoleUseOf(const std::string& name, std::string_view op) {
     const auto maker = makers_.find(name);
     return maker != makers_.end() && maker->second->op == op && readers_[name] == 1 ? maker->second

@@ -11,7 +11,7 @@ namespace plait::internal::onnx {
 // A model starts with its version, which is the integer field 1.
 inline bool IsModel(std::string_view bytes) { return bytes.starts_with('\x08'); }
 
-// By its name, or by its first byte.
+// It judges by the name, or else by the first byte.
 bool IsModelFile(const std::string& path);
 
 // The params hold their values.

@@ -7,37 +7,38 @@
 namespace plait::internal::onnx {
 namespace {
 
-// 0, 1, ... along one axis of a tensor of `rank`.
-Value Along(Graph& graph, const Size& count, int axis, int rank) {
+// Returns 0, 1, ... along one axis of a tensor of `rank`.
+Value Along(Graph& graph, const DimExpr& count, int axis, int rank) {
   return Unsqueezed(Value::Arange(graph, count), 1, rank - axis - 1);
 }
 
-Value Stepped(const Value& x, int64_t axis, const Size& start, const Size& stop, int64_t step) {
+Value Stepped(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& stop,
+              int64_t step) {
   if (step == 1) return Sliced(x, axis, start, stop);
   if (step == 0) Refuse("a step is 0");
   Graph& graph = x.graph();
-  const Size& length = x.size(axis);
-  const Size stride = std::abs(std::clamp<int64_t>(step, -(int64_t{1} << 48), int64_t{1} << 48));
+  const DimExpr& length = x.size(axis);
+  const DimExpr stride = std::abs(std::clamp<int64_t>(step, -(int64_t{1} << 48), int64_t{1} << 48));
   // Going down, the range is from just after `stop` to just after `start`.
-  const auto after = [&](const Size& index) {
+  const auto after = [&](const DimExpr& index) {
     return index.number().value_or(0) > int64_t{1} << 48
                ? index
                : index + 1 + IsLess(index, 0) * IsLess(-2, index) * (length + 1);
   };
-  // Unlike Python, ONNX moves a start that lies before the first element onto that element.
+  // Unlike Python, ONNX moves a start that is before the first element onto that element.
   const auto top = [&] {
     return start.number().value_or(-2) >= -1 ? after(start)
-                                             : Larger(Clamped(after(start), length), 1);
+                                             : Larger(SliceBound(after(start), length), 1);
   };
   const Value range = step > 0 ? Sliced(x, axis, start, stop) : Sliced(x, axis, after(stop), top());
-  const Size& span = range.size(axis);
+  const DimExpr& span = range.size(axis);
   const Value steps = Value::Arange(graph, (span + stride - 1) / stride) * Integer(graph, stride);
   return Gathered(range, step > 0 ? steps : Integer(graph, span - 1) - steps, axis);
 }
 
 Value Slice(const NodeContext& n) {
-  const Sizes starts = n[1].ToSizes();
-  const Sizes stops = n[2].ToSizes();
+  const DimExprs starts = n[1].ToSizes();
+  const DimExprs stops = n[2].ToSizes();
   Value x = n[0];
   for (int i = 0; i < Count(starts); ++i) {
     x = Stepped(x, n.has(3) ? n[3].ToIntegers().at(i) : i, starts[i], stops.at(i),
@@ -50,16 +51,16 @@ Values Split(NodeContext& n) {
   const int64_t axis = n.Int("axis", 0);
   const int64_t count = n.Int("num_outputs", Count(n.node.outputs));
   if (count != Count(n.node.outputs)) Refuse("num_outputs is not the number of its outputs");
-  Sizes lengths(count, (n[0].size(axis) + count - 1) / count);
+  DimExprs lengths(count, (n[0].size(axis) + count - 1) / count);
   if (n.has(1)) lengths = n[1].ToSizes();
   if (const std::optional<Shape> given = n.Find<Shape>("split")) {
     lengths.assign(given->begin(), given->end());
   }
   Value x = n[0];
   if (n.has(1) || n.Find<Shape>("split")) {
-    Sizes shape = x.shape();
-    const Size& total = shape[x.Axis(axis)] =
-        std::accumulate(lengths.begin(), lengths.end(), Size());
+    DimExprs shape = x.shape();
+    const DimExpr& total = shape[x.Axis(axis)] =
+        std::accumulate(lengths.begin(), lengths.end(), DimExpr());
     if (total.number() && x.size(axis).number() && total != x.size(axis)) {
       Refuse("its parts have ", total.dim().size, " elements, but the axis has ",
              x.size(axis).dim().size);
@@ -67,15 +68,15 @@ Values Split(NodeContext& n) {
     x = Reshaped(x, shape);  // This checks the total once named dims have their sizes.
   }
   Values parts;
-  Size begin = 0;
-  for (const Size& length : lengths) {
+  DimExpr begin = 0;
+  for (const DimExpr& length : lengths) {
     parts.push_back(Sliced(x, axis, begin, begin + length));
     begin = begin + length;
   }
   return parts;
 }
 
-// x at the coordinates, which are for its leading axes and broadcast together.
+// Returns x at the coordinates, which are for its leading axes and broadcast together.
 Value Picked(const Value& x, const Values& coordinates) {
   if (coordinates.empty() || Count(coordinates) > x.rank()) {
     Refuse("its indices do not suit the data's rank");
@@ -87,7 +88,7 @@ Value Picked(const Value& x, const Values& coordinates) {
     flat = flat ? *flat * Integer(x.graph(), x.size(axis)) + place : place;
     ++axis;
   }
-  Sizes rows(x.shape().begin() + Count(coordinates) - 1, x.shape().end());
+  DimExprs rows(x.shape().begin() + Count(coordinates) - 1, x.shape().end());
   rows[0] = Product(x.shape(), 0, Count(coordinates));
   return Gathered(Reshaped(x, rows), flat.value_or(x));
 }
@@ -126,10 +127,10 @@ Value Triangle(NodeContext& n) {
 }
 
 // Interpolates along one axis, from two neighbours or, with a cubic's coefficient, from four.
-Value Interpolated(const Value& x, int axis, const Size& length, const std::string& mapping,
+Value Interpolated(const Value& x, int axis, const DimExpr& length, const std::string& mapping,
                    std::optional<double> cubic) {
   Graph& graph = x.graph();
-  const auto real = [&](const Size& size) { return CastTo(DType::kF32, Integer(graph, size)); };
+  const auto real = [&](const DimExpr& size) { return CastTo(DType::kF32, Integer(graph, size)); };
   const Value from = real(x.size(axis));
   const Value to = real(length);
   const auto number = [&](double value) { return from.Scalar(value); };
@@ -157,7 +158,7 @@ Value Interpolated(const Value& x, int axis, const Size& length, const std::stri
   return Reduced(Reduction::kSum, terms, {axis + 1}, false);
 }
 
-// As vision transformers resize their position embeddings.
+// This covers the way in which vision transformers resize their position embeddings.
 Value Resize(NodeContext& n) {
   if (!n.has(3) || !IsFloat(n[0].dtype()) || !n.Find<std::string>("mode") || n.Flag("antialias") ||
       n.Flag("exclude_outside")) {
@@ -172,9 +173,9 @@ Value Resize(NodeContext& n) {
   n.Ignore("extrapolation_value");
   const std::optional<Shape> axes = n.Find<Shape>("axes");
   Value x = n[0];
-  const Sizes lengths = n[3].ToSizes();
+  const DimExprs lengths = n[3].ToSizes();
   if (Count(lengths) != (axes ? Count(*axes) : x.rank())) Refuse("it needs a size for each axis");
-  for (int i = 0; const Size& length : lengths) {
+  for (int i = 0; const DimExpr& length : lengths) {
     const int axis = x.Axis(axes ? axes->at(i) : i);
     if (length != x.size(axis)) x = Interpolated(x, axis, length, mapping, cubic);
     ++i;

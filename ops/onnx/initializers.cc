@@ -42,19 +42,22 @@ struct FormulaNumber {
 };
 
 constexpr auto kFormulaNumbers = std::to_array<FormulaNumber>({
-    {2, "Pow >ReduceMean"},
+    {2, "Pow >ReduceMean >Add >Sqrt"},
     {0, "Add <ReduceMean >Add >Sqrt"},  // This is epsilon.
     {1, "Div <Sqrt <Add <ReduceMean"},
     {1.41421, "Div >Erf"},
     {0.70711, "Mul >Erf"},
     {3, "Pow >Mul >Add >Mul >Tanh"},
     {0.04472, "Mul >Add >Mul >Tanh"},
-    {0.79788, "Mul >Tanh"},
-    {1, "Add <Erf"},
-    {1, "Add <Tanh <Mul <Add <Mul"},
-    {0.5, "Mul <Add <Erf|Tanh"},
-    {0.5, "Mul <Mul <Add <Erf|Tanh"},
-    {0.5, "Mul >Mul <Add <Erf|Tanh"},
+    {0.79788, "Mul >Tanh >Add >Mul"},
+    {1, "Add <Erf <Div|Mul"},
+    {1, "Add <Tanh <Mul <Add <Mul <Pow|Mul"},
+    {0.5, "Mul <Add <Erf <Div|Mul"},
+    {0.5, "Mul <Mul <Add <Erf <Div|Mul"},
+    {0.5, "Mul >Mul <Add <Erf <Div|Mul"},
+    {0.5, "Mul <Add <Tanh <Mul <Add <Mul <Pow|Mul"},
+    {0.5, "Mul <Mul <Add <Tanh <Mul <Add <Mul <Pow|Mul"},
+    {0.5, "Mul >Mul <Add <Tanh <Mul <Add <Mul <Pow|Mul"},
     {0, "Where <IsNaN <Softmax"},
 });
 

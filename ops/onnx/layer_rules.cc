@@ -14,9 +14,9 @@ namespace {
 
 Value Scaled(const Value& x, double scale) { return scale == 1 ? x : x * x.Scalar(scale); }
 
-// With the axes from `axis` on as one.
+// Merges the axes from `axis` on into one.
 Value Rows(const Value& x, int axis) {
-  Sizes shape(x.shape().begin(), x.shape().begin() + axis);
+  DimExprs shape(x.shape().begin(), x.shape().begin() + axis);
   shape.push_back(Product(x.shape(), axis, x.rank()));
   return Reshaped(x, shape);
 }
@@ -42,8 +42,7 @@ Value AlongAxis(NodeContext& n, Value (*function)(const Value&)) {
 }
 
 Value SoftmaxWith(SoftmaxOptions options, const Value& x) {
-  return Value::Computed(x.dtype(), x.shape(), {x},
-                         [&](const auto& in) { return softmax(in[0], options); });
+  return Value::Computed({x}, [&](const auto& in) { return softmax(in[0], options); });
 }
 
 Value Softmax(const Value& x) { return SoftmaxWith({.empty_is_nan = true}, x); }
@@ -53,19 +52,18 @@ Value LogSoftmax(const Value& x) {
   return shifted - Unary(log, Reduced(Reduction::kSum, Unary(exp, shifted), {-1}, true));
 }
 
-// The normalised input, times the scale and plus the bias.
+// Returns the normalised input, times the scale and plus the bias.
 Value Normalised(const NodeContext& n, int axis, double eps, bool centered) {
-  const Sizes trailing(n[0].shape().begin() + axis, n[0].shape().end());
+  const DimExprs trailing(n[0].shape().begin() + axis, n[0].shape().end());
   const DType dtype = n[0].dtype() == n[1].dtype() ? n[0].dtype() : DType::kF32;
   const Value x = Rows(CastTo(dtype, n[0]), axis);
   const Value scale = CastTo(dtype, n[1]);
   const Value bias = n.has(2) ? n[2] : x.Scalar(0);
   const auto norm = [&](const Value& gamma, const Value& beta) {
     const auto row = [&](const Value& v) { return Reshaped(Expanded(v, trailing), {x.size(-1)}); };
-    const Value y =
-        Value::Computed(dtype, x.shape(), {x, row(gamma), row(beta)}, [&](const auto& in) {
-          return centered ? layer_norm(in[0], in[1], in[2], {eps}) : rms_norm(in[0], in[1], {eps});
-        });
+    const Value y = Value::Computed({x, row(gamma), row(beta)}, [&](const auto& in) {
+      return centered ? layer_norm(in[0], in[1], in[2], {eps}) : rms_norm(in[0], in[1], {eps});
+    });
     return Reshaped(y, n[0].shape());
   };
   // Plait's norms take the same weights for every row.
@@ -107,18 +105,18 @@ Value PatchEmbedding(NodeContext& n) {
   n.Word("auto_pad", {"NOTSET", "VALID"});
   if (spatial < 1 || n[0].rank() != weights.rank() || n.Int("group", 1) != 1 ||
       !all_are("pads", 0) || !all_are("dilations", 1) ||
-      Sizes(strides.begin(), strides.end()) !=
-          Sizes(weights.shape().begin() + 2, weights.shape().end())) {
+      DimExprs(strides.begin(), strides.end()) !=
+          DimExprs(weights.shape().begin() + 2, weights.shape().end())) {
     Refuse(
         "only a patch embedding is supported: one group, no padding, and strides that equal the "
         "kernel");
   }
   Value x = n[0];
-  Sizes cut = {x.size(0), x.size(1)};
+  DimExprs cut = {x.size(0), x.size(1)};
   Shape order = {0};
   Shape channels_first = {0, spatial + 1};
   for (int i = 0; i < spatial; ++i) {
-    const Size patches = x.size(2 + i) / strides[i];
+    const DimExpr patches = x.size(2 + i) / strides[i];
     x = Sliced(x, 2 + i, 0, patches * strides[i]);
     cut.insert(cut.end(), {patches, strides[i]});
     order.push_back(2 + 2 * i);
@@ -130,7 +128,7 @@ Value PatchEmbedding(NodeContext& n) {
   return Transposed(n.has(2) ? y + n[2] : y, channels_first);
 }
 
-// [batch, seq, heads * size] as [batch, heads, seq, size], unless it is that already.
+// Returns [batch, seq, heads * size] as [batch, heads, seq, size], unless it is that already.
 Value InHeads(const Value& x, int64_t heads) {
   if (x.rank() == 4) return x;
   return Swapped(Reshaped(x, {x.size(0), x.size(1), heads, x.size(2) / heads}), 1, 2);
@@ -147,7 +145,7 @@ Values Attention(NodeContext& n) {
   const Value q = InHeads(n[0], n.Int("q_num_heads", 0));
   Value k = InHeads(n[1], n.Int("kv_num_heads", 0));
   Value v = InHeads(n[2], n.Int("kv_num_heads", 0));
-  const Size past = n.has(4) ? n[4].size(2) : 0;
+  const DimExpr past = n.has(4) ? n[4].size(2) : 0;
   if (n.has(4)) k = Joined({n[4], k}, 2);
   if (n.has(5)) v = Joined({n[5], v}, 2);
   const auto for_each_head = [&](const Value& x) {
@@ -169,8 +167,9 @@ Values Attention(NodeContext& n) {
     bias =
         n[3].dtype() == DType::kBool ? Where(n[3], q.Scalar(0), hidden) : CastTo(q.dtype(), n[3]);
     // A mask that is too short hides the keys past its end. A single column is broadcast.
-    if (Sizes rest = bias->shape(); !rest.empty() && rest.back() != 1 && rest.back() != k.size(2)) {
-      rest.back() = IsLess(1, rest.back()) * AtLeastZero(k.size(2) - rest.back());
+    if (DimExprs rest = bias->shape();
+        !rest.empty() && rest.back() != 1 && rest.back() != k.size(2)) {
+      rest.back() = IsLess(1, rest.back()) * Larger(k.size(2) - rest.back(), 0);
       bias = Joined({*bias, Expanded(hidden, rest)}, -1);
     }
   }
@@ -189,15 +188,15 @@ Values Attention(NodeContext& n) {
 Value Rotated(NodeContext& n) {
   const Value x = InHeads(n[0], n.Int("num_heads", 0));
   const int64_t given = n.Int("rotary_embedding_dim", 0);
-  const Size width = given == 0 ? x.size(3) : given;
-  const Size half = width / 2;
+  const DimExpr width = given == 0 ? x.size(3) : given;
+  const DimExpr half = width / 2;
   const auto table = [&](int input) {
     return Unsqueezed(Sliced(n.has(3) ? Gathered(n[input], n[3]) : n[input], -1, 0, half), 1);
   };
-  // The two halves of a pair lie along an axis of their own.
+  // The two halves of a pair get an axis of their own.
   const bool interleaved = n.Flag("interleaved");
   const int axis = interleaved ? 4 : 3;
-  Sizes paired = {x.size(0), x.size(1), x.size(2), half};
+  DimExprs paired = {x.size(0), x.size(1), x.size(2), half};
   paired.insert(paired.begin() + axis, 2);
   const Value pairs = Reshaped(Sliced(x, 3, 0, width), paired);
   const Value a = Sliced(pairs, axis, 0, 1);

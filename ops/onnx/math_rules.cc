@@ -17,6 +17,14 @@ Value Folded(const NodeContext& n, Value (*combine)(const Value&, const Value&))
 
 Value IsNaN(const Value& x) { return Not(Equal(x, x)); }
 
+Value IsInf(NodeContext& n) {
+  // Nothing equals NaN, which therefore stands for an infinity that is not asked for.
+  const auto equals = [&](const char* asked, double infinity) {
+    return Equal(n[0], n[0].Scalar(n.Flag(asked, true) ? infinity : std::nan("")).Rounded());
+  };
+  return Maximum(equals("detect_positive", HUGE_VAL), equals("detect_negative", -HUGE_VAL));
+}
+
 Value AtMost(const Value& a, const Value& b) {
   return IsFloat(a.dtype()) ? Maximum(Less(a, b), Equal(a, b)) : Not(Less(b, a));
 }
@@ -26,17 +34,25 @@ Value Quotient(const Value& a, const Value& b) {
   Refuse("integers are divided only where they follow from shapes and constants");
 }
 
+Value RealPower(const Value& x, const Value& y) {
+  return Value::Computed({x, CastTo(x.dtype(), y)},
+                         [](const auto& in) { return pow(in[0], in[1]); });
+}
+
 Value Power(const Value& x, const Value& y) {
   const double exponent = y.rank() <= x.rank() ? y.number().value_or(0) : 0;
   if (exponent == 2) return x * x;
   if (exponent == 3) return x * x * x;
   if (!IsFloat(x.dtype())) Refuse("integers are raised only to the constants 2 and 3");
-  const bool alike = x.dtype() == y.dtype();
-  const Value base = alike ? x : CastTo(DType::kF32, x);
-  const Value power = Value::Computed(base.dtype(), Broadcast(x.shape(), y.shape()),
-                                      {base, CastTo(base.dtype(), y)},
-                                      [](const auto& in) { return pow(in[0], in[1]); });
-  return CastTo(x.dtype(), power);
+  const Value base = x.dtype() == y.dtype() ? x : CastTo(DType::kF32, x);
+  if (IsFloat(y.dtype()) || std::abs(y.number().value_or(0x1p24)) < 0x1p24) {
+    return CastTo(x.dtype(), RealPower(base, y));
+  }
+  // An f32 exponent past 2^24 is always even, so the sign comes from the integer's lowest byte.
+  const Value one = base.Scalar(1);
+  const Value negative = Less(Minimum(base, one / base), base.Scalar(0));  // This includes -0.
+  const Value sign = RealPower(Where(negative, -one, one), CastTo(DType::kU8, y));
+  return CastTo(x.dtype(), sign * RealPower(Where(negative, -base, base), y));
 }
 
 double LargestFinite(DType dtype) {
@@ -62,8 +78,7 @@ Value Converted(NodeContext& n, DType dtype) {
 
 Value Gelu(NodeContext& n) {
   const bool approximate = n.Word("approximate", {"none", "tanh"}) == "tanh";
-  return Value::Computed(n[0].dtype(), n[0].shape(), {n[0]},
-                         [&](const auto& in) { return gelu(in[0], {approximate}); });
+  return Value::Computed({n[0]}, [&](const auto& in) { return gelu(in[0], {approximate}); });
 }
 
 Value Swish(const Value& x, double alpha) {
@@ -104,7 +119,7 @@ Value Norm(NodeContext& n) {
   return IsFloat(dtype) ? Unary(sqrt, Unary(relu, squares)) : CastTo(dtype, IntegerRoot(squares));
 }
 
-// Of the places that have the largest value, the first or the last. NaN counts as the largest.
+// Returns the first or the last place that has the largest value. NaN counts as the largest.
 Value PlaceOfLargest(NodeContext& n, const Value& x) {
   const int axis = x.Axis(n.Int("axis", 0));
   Value wins = Equal(x, Reduced(Reduction::kMax, x, {axis}, true));
@@ -119,20 +134,42 @@ Value PlaceOfLargest(NodeContext& n, const Value& x) {
   return end - last_of(end - places);
 }
 
-// As a product with a triangle, which suits the positions of a sequence.
+// Returns, for each place on the last axis, the sum of the elements before it. That is a product
+// with a triangle. Each of the `levels` cuts the axis into blocks, so that no triangle is large.
+Value SumsBefore(const Value& x, int levels) {
+  constexpr int64_t kBlock = 32;
+  const DimExpr& length = x.size(-1);
+  if (levels == 0 || x.rank() == kMaxRank || length.number().value_or(kBlock + 1) <= kBlock) {
+    const Value to = Value::Arange(x.graph(), length);
+    return Multiplied(x, CastTo(x.dtype(), Less(Unsqueezed(to, 1), to)));
+  }
+  const DimExpr count = (length + kBlock - 1) / kBlock;
+  DimExprs shape = x.shape();
+  shape.back() = count * kBlock - length;
+  const Value padded = Joined({x, Expanded(x.Scalar(0), shape)}, -1);
+  shape.back() = count;
+  shape.emplace_back(kBlock);
+  const Value blocks = Reshaped(padded, shape);
+  const Value starts = SumsBefore(Reduced(Reduction::kSum, blocks, {-1}, false), levels - 1);
+  const Value sums = SumsBefore(blocks, 0) + Unsqueezed(starts, x.rank());
+  return Reshaped(Sliced(Reshaped(sums, padded.shape()), -1, 0, length), x.shape());
+}
+
 Value RunningSum(NodeContext& n) {
   const int axis = n[0].Axis(n[1].ToIntegers().at(0));
   if (IsFloat(n[0].dtype())) Refuse("only integers are summed");
-  const Value to = Value::Arange(n.graph, n[0].size(axis));
-  const Value from = Unsqueezed(to, 1);
-  const auto counts = n.Flag("exclusive") ? Less : AtMost;
-  const Value triangle = n.Flag("reverse") ? counts(to, from) : counts(from, to);
-  return Swapped(Multiplied(Swapped(n[0], axis, -1), CastTo(n[0].dtype(), triangle)), axis, -1);
+  const Value x = Swapped(n[0], axis, -1);
+  const bool exclusive = n.Flag("exclusive");
+  const bool reverse = n.Flag("reverse");
+  Value sums = SumsBefore(x, 3);
+  if (exclusive == reverse) sums = sums + x;
+  // Integers wrap, so this difference is exact.
+  if (reverse) sums = Reduced(Reduction::kSum, x, {-1}, true) - sums;
+  return Swapped(sums, axis, -1);
 }
 
 Value Applied(Function function, const Value& x) {
-  return Value::Computed(x.dtype(), x.shape(), {x},
-                         [&](const auto& in) { return ApplyFunction(function, {in[0]}); });
+  return Value::Computed({x}, [&](const auto& in) { return ApplyFunction(function, {in[0]}); });
 }
 
 // The functions of one input that need no rule of their own.
@@ -164,6 +201,7 @@ Rules MathRules() {
       {"Gelu", PLAIT_RULE(Gelu(n))},
       {"Greater", PLAIT_RULE(Less(n[1], n[0]))},
       {"GreaterOrEqual", PLAIT_RULE(AtMost(n[1], n[0]))},
+      {"IsInf", PLAIT_RULE(IsInf(n))},
       {"IsNaN", PLAIT_RULE(IsNaN(n[0]))},
       {"Less", PLAIT_RULE(Less(n[0], n[1]))},
       {"LessOrEqual", PLAIT_RULE(AtMost(n[0], n[1]))},

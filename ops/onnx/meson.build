@@ -10,7 +10,6 @@ layers += static_library(
   'operations.cc',
   'rules.cc',
   'shape_rules.cc',
-  'size.cc',
   'tensors.cc',
   'value.cc',
   dependencies: headers,

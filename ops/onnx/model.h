@@ -18,15 +18,15 @@ struct StoredValue {
   int type = 0;  // A TensorProto.DataType.
   std::vector<int64_t> shape;
   std::shared_ptr<std::string> bytes;
-  std::map<std::string, std::string> external;  // Where the bytes are instead.
+  std::map<std::string, std::string> external;  // This says where the bytes are instead.
 };
 
-// Empty for the kinds that no supported operator has.
+// It is empty for the kinds that no supported operator has.
 using AttributeValue = std::variant<std::monostate, int64_t, double, std::string, StoredValue,
                                     std::vector<int64_t>, std::vector<double>>;
 
 struct ModelNode {
-  std::string op;  // After its domain and a dot, unless that is ONNX's own.
+  std::string op;  // Its domain and a dot come first, unless that is ONNX's own.
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::map<std::string, AttributeValue, std::less<>> attributes;
@@ -51,7 +51,7 @@ struct Model {
 // Fills a buffer with up to so many bytes, and returns their count: 0 at the end, -1 on an error.
 using ByteSource = std::function<int(void*, int)>;
 
-// False if the bytes are not a model. The name changes with the structs above.
+// Returns false if the bytes are not a model. The name changes with the structs above.
 extern "C" bool PlaitParseOnnx1(const ByteSource& source, Model& model);
 
 }  // namespace plait::internal::onnx

@@ -1,15 +1,13 @@
 // Plait's operators, on the values of a model that is being imported. Each works out its result's
-// shape, and the elements too if they follow from shapes. Then it adds no node, so arithmetic on
-// shapes leaves only formulas in the graph.
+// elements if they follow from shapes. It then adds no node, so arithmetic on shapes leaves only
+// formulas in the graph.
 #pragma once
 
 #include "plait/ops/onnx/value.h"
 
 namespace plait::internal::onnx {
 
-Sizes Broadcast(const Sizes& a, const Sizes& b);
-Size Clamped(const Size& index, const Size& length);  // As Python does to the bound of a slice.
-Value Integer(Graph& graph, const Size& size);
+Value Integer(Graph& graph, const DimExpr& size);
 
 Value operator+(const Value& a, const Value& b);
 Value operator-(const Value& a, const Value& b);
@@ -27,12 +25,13 @@ Value Where(const Value& condition, const Value& a, const Value& b);
 Value Unary(Var (*function)(Arg), const Value& x);
 Value CastTo(DType dtype, const Value& x);
 
-Value Reshaped(const Value& x, const Sizes& shape);
+Value Reshaped(const Value& x, const DimExprs& shape);
 Value Unsqueezed(const Value& x, int axis, int count = 1);
-Value Expanded(const Value& x, const Sizes& shape);
+Value Expanded(const Value& x, const DimExprs& shape);
 Value Transposed(const Value& x, const std::vector<int64_t>& perm);
 Value Swapped(const Value& x, int64_t first, int64_t second);
-Value Sliced(const Value& x, int64_t axis, const Size& start, const Size& stop);  // As in Python.
+// The bounds mean what they do in Python.
+Value Sliced(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& stop);
 Value Joined(const Values& parts, int64_t axis);
 Value Gathered(const Value& table, const Value& ids, int64_t axis = 0);
 

@@ -1,4 +1,4 @@
-// How the importer gives up. Its rules read like formulas, which statuses would bury, so it throws.
+// The importer refuses a model by throwing, because statuses would bury the formulas in its rules.
 #pragma once
 
 #include <utility>

@@ -39,9 +39,9 @@ struct NodeContext {
   double Float(std::string_view name, double fallback) {
     return Find<double>(name).value_or(fallback);
   }
-  // One of `supported`, of which the first is the default.
+  // Returns one of `supported`, of which the first is the default.
   std::string Word(std::string_view name, std::initializer_list<std::string_view> supported);
-  // A list that is an attribute before the opset `moved`, and an input from then on.
+  // Returns a list that is an attribute before the opset `moved`, and an input from then on.
   std::optional<std::vector<int64_t>> Ints(std::string_view name, int64_t moved, int input);
   void Ignore(std::string_view name) { asked.insert(name); }
 
@@ -56,7 +56,7 @@ struct NodeContext {
 using Rule = Values (*)(NodeContext&);
 using Rules = std::map<std::string_view, Rule>;
 
-// For a rule that gives one value.
+// This defines a rule that gives one value.
 #define PLAIT_RULE(...) [](NodeContext& n) { return Values{__VA_ARGS__}; }
 
 Rules MathRules();

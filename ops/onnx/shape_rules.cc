@@ -36,16 +36,16 @@ Value Filled(NodeContext& n) {
                   n[0].ToSizes());
 }
 
-// How many steps it takes to reach or pass the end of a span.
-Size StepsOver(const Size& span, const Size& step) {
+// Returns how many steps it takes to reach or pass the end of a span.
+DimExpr StepsOver(const DimExpr& span, const DimExpr& step) {
   if (!step.NeverNegative() && !(0 - step).NeverNegative()) {
     Refuse("the sign of its step depends on a named dim");
   }
-  const Size sign = step.NeverNegative() ? 1 : -1;
-  return (AtLeastZero(span * sign) + step * sign - 1) / (step * sign);
+  const DimExpr sign = step.NeverNegative() ? 1 : -1;
+  return (Larger(span * sign, 0) + step * sign - 1) / (step * sign);
 }
 
-Size LengthOfFloatRange(const NodeContext& n) {
+DimExpr LengthOfFloatRange(const NodeContext& n) {
   const auto at = [&](int input) { return Must(n[input].Evaluate().Values<double>()).at(0); };
   if (std::ranges::all_of(n.all(), &Value::fixed)) {
     const double steps = std::ceil((at(1) - at(0)) / at(2));
@@ -54,9 +54,9 @@ Size LengthOfFloatRange(const NodeContext& n) {
   }
   // With a named dim, it counts in the largest unit that makes the three numbers whole.
   for (int64_t parts = 1; parts <= int64_t{1} << 36; parts *= 2) {
-    Sizes units;
+    DimExprs units;
     for (int input = 0; input < 3; ++input) {
-      if (const std::optional<Size> whole = n[input].whole()) {
+      if (const std::optional<DimExpr> whole = n[input].whole()) {
         units.push_back(*whole * parts);
       } else if (const double scaled = at(input) * static_cast<double>(parts);
                  scaled == std::trunc(scaled) && std::abs(scaled) < 0x1p60) {
@@ -70,7 +70,7 @@ Size LengthOfFloatRange(const NodeContext& n) {
 
 Value Range(const NodeContext& n) {
   const auto at = [&](int input) { return n[input].ToSizes().at(0); };
-  const Size count =
+  const DimExpr count =
       IsFloat(n[0].dtype()) ? LengthOfFloatRange(n) : StepsOver(at(1) - at(0), at(2));
   Value range = CastTo(n[0].dtype(), Value::Arange(n.graph, count));
   if (n[2].number() != 1) range = range * n[2];
@@ -84,7 +84,7 @@ Value ShapeValue(NodeContext& n) {
 
 Value Reshape(NodeContext& n) {
   const Value& x = n[0];
-  Sizes shape = n[1].ToSizes();
+  DimExprs shape = n[1].ToSizes();
   const bool keeps_zeros = n.Flag("allowzero");
   for (int axis = 0; axis < Count(shape) && !keeps_zeros; ++axis) {
     if (shape[axis] == 0) shape[axis] = x.size(axis);
@@ -106,7 +106,7 @@ Value Flatten(NodeContext& n) {
 Value Squeeze(NodeContext& n) {
   const Value& x = n[0];
   const std::optional<Shape> axes = n.Ints("axes", 13, 1);
-  Sizes shape;
+  DimExprs shape;
   for (int axis = 0; axis < x.rank(); ++axis) {
     if (!axes && !x.size(axis).number()) {
       Refuse("with no axes, its rank would depend on a named dim");
@@ -124,7 +124,7 @@ Value Unsqueeze(NodeContext& n) {
   for (int64_t& axis : axes) axis = Must(ResolveAxis(axis, n[0].rank() + Count(axes)));
   std::ranges::sort(axes);
   if (std::ranges::adjacent_find(axes) != axes.end()) Refuse("it names an axis twice");
-  Sizes shape = n[0].shape();
+  DimExprs shape = n[0].shape();
   for (const int64_t axis : axes) shape.insert(shape.begin() + axis, 1);
   return Reshaped(n[0], shape);
 }
@@ -137,11 +137,11 @@ Value Transpose(NodeContext& n) {
 
 Value Tile(const NodeContext& n) {
   Value x = n[0];
-  for (int axis = 0; const Size& repeats : n[1].ToSizes()) {
+  for (int axis = 0; const DimExpr& repeats : n[1].ToSizes()) {
     if (repeats != 1) {
-      Sizes wide = Unsqueezed(x, x.Axis(axis)).shape();
+      DimExprs wide = Unsqueezed(x, x.Axis(axis)).shape();
       wide[axis] = repeats;
-      Sizes merged = x.shape();
+      DimExprs merged = x.shape();
       merged[axis] = merged[axis] * repeats;
       x = Reshaped(Expanded(Unsqueezed(x, axis), wide), merged);
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "plait/graph/passes/passes.h"
@@ -14,16 +15,6 @@
 namespace plait::internal::onnx {
 namespace {
 
-std::optional<Shape> Numbers(const Sizes& sizes) {
-  Shape numbers;
-  for (const Size& size : sizes) {
-    const std::optional<int64_t> number = size.number();
-    if (!number) return std::nullopt;
-    numbers.push_back(*number);
-  }
-  return numbers;
-}
-
 bool AnyUnrounded(const Values& values) {
   return std::ranges::any_of(values, &Value::has_unrounded);
 }
@@ -33,18 +24,62 @@ Values AllWide(Values values) {
   return values;
 }
 
+// Returns the shape of a var that was just built, or refuses what its shape rule refused.
+const DimExprs& ShapeOf(Var var) {
+  Program& program = *var.program();
+  Must(program.status);
+  const std::shared_ptr<const DimExprs>& shape = program.vars[var.id()].symbolic_shape;
+  if (shape == nullptr) Must(InferTypes(program, program.nodes.back()));
+  return *shape;
+}
+
 Value CastNode(DType dtype, const Value& x) {
-  return Value::Built(dtype, x.shape(), {x}, [&](const auto& in) { return cast(in[0], dtype); });
+  return Value::Built({x}, [&](const auto& in) { return cast(in[0], dtype); });
+}
+
+// Returns a graph of just the nodes and params that a var depends on. No input is among them.
+Graph AncestorsOf(Var var) {
+  const Program& whole = *var.program();
+  // Nodes are in the order of their outputs.
+  const auto producer = [&](VarId id) -> const Node& {
+    const auto last_output = [](const Node& node) { return node.outputs.back(); };
+    return *std::ranges::lower_bound(whole.nodes, id, {}, last_output);
+  };
+  std::map<VarId, Var> copies;
+  for (std::vector<VarId> pending = {var.id()}; !pending.empty();) {
+    const VarId id = pending.back();
+    pending.pop_back();
+    if (!copies.try_emplace(id).second || whole.ParamOf(id) != kNone) continue;
+    std::ranges::copy(producer(id).inputs, std::back_inserter(pending));
+  }
+  Graph part;
+  Program& program = part.program();
+  for (auto& [id, copy] : copies) {
+    if (const int param = whole.ParamOf(id); param != kNone) {
+      copy = {&program, program.Declare(program.params, whole.params.declared[param])};
+    } else {
+      std::vector<Var> inputs;
+      for (const VarId input : producer(id).inputs) inputs.push_back(copies[input]);
+      copy = AddNode(producer(id).op, inputs, {}, &program)[0].Named(whole.vars[id].name);
+    }
+  }
+  part.Output("value", copies[var.id()]);
+  return part;
 }
 
 }  // namespace
 
-Value Value::Input(Graph& graph, const std::string& name, DType dtype, const Sizes& shape) {
+Value::Value(State state) : state_(std::make_shared<State>(std::move(state))) {
+  for (const DimExpr& size : shape()) Must(size);
+  Must(ShapeContext(graph().program(), {}, nullptr).CheckShape(shape()));
+  for (const DimExpr& element : elements().value_or(DimExprs())) Must(element);
+}
+
+Value Value::Input(Graph& graph, const std::string& name, DType dtype, const DimExprs& shape) {
   return Value({&graph, dtype, shape, false, graph.Input(name, dtype, DimsOf(shape))});
 }
 
 Value Value::Stored(Graph& graph, const std::string& name, const Tensor& tensor, bool is_weight) {
-  constexpr int64_t kLongestConstant = 256;
   State state{&graph, tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()}, !is_weight};
   state.tensor = tensor;
   if (is_weight || tensor.size() > kLongestConstant) state.param = name;
@@ -55,41 +90,44 @@ Value Value::Stored(Graph& graph, const std::string& name, const Tensor& tensor,
   return Value(std::move(state));
 }
 
-Value Value::Known(Graph& graph, DType dtype, Sizes shape, Sizes elements) {
+Value Value::Known(Graph& graph, DType dtype, DimExprs shape, DimExprs elements) {
   if (Product(shape, 0, Count(shape)) != Count(elements)) {
     Refuse("a shape does not hold its elements");
   }
-  for (Size& element : elements) {
+  for (DimExpr& element : elements) {
     const std::optional<int64_t> number = element.number();
     if (number && dtype == DType::kI32) element = static_cast<int32_t>(*number);
   }
   return Value(
-      {&graph, dtype, std::move(shape), Numbers(elements).has_value(), {}, std::move(elements)});
+      {&graph, dtype, std::move(shape), NumbersOf(elements).has_value(), {}, std::move(elements)});
 }
 
-Value Value::Built(DType dtype, const Sizes& shape, const Values& sources, const Build& build) {
-  Must(CheckShape(Shape(shape.size())));
+Value Value::Built(const Values& sources, const Build& build) {
   std::vector<Var> vars(sources.size());
   std::ranges::transform(sources, vars.begin(), &Value::var);
-  const bool fixed = Numbers(shape) && std::ranges::all_of(sources, &Value::fixed);
-  return Value({&sources.at(0).graph(), dtype, shape, fixed, build(vars)});
+  Graph& graph = sources.at(0).graph();
+  const Var result = build(vars);
+  const DimExprs& shape = ShapeOf(result);
+  const bool fixed = NumbersOf(shape) && std::ranges::all_of(sources, &Value::fixed);
+  return Value({&graph, result.dtype(), shape, fixed, result});
 }
 
-Value Value::Exact(DType dtype, const Sizes& shape, const Values& sources, const Build& build) {
-  if (!AnyUnrounded(sources)) return Built(dtype, shape, sources, build);
-  if (!IsHalf(dtype)) return Built(dtype, shape, AllWide(sources), build);
-  return Built(dtype, shape, sources, build)
-      .WithUnrounded(Built(DType::kF32, shape, AllWide(sources), build));
+Value Value::Exact(const Values& sources, const Build& build) {
+  const Value rounded = Built(sources, build);
+  if (!AnyUnrounded(sources)) return rounded;
+  const Value wide = Built(AllWide(sources), build);
+  return IsHalf(rounded.dtype()) ? rounded.WithUnrounded(wide) : wide;
 }
 
-Value Value::Computed(DType dtype, const Sizes& shape, const Values& sources, const Build& build) {
-  if (!IsHalf(dtype)) return Built(dtype, shape, sources, build);
-  const Value wide = Built(DType::kF32, shape, AllWide(sources), build);
-  return (AnyUnrounded(sources) ? CastNode(dtype, wide) : Built(dtype, shape, sources, build))
+Value Value::Computed(const Values& sources, const Build& build) {
+  const DType dtype = sources.at(0).dtype();
+  if (!IsHalf(dtype)) return Built(sources, build);
+  const Value wide = Built(AllWide(sources), build);
+  return (AnyUnrounded(sources) ? CastNode(dtype, wide) : Built(sources, build))
       .WithUnrounded(wide);
 }
 
-Value Value::Arange(Graph& graph, const Size& count) {
+Value Value::Arange(Graph& graph, const DimExpr& count) {
   return Value(
       {&graph, DType::kI64, {count}, count.number().has_value(), arange(graph, count.dim())});
 }
@@ -97,7 +135,7 @@ Value Value::Arange(Graph& graph, const Size& count) {
 int Value::Axis(int64_t axis) const { return Must(ResolveAxis(axis, rank())); }
 
 Var Value::var() const {
-  if (!state_->var) state_->var = Materialise();
+  if (!state_->var) ShapeOf(state_->var = Materialise());
   return state_->var;
 }
 
@@ -113,7 +151,7 @@ Var Value::Materialise() const {
   }
   if (fixed()) return constant(graph(), Evaluate(), dtype());
   std::vector<Var> parts;
-  for (const Size& element : ToSizes()) parts.push_back(plait::size(graph(), element.dim()));
+  for (const DimExpr& element : ToSizes()) parts.push_back(plait::size(graph(), element.dim()));
   if (rank() > 0) {
     for (Var& part : parts) part = reshape(part, {1});
     parts = {reshape(concat(parts, 0), DimsOf(shape()))};
@@ -127,8 +165,8 @@ std::optional<double> Value::number() const {
   return *Must(Cast(Evaluate(), DType::kF64)).data<double>();
 }
 
-std::optional<Size> Value::whole() const {
-  if (const std::optional<Sizes>& known = elements(); known && known->size() == 1) {
+std::optional<DimExpr> Value::whole() const {
+  if (const std::optional<DimExprs>& known = elements(); known && known->size() == 1) {
     return known->front();
   }
   if (whole_ || dtype() != DType::kF32) return whole_;
@@ -137,7 +175,7 @@ std::optional<Size> Value::whole() const {
   return static_cast<int64_t>(value);
 }
 
-Value Value::WithWhole(std::optional<Size> whole) const {
+Value Value::WithWhole(std::optional<DimExpr> whole) const {
   Value result = *this;
   if (dtype() == DType::kF32) result.whole_ = std::move(whole);
   return result;
@@ -176,23 +214,19 @@ Value Value::InGraphType() const {
 Tensor Value::Evaluate() const {
   if (!fixed()) Refuse("an input that decides a shape must follow from shapes and constants alone");
   if (const std::optional<Tensor>& stored = tensor()) return *stored;
-  if (const std::optional<Sizes>& known = elements()) {
+  if (const std::optional<DimExprs>& known = elements()) {
     return Must(
-        Must(Tensor::Of(Numbers(shape()).value_or(Shape()), Numbers(*known).value_or(Shape())))
+        Must(Tensor::Of(NumbersOf(shape()).value_or(Shape()), NumbersOf(*known).value_or(Shape())))
             .To(dtype()));
   }
-  Graph part;
-  part.program() = graph().program();
-  part.program().outputs = {{"value", state_->var.id()}};
-  part.program().inputs = {};
-  DropUnused(part.program());
   constexpr int64_t kMostBytes = 1 << 28;
-  const Session session = Must(Compile(part, {.threads = 1, .max_memory = kMostBytes}));
+  const Session session =
+      Must(Compile(AncestorsOf(state_->var), {.threads = 1, .max_memory = kMostBytes}));
   return Must(session.Run({})).at("value");
 }
 
-Sizes Value::ToSizes() const {
-  if (const std::optional<Sizes>& known = elements()) return *known;
+DimExprs Value::ToSizes() const {
+  if (const std::optional<DimExprs>& known = elements()) return *known;
   const std::vector<int64_t> values = ToIntegers();
   return {values.begin(), values.end()};
 }
@@ -214,11 +248,7 @@ Value Value::Redeclared(const Shape& shape) const {
 
 void DropUnused(Program& program) {
   program = Simplify(std::move(program));
-  std::vector<bool> used(program.vars.size());
-  for (const Program::Output& output : program.outputs) used[output.var] = true;
-  for (const Node& node : program.nodes) {
-    for (const VarId input : node.inputs) used[input] = true;
-  }
+  const std::vector<bool> used = program.LiveVars();
   Program::Sources all = std::exchange(program.params, {});
   for (int i = 0; i < Count(all.vars); ++i) {
     if (!used[all.vars[i]]) continue;

@@ -7,7 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "plait/ops/onnx/size.h"
+#include "plait/graph/dims/dim_expr.h"
+#include "plait/graph/ir/graph.h"
+#include "plait/ops/onnx/refusal.h"
 
 namespace plait::internal::onnx {
 
@@ -23,77 +25,93 @@ using Build = std::function<Var(const std::vector<Var>&)>;
 // arithmetic of a single node, thus stay in their own type.
 class Value {
  public:
-  static Value Input(Graph& graph, const std::string& name, DType dtype, const Sizes& shape);
+  static Value Input(Graph& graph, const std::string& name, DType dtype, const DimExprs& shape);
   // It becomes a param if it is a weight or large, and otherwise a constant.
   static Value Stored(Graph& graph, const std::string& name, const Tensor& tensor, bool is_weight);
-  static Value Known(Graph& graph, DType dtype, Sizes shape, Sizes elements);
-  static Value Arange(Graph& graph, const Size& count);
-  // The result of a node that moves, picks or compares elements, and so never rounds.
-  static Value Exact(DType dtype, const Sizes& shape, const Values& sources, const Build& build);
-  // The result of a node that does arithmetic.
-  static Value Computed(DType dtype, const Sizes& shape, const Values& sources, const Build& build);
-  // The result of a node that reads the sources just as they are.
-  static Value Built(DType dtype, const Sizes& shape, const Values& sources, const Build& build);
+  static Value Known(Graph& graph, DType dtype, DimExprs shape, DimExprs elements);
+  static Value Arange(Graph& graph, const DimExpr& count);
+  // The remaining three take their type from the var that `build` returns.
+  // This is for a node that moves, picks or compares elements, and so never rounds.
+  static Value Exact(const Values& sources, const Build& build);
+  // This is for a node that does arithmetic.
+  static Value Computed(const Values& sources, const Build& build);
+  // This is for a node that reads the sources just as they are.
+  static Value Built(const Values& sources, const Build& build);
 
   Graph& graph() const { return *state_->graph; }
   DType dtype() const { return state_->dtype; }
-  const Sizes& shape() const { return state_->shape; }
+  const DimExprs& shape() const { return state_->shape; }
   int rank() const { return Count(shape()); }
-  const Size& size(int64_t axis) const { return shape()[Axis(axis)]; }
+  const DimExpr& size(int64_t axis) const { return shape()[Axis(axis)]; }
   int Axis(int64_t axis) const;
   Var var() const;
 
-  const std::optional<Sizes>& elements() const { return state_->elements; }
+  const std::optional<DimExprs>& elements() const { return state_->elements; }
   const std::optional<Tensor>& tensor() const { return state_->tensor; }
-  std::optional<double> number() const;  // If it is one constant.
-  // If it is one whole number that follows from shapes and constants, even as an f32.
-  std::optional<Size> whole() const;
-  Value WithWhole(std::optional<Size> whole) const;
+  std::optional<double> number() const;  // It has a value if this is one constant.
+  // It has a value if this is one whole number that follows from shapes and constants, even as an
+  // f32.
+  std::optional<DimExpr> whole() const;
+  Value WithWhole(std::optional<DimExpr> whole) const;
 
   bool has_unrounded() const { return unrounded_ != nullptr; }
   Value WithUnrounded(const Value& original) const;
   Value Rounded() const;  // It forgets the original.
-  Value Wide() const;     // In f32 if it is of a half type.
+  Value Wide() const;     // A half type becomes f32.
 
   bool is_weight() const { return tensor() && !fixed(); }
-  // A stored tensor of a type that graphs lack, as f32 or i64 under the same name.
+  // Returns a stored tensor of a type that graphs lack as f32 or i64 under the same name.
   Value InGraphType() const;
 
-  // Whether it depends on no input, weight or named dim, so that it can be computed now.
+  // Returns whether it depends on no input, weight or named dim, so that it can be computed now.
   bool fixed() const { return state_->fixed; }
   // These refuse a value that needs a run.
   Tensor Evaluate() const;
-  Sizes ToSizes() const;
+  DimExprs ToSizes() const;
   std::vector<int64_t> ToIntegers() const;
 
-  // A scalar of the same type.
+  // Returns a scalar of the same type.
   Value Scalar(double value) const;
 
-  // A weight as a param of another shape. Nodes that read the old one must be dead.
+  // Returns a weight as a param of another shape. Nodes that read the old one must be dead.
   Value Redeclared(const Shape& shape) const;
 
  private:
   struct State {
     Graph* graph;
     DType dtype;
-    Sizes shape;
+    DimExprs shape;
     bool fixed = false;
-    Var var;  // Made when first needed.
-    std::optional<Sizes> elements;
+    Var var;  // It is made when first needed.
+    std::optional<DimExprs> elements;
     std::optional<Tensor> tensor;
     std::string param;
-    std::shared_ptr<const Value> in_graph_type;  // Made when first needed.
+    std::shared_ptr<const Value> in_graph_type;  // It is made when first needed.
   };
 
-  explicit Value(State state) : state_(std::make_shared<State>(std::move(state))) {}
+  explicit Value(State state);
   Var Materialise() const;
 
   std::shared_ptr<State> state_;
   std::shared_ptr<const Value> unrounded_;
-  std::optional<Size> whole_;
+  std::optional<DimExpr> whole_;
 };
 
-// The tensors whose elements are followed.
+// Refuses a size that has no value.
+inline const DimExpr& Must(const DimExpr& size) {
+  if (!size.status().ok()) Refuse("its arithmetic on shapes fails: ", size.status().message());
+  return size;
+}
+
+// Returns the number of elements along these axes.
+inline DimExpr Product(const DimExprs& shape, int begin, int end) {
+  return ElementCount(std::span(shape).subspan(begin, std::max(end - begin, 0)));
+}
+
+// A constant of more elements is held as a param.
+inline constexpr int64_t kLongestConstant = 256;
+
+// The importer follows the elements of small integer tensors.
 inline constexpr int64_t kMostTracked = 64;
 constexpr bool IsTracked(DType dtype) {
   return dtype == DType::kI64 || dtype == DType::kI32 || dtype == DType::kBool;

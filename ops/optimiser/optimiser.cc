@@ -105,7 +105,7 @@ class Optimiser final : public Cloneable<Optimiser> {
     return all;
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override { return Types(1); }
+  absl::StatusOr<Types> Infer(const ShapeContext& /*in*/) const override { return Types(1); }
 
   // Builds the gradients, the state and the updates, and returns the norm of the gradients.
   // `reached[i]` says whether the gradient of the loss flows to input i.

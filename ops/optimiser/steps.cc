@@ -12,7 +12,7 @@ namespace {
 class BeginStepOp final : public Cloneable<BeginStepOp> {
  public:
   OperatorInfo info() const override { return {"begin_step", "steps, loss, norm"}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Distribution scalar;
@@ -36,7 +36,7 @@ class DescendOp final : public Cloneable<DescendOp> {
             .outputs = outputs_};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     Types types(outputs_, {DType::kF32, in[2].shape});
     types[0] = in[2];
     return types;
@@ -68,7 +68,7 @@ class DescendOp final : public Cloneable<DescendOp> {
 class SumOfSquaresOp final : public Cloneable<SumOfSquaresOp> {
  public:
   OperatorInfo info() const override { return {"sum_of_squares", "x..."}; }
-  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& /*in*/) const override {
     return Types{{DType::kF32, {}}};
   }
 

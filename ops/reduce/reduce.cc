@@ -14,7 +14,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
  public:
   OperatorInfo info() const override { return {"sum", "x", "The sum over some axes, or all."}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     if (options.dtype == DType::kBool) return BadInput("its dtype cannot be ", DType::kBool);
     return ResultOf(in[0], IsFloat(in[0].dtype) ? in[0].dtype : DType::kI64);
   }
@@ -42,7 +42,7 @@ class SpreadOp final : public Cloneable<SpreadOp, Reduction> {
   OperatorInfo info() const override {
     return {.name = "spread", .inputs = "reduced, like", .unread_inputs = {1, 2}};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     return Types{{in[0].dtype, in[1].shape}};
   }
 

@@ -76,9 +76,9 @@ class Reduction : public Operator {
  protected:
   Reduced For(const Shape& shape) const { return *Reduced::Of(options, shape); }
 
-  absl::StatusOr<Types> ResultOf(const TensorType& x, DType dtype) const {
-    ABSL_ASSIGN_OR_RETURN(const Reduced reduced, Reduced::Of(options, x.shape));
-    return Types{{options.dtype.value_or(dtype), reduced.Drop<int64_t>(x.shape, 1)}};
+  absl::StatusOr<Types> ResultOf(const SymbolicType& x, DType dtype) const {
+    ABSL_ASSIGN_OR_RETURN(const Reduced reduced, Reduced::Of(options, Shape(x.rank())));
+    return Types{{options.dtype.value_or(dtype), reduced.Drop<DimExpr>(x.shape, 1)}};
   }
 
   absl::StatusOr<ShardingChoice> Follow(const ShardingContext& node, bool linear) const {

@@ -11,6 +11,6 @@ void RegisterReshape(Builtins& builtins);
 void RegisterSlice(Builtins& builtins);
 
 // Returns the type of the concatenation of all inputs along `axis`.
-absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis);
+absl::StatusOr<SymbolicType> Concatenation(const ShapeContext& in, int64_t axis);
 
 }  // namespace plait::internal

@@ -9,6 +9,8 @@ namespace plait {
 namespace internal {
 namespace {
 
+bool MayBeNegative(const DimExpr& size) { return !size.number() && !size.NeverNegative(); }
+
 class Reshape final : public Cloneable<Reshape> {
  public:
   explicit Reshape(std::vector<Dim> shape = {}) : shape_(std::move(shape)) {}
@@ -19,23 +21,30 @@ class Reshape final : public Cloneable<Reshape> {
   }
   Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    Shape shape;
-    for (const Dim& dim : shape_) shape.push_back(dim.size);
-    const auto free = std::ranges::find(shape, -1);
-    if (std::count(free, shape.end(), -1) > 1) {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    DimExprs shape = ExprsOf(shape_);
+    const auto free = std::ranges::find(shape, DimExpr(-1));
+    if (std::count(free, shape.end(), DimExpr(-1)) > 1) {
       return BadInput("shape ", Format(shape_), " has more than one -1");
     }
     if (free != shape.end()) *free = 1;
-    ABSL_RETURN_IF_ERROR(CheckShape(shape));
-    const int64_t count = ElementCount(in[0].shape);
+    const DimExpr count = ElementCount(in[0].shape);
     if (free != shape.end()) {
-      if (ElementCount(shape) == 0) {
+      ABSL_RETURN_IF_ERROR(in.CheckShape(shape));
+      if (!in.MayBeAtMost(1, ElementCount(shape))) {
         return BadInput("in shape ", Format(shape_), " the -1 could be any size");
       }
       *free = count / ElementCount(shape);
+    } else if (const auto formula = std::ranges::find_if(shape, MayBeNegative);
+               formula != shape.end()) {
+      // A formula may come to -1, so its size is whatever the other axes leave, if that is known.
+      const bool may_be_right = in.MayEqual(ElementCount(shape), count);
+      const DimExpr written = std::exchange(*formula, 1);
+      *formula = count / ElementCount(shape);
+      if (may_be_right && ElementCount(shape) != count) *formula = written;
     }
-    if (ElementCount(shape) == count) return Types{{in[0].dtype, shape}};
+    ABSL_RETURN_IF_ERROR(in.CheckShape(shape));
+    if (in.MayEqual(ElementCount(shape), count)) return Types{{in[0].dtype, shape}};
     return BadInput("shape ", Format(shape_), " cannot hold the ", count, " elements of ",
                     ToString(in[0].shape));
   }

@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "plait/graph/ir/dims.h"
 #include "plait/graph/ir/match.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/ops/reduce/reduce.h"
@@ -25,14 +24,16 @@ class Transpose final : public Cloneable<Transpose> {
   }
   Attributes attributes() override { return {{"perm", &perm_, Attribute::kRequired}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     const int rank = in[0].rank();
     for (const int64_t axis : perm_) ABSL_RETURN_IF_ERROR(ResolveAxis(axis, rank).status());
     if (!std::ranges::is_permutation(axes(rank), Consecutive(rank))) {
       return BadInput("perm ", ToString(perm_), " must name each axis of ", ToString(in[0].shape),
                       " once");
     }
-    return Types{{in[0].dtype, Layout::Dense(in[0].dtype, in[0].shape).Permute(axes(rank)).shape}};
+    DimExprs shape;
+    for (const int axis : axes(rank)) shape.push_back(in[0].shape[axis]);
+    return Types{{in[0].dtype, shape}};
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
@@ -70,9 +71,10 @@ class Expand final : public Cloneable<Expand> {
   }
   Attributes attributes() override { return {{"shape", &shape_, Attribute::kRequired}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    ABSL_ASSIGN_OR_RETURN(Shape shape, ShapeOf(shape_, {}));
-    ABSL_ASSIGN_OR_RETURN(shape, BroadcastShapes(in[0].shape, shape));
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    DimExprs shape = ExprsOf(shape_);
+    ABSL_RETURN_IF_ERROR(in.CheckShape(shape));
+    ABSL_ASSIGN_OR_RETURN(shape, in.Broadcast(in[0].shape, shape));
     return Types{{in[0].dtype, shape}};
   }
 
@@ -101,8 +103,8 @@ class Concat final : public Cloneable<Concat> {
   }
   Attributes attributes() override { return {{"axis", &axis_, Attribute::kRequired}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    ABSL_ASSIGN_OR_RETURN(const TensorType joined, Concatenation(in, axis_));
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const SymbolicType joined, Concatenation(in, axis_));
     return Types{joined};
   }
 
@@ -146,7 +148,7 @@ class StopGrad final : public Cloneable<StopGrad> {
             .summary = "x, through which no gradient flows.",
             .stops_gradient = true};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.AsPlaced({node.in[0].distribution});
   }
@@ -180,21 +182,21 @@ Var AsColumn(Var x) {
   return reshape(x, dims);
 }
 
-absl::StatusOr<TensorType> Concatenation(const VarNodes& in, int64_t axis) {
-  const TensorType& first = in[0];
-  TensorType joined = first;
+absl::StatusOr<SymbolicType> Concatenation(const ShapeContext& in, int64_t axis) {
+  const SymbolicType& first = in[0];
+  SymbolicType joined = first;
   ABSL_ASSIGN_OR_RETURN(const int along, ResolveAxis(axis, first.rank()));
   for (int i = 1; i < in.size(); ++i) {
     ABSL_RETURN_IF_ERROR(RequireSameType(in, 0, i));
-    Shape others = in[i].shape;
+    DimExprs others = in[i].shape;
     if (in[i].rank() == first.rank()) others[along] = first.shape[along];
-    if (others != first.shape) {
+    if (!in.MayEqual(others, first.shape)) {
       return BadInput(in.NameOf(0), " has shape ", ToString(first.shape), " and ", in.NameOf(i),
                       " has ", ToString(in[i].shape), ", but they may differ only along axis ",
                       axis);
     }
-    joined.shape[along] += in[i].shape[along];
-    ABSL_RETURN_IF_ERROR(CheckShape(joined.shape));
+    joined.shape[along] = joined.shape[along] + in[i].shape[along];
+    ABSL_RETURN_IF_ERROR(in.CheckShape(joined.shape));
   }
   return joined;
 }

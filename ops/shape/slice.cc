@@ -11,14 +11,18 @@ namespace {
 
 // The part of a tensor that a slice keeps.
 struct Window {
+  // Returns where it begins and ends on an axis of this length.
+  static std::pair<DimExpr, DimExpr> Bounds(const SliceOptions& options, const DimExpr& length) {
+    const DimExpr first = SliceBound(DimExpr::Of(options.start), length);
+    const DimExpr last = options.stop ? SliceBound(DimExpr::Of(*options.stop), length) : length;
+    return {first, Larger(last, first)};
+  }
+
   Window(const SliceOptions& options, const Shape& shape)
       : axis(*ResolveAxis(options.axis, Count(shape))) {
-    const int64_t length = shape[axis];
-    const auto index = [&](int64_t i) {
-      return std::clamp<int64_t>(i < 0 ? i + length : i, 0, length);
-    };
-    begin = index(options.start.size);
-    end = std::max(begin, options.stop ? index(options.stop->size) : length);
+    const auto [first, last] = Bounds(options, shape[axis]);
+    begin = first.number().value_or(0);
+    end = last.number().value_or(0);
   }
 
   // Each position keeps what it has of the window, so nothing moves.
@@ -54,7 +58,7 @@ class SliceGrad final : public Cloneable<SliceGrad, Windowed> {
   OperatorInfo info() const override {
     return {.name = "slice_grad", .inputs = "dy, x", .unread_inputs = {1, 2}};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[1]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[1]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     Distribution dx = node.in[1].distribution;
@@ -83,11 +87,11 @@ class Slice final : public Cloneable<Slice, Windowed> {
     return {"slice", "x", "Python's x[start:stop] along an axis.", Kind::kSlice};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    ABSL_RETURN_IF_ERROR(ResolveAxis(options.axis, in[0].rank()).status());
-    const Window window(options, in[0].shape);
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const int axis, ResolveAxis(options.axis, in[0].rank()));
+    const auto [begin, end] = Window::Bounds(options, in[0].shape[axis]);
     Types types{in[0]};
-    types[0].shape[window.axis] = window.end - window.begin;
+    types[0].shape[axis] = end - begin;
     return types;
   }
 

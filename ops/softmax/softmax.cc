@@ -77,7 +77,7 @@ class RowWise : public Operator {
 class SoftmaxGrad final : public Cloneable<SoftmaxGrad, RowWise> {
  public:
   OperatorInfo info() const override { return {"softmax_grad", "y, dy"}; }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   void LowerPiece(Piece& piece) const override { Launch<SoftmaxGradKernel>(piece); }
 };
 
@@ -88,14 +88,14 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
             "Normalises exp(scale * x) along the last axis. A nonzero mask hides."};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    const TensorType& x = in[0];
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    const SymbolicType& x = in[0];
     ABSL_RETURN_IF_ERROR(RequireFloat("x", x));
     if (x.rank() == 0) return BadInput("x is a scalar, but it needs a last axis");
     if (options.causal != Causal::kNone && x.rank() == 1) {
       return BadInput("causal needs axes of queries and keys, but x has shape ", ToString(x.shape));
     }
-    if (options.causal == Causal::kSquare && x.shape[x.rank() - 2] != x.shape.back()) {
+    if (options.causal == Causal::kSquare && !in.MayEqual(x.shape[x.rank() - 2], x.shape.back())) {
       return BadInput("causal: true needs as many queries as keys, not ", x.shape[x.rank() - 2],
                       " and ", x.shape.back(), "; choose top_left or bottom_right");
     }
@@ -106,8 +106,8 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
       if (in[1].dtype != DType::kBool && in[1].dtype != DType::kU8) {
         return BadInput("the mask is ", in[1].dtype, " but must be bool or u8");
       }
-      if (const absl::StatusOr<Shape> both = BroadcastShapes(x.shape, in[1].shape);
-          !both.ok() || *both != x.shape) {
+      if (const absl::StatusOr<DimExprs> both = in.Broadcast(x.shape, in[1].shape);
+          !both.ok() || !in.MayEqual(*both, x.shape)) {
         return BadInput("the mask's shape ", ToString(in[1].shape), " does not broadcast to x's ",
                         ToString(x.shape));
       }
@@ -161,7 +161,7 @@ class BiasedSoftmax final : public Cloneable<BiasedSoftmax, RowWise> {
             {"clears_nan", &clears_nan_},
             {"empty_is_nan", &options.empty_is_nan}};
   }
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     const auto scaled = [&](double scale) {

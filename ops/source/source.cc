@@ -23,9 +23,9 @@ class Constant final : public Cloneable<Constant> {
     return {{"value", &value_, Attribute::kRequired}, {"dtype", &dtype_}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& /*in*/) const override {
     ABSL_RETURN_IF_ERROR(LiteralAs(dtype_, value_).status());
-    return Types{{dtype_, value_.shape()}};
+    return Types{{dtype_, DimExprs(value_.shape().begin(), value_.shape().end())}};
   }
 
   void Lower(Lowering& node) const override {
@@ -48,9 +48,9 @@ class Arange final : public Cloneable<Arange> {
     return {{"stop", &stop_, Attribute::kRequired}, {"dtype", &dtype_}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& /*in*/) const override {
     if (dtype_ == DType::kBool) return BadInput("it cannot count in bool");
-    return Types{{dtype_, {std::max<int64_t>(stop_.size, 0)}}};
+    return Types{{dtype_, {Larger(DimExpr::Of(stop_), 0)}}};
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -71,7 +71,7 @@ class DimSize final : public Cloneable<DimSize> {
   }
   Attributes attributes() override { return {{"dim", &dim_, Attribute::kRequired}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& /*in*/) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& /*in*/) const override {
     return Types{{DType::kI64, {}}};
   }
 
@@ -90,7 +90,11 @@ Tensor Scalar(double value) { return *Tensor::Of<double>({}, {value}); }
 Var ScalarLike(Var like, double value) { return ScalarBeside(like, value, TypeOf(like).dtype); }
 
 Var ScalarBeside(Var other, double value, DType dtype) {
-  return AddNode(std::make_shared<Constant>(Scalar(value), dtype), {}, {}, other.program())[0];
+  return ConstantBeside(other, Scalar(value), dtype, {});
+}
+
+Var ConstantBeside(Var other, const Tensor& value, DType dtype, std::source_location where) {
+  return AddNode(std::make_shared<Constant>(value, dtype), {}, where, other.program())[0];
 }
 
 Var ArangeBeside(Var other, int64_t stop) {

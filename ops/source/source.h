@@ -28,6 +28,7 @@ namespace internal {
 // also takes its dtype from there.
 Var ScalarLike(Var like, double value);
 Var ScalarBeside(Var other, double value, DType dtype);
+Var ConstantBeside(Var other, const Tensor& value, DType dtype, std::source_location where);
 Var ArangeBeside(Var other, int64_t stop);
 
 }  // namespace internal

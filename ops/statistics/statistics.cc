@@ -17,7 +17,7 @@ class Mean final : public Cloneable<Mean, Reduction> {
  public:
   OperatorInfo info() const override { return {"mean", "x", "The mean over some axes, or all."}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     ABSL_RETURN_IF_ERROR(RequireFloat(in.NameOf(0), in[0]));
     const DType dtype = options.dtype.value_or(in[0].dtype);
     if (!IsFloat(dtype)) return BadInput("its dtype cannot be ", dtype);
@@ -55,9 +55,14 @@ class Max final : public Cloneable<Max, Reduction> {
     return all;
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     ABSL_ASSIGN_OR_RETURN(Types types, ResultOf(in[0], in[0].dtype));
-    if (allow_empty_ || For(in[0].shape).count() > 0) return types;
+    const AxisSet reduced = For(Shape(in[0].rank())).axes();
+    bool may_have_elements = true;
+    for (int axis = 0; axis < in[0].rank() && !allow_empty_; ++axis) {
+      may_have_elements &= !reduced[axis] || in.MayBeAtMost(1, in[0].shape[axis]);
+    }
+    if (may_have_elements) return types;
     return BadInput("there is no largest of no elements, and ", in.NameOf(0), " has shape ",
                     ToString(in[0].shape));
   }

@@ -29,7 +29,7 @@ class AllGatherGrad final : public Cloneable<AllGatherGrad> {
   }
   Attributes attributes() override { return {{"axis", &axis_}, {"pieces", &pieces_}}; }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
     Types types;
     for (int i = 0; i < pieces_; ++i) types.push_back(in[i]);
     return types;
@@ -75,8 +75,8 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
     return {{"axis", &options_.axis}, {"schedule", Choice(&options_.schedule, kSchedules)}};
   }
 
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override {
-    ABSL_ASSIGN_OR_RETURN(const TensorType joined, Concatenation(in, options_.axis));
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
+    ABSL_ASSIGN_OR_RETURN(const SymbolicType joined, Concatenation(in, options_.axis));
     return Types(in.size(), joined);
   }
 
@@ -120,7 +120,7 @@ class AllGatherOp final : public Cloneable<AllGatherOp> {
 // forward and the backward pass.
 class Move : public Operator {
  public:
-  absl::StatusOr<Types> Infer(const VarNodes& in) const override { return Types{in[0]}; }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     ABSL_ASSIGN_OR_RETURN(const Distribution target,

@@ -76,7 +76,7 @@ TEST_CASE("bad feeds are refused by name", "[anywhere]") {
   };
   CheckError(session.Run({{"table", Tensor()}}).status(), {"ids", "not fed"});
   CheckError(feed({{1, 1}, {0}}), {"ids", "[1, 1]", R"(["n"])"});
-  CheckError(feed({{4}, {0, 0, 0, 0}}), {"\"n\" is 4", "3"});
+  CheckError(feed({{4}, {0, 0, 0, 0}}), {R"(ids (input): axis 0 ("n") is 4)", "at most 3"});
   CheckError(feed({{1}, {0}}, DType::kF32), {"ids", "i32", "f32"});
   CheckError(feed({{1}, {3e9}}), {"ids", "3000000000"});
   CheckError(feed({{1}, {-3}}), {"rows (gather", "-3", "2"});

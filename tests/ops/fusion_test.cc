@@ -159,19 +159,5 @@ TEST_CASE("chosen shards keep heads whole, and cost two all-reduces each way", "
   CheckAgree(RunOnce(graph, inputs), RunOnce(SpelledOutBlock(5), inputs));
 }
 
-TEST_CASE("a dim may be a formula of others") {
-  const auto value_of = [](const std::string& formula) -> absl::StatusOr<TensorMap> {
-    Graph graph;
-    graph.Input("x", DType::kF32, {"n"});
-    graph.Output("y", size(graph, formula));
-    const absl::StatusOr<Session> session = Compile(graph);
-    return session.ok() ? session->Run({{"x", Random({7}, 1).ToTensor()}}) : session.status();
-  };
-  CheckClose(Ok(value_of("=2 + n * (n - 4) / 2")).at("y"), {{}, {12}});
-  CheckClose(Ok(value_of("=max(min(n, 5), 3)")).at("y"), {{}, {5}});
-  CheckError(value_of("=n / (n - 7)").status(), {"divides by 0"});
-  CheckError(value_of("=n +").status(), {"expected", "at its end"});
-}
-
 }  // namespace
 }  // namespace plait::test

@@ -198,7 +198,7 @@ TEST_CASE("an optional input is refused until it is required, and then takes eff
   const TensorMap fed = {{"gain", Array{{2}, {10, 100}}.ToTensor()}};
   CheckClose(RunOnce(graph).at("y"), {{2}, {-1, -1}});
   CHECK(Ok(Compile(graph)).Run(fed).status().message().starts_with("gain (input): it is fed"));
-  REQUIRE(graph.RequireInput("gain").ok());
+  REQUIRE(graph.RequireInputs({"gain"}).ok());
   CheckClose(RunOnce(graph, fed).at("y"), {{2}, {-10, -100}});
 }
 

@@ -139,6 +139,12 @@ class Joining(WithRows):
             done = self.plait(*RUN, "--batch", "2", "-o", "out", status=2)
             self.assertIn("would not give the result of one whole run", done.stderr)
 
+    def test_a_bound_that_no_batch_reaches_changes_nothing(self):
+        self.define([node("slice", "a", "y", axis=0, stop=6)])
+        self.check(A)
+        self.define([node("reshape", "a", "y", shape=["=max(1,n)*min(1,n)", 3])])
+        self.check(A)
+
     def test_rows_that_interact_are_refused(self):
         count = [node("size", "", "n", dim="n"), node("cast", "n", "f", dtype="f32")]
         index = [node("arange", "", "i", stop="n", dtype="f32"), node("sum", "a", "s", axes=[1])]
@@ -157,6 +163,9 @@ class Joining(WithRows):
             ([turned, node("reshape", "t", "y", shape=[-1])], "y (reshape)"),
             ([*count, node("div", "a f", "y")], "n (size)"),
             ([*index, node("add", "s i", "y")], "i (arange)"),
+            ([node("slice", "a", "y", axis=1, stop="=min(n,3)")], "y (slice)"),
+            ([node("slice", "a", "y", axis=0, stop=2)], "y (slice)"),
+            ([count[0] | {"dim": "=min(n,2)"}, count[1], node("div", "a f", "y")], "n (size)"),
         ]:
             self.define(nodes)
             for mesh in MESHES:

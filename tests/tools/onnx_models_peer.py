@@ -8,7 +8,7 @@ import exports
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
-from onnx_support import ModelTest, error_of, operators, plait, plan, reference, run
+from onnx_support import ModelTest, Refused, error_of, operators, plait, plan, reference, run
 from transformers import AutoModel
 
 MESHES = [[], *(["--auto-shard", "--mesh", mesh] for mesh in ["tp=2", "tp=3", "dp=2,tp=2"])]
@@ -40,6 +40,15 @@ class Models(ModelTest):
         moves = plan(model, "--dim", dims, "--auto-shard", "--mesh", "tp=2")["moves"]
         self.assertEqual([move["bytes"] for move in moves], [2 * hidden_bytes] * 2 * blocks)
 
+    def check_longest(self, model, inputs, dim, most):
+        length = inputs["input_ids"].shape[1]
+        with self.assertRaises(Refused) as refusal:
+            run(model, inputs)
+        fault = f'input_ids (input): axis 1 ("{dim}") is {length}'
+        self.assertIn(
+            f"error: {fault}, but the model allows at most {most}", str(refusal.exception)
+        )
+
     def test_small_exports_match_are_fused_and_split(self):
         for name, family in exports.FAMILIES.items():
             model = exports.small_model(family)
@@ -56,6 +65,8 @@ class Models(ModelTest):
                     self.check_split(path, dims, 2, 3 * 17 * 48 * 4)
                     spelled_out = {"mean", "sqrt", "erf", "sigmoid"} - family.keeps
                     self.assertFalse(spelled_out & set(operators(path, "--dim", dims)))
+                    if name in {"bert", "gpt2", "clip_text"}:
+                        self.check_longest(path, exports.inputs_for(0, 1, 65), "seq", 64)
 
     @unittest.skipUnless(os.getenv("PLAIT_LARGE_MODELS"), "they take gigabytes and minutes")
     def test_published_weights_match(self):
@@ -71,6 +82,20 @@ class Models(ModelTest):
 
     def test_minilm_matches(self):
         self.compare("MiniLM", minilm(), [bert_inputs(*shape) for shape in SHAPES])
+
+    def test_too_many_tokens_are_blamed_on_their_input(self):
+        self.check_longest(minilm(), bert_inputs(1, 600), "sequence_length", 512)
+
+    def test_half_precision_t5_matches(self):
+        family = exports.FAMILIES["t5"]
+        model = exports.small_model(family)
+        inputs = exports.inputs_for(0, 2, 9)
+        want = model(*map(torch.from_numpy, inputs.values()))[0].numpy(force=True)
+        exports.export(model.half(), family, self.folder / "t5.onnx", 0)
+        theirs = error_of(reference(self.folder / "t5.onnx")(inputs), {"y": want})
+        self.assertLessEqual(
+            error_of(run(self.folder / "t5.onnx", inputs), {"y": want}), 2 * theirs
+        )
 
     def test_minilm_runs_fused_operators(self):
         counts = operators(minilm(), "--dim", "batch_size=2,sequence_length=9")

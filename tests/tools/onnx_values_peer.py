@@ -8,7 +8,7 @@ import onnx
 import torch
 from exports import export_module
 from onnx import helper
-from onnx_support import ModelTest, Refused, model_of, operators, plait, plan, run
+from onnx_support import ModelTest, Refused, model_of, operators, plait, plan, reference, run
 from safetensors.numpy import load_file, save_file
 
 node = helper.make_node
@@ -54,7 +54,7 @@ class ValuesTest(ModelTest):
     def imported(self, model, *nodes):
         """The model as a graph file, with these nodes after a loss that is the sum of y."""
         path = self.folder / "graph.json"
-        plait("import", model, "-o", path)
+        plait("import", model, "-o", path, "--overwrite")
         graph = json.loads(path.read_text())
         graph["nodes"] += [{"op": "sum", "in": ["y"], "out": ["loss"]}, *nodes]
         graph["outputs"] += [name for added in nodes for name in added["out"]]
@@ -91,6 +91,14 @@ class HalfTypes(ValuesTest):
         inputs = {"q": q, "k": np.concatenate([q, q / 2], 2), "v": array([[[[1], [5]]]], "f2")}
         self.check(self.model([node("Attention", [*inputs], ["y"])], inputs), inputs, [[[[1]]]])
 
+    def test_attention_does_not_round_its_weights_before_they_meet_the_values(self):
+        # The weights are 0.5 ± 2⁻¹³, which would both round to 0.5 or next to it.
+        for dtype in ["f2", BF16]:
+            given = {"q": [[1]], "k": [[2**-11], [0]], "v": [[4096], [-4096]]}
+            inputs = {name: array([[x]], dtype) for name, x in given.items()}
+            model = self.model([node("Attention", [*inputs], ["y"])], inputs)
+            self.check(model, inputs, [[[[1]]]])
+
     def test_a_product_is_not_rounded_before_its_scale_or_its_bias(self):
         x = array([[256, 256]], "f2")
         self.check_operator("Gemm", [x, x], [[1024]], transB=1, alpha=2**-7)
@@ -116,6 +124,27 @@ class EdgeValues(ValuesTest):
         x = array([[3, 4], [0, 0]])
         for model in self.exported(Function(lambda x: x.norm(dim=1)), x):
             self.check_gradient(model, {"x": x}, [[0.6, 0.8], [0, 0]])
+
+    def test_a_norm_has_the_range_of_onnx_runtimes_and_pytorchs(self):
+        inputs = {"x": array([[3e18, 4e18], [3e-19, 4e-19], [3e20, 4e20], [3e-30, 4e-30]])}
+        axes = {"axes": array([1], "i8")}
+        model = self.model([node("ReduceL2", ["x", "axes"], ["y"])], inputs, axes)
+        self.check(model, inputs, reference(model)(inputs)["y"])
+        self.check(model, inputs, torch.from_numpy(inputs["x"]).norm(dim=1, keepdim=True).numpy())
+
+    def test_a_large_integer_exponent_keeps_its_parity(self):
+        x = array([-1, -1, -1, -2, -0.0, 1, 0, -2, NAN])
+        n = array([2**24 + 1, 2**24 + 2, 2**31 - 1, 2**24 + 1, -(2**24) - 1, 5, 0, -3, 0], "i8")
+        want = [-1, 1, -1, -INF, -INF, 1, 1, -0.125, 1]
+        inputs = {"x": x, "n": n}
+        model = self.model([node("Pow", [*inputs], ["y"])], inputs)
+        self.assertEqual(reference(model)(inputs)["y"].tolist(), want)
+        for exponents in [n, n.astype("i4")]:
+            self.check_operator("Pow", [x, exponents], want)
+        self.check_operator("Pow", [array([-1], "f2")], [-1], [HIGHEST])
+        inputs = {"x": array([-1, -2, 0, 3]), "n": array([2**24 + 1, 3, 1, 2], "i8")}
+        model = self.model([node("Pow", [*inputs], ["y"])], inputs)
+        self.check_gradient(model, inputs, [2**24, 12, 1, 6])
 
     def test_the_gradient_of_clip_is_1_at_its_bounds(self):
         inputs = {"x": array([0, 0.5, 1, 2])}
@@ -180,6 +209,13 @@ class EdgeValues(ValuesTest):
         rows = array([[3, 4], [0, 0], [-1, 2], [2**31 - 1, 65535]], "i4")
         self.check_operator("ReduceL2", [rows], [5, 0, 2, 2**31 - 1], [[1]], keepdims=0)
         self.check_operator("Gemm", [array([[3]], "i4")] * 2, [[4]], alpha=0.5)
+
+    def test_a_running_sum_may_be_long(self):
+        for length in [0, 1, 32, 33, 100_000]:
+            x = np.random.default_rng(0).integers(-(2**40), 2**40, (2, length))
+            self.check_operator("CumSum", [x], x.cumsum(1).tolist(), [1])
+        after = (x[:, ::-1].cumsum(1)[:, ::-1] - x).tolist()
+        self.check_operator("CumSum", [x], after, [1], exclusive=1, reverse=1)
 
     def test_the_largest_of_nothing_is_the_lowest_value(self):
         self.check_operator("ReduceMax", [np.zeros((2, 0), "f4")], [[-INF]] * 2, [[1]])
@@ -266,6 +302,25 @@ class Weights(ValuesTest):
         model = self.model(nodes, {"x": np.ones((2, 3), "f4")}, stored)
         self.assertEqual(list(self.params(model)), ["gain"])
         self.assertLessEqual({"rms_norm", "gelu"}, set(operators(model)))
+
+    def test_a_scalar_in_only_a_fragment_of_a_fused_form_is_a_weight(self):
+        gated = [("Tanh", "x", "t"), ("Add", "t", "x", "u"), ("Mul", "u", "w", "y")]
+        pooled = [("Pow", "x", "w", "t"), ("ReduceMean", "t", "y")]
+        for steps, w in [(gated, 0.5), (pooled, 2)]:
+            nodes = [node(op, inputs, [output]) for op, *inputs, output in steps]
+            model = self.model(nodes, {"x": array([1, 2])}, {"w": array(w)})
+            self.assertEqual(list(self.params(model)), ["w"])
+
+    def test_weights_cannot_change_a_constant(self):
+        inputs, stored = {"x": array([1, 2])}, {"w": array([3, 4]), "index": array([0], "i8")}
+        nodes = [node("Mul", ["x", "w"], ["t"]), node("Gather", ["t", "index"], ["y"])]
+        model, weights = self.model(nodes, inputs, stored), self.folder / "w.safetensors"
+        for path in [model, self.imported(model)]:
+            save_file(stored | {"w": array([5, 6])}, weights)
+            self.check(path, inputs, [5], "--weights", weights)
+            save_file(stored | {"index": array([1], "i8")}, weights)
+            with self.assertRaisesRegex(Refused, '"index" is a constant of the model'):
+                run(path, inputs, "--weights", weights)
 
     def test_the_cube_in_a_half_types_gelu_still_fuses(self):
         def gelu(x):

@@ -17,15 +17,16 @@ using internal::Backward;
 using internal::BadInput;
 using internal::Cloneable;
 using internal::Consecutive;
+using internal::DimExpr;
 using internal::Gradients;
 using internal::kWhole;
 using internal::Labels;
 using internal::OperatorInfo;
 using internal::RequireFloat;
+using internal::ShapeContext;
 using internal::ShardingChoice;
 using internal::ShardingContext;
 using internal::Types;
-using internal::VarNodes;
 
 // These define its kernels.
 using internal::GrainFor;

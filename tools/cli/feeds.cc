@@ -39,7 +39,11 @@ class FeedMatcher {
     return AddFile(option);
   }
 
-  Feeds Take() && { return std::move(feeds_); }
+  absl::StatusOr<Feeds> Take() && {
+    std::erase_if(optional_, [&](const std::string& name) { return !feeds_.contains(name); });
+    ABSL_RETURN_IF_ERROR(graph_.RequireInputs(optional_));
+    return std::move(feeds_);
+  }
 
  private:
   bool IsInput(const std::string& name) const {
@@ -83,7 +87,7 @@ class FeedMatcher {
   absl::Status CheckHasNoParam(const TensorFile& file, const std::string& path) const {
     if (SameFile(path, graph_.weights())) return absl::OkStatus();
     for (const Declaration& param : graph_.params()) {
-      if (!file.Has(param.name)) continue;
+      if (!file.Has(param.name) || feeds_.contains(param.name)) continue;
       return BadUsage("-i ", path, ": \"", param.name,
                       "\" is a param, which -i does not set; give ",
                       "the file as --weights too, or feed each input as -i NAME=", path);
@@ -97,7 +101,7 @@ class FeedMatcher {
                       feed.path);
     }
     feeds_.emplace(input, std::move(feed));
-    return optional_.contains(input) ? graph_.RequireInput(input) : absl::OkStatus();
+    return absl::OkStatus();
   }
 
   Graph& graph_;

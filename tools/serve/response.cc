@@ -50,32 +50,14 @@ void AppendOpen(std::string& text, const Json& object) {
   text.pop_back();
 }
 
-// Shapes are known only for given sizes, so this plans a few and sees what stays the same.
-std::vector<PlanReport::Port> ProbeOutputs(const Session& session, const DimSizes& fixed) {
-  std::vector<PlanReport::Port> outputs;
-  int probes = 0;
-  for (const int64_t size : {1, 2, 8, 60, 512}) {
-    DimSizes sizes = fixed;
-    for (const Declaration& input : session.inputs()) {
-      for (const Dim& dim : input.shape) {
-        if (dim.named()) sizes.emplace(dim.name, size);
-      }
-    }
-    const absl::StatusOr<PlanReport> report = session.Explain(sizes);
-    if (!report.ok()) continue;
-    if (sizes == fixed) return report->outputs;
-    if (probes++ == 0) outputs = report->outputs;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      Shape& shape = outputs[i].shape;
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        if (shape[axis] != report->outputs[i].shape[axis]) shape[axis] = -1;
-      }
-    }
+Json DescribeTensors(const std::vector<Declaration>& tensors, const DimSizes& fixed) {
+  Json described = Json::array();
+  for (const Declaration& tensor : tensors) {
+    Shape shape;
+    for (const Dim& dim : tensor.shape) shape.push_back(dim.Evaluate(fixed).value_or(-1));
+    described.push_back(DescribeTensor(tensor.name, tensor.dtype, shape));
   }
-  if (probes == 1) {
-    for (PlanReport::Port& output : outputs) output.shape.assign(output.shape.size(), -1);
-  }
-  return outputs;
+  return described;
 }
 
 }  // namespace
@@ -120,27 +102,11 @@ absl::StatusOr<Response> WriteOutputs(const std::string& model, const Inference&
 }
 
 std::string DescribeModel(const std::string& model, const Session& session, const DimSizes& fixed) {
-  Json inputs = Json::array();
-  for (const Declaration& input : session.inputs()) {
-    Shape shape;
-    for (const Dim& dim : input.shape) {
-      const auto size = fixed.find(dim.name);
-      shape.push_back(!dim.named() ? dim.size : size != fixed.end() ? size->second : -1);
-    }
-    inputs.push_back(DescribeTensor(input.name, input.dtype, shape));
-  }
-  Json outputs = Json::array();
-  for (const PlanReport::Port& output : ProbeOutputs(session, fixed)) {
-    outputs.push_back(DescribeTensor(output.name, output.dtype, output.shape));
-  }
-  if (outputs.empty()) {
-    for (const std::string& name : session.outputs()) outputs.push_back({{"name", name}});
-  }
   return Dump({{"name", model},
                {"versions", Json::array({"1"})},
                {"platform", "plait"},
-               {"inputs", inputs},
-               {"outputs", outputs}});
+               {"inputs", DescribeTensors(session.inputs(), fixed)},
+               {"outputs", DescribeTensors(session.output_types(), fixed)}});
 }
 
 }  // namespace plait::serve
