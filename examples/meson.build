@@ -1,4 +1,4 @@
-examples = {'minilm/minilm.cc': [], 'sequence_parallel.cc': []}
+examples = {'minilm/minilm.cc': [], 'sequence_parallel.cc': [], 'tutorial.cc': []}
 if mpi.found()
   examples += {'processes.cc': mpi}
 endif

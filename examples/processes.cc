@@ -1,5 +1,5 @@
-// A contrastive loss over the pairs of two processes, neither of which knows how many the other
-// has.
+// Computes a contrastive loss over the pairs of two processes. Neither knows how many pairs the
+// other has.
 //
 //   mpirun -n 2 example-processes
 #include <mpi.h>

@@ -1,5 +1,5 @@
-// A norm whose rows are split over two comp nodes. Its weight's gradient needs both halves, and
-// Plait adds them without being told to.
+// Splits the rows of a norm over two positions. The gradient of the norm's weight is a sum over all
+// the rows, so Plait adds the two positions' terms.
 #include <iostream>
 
 #include <absl/status/status_macros.h>

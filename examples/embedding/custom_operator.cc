@@ -1,17 +1,17 @@
-// An operator from outside Plait, with a placement rule and a gradient, used in a graph file.
-// Its arguments are the devices to run on; the default is the CPU.
+// Defines an operator outside Plait, with a sharding rule and a gradient, and uses it in a graph
+// file. The arguments are the devices to run on; the default is the CPU.
 #include <iostream>
 
 #include "plait/custom.h"
 
 namespace custom = plait::custom;
 
-// In running_sum.cu, since nvcc must not see Abseil.
+// This is defined in running_sum.cu, because nvcc must not see Abseil.
 custom::cuda::KernelFn RunningSumOnGpu(const custom::Signature& signature, bool reverse);
 
 namespace {
 
-// Dense f32 rows in, and their running sums out.
+// This kernel reads dense f32 rows, and writes their running sums.
 struct RunningSumKernel {
   static std::string_view name() { return "running_sum"; }
 

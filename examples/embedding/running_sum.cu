@@ -1,4 +1,4 @@
-// The CUDA kernel of custom_operator.cc. docs/embedding.md says how to build it.
+// This is the CUDA kernel of custom_operator.cc. docs/embedding.md says how to build it.
 #include "plait/runtime/cuda/threads.cuh"
 
 namespace cuda = plait::internal::cuda;

@@ -1,4 +1,4 @@
-// The loop of a threaded service: one session of scores.json, and requests of mixed shapes.
+// Runs a threaded service, in which one session of scores.json answers requests of mixed shapes.
 #include <atomic>
 #include <chrono>
 #include <cmath>

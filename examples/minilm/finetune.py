@@ -24,7 +24,7 @@ LONGEST = {"word": 8, "definition": 24}
 
 
 def read_pairs() -> list[tuple[str, str]]:
-    """Shuffled, with each word and each definition once, so that no held-out one is trained on."""
+    """Returns shuffled pairs. No word or definition repeats, so no held-out one is trained on."""
     senses = []
     for part in ["noun", "verb", "adj", "adv"]:
         for line in (WORDNET / f"data.{part}").read_text().splitlines():
@@ -72,7 +72,7 @@ def retrieval(folder: Path, weights: Path, pairs: list[tuple[str, str]]) -> str:
 
 
 def draw(losses: list[float]) -> str:
-    """Each step's loss, and the mean of the last 20."""
+    """Draws each step's loss, and the mean of the last 20."""
     top = float(np.ceil(max(losses)))
     means = [float(np.mean(losses[max(i - 19, 0) : i + 1])) for i in range(len(losses))]
     parts = ['<rect width="640" height="270" fill="white"/><text x="8" y="16">loss</text>']

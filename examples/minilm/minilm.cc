@@ -28,7 +28,7 @@ constexpr int64_t kInnerWidth = 1536;
 // second by its inputs, so a block needs one all-reduce. Plait inserts it.
 class MiniLm {
  public:
-  // Towers of one graph share their weights. `tower` starts the names of all else.
+  // The towers of one graph share their weights. The names of their other vars start with `tower`.
   MiniLm(plait::Graph& graph, DType dtype, const std::string& tower)
       : graph_(graph), dtype_(dtype), tower_(tower), seq_(tower + "seq") {}
 
@@ -76,7 +76,7 @@ class MiniLm {
     return LayerNorm("embeddings.LayerNorm", word + type + position);
   }
 
-  // A linear layer whose outputs are split over tp, in blocks of `unit`.
+  // Builds a linear layer whose outputs are split over tp, in blocks of `unit`.
   Var Expand(const std::string& name, Var x, int64_t width, int64_t unit) {
     const Placement by_output = {{"tp", Shard{.axis = 0, .unit = unit}}};
     const Var product =
@@ -120,12 +120,12 @@ class MiniLm {
   }
 
   plait::Graph& graph_;
-  DType dtype_;  // Of the weights and the layers. The embedding is f32.
+  DType dtype_;  // This is the type of the weights and the layers. The embedding is f32.
   std::string tower_;
   std::string seq_;
 };
 
-// Each word is to be nearer to its own definition than to the others of its batch.
+// The loss pulls each word nearer to its own definition than to the others in its batch.
 void AddTraining(plait::Graph& graph, DType dtype) {
   const Var words = cast(MiniLm(graph, dtype, "word.").Embed(/*recompute=*/true), dtype);
   const Var definitions =

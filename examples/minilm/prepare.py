@@ -19,7 +19,7 @@ def fetch_weights() -> Path:
 
 
 def tokenise(sentences: list[str], longest: int = 256) -> dict[str, np.ndarray]:
-    """The graph's inputs, padded to the longest sentence."""
+    """Returns the graph's inputs, padded to the longest sentence."""
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()
     tokenizer.enable_truncation(longest)

@@ -19,15 +19,43 @@ def output_of(program, *args):
     )
 
 
+def tutorial_blocks(language):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.M | re.S)
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 class Examples(unittest.TestCase):
-    def test_the_readme_shows_what_its_example_prints(self):
-        printed = output_of("plait", "run", "examples/contrastive.json", "--devices", "cpu")
-        shown = re.search(r"^loss .*?(?=^```)", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+    def assert_same_but_for_rounding(self, printed, shown, delta):
         # The last digit depends on the instruction set.
         number = re.compile(r"-?\d+\.\d+")
         self.assertEqual(number.sub("N", printed), number.sub("N", shown))
         for got, want in zip(number.findall(printed), number.findall(shown), strict=True):
-            self.assertAlmostEqual(float(got), float(want), delta=2e-6)
+            self.assertAlmostEqual(float(got), float(want), delta=delta)
+
+    def test_the_readme_shows_what_its_example_prints(self):
+        printed = output_of("plait", "run", "examples/contrastive.json", "--devices", "cpu")
+        shown = re.search(r"^loss .*?(?=^```)", (ROOT / "README.md").read_text(), re.M | re.S)[0]
+        self.assert_same_but_for_rounding(printed, shown, 2e-6)
+
+    def test_the_tutorial_shows_what_its_program_prints(self):
+        printed = output_of("examples/example-tutorial")
+        self.assert_same_but_for_rounding(printed, "".join(tutorial_blocks("text")), 1.5e-4)
+
+    def test_the_tutorial_quotes_its_program(self):
+        program = (ROOT / "examples/tutorial.cc").read_text()
+        snippets = tutorial_blocks("cpp")
+        self.assertTrue(snippets)
+        for snippet in snippets:
+            self.assertIn(" ".join(snippet.split()), " ".join(program.split()))
 
     def test_the_cpp_example_prints_the_whole_gradient(self):
         self.assertEqual(output_of("examples/example-sequence_parallel"), "1.04853 2.53137\n")
@@ -56,9 +84,12 @@ class Docs(unittest.TestCase):
                 self.assertIn(option, manual)
 
     def test_links_lead_somewhere(self):
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
-            for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-                self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
+            for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+                target = page.parent / path if path else page
+                self.assertTrue(target.exists(), f"{page.name}: {path}")
+                if anchor:
+                    self.assertIn(anchor, anchors_of(target), f"{page.name}: {path}")
 
 
 class Layers(unittest.TestCase):
