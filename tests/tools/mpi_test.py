@@ -252,6 +252,11 @@ class Failing(UnderMpirun):
             odd = [new if word == old else word for word in RUN]
             self.assertEqual(self.together(RUN, RUN, odd, status=2)[1].count(words), 3, words)
 
+    def test_random_values_must_have_one_seed(self):
+        command = ["run", "graph.json", "--dim", "batch=4", "--random"]
+        _, errors = self.together([*command, "1"], [*command, "2"], status=2)
+        self.assertEqual(errors.count("--random: rank 0 has 1, but rank 1 has 2"), 2)
+
     def test_bad_data_in_one_shard_reaches_all(self):
         save_file({"x": X, "labels": np.arange(10) * 23}, self.folder / "data.safetensors")
         _, errors = self.together(RUN, RUN, RUN, status=2)

@@ -202,7 +202,7 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   ABSL_ASSIGN_OR_RETURN(const TensorMap inputs, job.ReadInputs());
   ABSL_ASSIGN_OR_RETURN(const TensorMap on_mesh, session->WithoutUpdates().Run(inputs, run));
   session.reset();
-  if (!job.speaks()) return Result();
+  if (!job.is_first_process()) return Result();
 
   SessionOptions settings = job.settings();
   settings.processes.reset();

@@ -99,7 +99,8 @@ absl::Status Checkpoints::Rehearse(int64_t last) {
     checkpoint.emplace(options_.save, KindOfCheckpoint(job_, options_), "checkpoint");
     const int64_t rows = job_.batches() ? job_.batches()->rows() : 0;
     ABSL_RETURN_IF_ERROR(checkpoint->Translate(SaveAs(checkpoint->path(), {last, rows, rows})));
-    const bool saves_again = job_.speaks() && session_.updates() && last - start_.step > 1;
+    const bool saves_again =
+        job_.is_first_process() && session_.updates() && last - start_.step > 1;
     ABSL_RETURN_IF_ERROR(
         job_.Agree(saves_again ? checkpoint->CheckRoomForAnother() : absl::OkStatus()));
   }
@@ -154,7 +155,7 @@ absl::Status Checkpoints::Rescue(Progress now, const absl::Status& failure) {
 }
 
 absl::Status Checkpoints::Save(Progress now) {
-  if (job_.speaks()) checkpoint_.AvoidOtherWriters();
+  if (job_.is_first_process()) checkpoint_.AvoidOtherWriters();
   ABSL_RETURN_IF_ERROR(SaveAs(checkpoint_.path, now));
   checkpoint_.version = VersionOf(checkpoint_.path);
   saved_step_ = now.step;
@@ -162,7 +163,7 @@ absl::Status Checkpoints::Save(Progress now) {
 }
 
 absl::Status Checkpoints::Export() {
-  if (job_.speaks()) export_.AvoidOtherWriters();
+  if (job_.is_first_process()) export_.AvoidOtherWriters();
   return session_.Save(export_.path, {.weights_only = true});
 }
 

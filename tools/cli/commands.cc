@@ -29,7 +29,7 @@ RunOptions RunOptionsOf(const Options& options) {
 
 absl::StatusOr<std::string> Run(const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-  if (job.speaks()) ABSL_RETURN_IF_ERROR(CheckDestinations(job, options));
+  if (job.is_first_process()) ABSL_RETURN_IF_ERROR(CheckDestinations(job, options));
   Trace trace;
   const std::unique_ptr<Observer> nan_check = NewNanCheck();
   RunOptions watched = RunOptionsOf(options);

@@ -69,6 +69,8 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   if (options.random_seed) job.FillAtRandom(options, *options.random_seed);
   if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
   WarnOfIgnoredOptions(options, job);
+  const std::string seed = options.random_seed ? absl::StrCat(*options.random_seed) : "none";
+  ABSL_RETURN_IF_ERROR(job.Agree(absl::OkStatus(), {{"--random", seed}}));
   return job;
 }
 

@@ -32,7 +32,7 @@ class Job {
   const Feeds& feeds() const { return feeds_; }
   const std::optional<Batches>& batches() const { return batches_; }
   // Returns whether this is the process that writes the results.
-  bool speaks() const { return !settings_.processes || settings_.processes->rank() == 0; }
+  bool is_first_process() const { return !settings_.processes || settings_.processes->rank() == 0; }
   // Gives all processes the first failure of any, as `Processes::Agree` does.
   absl::Status Agree(
       const absl::Status& status,

@@ -76,7 +76,7 @@ class Stepper {
         done_(session_.updates() ? resumed : Progress()),
         last_(options.steps.value_or(DefaultLastStep())),
         checkpoints_(job, options, session_, resumed),
-        log_(job.speaks() ? options.log : "", done_.step,
+        log_(job.is_first_process() ? options.log : "", done_.step,
              session_.updates() && MayShareLog(options)) {}
 
   absl::Status Run(RunOptions watched) {
@@ -248,7 +248,7 @@ class Stepper {
 
   absl::Status Keep() {
     ABSL_RETURN_IF_ERROR(log_.Add(done_.step, scalars_));
-    if (!joins() || !job_.speaks()) return absl::OkStatus();
+    if (!joins() || !job_.is_first_process()) return absl::OkStatus();
     const TensorMap batch = std::exchange(outputs_, {});
     if (joined_) return joined_->Append(batch);
     const int64_t rows = std::min(batches_->rows(), last_ * batches_->size());
@@ -305,7 +305,7 @@ absl::StatusOr<std::optional<Results>> RunSteps(const Job& job, const Options& o
     outputs = std::move(stepper.last_outputs());
   }
   // The session's threads have ended, so none is left for Ctrl-C to reach while files are saved.
-  if (outputs.empty() || !job.speaks()) return std::nullopt;
+  if (outputs.empty() || !job.is_first_process()) return std::nullopt;
   return Results::Whole(options.output, outputs);
 }
 
