@@ -65,6 +65,8 @@ headers = declare_dependency(compile_args: '-I' + include_root, dependencies: ab
 # translation unit. Highway includes a SIMD source once for each instruction set, so those stay
 # apart.
 unity = ['unity=on', 'unity_size=1000']
+# Code that runs seldom is optimised little, and never more than the rest of the build.
+light = get_option('optimization') in ['0', 'g'] ? [] : ['optimization=1']
 implementation = [headers, highway, json, onednn, threads]
 
 cuda_headers = []

@@ -13,7 +13,7 @@ layers += static_library(
   'tensors.cc',
   'value.cc',
   dependencies: headers,
-  override_options: unity + ['optimization=1'],
+  override_options: unity + light,
 )
 
 onnx = dependency('ONNX', method: 'cmake', modules: 'ONNX::onnx_proto', include_type: 'system', required: get_option('onnx'))
@@ -26,7 +26,7 @@ if onnx.found() and protobuf.found()
     cpp_args: '-fno-sanitize=all',
     dependencies: [headers, onnx, protobuf],
     gnu_symbol_visibility: 'hidden',
-    override_options: ['optimization=1'],
+    override_options: light,
     install: not meson.is_subproject(),
   )
   part_folders += meson.current_build_dir()

@@ -21,5 +21,5 @@ server = static_library(
   'service.cc',
   link_with: http,
   dependencies: [headers, json],
-  override_options: unity + ['optimization=1'],
+  override_options: unity + light,
 )
