@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/passes/finish.h"
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

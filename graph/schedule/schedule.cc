@@ -9,7 +9,7 @@
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/schedule/update_check.h"
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/passes/finish.h"
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

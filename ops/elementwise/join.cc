@@ -5,7 +5,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "plait/ops/elementwise/kernels.h"
-#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/join_launches.h"
 
 namespace plait::internal {
 namespace {

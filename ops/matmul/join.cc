@@ -4,7 +4,7 @@
 #include "plait/ops/elementwise/kernels.h"
 #include "plait/ops/matmul/kernels.h"
 #include "plait/runtime/cuda/product.h"
-#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/join_launches.h"
 
 namespace plait::internal {
 namespace {

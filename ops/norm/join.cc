@@ -2,7 +2,7 @@
 // bias.
 #include "plait/ops/elementwise/kernels.h"
 #include "plait/ops/norm/kernels.h"
-#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/join_launches.h"
 
 namespace plait::internal {
 

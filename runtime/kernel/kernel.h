@@ -23,7 +23,7 @@ inline constexpr bool kBuiltWithCuda = PLAIT_CUDA != 0;
 //   absl::StatusOr<KernelFn> ForCpu(const Signature&) const;       // or just KernelFn
 //   int64_t ScratchBytes(const Signature&) const;                  // optional; for each CPU thread
 //   Tiling TilingFor(const Signature&) const;                      // optional; lets a CPU chain it
-//   bool Join(const KernelPair&, Instruction& joined) const;       // optional; see join_kernels.h
+//   bool Join(const KernelPair&, Instruction& joined) const;       // optional; see join_launches.h
 //   cuda::KernelFn ForCuda(const Signature&, cuda::Setup&) const;  // optional; for CUDA builds
 class Kernel {
  public:

@@ -1,5 +1,4 @@
-#include "plait/runtime/passes/allocate.h"
-
+// Places buffers in arenas.
 #include <algorithm>
 #include <array>
 #include <functional>
@@ -7,6 +6,8 @@
 #include <numeric>
 #include <set>
 #include <utility>
+
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

@@ -1,4 +1,6 @@
 // Joins launches on GPUs. This pass decides which may be joined, and their kernels say which can.
+#include "plait/runtime/passes/join_launches.h"
+
 #include <algorithm>
 #include <functional>
 #include <set>
@@ -6,7 +8,7 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "plait/runtime/passes/join_kernels.h"
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

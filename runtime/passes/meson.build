@@ -1,8 +1,8 @@
 layer_sources += files(
   'allocate.cc',
-  'finish.cc',
-  'join_kernels.cc',
+  'join_chains.cc',
   'join_launches.cc',
+  'passes.cc',
   'synchronise.cc',
   'verify.cc',
 )

@@ -1,11 +1,12 @@
-#include "plait/runtime/passes/synchronise.h"
-
+// Derives all the events of a plan.
 #include <algorithm>
 #include <map>
 #include <optional>
 #include <utility>
 
 #include <absl/container/inlined_vector.h>
+
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

@@ -1,5 +1,4 @@
-#include "plait/runtime/passes/verify.h"
-
+// Checks a finished plan.
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -7,6 +6,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include "plait/runtime/base/status.h"
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

@@ -1,7 +1,8 @@
-#include "plait/runtime/plan/all_gather.h"
-
+// Recognises the exchanges that a transport can carry as one all-gather.
 #include <algorithm>
 #include <utility>
+
+#include "plait/runtime/plan/plan_builder.h"
 
 namespace plait::internal {
 namespace {
@@ -68,10 +69,13 @@ std::vector<Gatherer> GatherersOf(const PlanBuilder& plan, const Topology& topol
 
 }  // namespace
 
-bool ArrangeAllGather(PlanBuilder& plan, const Topology& topology,
-                      std::span<PlanBuilder::Transfer> transfers,
-                      std::vector<PlanBuilder::Transfer>& landings) {
-  const std::vector<Gatherer> gatherers = GatherersOf(plan, topology, transfers);
+// Returns whether the transfers give every GPU rank one equal piece from each of the others. If so,
+// each rank then has the pieces side by side in one row, in the order of the ranks. If their
+// destinations are laid out in another way, the transfers are redirected to a new row, and
+// `landings` gains the copies out of it. So the answer does not depend on the strides of one
+// process's memory, which the other processes do not know.
+bool PlanBuilder::ArrangeAllGather(std::span<Transfer> transfers, std::vector<Transfer>& landings) {
+  const std::vector<Gatherer> gatherers = GatherersOf(*this, plan_.topology, transfers);
   for (int rank = 0; rank < Count(gatherers); ++rank) {
     // Sends are better for a rank that does not need its own piece beside the others.
     const Gatherer& gatherer = gatherers[rank];
@@ -83,8 +87,8 @@ bool ArrangeAllGather(PlanBuilder& plan, const Topology& topology,
     Shape shape = gatherer.piece.shape();
     const int64_t length = shape[0];
     shape[0] *= Count(gatherers);
-    const Operand row = plan.New(plan.CompNodeOf(gatherer.piece), gatherer.piece.dtype(), shape);
-    for (int sender = 0; PlanBuilder::Transfer* arrival : gatherer.arrivals) {
+    const Operand row = New(CompNodeOf(gatherer.piece), gatherer.piece.dtype(), shape);
+    for (int sender = 0; Transfer* arrival : gatherer.arrivals) {
       landings.push_back({row.Slice(0, sender++ * length, length), arrival->to});
       arrival->to = landings.back().from;
     }

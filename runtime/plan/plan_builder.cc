@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/plan/all_gather.h"
 
 namespace plait::internal {
 
@@ -121,8 +120,7 @@ void PlanBuilder::Exchange(std::span<const Transfer> transfers) {
   std::vector<Transfer> wanted(transfers.begin(), transfers.end());
   std::erase_if(wanted, [](const Transfer& transfer) { return transfer.to.layout.size() == 0; });
   std::vector<Transfer> landings;
-  const bool gathers =
-      plan_.topology.has_transport && ArrangeAllGather(*this, plan_.topology, wanted, landings);
+  const bool gathers = plan_.topology.has_transport && ArrangeAllGather(wanted, landings);
 
   std::vector<Transfer> hops;
   std::map<Operand, Operand> packed;

@@ -103,6 +103,7 @@ class PlanBuilder {
   Operand Duplicate(const Operand& operand, int comp_node, DType dtype);
   void CopyWithin(const Operand& from, const Operand& to);
   Route RouteOf(const Transfer& transfer) const;
+  bool ArrangeAllGather(std::span<Transfer> transfers, std::vector<Transfer>& landings);
   void EmitHop(const Transfer& hop, bool gathers);
   void Emit(Instruction instruction);
 

@@ -9,7 +9,7 @@
 
 #include "plait/graph/schedule/schedule.h"
 #include "plait/runtime/base/library.h"
-#include "plait/runtime/passes/verify.h"
+#include "plait/runtime/passes/passes.h"
 #include "plait/tests/cuda/support.h"
 
 namespace plait::test {

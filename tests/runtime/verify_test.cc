@@ -1,10 +1,9 @@
-#include "plait/runtime/passes/verify.h"
-
 #include <algorithm>
 
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/graph/schedule/schedule.h"
+#include "plait/runtime/passes/passes.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {

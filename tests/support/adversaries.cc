@@ -13,7 +13,7 @@
 #include "plait/graph/schedule/schedule.h"
 #include "plait/graph/target/target.h"
 #include "plait/runtime/exec/executable.h"
-#include "plait/runtime/passes/verify.h"
+#include "plait/runtime/passes/passes.h"
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {

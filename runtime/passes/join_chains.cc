@@ -1,11 +1,11 @@
-#include "plait/runtime/passes/join_kernels.h"
-
+// Joins chains of CPU kernels that can be cut into the same tiles.
 #include <algorithm>
 #include <numeric>
 #include <optional>
 #include <utility>
 
 #include "plait/runtime/cpu/chain.h"
+#include "plait/runtime/passes/passes.h"
 
 namespace plait::internal {
 namespace {

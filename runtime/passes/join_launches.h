@@ -1,4 +1,4 @@
-// Declares the passes that join kernels.
+// Declares what a kernel needs to say whether it can be joined with another on a GPU.
 #pragma once
 
 #include <string>
@@ -8,15 +8,6 @@
 #include "plait/runtime/plan/plan.h"
 
 namespace plait::internal {
-
-// Replaces each chain of CPU kernels that feed one another, and can be cut into the same tiles, by
-// one kernel. A value that only the chain reads then exists a tile at a time, so products get
-// epilogues and attention never stores all its scores. No bit of a result changes.
-Plan JoinChains(Plan plan);
-
-// Replaces two launches on a GPU by one, repeatedly, where the second reads what the first writes
-// and either kernel has a `Join` that can do both. No launch has its scratch yet.
-Plan JoinLaunches(Plan plan);
 
 // Holds the two instructions that a kernel's `Join` is given. If `Join` can do the work of both, it
 // fills in a kernel and its operands, and returns true. The consumer may be a copy.

@@ -1,12 +1,8 @@
-#include "plait/runtime/passes/finish.h"
+#include "plait/runtime/passes/passes.h"
 
 #include <utility>
 
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/passes/allocate.h"
-#include "plait/runtime/passes/join_kernels.h"
-#include "plait/runtime/passes/synchronise.h"
-#include "plait/runtime/passes/verify.h"
 
 namespace plait::internal {
 
