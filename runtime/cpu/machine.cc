@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <fstream>
-#include <string>
 #include <thread>
 #include <vector>
 
+#include <absl/strings/str_cat.h>
 #include <hwy/targets.h>
 
 namespace plait::internal::cpu {
@@ -38,27 +38,7 @@ int64_t NumberIn(const std::string& path, int index = 0) {
   return file ? number : 0;
 }
 
-}  // namespace
-
-int UsableThreads() {
-  cpu_set_t mask;
-  const bool known = sched_getaffinity(0, sizeof(mask), &mask) == 0;
-  return ThreadsWithin(known ? CPU_COUNT(&mask) : int64_t{std::thread::hardware_concurrency()},
-                       CgroupFolders());
-}
-
-int ThreadsWithin(int64_t cores, std::span<const std::string> cgroups) {
-  int64_t threads = cores;
-  const auto apply = [&](int64_t quota, int64_t period) {
-    if (quota > 0 && period > 0) threads = std::min(threads, quota / period);
-  };
-  for (const std::string& folder : cgroups) {
-    apply(NumberIn(folder + "cpu.max"), NumberIn(folder + "cpu.max", 1));
-    apply(NumberIn(folder + "cpu.cfs_quota_us"), NumberIn(folder + "cpu.cfs_period_us"));
-  }
-  return static_cast<int>(std::max<int64_t>(threads, 1));
-}
-
+// Returns the machine's memory, or the cgroup's limit if that is lower.
 int64_t UsableMemory() {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
   for (const std::string& folder : CgroupFolders()) {
@@ -75,4 +55,29 @@ std::string_view InstructionSet() {
   return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
 }
 
+}  // namespace
+
+int ThreadsWithin(int64_t cores, std::span<const std::string> cgroups) {
+  int64_t threads = cores;
+  const auto apply = [&](int64_t quota, int64_t period) {
+    if (quota > 0 && period > 0) threads = std::min(threads, quota / period);
+  };
+  for (const std::string& folder : cgroups) {
+    apply(NumberIn(folder + "cpu.max"), NumberIn(folder + "cpu.max", 1));
+    apply(NumberIn(folder + "cpu.cfs_quota_us"), NumberIn(folder + "cpu.cfs_period_us"));
+  }
+  return static_cast<int>(std::max<int64_t>(threads, 1));
+}
+
+DeviceInfo DescribeMachine() {
+  return {"cpu", absl::StrCat(DefaultThreads(), " threads, ", InstructionSet()), UsableMemory()};
+}
+
 }  // namespace plait::internal::cpu
+
+int plait::DefaultThreads() {
+  cpu_set_t mask;
+  const bool known = sched_getaffinity(0, sizeof(mask), &mask) == 0;
+  const int64_t cores = known ? CPU_COUNT(&mask) : int64_t{std::thread::hardware_concurrency()};
+  return internal::cpu::ThreadsWithin(cores, internal::cpu::CgroupFolders());
+}

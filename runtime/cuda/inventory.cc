@@ -9,8 +9,6 @@
 namespace plait::internal {
 namespace {
 
-using Inventory = std::vector<absl::StatusOr<DeviceInfo>>;
-
 absl::StatusOr<DeviceInfo> Inspect(Device gpu) {
   constexpr int kOldestMajor = 8;
   cudaDeviceProp properties{};
@@ -24,7 +22,6 @@ absl::StatusOr<DeviceInfo> Inspect(Device gpu) {
   return DeviceInfo{gpu.name(), description, static_cast<int64_t>(properties.totalGlobalMem)};
 }
 
-// The code is kNotFound if there seems to be no GPU to use.
 absl::Status WhyNoGpus(cudaError_t error) {
   absl::Status status = cuda::Check(error, "count the GPUs");
   if (error == cudaErrorNoDevice) {
@@ -42,7 +39,9 @@ absl::Status WhyNoGpus(cudaError_t error) {
   return absl::UnavailableError("the NVIDIA driver's libcuda.so.1 is not on the library path");
 }
 
-absl::StatusOr<Inventory> TakeInventory() {
+}  // namespace
+
+absl::StatusOr<Gpus::Inventory> Gpus::TakeInventory() {
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
     return WhyNoGpus(error);
@@ -50,43 +49,6 @@ absl::StatusOr<Inventory> TakeInventory() {
   Inventory gpus;
   for (int gpu = 0; gpu < count; ++gpu) gpus.push_back(Inspect({gpu}));
   return gpus;
-}
-
-const absl::StatusOr<Inventory>& KnownGpus() {
-  static const absl::StatusOr<Inventory> kGpus = TakeInventory();
-  return kGpus;
-}
-
-}  // namespace
-
-std::vector<DeviceInfo> Gpus::Available() {
-  std::vector<DeviceInfo> usable;
-  for (const absl::StatusOr<DeviceInfo>& gpu : KnownGpus().value_or(Inventory())) {
-    if (gpu.ok()) usable.push_back(*gpu);
-  }
-  return usable;
-}
-
-std::vector<std::string> Gpus::Unusable() {
-  const absl::StatusOr<Inventory>& gpus = KnownGpus();
-  if (absl::IsNotFound(gpus.status())) return {};
-  if (!gpus.ok()) {
-    return {absl::StrCat("this machine's GPUs cannot be used: ", gpus.status().message())};
-  }
-  std::vector<std::string> reasons;
-  for (int gpu = 0; gpu < Count(*gpus); ++gpu) {
-    const absl::Status status = Describe({gpu}).status();
-    if (!status.ok()) reasons.emplace_back(status.message());
-  }
-  return reasons;
-}
-
-absl::StatusOr<DeviceInfo> Gpus::Describe(Device gpu) {
-  const std::string refusal = gpu.name() + " cannot be used";
-  const absl::StatusOr<Inventory>& gpus = KnownGpus();
-  if (!gpus.ok()) return Annotate(refusal, absl::UnavailableError(gpus.status().message()));
-  if (gpu.gpu < Count(*gpus)) return Annotate(refusal, (*gpus)[gpu.gpu]);
-  return BadInput(refusal, ": the last GPU of this machine is ", Device{Count(*gpus) - 1}.name());
 }
 
 bool Gpus::ArePeers(std::span<const Device> gpus) {

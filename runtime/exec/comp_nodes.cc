@@ -7,17 +7,29 @@
 
 namespace plait {
 namespace internal {
+namespace {
+
+const absl::StatusOr<Gpus::Inventory>& KnownGpus() {
+  static const auto kGpus = []() -> absl::StatusOr<Gpus::Inventory> {
+    if constexpr (kBuiltWithCuda) return Gpus::TakeInventory();
+    constexpr std::string_view kWhy = "this Plait was built without CUDA";
+    return HasGpuDeviceFile() ? absl::UnavailableError(kWhy) : absl::NotFoundError(kWhy);
+  }();
+  return kGpus;
+}
+
+}  // namespace
 
 absl::StatusOr<DeviceInfo> Describe(Device device) {
-  if (device.is_gpu()) {
-    if constexpr (kBuiltWithCuda) return Gpus::Describe(device);
-    return absl::UnavailableError(
-        absl::StrCat(device.name(), " cannot be used: this Plait was built without CUDA"));
+  if (!device.is_gpu()) {
+    static const DeviceInfo kCpu = cpu::DescribeMachine();
+    return kCpu;
   }
-  static const DeviceInfo kCpu{
-      "cpu", absl::StrCat(cpu::UsableThreads(), " threads, ", cpu::InstructionSet()),
-      cpu::UsableMemory()};
-  return kCpu;
+  const std::string refusal = device.name() + " cannot be used";
+  const absl::StatusOr<Gpus::Inventory>& gpus = KnownGpus();
+  if (!gpus.ok()) return Annotate(refusal, absl::UnavailableError(gpus.status().message()));
+  if (device.gpu < Count(*gpus)) return Annotate(refusal, (*gpus)[device.gpu]);
+  return BadInput(refusal, ": the last GPU of this machine is ", Device{Count(*gpus) - 1}.name());
 }
 
 bool HasGpuDeviceFile() { return access("/dev/nvidiactl", F_OK) == 0; }
@@ -29,18 +41,25 @@ absl::StatusOr<Memory> CompNodes::Allocate(Device device, int64_t bytes) const {
 }  // namespace internal
 
 std::vector<DeviceInfo> AvailableDevices() {
-  std::vector<DeviceInfo> devices;
-  if constexpr (internal::kBuiltWithCuda) devices = internal::Gpus::Available();
-  devices.insert(devices.begin(), *internal::Describe({}));
-  return devices;
+  std::vector<DeviceInfo> usable = {*internal::Describe({})};
+  for (const auto& gpu : internal::KnownGpus().value_or(internal::Gpus::Inventory())) {
+    if (gpu.ok()) usable.push_back(*gpu);
+  }
+  return usable;
 }
 
 std::vector<std::string> UnusableGpus() {
-  if constexpr (internal::kBuiltWithCuda) return internal::Gpus::Unusable();
-  if (!internal::HasGpuDeviceFile()) return {};
-  return {"this machine's GPUs cannot be used: this Plait was built without CUDA"};
+  const auto& gpus = internal::KnownGpus();
+  if (absl::IsNotFound(gpus.status())) return {};
+  if (!gpus.ok()) {
+    return {absl::StrCat("this machine's GPUs cannot be used: ", gpus.status().message())};
+  }
+  std::vector<std::string> reasons;
+  for (int gpu = 0; gpu < internal::Count(*gpus); ++gpu) {
+    const absl::Status status = internal::Describe({gpu}).status();
+    if (!status.ok()) reasons.emplace_back(status.message());
+  }
+  return reasons;
 }
-
-int DefaultThreads() { return internal::cpu::UsableThreads(); }
 
 }  // namespace plait

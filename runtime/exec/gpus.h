@@ -68,11 +68,11 @@ class Streams {
 // Represents the GPUs of one session. Any thread may use them.
 class Gpus {
  public:
-  static std::vector<DeviceInfo> Available();
-  // See UnusableGpus.
-  static std::vector<std::string> Unusable();
-  // Returns the GPU's description, or why this machine cannot use it.
-  static absl::StatusOr<DeviceInfo> Describe(Device gpu);
+  // Holds each GPU's description, or why it cannot be used.
+  using Inventory = std::vector<absl::StatusOr<DeviceInfo>>;
+
+  // The code of an error is kNotFound if there seems to be no GPU to use.
+  static absl::StatusOr<Inventory> TakeInventory();
   // Returns whether each GPU can access the memory of every other.
   static bool ArePeers(std::span<const Device> gpus);
 
