@@ -87,18 +87,18 @@ internal::KernelFn CarriedCopies(GpuTransport& transport, const Plan& plan,
           own_queues = std::vector(own_queues.begin(), own_queues.end()),
           carry = transport.Prepare(ranks[first.comp_node], std::move(messages), first.gathers)](
              const KernelContext& context) {
-    Queues& queues = CudaStreams::Of(context).queues();
-    Rendezvous& rendezvous = CudaStreams::Of(context).rendezvous();
+    CudaStreams& streams = CudaStreams::Of(context);
+    Queues& queues = streams.queues();
     const auto stopped = [&] { return context.stopped(); };
     queues.Join(own_queues, context.queue);
     cudaStream_t stream = queues.Next(context.queue);
     std::shared_lock no_freeing(FreeingLock(), std::defer_lock);
     Poll([&] { return no_freeing.try_lock() || stopped(); });
-    if (stopped() || !rendezvous.Meet(self, party, stage + 1, stopped)) return;
+    if (stopped() || !streams.Meet(self, party, stage + 1, stopped)) return;
 
     const absl::Status status = carry(context, stream);
     if (!status.ok()) context.Fail(status);
-    if (!status.ok() || !rendezvous.Meet(self, party, stage + 2, stopped)) {
+    if (!status.ok() || !streams.Meet(self, party, stage + 2, stopped)) {
       return transport.MarkBroken();
     }
     no_freeing.unlock();

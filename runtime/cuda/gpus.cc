@@ -82,11 +82,11 @@ class SessionGpus final : public Gpus {
     };
   }
 
-  absl::StatusOr<std::unique_ptr<Streams>> NewStreams() override {
-    ABSL_ASSIGN_OR_RETURN(Queues queues,
-                          Queues::Create(topology_, options_.capture, transport_.get()));
+  absl::StatusOr<std::unique_ptr<Streams>> NewStreams(RunStatus& run_status) override {
+    ABSL_ASSIGN_OR_RETURN(
+        Queues queues, Queues::Create(topology_, options_.capture, transport_.get(), run_status));
     return std::make_unique<CudaStreams>(std::move(queues), topology_, options_.capture,
-                                         transport_.get());
+                                         transport_.get(), run_status);
   }
 
  private:

@@ -1,7 +1,6 @@
 if with_cuda
   layer_sources += files(
     'api.cc',
-    'callers.cc',
     'copies.cc',
     'cublas.cc',
     'gemm.cc',

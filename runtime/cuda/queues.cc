@@ -2,26 +2,68 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <set>
+#include <shared_mutex>
 #include <utility>
 
 #include <absl/strings/str_join.h>
 
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/memory.h"
-#include "plait/runtime/cuda/replay.h"
 
 namespace plait::internal::cuda {
 namespace {
 
 constexpr std::string_view kFinishing = "finish the queued work";
 
+// Captures share this lock. A call that would fail during a capture takes it exclusively.
+std::shared_mutex capture_mutex;
+
+// Returns a graph of what `queue_work` puts on `origin`, and on streams that fork from it and join
+// it again. Those may be of other GPUs.
+absl::StatusOr<Owned<cudaGraphExec_t>> CaptureGraph(const Owned<cudaStream_t>& origin,
+                                                    absl::FunctionRef<void()> queue_work) {
+  constexpr std::string_view kAction = "capture a CUDA graph";
+  const DeviceGuard guard(GpuOf(origin));
+  cudaGraph_t captured = nullptr;
+  {
+    const std::shared_lock capturing(capture_mutex);
+    // In this mode other threads, the host program's among them, may go on using CUDA. One that
+    // synchronises the whole GPU invalidates the capture.
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaStreamBeginCapture(origin.get(), cudaStreamCaptureModeThreadLocal), kAction));
+    queue_work();
+    ABSL_RETURN_IF_ERROR(Check(cudaStreamEndCapture(origin.get(), &captured), kAction));
+  }
+  const Owned<cudaGraph_t> owner(captured, {GpuOf(origin)});
+  cudaGraphExec_t graph = nullptr;
+  ABSL_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&graph, captured, 0), kAction));
+  return Owned<cudaGraphExec_t>(graph, {GpuOf(origin)});
+}
+
+// An event on the legacy default stream would miss non-blocking streams, such as PyTorch's side
+// streams. Synchronising the device would cover those, but could not be cancelled.
+absl::Status RecordEveryStream(int gpu, cudaEvent_t event, RunStatus& run_status) {
+  std::unique_lock no_capture(capture_mutex, std::defer_lock);
+  Poll([&] { return no_capture.try_lock() || run_status.Stopped("waiting for another run"); });
+  if (!no_capture) return run_status.status();
+  const cudaError_t error = RecordContext(gpu, event);
+  if (error == cudaErrorStreamCaptureUnsupported) {
+    return absl::FailedPreconditionError(
+        "cannot wait for all of this GPU's streams while the program is capturing one; name the "
+        "streams that use the run's tensors in its options");
+  }
+  return Check(error, "follow the caller's streams");
+}
+
 }  // namespace
 
 absl::StatusOr<Queues> Queues::Create(const Topology& topology, Capture capture,
-                                      GpuTransport* transport) {
+                                      GpuTransport* transport, RunStatus& run_status) {
   Queues self;
   self.transport_ = transport;
+  self.run_status_ = &run_status;
   self.states_.resize(topology.queues());
   for (int queue = 0; queue < topology.queues(); ++queue) {
     const Device device = topology.DeviceOfQueue(queue);
@@ -96,17 +138,38 @@ bool Queues::Join(std::span<const int> others, int last) {
   return joined;
 }
 
-bool Queues::WaitForForeign(int queue, int gpu,
-                            absl::FunctionRef<absl::Status(cudaEvent_t)> record) {
-  const int on_gpu = *std::ranges::find(streamed_, gpu, [&](int q) { return states_[q].gpu; });
-  const Owned<cudaEvent_t>& fence = states_[on_gpu].fence;
-  const DeviceGuard guard(gpu);
-  return Report(on_gpu, record(fence.get())) && Follow(queue, fence);
+void Queues::FollowCallers(std::span<const Device> gpus, std::span<const GpuStream> streams) {
+  const int first = streamed_[0];
+  const auto follow = [&](int gpu, absl::FunctionRef<absl::Status(cudaEvent_t)> record) {
+    const int on_gpu = *std::ranges::find(streamed_, gpu, [&](int q) { return states_[q].gpu; });
+    const Owned<cudaEvent_t>& fence = states_[on_gpu].fence;
+    const DeviceGuard guard(gpu);
+    if (Report(on_gpu, record(fence.get()))) Follow(first, fence);
+  };
+  for (const Device& gpu : gpus) {
+    if (std::ranges::count(streams, gpu.gpu, &GpuStream::gpu) > 0) continue;
+    follow(gpu.gpu,
+           [&](cudaEvent_t event) { return RecordEveryStream(gpu.gpu, event, *run_status_); });
+  }
+  for (const GpuStream& stream : streams) {
+    follow(stream.gpu, [&](cudaEvent_t event) {
+      return Check(cudaEventRecord(event, static_cast<cudaStream_t>(stream.handle)),
+                   "follow the caller's stream");
+    });
+  }
+  Fork(first, streamed_);
 }
 
-bool Queues::SignalForeign(int queue, absl::FunctionRef<absl::Status(cudaEvent_t)> wait) {
-  const Owned<cudaEvent_t>& fence = states_[queue].fence;
-  return Mark(queue, fence) && Report(queue, wait(fence.get()));
+void Queues::LeadCallers(std::span<const GpuStream> streams) {
+  const int first = streamed_[0];
+  const Owned<cudaEvent_t>& fence = states_[first].fence;
+  Join(streamed_, first);
+  if (!Mark(first, fence)) return;
+  for (const auto& [gpu, handle] : streams) {
+    const DeviceGuard guard(gpu);
+    Report(first, Check(cudaStreamWaitEvent(static_cast<cudaStream_t>(handle), fence.get(), 0),
+                        "have the caller's stream wait"));
+  }
 }
 
 absl::StatusOr<Owned<cudaGraphExec_t>> Queues::CaptureOn(std::span<const int> queues,

@@ -16,13 +16,12 @@ namespace plait::internal::cuda {
 // RunStatus, and a function that returns a bool says whether it succeeded.
 class Queues {
  public:
-  // The transport may be null. Otherwise it must outlive the result.
+  // The transport may be null. It and `run_status` must outlive the result.
   static absl::StatusOr<Queues> Create(const Topology& topology, Capture capture,
-                                       GpuTransport* transport);
+                                       GpuTransport* transport, RunStatus& run_status);
 
   // Makes sure that a queue has an event for each of its `records`.
   absl::Status Reserve(int queue, int records);
-  void ReportTo(RunStatus& run_status) { run_status_ = &run_status; }
 
   // Returns the queues that have a stream.
   std::span<const int> all() const { return streamed_; }
@@ -37,10 +36,12 @@ class Queues {
   bool Fork(int first, std::span<const int> then);
   // Orders the later work of `last` after all the work that is on `others`.
   bool Join(std::span<const int> others, int last);
-  // These order a queue with streams that are not Plait's. `record` and `wait` get an event, with
-  // its GPU current.
-  bool WaitForForeign(int queue, int gpu, absl::FunctionRef<absl::Status(cudaEvent_t)> record);
-  bool SignalForeign(int queue, absl::FunctionRef<absl::Status(cudaEvent_t)> wait);
+
+  // The first queue stands between the caller's streams and the other queues, at both ends of a
+  // run. So a run also comes after the one before it, whichever streams that had. See
+  // Streams::Follow for the start. At the end, `streams` wait for all the work on the queues.
+  void FollowCallers(std::span<const Device> gpus, std::span<const GpuStream> streams);
+  void LeadCallers(std::span<const GpuStream> streams);
 
   // Captures what `feed` puts on these queues as a graph. A failure here does not fail the run.
   absl::StatusOr<Owned<cudaGraphExec_t>> CaptureOn(std::span<const int> queues,

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "plait/runtime/base/status.h"
-
 namespace plait::internal::cuda {
 
 void CudaGraphCache::Select(const Executable& executable) {
@@ -48,31 +46,6 @@ std::span<CudaGraphCache::Graph> CudaGraphCache::Lookup(std::span<std::byte* con
   ++plan.new_sets;
   if (plan.runs == 1 && capture_ == Capture::kWhenWarm) return {};
   return oldest.graphs;
-}
-
-absl::StatusOr<Owned<cudaGraphExec_t>> CaptureGraph(const Owned<cudaStream_t>& origin,
-                                                    absl::FunctionRef<void()> queue_work) {
-  constexpr std::string_view kAction = "capture a CUDA graph";
-  const DeviceGuard guard(GpuOf(origin));
-  cudaGraph_t captured = nullptr;
-  {
-    const std::shared_lock capturing(CaptureLock());
-    // In this mode other threads, the host program's among them, may go on using CUDA. One that
-    // synchronises the whole GPU invalidates the capture.
-    ABSL_RETURN_IF_ERROR(
-        Check(cudaStreamBeginCapture(origin.get(), cudaStreamCaptureModeThreadLocal), kAction));
-    queue_work();
-    ABSL_RETURN_IF_ERROR(Check(cudaStreamEndCapture(origin.get(), &captured), kAction));
-  }
-  const Owned<cudaGraph_t> owner(captured, {GpuOf(origin)});
-  cudaGraphExec_t graph = nullptr;
-  ABSL_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&graph, captured, 0), kAction));
-  return Owned<cudaGraphExec_t>(graph, {GpuOf(origin)});
-}
-
-std::shared_mutex& CaptureLock() {
-  static std::shared_mutex lock;
-  return lock;
 }
 
 }  // namespace plait::internal::cuda

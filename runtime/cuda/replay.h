@@ -2,7 +2,6 @@
 #pragma once
 
 #include <list>
-#include <shared_mutex>
 #include <span>
 #include <vector>
 
@@ -48,13 +47,5 @@ class CudaGraphCache {
   std::span<const int> captured_slots_;
   std::list<CachedPlan> plans_;  // The most recent is first.
 };
-
-// Returns a graph of what `queue_work` puts on `origin`, and on streams that fork from it and join
-// it again. Those may be of other GPUs.
-absl::StatusOr<Owned<cudaGraphExec_t>> CaptureGraph(const Owned<cudaStream_t>& origin,
-                                                    absl::FunctionRef<void()> queue_work);
-
-// Captures share this lock. A call that would fail during a capture takes it exclusively.
-std::shared_mutex& CaptureLock();
 
 }  // namespace plait::internal::cuda

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "plait/runtime/base/status.h"
-#include "plait/runtime/cuda/callers.h"
 #include "plait/runtime/cuda/memory.h"
 
 namespace plait::internal::cuda {
@@ -15,14 +14,15 @@ constexpr std::string_view kStarting = "cannot start a run";
 }  // namespace
 
 CudaStreams::CudaStreams(Queues queues, const Topology& topology, Capture capture,
-                         GpuTransport* transport)
+                         GpuTransport* transport, RunStatus& run_status)
     : queues_(std::move(queues)),
       transport_(transport),
+      run_status_(run_status),
       gpus_(topology.Gpus()),
       has_cpu_(std::ranges::count(topology.devices, Device()) > 0),
       capture_(capture),
       cache_(capture),
-      rendezvous_(topology.size()) {}
+      stages_(topology.size()) {}
 
 absl::Status CudaStreams::Load(const Executable& executable) {
   ABSL_RETURN_IF_ERROR(Annotate(kStarting, Settle()));
@@ -40,11 +40,6 @@ absl::Status CudaStreams::Load(const Executable& executable) {
   return absl::OkStatus();
 }
 
-void CudaStreams::ReportTo(RunStatus& run_status) {
-  run_status_ = &run_status;
-  queues_.ReportTo(run_status);
-}
-
 // Work that a run abandoned uses this context's memory, so the next run must wait for it.
 absl::Status CudaStreams::Settle() {
   if (abandoned_ && !Poll([&] { return queues_.BusyGpus().empty(); }, std::chrono::seconds(2))) {
@@ -57,29 +52,27 @@ absl::Status CudaStreams::Settle() {
 
 TransportLock CudaStreams::LockTransport() {
   return TransportLock(transport_ != nullptr ? std::span(gpus_) : std::span<Device>(),
-                       [&] { return run_status_->Stopped("waiting for NCCL"); });
+                       [&] { return run_status_.Stopped("waiting for NCCL"); });
 }
 
-void CudaStreams::Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
-                         RunStatus& run_status) {
-  ReportTo(run_status);
-  if (const absl::Status settled = Settle(); !settled.ok())
-    return run_status.Fail(kStarting, settled);
-  FollowCallers(queues_, gpus, streams, run_status);
+void CudaStreams::Follow(std::span<const Device> gpus, std::span<const GpuStream> streams) {
+  if (const absl::Status settled = Settle(); !settled.ok()) {
+    return run_status_.Fail(kStarting, settled);
+  }
+  queues_.FollowCallers(gpus, streams);
 }
 
-void CudaStreams::Run(const Request& request, RunStatus& run_status,
-                      absl::FunctionRef<void()> feed) {
-  ReportTo(run_status);
-  if (const absl::Status settled = Settle(); !settled.ok())
-    return run_status.Fail(kStarting, settled);
+void CudaStreams::Run(const Request& request, absl::FunctionRef<void()> feed) {
+  if (const absl::Status settled = Settle(); !settled.ok()) {
+    return run_status_.Fail(kStarting, settled);
+  }
   const TransportLock lock = LockTransport();
   if (lock.held() && !transport_->connected()) {
     // Connecting takes seconds, so it is not timed, or no run with a short timeout would pass it.
     if (const absl::Status status = transport_->Connect(); !status.ok()) {
-      run_status.Fail(kStarting, status);
+      run_status_.Fail(kStarting, status);
     }
-    run_status.RestartClock();
+    run_status_.RestartClock();
   }
   for (int i = 0; i < Count(executable_->checks()) && !unfinished_; ++i) {
     device_error(i)->raised = false;
@@ -87,42 +80,52 @@ void CudaStreams::Run(const Request& request, RunStatus& run_status,
   // A CPU reads the caller's tensors from a GPU without a queue, so only the host can wait.
   if (has_cpu_) queues_.Drain(queues_.all()[0], "waiting for the caller's streams");
 
-  if (!run_status.Stopped(kStarting)) {
+  if (!run_status_.Stopped(kStarting)) {
     graphs_ = request.may_replay ? cache_.Lookup(request.slots) : decltype(graphs_)();
-    rendezvous_.Reset();
+    std::ranges::fill(stages_, 0);
     feed();
   }
-  if (lock.held() && run_status.failed() && !transport_->Health().ok()) transport_->Abort();
+  if (lock.held() && run_status_.failed() && !transport_->Health().ok()) transport_->Abort();
   const bool for_callers = !request.callers.empty();
-  if (for_callers) LeadCallers(queues_, request.callers);
+  if (for_callers) queues_.LeadCallers(request.callers);
   // Messages must not outlast the lock: the next run might abort them, or deadlock with them.
-  unfinished_ = for_callers && transport_ == nullptr && !run_status.Stopped(kStarting);
+  unfinished_ = for_callers && transport_ == nullptr && !run_status_.Stopped(kStarting);
   if (!unfinished_) Conclude(lock);
 }
 
 bool CudaStreams::Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) {
   const std::span<const int> queues = executable_->segments()[segment].queues;
   const std::string& where = queues_.NameOf(queues[0]);
-  if (graphs_.empty() || run_status_->Stopped(where)) return false;
+  if (graphs_.empty() || run_status_.Stopped(where)) return false;
   CudaGraphCache::Graph& graph = graphs_[segment];
   if (graph.instance == nullptr && !graph.refused) {
     absl::StatusOr<Owned<cudaGraphExec_t>> captured = queues_.CaptureOn(queues, feed);
     if (captured.ok()) {
       graph.instance = *std::move(captured);
     } else if (capture_ == Capture::kAtOnce) {
-      run_status_->Fail(where, captured.status());
+      run_status_.Fail(where, captured.status());
     } else {
       // Nothing has run yet, and a failure that the capture did not cause will happen again.
       graph.refused = true;
     }
   }
-  if (graph.instance == nullptr || run_status_->Stopped(where)) return false;
+  if (graph.instance == nullptr || run_status_.Stopped(where)) return false;
   queues_.Launch(graph.instance, queues);
   return true;
 }
 
-void CudaStreams::Finish(RunStatus& run_status) {
-  ReportTo(run_status);
+bool CudaStreams::Meet(int self, std::span<const int> party, int stage,
+                       absl::FunctionRef<bool()> give_up) {
+  stages_[self] = stage;
+  bool met = false;
+  Poll([&] {
+    met = std::ranges::all_of(party, [&](int list) { return stages_[list] >= stage; });
+    return met || give_up();
+  });
+  return met;
+}
+
+void CudaStreams::Finish() {
   unfinished_ = false;
   Conclude(LockTransport());
 }
@@ -139,7 +142,7 @@ void CudaStreams::Conclude(const TransportLock& lock) {
   }
   for (int i = 0; const DataCheck& check : executable_->checks()) {
     const DeviceError& made = *device_error(i++);
-    if (made.raised) run_status_->Fail(check.label, BadInput(check.explain(made.value)));
+    if (made.raised) run_status_.Fail(check.label, BadInput(check.explain(made.value)));
   }
 }
 

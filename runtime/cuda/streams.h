@@ -1,12 +1,11 @@
 // Drives a run on a context's GPUs, from its start to its final status.
 #pragma once
 
-#include <memory>
+#include <atomic>
 #include <vector>
 
 #include "plait/runtime/cuda/launch.h"
 #include "plait/runtime/cuda/queues.h"
-#include "plait/runtime/cuda/rendezvous.h"
 #include "plait/runtime/cuda/replay.h"
 #include "plait/runtime/cuda/transport_lock.h"
 #include "plait/runtime/exec/gpus.h"
@@ -15,17 +14,17 @@ namespace plait::internal::cuda {
 
 class CudaStreams final : public Streams {
  public:
-  // The transport may be null. Otherwise it must outlive this object.
-  CudaStreams(Queues queues, const Topology& topology, Capture capture, GpuTransport* transport);
+  // The transport may be null. It and `run_status` must outlive this object.
+  CudaStreams(Queues queues, const Topology& topology, Capture capture, GpuTransport* transport,
+              RunStatus& run_status);
   static CudaStreams& Of(const KernelContext& context) {
     return static_cast<CudaStreams&>(*context.streams);
   }
 
   absl::Status Load(const Executable& executable) override;
-  void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
-              RunStatus& run_status) override;
-  void Run(const Request& request, RunStatus& run_status, absl::FunctionRef<void()> feed) override;
-  void Finish(RunStatus& run_status) override;
+  void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams) override;
+  void Run(const Request& request, absl::FunctionRef<void()> feed) override;
+  void Finish() override;
   void Disconnect() override;
   bool abandoned() const override { return abandoned_; }
 
@@ -35,31 +34,32 @@ class CudaStreams final : public Streams {
   void Drain(int queue, std::string_view label) override { queues_.Drain(queue, label); }
 
   Queues& queues() { return queues_; }
-  // Each thread of the rendezvous has the number of its list.
-  Rendezvous& rendezvous() { return rendezvous_; }
   DeviceError* device_error(int check) const {
     return reinterpret_cast<DeviceError*>(device_errors_.get()) + check;
   }
 
+  // This is a barrier for the threads of any lists, each of which passes through rising stages in a
+  // run. It waits until all of `party` have reached `stage`, as `self` has, or returns false.
+  bool Meet(int self, std::span<const int> party, int stage, absl::FunctionRef<bool()> give_up);
+
  private:
-  void ReportTo(RunStatus& run_status);
   absl::Status Settle();
   TransportLock LockTransport();
   void Conclude(const TransportLock& lock);
 
   Queues queues_;
   GpuTransport* transport_;
+  RunStatus& run_status_;
   std::vector<Device> gpus_;
   bool has_cpu_;
   Capture capture_;
   CudaGraphCache cache_;
-  Rendezvous rendezvous_;
+  std::vector<std::atomic<int>> stages_;  // Indexed by list. See `Meet`.
 
   const Executable* executable_ = nullptr;
   Memory device_errors_;
   int device_error_capacity_ = 0;
 
-  RunStatus* run_status_ = nullptr;
   // Indexed by segment. It is empty if this run has none.
   std::span<CudaGraphCache::Graph> graphs_;
   bool unfinished_ = false;  // Runs are queued that nobody has waited for.

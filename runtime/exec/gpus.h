@@ -25,7 +25,7 @@ struct DataCheck {
   std::function<std::string(int64_t)> explain;
 };
 
-// Holds the GPU queues of one run context. Failures are reported to the run's RunStatus.
+// Holds the GPU queues of one run context. Failures are reported to that context's RunStatus.
 class Streams {
  public:
   struct Request {
@@ -40,14 +40,12 @@ class Streams {
 
   // Orders the next run after the work that the caller's `streams` have now, and after every stream
   // on each of `gpus` that has none of those. The host does not wait.
-  virtual void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
-                      RunStatus& run_status) = 0;
+  virtual void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams) = 0;
   // Calls `feed`, which must go through the executable's lists. It then makes the caller's streams
   // wait for the work if the request has any, and otherwise calls `Finish`.
-  virtual void Run(const Request& request, RunStatus& run_status,
-                   absl::FunctionRef<void()> feed) = 0;
+  virtual void Run(const Request& request, absl::FunctionRef<void()> feed) = 0;
   // Returns when the GPUs have finished, or the run is interrupted.
-  virtual void Finish(RunStatus& run_status) = 0;
+  virtual void Finish() = 0;
 
   // Aborts the transport, which must be this session's alone.
   virtual void Disconnect() = 0;
@@ -93,7 +91,8 @@ class Gpus {
                                            std::span<const Instruction> batch,
                                            std::vector<DataCheck>& checks) = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Streams>> NewStreams() = 0;
+  // `run_status` must outlive the result.
+  virtual absl::StatusOr<std::unique_ptr<Streams>> NewStreams(RunStatus& run_status) = 0;
 };
 
 }  // namespace plait::internal

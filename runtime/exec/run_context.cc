@@ -144,7 +144,7 @@ absl::StatusOr<Frame> RunContext::Load(const Executable& executable) {
   }
   if (!executable.uses_streams()) return frame;
   if (streams_ == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams());
+    ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams(run_status_));
   }
   ABSL_RETURN_IF_ERROR(streams_->Load(executable));
   const bool thread_per_gpu = plan.topology.has_transport && gpus_.size() > 1;
@@ -164,7 +164,7 @@ absl::Status RunContext::Follow(std::span<const Device> gpus, std::span<const Gp
     }
   }
   run_status_.Reset(options, RunStatus::Clock::now());
-  streams_->Follow(gpus, streams, run_status_);
+  streams_->Follow(gpus, streams);
   return run_status_.status();
 }
 
@@ -182,8 +182,7 @@ absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
     run_status_.Fail("cannot start a run", request.readiness);
   }
   if (executable.uses_streams()) {
-    streams_->Run({frame.slots, request.callers, observers_.empty()}, run_status_,
-                  [&] { AdvanceCursors(); });
+    streams_->Run({frame.slots, request.callers, observers_.empty()}, [&] { AdvanceCursors(); });
   } else {
     AdvanceCursors();
   }
@@ -196,7 +195,7 @@ absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
 
 absl::Status RunContext::Finish(const RunOptions& options) {
   run_status_.Reset(options, RunStatus::Clock::now());
-  streams_->Finish(run_status_);
+  streams_->Finish();
   return run_status_.status();
 }
 

@@ -81,13 +81,13 @@ class RunContext {
   size_t lent_ = 0;
   std::vector<std::unique_ptr<Cursor>> cursors_;  // Indexed by list.
   std::vector<Event> events_;                     // Indexed by queue.
+  RunStatus run_status_;
   std::unique_ptr<Streams> streams_;
   std::unique_ptr<Messenger> messenger_;
 
   // These describe the run in progress.
   const Frame* frame_ = nullptr;
   std::span<Observer* const> observers_;
-  RunStatus run_status_;
   std::atomic<int> running_ = 0;
 };
 
