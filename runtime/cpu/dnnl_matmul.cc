@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
@@ -50,29 +49,49 @@ dnnl::memory::desc Describe(const Layout& m) {
   return {{m.shape[0], m.shape[1]}, dnnl::memory::data_type::f32, strides};
 }
 
-}  // namespace
+struct Primitive {
+  absl::Status operator()(const std::byte* a, const std::byte* b, std::byte* c,
+                          std::byte* scratch) const {
+    return CatchExceptions([&] {
+      constexpr std::array kRoles = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
+                                     DNNL_ARG_SCRATCHPAD};
+      const std::array<const void*, 4> addresses = {a, b, c,
+                                                    scratch_fits ? scratch : DNNL_MEMORY_ALLOCATE};
+      std::array<dnnl::memory, 4> memories;
+      std::array<dnnl_exec_arg_t, 4> arguments{};
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        memories[i] = {operands[i], Engine(), const_cast<void*>(addresses[i])};
+        arguments[i] = {kRoles[i], memories[i].get()};
+      }
+      dnnl::error::wrap_c_api(dnnl_primitive_execute(matmul.get(), ThisThreadsStream(),
+                                                     Count(arguments), arguments.data()),
+                              "oneDNN could not run a matrix product");
+      return absl::OkStatus();
+    });
+  }
 
-struct DnnlMatmul::Primitive {
   dnnl::matmul matmul;
   std::array<dnnl::memory::desc, 4> operands;  // They are a, b, c and the scratch.
   bool scratch_fits;
 };
 
-bool DnnlMatmul::Accepts(const Layout& matrix) {
+}  // namespace
+
+bool DnnlAccepts(const Layout& matrix) {
   // oneDNN's kernels address a tile with 32-bit offsets.
   constexpr int64_t kLongestStride = 1 << 19;
   return matrix.dtype == DType::kF32 && (ByRows(matrix) || ByRows(matrix.Transposed())) &&
          std::ranges::max(matrix.strides) <= kLongestStride;
 }
 
-int64_t DnnlMatmul::ScratchBound(int64_t m, int64_t n, int64_t k) {
+int64_t DnnlScratchBound(int64_t m, int64_t n, int64_t k) {
   // oneDNN may pack all of a, and a panel of b.
   const int64_t rows = RoundUp(m, 32) + std::min<int64_t>(RoundUp(n, 64), 128);
   return rows * RoundUp(k, 64) * SizeOf(DType::kF32) + 8192;
 }
 
-absl::StatusOr<DnnlMatmul> DnnlMatmul::Create(const Layout& a, const Layout& b, const Layout& c,
-                                              bool accumulate) {
+absl::StatusOr<DnnlMatmul> PrepareDnnlMatmul(const Layout& a, const Layout& b, const Layout& c,
+                                             bool accumulate) {
   int concurrency = 1;
   dnnl_threadpool_interop_get_max_concurrency(&concurrency);
   dnnl_threadpool_interop_set_max_concurrency(1);
@@ -89,33 +108,11 @@ absl::StatusOr<DnnlMatmul> DnnlMatmul::Create(const Layout& a, const Layout& b, 
     const dnnl::matmul::primitive_desc chosen(Engine(), Describe(a), Describe(b), Describe(c),
                                               attributes);
     const bool fits = std::cmp_less_equal(chosen.scratchpad_desc().get_size(),
-                                          ScratchBound(c.shape[0], c.shape[1], a.shape[1]));
-    DnnlMatmul result;
-    result.primitive_ = std::make_shared<const Primitive>(Primitive{
+                                          DnnlScratchBound(c.shape[0], c.shape[1], a.shape[1]));
+    return Primitive{
         dnnl::matmul(chosen),
         {chosen.src_desc(), chosen.weights_desc(), chosen.dst_desc(), chosen.scratchpad_desc()},
-        fits});
-    return result;
-  });
-}
-
-absl::Status DnnlMatmul::operator()(const std::byte* a, const std::byte* b, std::byte* c,
-                                    std::byte* scratch) const {
-  return CatchExceptions([&] {
-    constexpr std::array kRoles = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
-                                   DNNL_ARG_SCRATCHPAD};
-    const std::array<const void*, 4> addresses = {
-        a, b, c, primitive_->scratch_fits ? scratch : DNNL_MEMORY_ALLOCATE};
-    std::array<dnnl::memory, 4> memories;
-    std::array<dnnl_exec_arg_t, 4> arguments{};
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      memories[i] = {primitive_->operands[i], Engine(), const_cast<void*>(addresses[i])};
-      arguments[i] = {kRoles[i], memories[i].get()};
-    }
-    dnnl::error::wrap_c_api(dnnl_primitive_execute(primitive_->matmul.get(), ThisThreadsStream(),
-                                                   Count(arguments), arguments.data()),
-                            "oneDNN could not run a matrix product");
-    return absl::OkStatus();
+        fits};
   });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <functional>
 
 #include <absl/status/statusor.h>
 
@@ -10,25 +10,18 @@
 
 namespace plait::internal::cpu {
 
-class DnnlMatmul {
- public:
-  // Returns whether oneDNN takes this matrix as it is: f32, and dense by rows or by columns.
-  static bool Accepts(const Layout& matrix);
+using DnnlMatmul = std::function<absl::Status(const std::byte* a, const std::byte* b, std::byte* c,
+                                              std::byte* scratch)>;
 
-  // Returns the scratch that a plan sets aside for an [m, k] by [k, n] product, without asking
-  // oneDNN. If oneDNN needs more, it allocates its own.
-  static int64_t ScratchBound(int64_t m, int64_t n, int64_t k);
+// Returns whether oneDNN takes this matrix as it is: f32, and dense by rows or by columns.
+bool DnnlAccepts(const Layout& matrix);
 
-  // Prepares c = a b, or c += a b if `accumulate` is set.
-  static absl::StatusOr<DnnlMatmul> Create(const Layout& a, const Layout& b, const Layout& c,
-                                           bool accumulate);
+// Returns the scratch that a plan sets aside for an [m, k] by [k, n] product, without asking
+// oneDNN. If oneDNN needs more, it allocates its own.
+int64_t DnnlScratchBound(int64_t m, int64_t n, int64_t k);
 
-  absl::Status operator()(const std::byte* a, const std::byte* b, std::byte* c,
-                          std::byte* scratch) const;
-
- private:
-  struct Primitive;
-  std::shared_ptr<const Primitive> primitive_;
-};
+// Prepares c = a b, or c += a b if `accumulate` is set.
+absl::StatusOr<DnnlMatmul> PrepareDnnlMatmul(const Layout& a, const Layout& b, const Layout& c,
+                                             bool accumulate);
 
 }  // namespace plait::internal::cpu

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <optional>
 
-#include "plait/runtime/base/memory.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/copy.h"
 #include "plait/runtime/cpu/dnnl_matmul.h"
@@ -50,7 +49,7 @@ struct Tiling {
 
     const auto room = [](const Layout& matrix, const Cut& x, const Cut& y) {
       const int64_t bytes = x.size * y.size * SizeOf(DType::kF32);
-      return DnnlMatmul::Accepts(matrix) ? 0 : RoundUp(bytes, kAlignment);
+      return DnnlAccepts(matrix) ? 0 : RoundUp(bytes, kAlignment);
     };
     b_at = room(problem.a, rows, depth);
     c_at = b_at + room(problem.b, depth, columns);
@@ -71,7 +70,7 @@ struct TileView {
 
   TileView(const Layout& matrix, int64_t rows, int64_t columns, Direction direction)
       : layout(matrix.Slice({{0, 0}, {rows, columns}})) {
-    if (DnnlMatmul::Accepts(matrix)) return;
+    if (DnnlAccepts(matrix)) return;
     // A column-major matrix keeps that order, so that the copy reads whole vectors.
     const bool by_columns = direction == kIn && layout.strides[0] == 1 && layout.strides[1] > 1;
     const std::array order = {by_columns ? 1 : 0, by_columns ? 0 : 1};
@@ -166,8 +165,8 @@ class TiledProduct {
                                        {problem_.c, m, n, TileView::kOut},
                                        TileView(problem_.c, m, n, TileView::kIn).copy});
     ABSL_ASSIGN_OR_RETURN(step->product,
-                          DnnlMatmul::Create(step->a.layout, step->b.layout, step->c.layout,
-                                             p > 0 || problem_.accumulate));
+                          PrepareDnnlMatmul(step->a.layout, step->b.layout, step->c.layout,
+                                            p > 0 || problem_.accumulate));
     return absl::OkStatus();
   }
 
@@ -186,7 +185,7 @@ class TiledProduct {
 int64_t Gemm::ScratchBytes(const Problem& problem) {
   const Tiling tiling(problem);
   return tiling.dnnl_at +
-         DnnlMatmul::ScratchBound(tiling.rows.size, tiling.columns.size, tiling.depth.size);
+         DnnlScratchBound(tiling.rows.size, tiling.columns.size, tiling.depth.size);
 }
 
 absl::StatusOr<Gemm> Gemm::Create(const Problem& problem) {

@@ -6,7 +6,6 @@
 #include <map>
 #include <mutex>
 #include <numeric>
-#include <utility>
 
 #include "plait/runtime/base/library.h"
 #include "plait/runtime/base/status.h"
@@ -74,24 +73,9 @@ uint32_t AlignmentOf(const MatrixStorage& storage, const Layout& batches) {
   return std::gcd(elements * SizeOf(batches.dtype), kGpuAlignment);
 }
 
-}  // namespace
-
-std::optional<MatrixStorage> MatrixStorage::Of(const Layout& matrices) {
-  for (const bool by_columns : {false, true}) {
-    const Layout view = by_columns ? matrices.Transposed() : matrices;
-    const int64_t lines = view.shape.end()[-2];
-    const int64_t length = view.shape.back();
-    const int64_t spacing = lines == 1 ? length : view.strides.end()[-2];
-    if (view.IsDense(view.rank() - 1) && spacing >= length) {
-      return MatrixStorage{by_columns, lines, length, spacing};
-    }
-  }
-  return std::nullopt;
-}
-
 // cuBLAS takes a line for a column, so it sees each matrix transposed and computes c' = b' a'.
-struct CublasProduct::Descriptors {
-  ~Descriptors() {
+struct CublasCall {
+  ~CublasCall() {
     if (preference != nullptr) Lt().cublasLtMatmulPreferenceDestroy(preference);
     if (operation != nullptr) Lt().cublasLtMatmulDescDestroy(operation);
     for (cublasLtMatrixLayout_t layout : {first, second, result}) {
@@ -129,6 +113,24 @@ struct CublasProduct::Descriptors {
     return SetLt(Lt().cublasLtMatmulDescSetAttribute, operation, attribute, value);
   }
 
+  void Run(const Stream& stream, const ProductOperands& operands, std::byte* workspace) {
+    const auto& [a, b, c, addend, bias, given_scales] = operands;
+    const std::array<float, 2> plain_scales = {1, addend == nullptr ? 0.0F : 1};
+    const float* scales = given_scales == nullptr ? plain_scales.data() : given_scales;
+    cudaStream_t queue = stream.Next();
+    if (queue == nullptr) return;
+    std::unique_lock lock(bias_mutex, std::defer_lock);
+    if (bias != nullptr) {
+      lock.lock();
+      const absl::Status status = Configure(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+      if (!status.ok()) return stream.Fail(status);
+    }
+    const cublasStatus_t status = Lt().cublasLtMatmul(
+        handle, operation, scales, b, first, a, second, scales + 1, addend == nullptr ? c : addend,
+        result, c, result, &choice.algo, workspace, choice.workspaceSize, queue);
+    if (status != CUBLAS_STATUS_SUCCESS) stream.Fail(CheckLt(status));
+  }
+
   int32_t count = 1;
   std::mutex bias_mutex;  // The operation holds the bias's address, which each run has to set.
   cublasLtHandle_t handle = nullptr;
@@ -140,14 +142,27 @@ struct CublasProduct::Descriptors {
   cublasLtMatmulHeuristicResult_t choice{};
 };
 
-absl::StatusOr<std::optional<CublasProduct>> CublasProduct::Create(const Product& product,
-                                                                   std::span<const Layout> batches,
-                                                                   int64_t matrices,
-                                                                   int64_t workspace_bytes,
-                                                                   const Gpu& gpu) {
+}  // namespace
+
+std::optional<MatrixStorage> MatrixStorage::Of(const Layout& matrices) {
+  for (const bool by_columns : {false, true}) {
+    const Layout view = by_columns ? matrices.Transposed() : matrices;
+    const int64_t lines = view.shape.end()[-2];
+    const int64_t length = view.shape.back();
+    const int64_t spacing = lines == 1 ? length : view.strides.end()[-2];
+    if (view.IsDense(view.rank() - 1) && spacing >= length) {
+      return MatrixStorage{by_columns, lines, length, spacing};
+    }
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Gemm> PrepareCublasCall(const Product& product, std::span<const Layout> batches,
+                                       int64_t matrices, int64_t workspace, int64_t workspace_bytes,
+                                       const Gpu& gpu) {
   ABSL_RETURN_IF_ERROR(Lt().library.status());
-  const auto owner = std::make_shared<Descriptors>();
-  Descriptors& d = *owner;
+  const auto owner = std::make_shared<CublasCall>();
+  CublasCall& d = *owner;
   d.count = static_cast<int32_t>(matrices);
   ABSL_ASSIGN_OR_RETURN(d.handle, HandleOf(gpu.ordinal));
 
@@ -192,31 +207,10 @@ absl::StatusOr<std::optional<CublasProduct>> CublasProduct::Create(const Product
       Lt().cublasLtMatmulAlgoGetHeuristic(d.handle, d.operation, d.first, d.second, d.result,
                                           d.result, d.preference, 1, &d.choice, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) ABSL_RETURN_IF_ERROR(CheckLt(status));
-  if (status != CUBLAS_STATUS_SUCCESS || found == 0) return std::nullopt;
-  CublasProduct self;
-  self.descriptors_ = owner;
-  return self;
-}
-
-void CublasProduct::Run(const Stream& stream, const ProductOperands& operands,
-                        std::byte* workspace) const {
-  const auto& [a, b, c, addend, bias, given_scales] = operands;
-  const std::array<float, 2> plain_scales = {1, addend == nullptr ? 0.0F : 1};
-  const float* scales = given_scales == nullptr ? plain_scales.data() : given_scales;
-  Descriptors& d = *descriptors_;
-  cudaStream_t handle = stream.Next();
-  if (handle == nullptr) return;
-  std::unique_lock lock(d.bias_mutex, std::defer_lock);
-  if (bias != nullptr) {
-    lock.lock();
-    const absl::Status status = d.Configure(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
-    if (!status.ok()) return stream.Fail(status);
-  }
-  const cublasStatus_t status =
-      Lt().cublasLtMatmul(d.handle, d.operation, scales, b, d.first, a, d.second, scales + 1,
-                          addend == nullptr ? c : addend, d.result, c, d.result, &d.choice.algo,
-                          workspace, d.choice.workspaceSize, handle);
-  if (status != CUBLAS_STATUS_SUCCESS) stream.Fail(CheckLt(status));
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0) return Gemm();
+  return [owner, workspace](const Stream& stream, const ProductOperands& operands) {
+    owner->Run(stream, operands, stream.scratch(workspace));
+  };
 }
 
 }  // namespace plait::internal::cuda

@@ -1,7 +1,6 @@
 // Prepares one call of cuBLASLt, with its algorithm chosen.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <span>
 
@@ -21,23 +20,12 @@ struct MatrixStorage {
   int64_t spacing;
 };
 
-class CublasProduct {
- public:
-  // Each operand must have a MatrixStorage, a and b one type, and a bias that of c. `batches` are
-  // their merged leading axes, and a call takes `matrices` along the last. The GPU must be the
-  // current one. It returns nullopt if cuBLASLt has no algorithm for it.
-  static absl::StatusOr<std::optional<CublasProduct>> Create(const Product& product,
-                                                             std::span<const Layout> batches,
-                                                             int64_t matrices,
-                                                             int64_t workspace_bytes,
-                                                             const Gpu& gpu);
-
-  void Run(const Stream& stream, const ProductOperands& operands, std::byte* workspace) const;
-
- private:
-  struct Descriptors;
-
-  std::shared_ptr<Descriptors> descriptors_;
-};
+// Each operand must have a MatrixStorage, a and b one type, and a bias that of c. `batches` are
+// their merged leading axes, and a call takes `matrices` along the last. The workspace starts at
+// byte `workspace` of the scratch. The GPU must be the current one. The result is null if cuBLASLt
+// has no algorithm for the product.
+absl::StatusOr<Gemm> PrepareCublasCall(const Product& product, std::span<const Layout> batches,
+                                       int64_t matrices, int64_t workspace, int64_t workspace_bytes,
+                                       const Gpu& gpu);
 
 }  // namespace plait::internal::cuda

@@ -75,28 +75,26 @@ Gemm CublasGemm(const Product& product, Setup& setup, int64_t workspace) {
   const std::vector<Layout> batches = BatchesOf({product.a, product.b, product.c});
   const int64_t matrices = batches[0].shape.back();
   const int64_t share = CeilDiv(matrices, CeilDiv(matrices, kMostMatrices));
-  std::array<std::optional<CublasProduct>, 2> multiply;  // These are for a share, and the rest.
+  std::array<Gemm, 2> multiply;  // These are for a share, and the rest.
   for (int i = 0; const int64_t count : {share, matrices % share}) {
     if (count == 0) break;
-    const absl::StatusOr<std::optional<CublasProduct>> made =
-        CublasProduct::Create(product, batches, count, WorkspaceFor(product), setup.gpu);
+    const absl::StatusOr<Gemm> made =
+        PrepareCublasCall(product, batches, count, workspace, WorkspaceFor(product), setup.gpu);
     setup.status->Update(made.status());
-    multiply[i] = made.value_or(std::nullopt);
+    multiply[i] = made.value_or(Gemm());
     if (!multiply[i++]) return nullptr;
   }
-  return
-      [=, runs = batches[0].size() / matrices](const Stream& stream, const ProductOperands& all) {
-        for (int64_t run = 0; run < runs; ++run) {
-          for (int64_t first = 0; first < matrices; first += share) {
-            const auto offset = [&](int k) { return OffsetOf(batches[k], run * matrices + first); };
-            multiply[matrices - first < share ? 1 : 0]->Run(  // NOLINT(*-optional-access)
-                stream,
-                {all.a + offset(0), all.b + offset(1), all.c + offset(2),
-                 product.has_addend ? all.addend + offset(2) : nullptr, all.bias, all.scales},
-                stream.scratch(workspace));
-          }
-        }
-      };
+  return [=, runs = batches[0].size() / matrices](const Stream& stream,
+                                                  const ProductOperands& all) {
+    for (int64_t run = 0; run < runs; ++run) {
+      for (int64_t first = 0; first < matrices; first += share) {
+        const auto offset = [&](int k) { return OffsetOf(batches[k], run * matrices + first); };
+        multiply[matrices - first < share ? 1 : 0](
+            stream, {all.a + offset(0), all.b + offset(1), all.c + offset(2),
+                     product.has_addend ? all.addend + offset(2) : nullptr, all.bias, all.scales});
+      }
+    }
+  };
 }
 
 }  // namespace
