@@ -11,8 +11,6 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
-#include "plait/comm/process/run_messages.h"
-#include "plait/runtime/base/shape.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
@@ -129,10 +127,6 @@ absl::Status ProcessGroup::Compare(Phase phase, const absl::Status& status, Desc
   if (a == first.end()) return BadInput("the processes have different versions of Plait");
   return BadInput("the processes differ in ", fingerprint[a - first.begin()].first, ": rank 0 has ",
                   *a, ", but rank ", other - texts.begin(), " has ", *b);
-}
-
-std::unique_ptr<Messenger> ProcessGroup::NewMessenger() {
-  return std::make_unique<RunMessages>(*this);
 }
 
 absl::Status ProcessGroup::Leave(const absl::Status& status) {

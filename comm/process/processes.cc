@@ -1,6 +1,7 @@
 #include "plait/comm/process/processes.h"
 
 #include "plait/comm/process/process_group.h"
+#include "plait/comm/sharding/distribution.h"
 #include "plait/runtime/base/library.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/plan/topology.h"
@@ -28,6 +29,19 @@ std::pair<int, int> Processes::PositionsOf(int mesh_size) const {
   const internal::Topology mesh{.devices = std::vector<internal::Device>(mesh_size),
                                 .processes = size()};
   return {mesh.FirstOf(rank()), mesh.FirstOf(rank() + 1)};
+}
+
+TensorParts Processes::PartsOf(const std::vector<MeshAxis>& mesh, const Placement& placement,
+                               const Shape& shape) const {
+  const auto grid = internal::Mesh::Create(mesh);
+  if (!grid.ok()) return std::nullopt;
+  const auto distribution = internal::Distribution::Resolve(placement, *grid, shape);
+  if (!distribution.ok()) return std::nullopt;
+  std::set<internal::Box> parts;
+  for (auto [position, end] = PositionsOf(grid->size()); position < end; ++position) {
+    if (distribution->Includes(position)) parts.insert(distribution->BoxAt(*grid, position));
+  }
+  return parts;
 }
 
 std::vector<std::string> Processes::DealGpus(int mesh_size, int gpus_on_host) const {

@@ -11,6 +11,10 @@
 
 #include <absl/status/statusor.h>
 
+#include "plait/comm/sharding/mesh.h"
+#include "plait/comm/sharding/placement.h"
+#include "plait/runtime/tensor/tensor_file.h"
+
 namespace plait {
 namespace internal {
 class ProcessGroup;
@@ -46,6 +50,10 @@ class Processes {
 
   // Returns this process's positions in a mesh of `mesh_size`: from `first` up to `second`.
   std::pair<int, int> PositionsOf(int mesh_size) const;
+  // Returns the parts of a tensor that are placed at this process's positions. If the placement is
+  // invalid it asks for the whole tensor, and leaves the error to the session.
+  TensorParts PartsOf(const std::vector<MeshAxis>& mesh, const Placement& placement,
+                      const Shape& shape) const;
   // Returns `SessionOptions::devices` that share out the GPUs of each host among its processes. The
   // result is empty if there are too few GPUs for every process to have one.
   std::vector<std::string> DealGpus(int mesh_size, int gpus_on_host) const;

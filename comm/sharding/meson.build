@@ -1,1 +1,1 @@
-layer_sources += files('distribution.cc', 'mesh.cc', 'parts.cc', 'placement.cc')
+layer_sources += files('distribution.cc', 'mesh.cc', 'placement.cc')

@@ -11,7 +11,6 @@
 #include <vector>
 
 // IWYU pragma: begin_exports
-#include "plait/comm/sharding/parts.h"
 #include "plait/graph/analysis/auto_shard.h"
 #include "plait/graph/analysis/row_axes.h"
 #include "plait/graph/ir/graph.h"

@@ -170,10 +170,7 @@ std::string Job::DescribeMesh() const {
 
 TensorParts Job::OwnParts(const Declaration& input, const Shape& shape) const {
   if (!reads_own_parts_) return std::nullopt;
-  int64_t positions = 1;
-  for (const MeshAxis& axis : graph_.mesh()) positions *= axis.size;
-  return PartsAt(settings_.processes->PositionsOf(static_cast<int>(positions)), graph_.mesh(),
-                 input.placement, shape);
+  return settings_.processes->PartsOf(graph_.mesh(), input.placement, shape);
 }
 
 absl::StatusOr<TensorMap> Job::ReadInputs() const {
