@@ -1,7 +1,6 @@
 // Emits collectives over lists of operands, which may be on any comp nodes, and may share them.
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <vector>
 

@@ -87,8 +87,9 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
   std::optional<Backoff> overdue;
   Seconds reported{};
   for (const Backoff backoff; !exchange_.Poll(); backoff.Pause()) {
-    if (IsLong(backoff.waited(), reported))
+    if (IsLong(backoff.waited(), reported)) {
       ReportWait(exchange_.Silent(), reported = backoff.waited());
+    }
     if (!overdue && deadline_.Overdue()) overdue.emplace();
     if (exchange_.broken() || backoff.waited() > options_.patience ||
         (overdue && overdue->waited() > kGrace)) {
@@ -140,8 +141,9 @@ absl::Status ProcessGroup::Leave(const absl::Status& status) {
 
 absl::Status ProcessGroup::Conclude() {
   absl::Status status = exchange_.Result();
-  if (exchange_.heard_of_leaving())
+  if (exchange_.heard_of_leaving()) {
     lost_ = absl::FailedPreconditionError("another process has left");
+  }
   if (exchange_.split_by_run()) Lose(status).IgnoreError();
   return status;
 }

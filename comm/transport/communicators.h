@@ -5,7 +5,6 @@
 
 #include <chrono>
 #include <mutex>
-#include <span>
 #include <vector>
 
 #include <absl/functional/function_ref.h>

@@ -90,8 +90,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::internal {
 
-PLAIT_DISPATCH_ROUTINE(CrossEntropyFoldKernel, PrepareFold)
-PLAIT_DISPATCH_ROUTINE(CrossEntropyGradKernel, PrepareGradient)
+PLAIT_DISPATCH_KERNEL_FN(CrossEntropyFoldKernel, PrepareFold)
+PLAIT_DISPATCH_KERNEL_FN(CrossEntropyGradKernel, PrepareGradient)
 
 KernelFn CrossEntropyFinishKernel::ForCpu(const Signature& signature) {
   return

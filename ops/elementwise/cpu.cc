@@ -109,7 +109,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::internal {
 
-PLAIT_DISPATCH_ROUTINE(ElementwiseKernel, PrepareElementwise)
+PLAIT_DISPATCH_KERNEL_FN(ElementwiseKernel, PrepareElementwise)
 
 }  // namespace plait::internal
 #endif

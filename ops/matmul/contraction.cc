@@ -62,10 +62,7 @@ bool PaysToPack(const PlanBuilder& plan, const Operand& a, const Operand& b, con
 // What a batch only repeats is packed once.
 Operand Packed(PlanBuilder& plan, const Operand& b) {
   const int columns = b.layout.rank() - 2;
-  Layout distinct = b.layout;
-  for (int axis = 0; axis < columns; ++axis) {
-    if (distinct.strides[axis] == 0) distinct.shape[axis] = 1;
-  }
+  const Layout distinct = b.layout.WithoutRepeats(columns);
   Shape shape = distinct.Transposed().shape;
   shape[columns] = RoundUp(shape[columns], cpu::kPanel);
   // Without its leading ones, a weight is the same to every plan.

@@ -162,8 +162,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::internal {
 
-PLAIT_DISPATCH_ROUTINE(NormKernel, PrepareForward)
-PLAIT_DISPATCH_ROUTINE(NormGradKernel, PrepareBackward)
+PLAIT_DISPATCH_KERNEL_FN(NormKernel, PrepareForward)
+PLAIT_DISPATCH_KERNEL_FN(NormGradKernel, PrepareBackward)
 
 }  // namespace plait::internal
 #endif

@@ -145,9 +145,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait::internal {
 
-PLAIT_DISPATCH_ROUTINE(BeginStepKernel, PrepareBeginStep)
-PLAIT_DISPATCH_ROUTINE(DescentKernel, PrepareDescent)
-PLAIT_DISPATCH_ROUTINE(SquaresKernel, PrepareSquares)
+PLAIT_DISPATCH_KERNEL_FN(BeginStepKernel, PrepareBeginStep)
+PLAIT_DISPATCH_KERNEL_FN(DescentKernel, PrepareDescent)
+PLAIT_DISPATCH_KERNEL_FN(SquaresKernel, PrepareSquares)
 
 }  // namespace plait::internal
 #endif

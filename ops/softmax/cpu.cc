@@ -278,8 +278,8 @@ int64_t SoftmaxKernel::ScratchBytes(const Signature& signature) {
   return 3 * (length + 2 * cpu::kMostLanes) * SizeOf(DType::kF32);
 }
 
-PLAIT_DISPATCH_ROUTINE(SoftmaxKernel, PrepareForward)
-PLAIT_DISPATCH_ROUTINE(SoftmaxGradKernel, PrepareBackward)
+PLAIT_DISPATCH_KERNEL_FN(SoftmaxKernel, PrepareForward)
+PLAIT_DISPATCH_KERNEL_FN(SoftmaxGradKernel, PrepareBackward)
 
 }  // namespace plait::internal
 #endif

@@ -71,6 +71,14 @@ Layout Layout::Broadcast(const Shape& target) const {
   return result;
 }
 
+Layout Layout::WithoutRepeats(int count) const {
+  Layout result = *this;
+  for (int axis = 0; axis < count; ++axis) {
+    if (strides[axis] == 0) result.shape[axis] = 1;
+  }
+  return result;
+}
+
 std::optional<Layout> Layout::Reshape(const Shape& target) const {
   Layout result = Dense(dtype, target);
   result.offset = offset;

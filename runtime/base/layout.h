@@ -37,6 +37,8 @@ struct Layout {
   // Returns the view of the first `count` axes, with the others at index 0.
   Layout Leading(int count) const;
   Layout Broadcast(const Shape& target) const;
+  // Undoes any broadcast along the first `count` axes.
+  Layout WithoutRepeats(int count) const;
   // Returns the same elements in row-major order under another shape, if strides can express that.
   std::optional<Layout> Reshape(const Shape& target) const;
 

@@ -19,9 +19,6 @@ Converter Casting(DType from, DType to);
 // Returns the same for a result that was computed in f32 or i64, except that integers wrap.
 Converter Storing(DType computed, DType to);
 
-// Returns the type that arithmetic on `dtype` is done in.
-constexpr DType ComputeType(DType dtype) { return IsFloat(dtype) ? DType::kF32 : DType::kI64; }
-
 // Reads `count` elements as a dense array of T: in place if it can, or else converted in `buffer`.
 template <class T>
 class BlockReader {

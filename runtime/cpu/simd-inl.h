@@ -22,7 +22,7 @@
 #define PLAIT_SIMD HWY_ATTR __attribute__((always_inline))
 
 // Defines `Kernel::ForCpu` as the best instruction set's `Prepare(kernel, signature)`.
-#define PLAIT_DISPATCH_ROUTINE(Kernel, Prepare)                                \
+#define PLAIT_DISPATCH_KERNEL_FN(Kernel, Prepare)                              \
   namespace cpu {                                                              \
   HWY_EXPORT(Prepare);                                                         \
   static KernelFn Dispatch(const Kernel& kernel, const Signature& signature) { \

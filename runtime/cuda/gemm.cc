@@ -28,10 +28,7 @@ class Factor {
       : layout_(given) {
     const bool unfold = merge_batches && CallsFor({given}) > 1;
     if (given.dtype == dtype && !unfold && MatrixStorage::Of(given)) return;
-    Layout distinct = given;
-    for (int axis = 0; axis < given.rank() - 2 && !unfold; ++axis) {
-      if (given.strides[axis] == 0) distinct.shape[axis] = 1;
-    }
+    const Layout distinct = unfold ? given : given.WithoutRepeats(given.rank() - 2);
     const Layout packed = Layout::Dense(dtype, distinct.shape);
     pack_ = Converting(distinct, packed);
     layout_ = packed.Broadcast(given.shape);

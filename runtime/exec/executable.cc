@@ -123,8 +123,9 @@ void Executable::ListMessages() {
       if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(Count(messages));
       if (!half.is_message()) continue;
       action.messages_of = comp_node;
-      if (std::exchange(exchange, half.exchange) != half.exchange)
+      if (std::exchange(exchange, half.exchange) != half.exchange) {
         action.messages = Count(messages);
+      }
       const bool incoming = half.kind == Instruction::Kind::kReceive;
       const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;

@@ -85,8 +85,9 @@ class Kernel {
     }
     bool Join([[maybe_unused]] const KernelPair& pair,
               [[maybe_unused]] Instruction& joined) const override {
-      if constexpr (requires { parameters.Join(pair, joined); })
+      if constexpr (requires { parameters.Join(pair, joined); }) {
         return parameters.Join(pair, joined);
+      }
       return false;
     }
     absl::StatusOr<KernelFn> ForCpu([[maybe_unused]] const Signature& signature) const override {

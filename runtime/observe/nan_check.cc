@@ -13,10 +13,9 @@ namespace {
 
 // Returns the operand's elements in host memory, without the repeats of a broadcast.
 absl::StatusOr<Tensor> Peek(const LiveStep& step, const Operand& operand) {
-  Layout layout = operand.layout;
+  Layout layout = operand.layout.WithoutRepeats(operand.layout.rank());
   int64_t span = 1;
   for (int axis = 0; axis < layout.rank(); ++axis) {
-    if (layout.strides[axis] == 0) layout.shape[axis] = 1;
     span += (layout.shape[axis] - 1) * layout.strides[axis];
   }
   layout.offset = 0;

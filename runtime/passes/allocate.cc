@@ -173,8 +173,9 @@ Plan Allocate(Plan plan) {
         lifetimes = std::move(repacked);
       }
     }
-    for (const Lifetime& lifetime : lifetimes)
+    for (const Lifetime& lifetime : lifetimes) {
       plan.buffers[lifetime.buffer].offset = lifetime.offset;
+    }
     plan.arena_bytes.push_back(size);
   }
   return plan;

@@ -342,8 +342,8 @@ class Verifier {
   std::vector<History> histories_;
   std::vector<Access> accesses_;
   std::vector<Box> parts_;
-  std::vector<std::map<int64_t, ArenaRange>>
-      arenas_;  // Each arena's ranges are keyed by their ends.
+  // Each arena's ranges are keyed by their ends.
+  std::vector<std::map<int64_t, ArenaRange>> arenas_;
 };
 
 }  // namespace

@@ -215,12 +215,8 @@ Operand PlanBuilder::As(DType dtype, const Operand& operand) {
 Operand PlanBuilder::Dense(const Operand& operand, int first_axis) {
   if (operand.layout.IsDense(first_axis)) return operand;
   // Elements that are only broadcast along the earlier axes are copied once.
-  Layout distinct = operand.layout;
-  for (int axis = 0; axis < first_axis; ++axis) {
-    if (distinct.strides[axis] == 0) distinct.shape[axis] = 1;
-  }
-  return Duplicate(operand.With(distinct), CompNodeOf(operand), operand.dtype())
-      .Broadcast(operand.shape());
+  const Operand distinct = operand.With(operand.layout.WithoutRepeats(first_axis));
+  return Duplicate(distinct, CompNodeOf(operand), operand.dtype()).Broadcast(operand.shape());
 }
 
 Operand PlanBuilder::Reshape(const Operand& operand, const Shape& shape) {
