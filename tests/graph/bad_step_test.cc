@@ -116,8 +116,9 @@ TEST_CASE("a hand-written step is refused if its loss is not finite", "[anywhere
   Toy toy(GENERATE(1, 4), GENERATE(DType::kF32, DType::kBF16));
   const Var loss = sum(toy.w + toy.x).Named("cost");  // Its gradient is finite whatever x is.
   toy.graph.Update(toy.w, toy.w - grad(loss, {toy.w})[0]);
-  for (const double bad : {kNan, kInf})
+  for (const double bad : {kNan, kInf}) {
     CheckStepIsRefused(toy, bad, {"cost", "the loss is not finite"});
+  }
 }
 
 TEST_CASE("a warm-up passes even if a step on zeros is not finite", "[anywhere]") {

@@ -207,6 +207,7 @@ Graph WithNamedDims(const Graph& graph, std::mt19937& random, DimSizes& sizes) {
       *dims[random() % dims.size()] = -1;
     }
     std::vector<Var> inputs;
+    inputs.reserve(node.inputs.size());
     for (const internal::VarId input : node.inputs) inputs.push_back(vars[input]);
     const auto outputs = internal::AddNode(std::move(op), inputs, {}, &named.program());
     for (size_t i = 0; i < outputs.size(); ++i) vars[node.outputs[i]] = outputs[i];

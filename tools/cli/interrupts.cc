@@ -58,8 +58,9 @@ std::stop_token DeferInterrupts() {
 
 absl::Status CheckInterrupts() {
   for (const auto& [number, name] : kDeferred) {
-    if (number == deferred_signal)
+    if (number == deferred_signal) {
       return absl::CancelledError(absl::StrCat("interrupted by ", name));
+    }
   }
   return absl::OkStatus();
 }

@@ -169,7 +169,7 @@ std::string Job::DescribeMesh() const {
 }
 
 TensorParts Job::OwnParts(const Declaration& input, const Shape& shape) const {
-  if (!reads_own_parts_) return std::nullopt;
+  if (!reads_own_parts_ || !settings_.processes) return std::nullopt;
   return settings_.processes->PartsOf(graph_.mesh(), input.placement, shape);
 }
 
