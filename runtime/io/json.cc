@@ -66,8 +66,9 @@ absl::Status CheckKeysAndLimits(std::istringstream& text, const ListLimit& list)
     if (event == Event::key) {
       const auto& name = key.get_ref<const std::string&>();
       if (depth == 1) in_list = name == list.key;
-      if (!keys[depth].insert(name).second)
+      if (!keys[depth].insert(name).second) {
         status = BadInput("the key ", Quote(key), " is repeated");
+      }
     } else if (depth == kMaxNesting) {
       status = PastLimit("JSON nests past the limit of ", kMaxNesting);
     } else if (in_list && depth == 2 && ++listed > list.most) {

@@ -47,8 +47,9 @@ absl::Status ReadBox(const ByteSource& file, int64_t first, const Layout& box, s
     if (box.shape[axis] > 1 && (box.strides[axis] - span) * width > kShortGap) split = axis;
     span += (box.shape[axis] - 1) * box.strides[axis];
   }
-  if (split < 0)
+  if (split < 0) {
     return file.Read(first + box.offset * width, span * width, to + box.offset * width);
+  }
   for (int64_t i = 0; i < box.shape[split]; ++i) {
     ABSL_RETURN_IF_ERROR(ReadBox(file, first, box.Slice(split, i, 1), to));
   }
