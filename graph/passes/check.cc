@@ -11,6 +11,7 @@ namespace {
 
 // Checks as much of a placement as does not depend on the sizes of named dims.
 absl::Status CheckPlacement(Placement placement, const Mesh& mesh, const std::vector<Dim>& shape) {
+  if (!placement.device && placement.axes.empty()) return absl::OkStatus();
   Shape numbers;
   for (const Dim& dim : shape) numbers.push_back(dim.size);  // Any unit divides a named dim's 0.
   for (auto& [axis, how] : placement.axes) {

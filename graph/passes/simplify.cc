@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <numeric>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
@@ -25,13 +26,21 @@ void MergeRepeated(Program& program) {
   std::vector<Node> nodes = std::exchange(program.nodes, {});
   seen.reserve(nodes.size());
   program.nodes.reserve(nodes.size());
+  // The shape tells apart empty literals, whose text does not give it.
+  const auto details = [&](const Node& node) {
+    return FormatAttributes(*node.op) + ToString(program.vars[node.outputs[0]].shape);
+  };
   for (Node& node : nodes) {
     for (VarId& input : node.inputs) input = replacement[input];
-    // The type tells apart empty literals, whose text does not give their shape.
-    std::string key =
-        absl::StrCat(node.op->info().name, " ", absl::StrJoin(node.inputs, " "),
-                     FormatAttributes(*node.op), ToString(program.vars[node.outputs[0]].shape));
-    const auto [first, added] = seen.emplace(std::move(key), Count(program.nodes));
+    // Formatting attributes is slow, so it waits until two nodes agree on all else.
+    std::string key = absl::StrCat(node.op->info().name, " ", absl::StrJoin(node.inputs, " "));
+    auto [first, added] = seen.try_emplace(key, Count(program.nodes));
+    if (!added) {
+      if (const int earlier = std::exchange(first->second, kNone); earlier != kNone) {
+        seen.emplace(key + details(program.nodes[earlier]), earlier);
+      }
+      std::tie(first, added) = seen.try_emplace(key + details(node), Count(program.nodes));
+    }
     if (added) {
       program.nodes.push_back(std::move(node));
       continue;

@@ -219,7 +219,7 @@ Graph WithNamedDims(const Graph& graph, std::mt19937& random, DimSizes& sizes) {
 TEST_CASE("symbolic shapes of random graphs give the shapes of their runs") {
   int refused = 0;
   int resized = 0;
-  for (unsigned seed = 0; seed < RandomGraphCount(0.3); ++seed) {
+  for (unsigned seed = 0; seed < std::max(100U, RandomGraphCount(0.3)); ++seed) {
     INFO("seed " << seed);
     std::mt19937 random(seed);
     DimSizes own;

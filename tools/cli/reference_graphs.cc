@@ -40,22 +40,15 @@ std::vector<GradientRequest> GradientRequests(const Graph& graph) {
 }
 
 std::vector<DType> CoarsestTypes(const Graph& graph) {
+  std::map<int, DType> behind;  // A var that is not here has only f32 behind it.
   // f32, f16 and bf16 are in that order in `DType`, from fine to coarse.
-  const auto coarser = [](DType a, DType b) { return IsHalf(b) ? std::max(a, b) : a; };
-  std::map<std::string, DType> declared;
-  for (const auto* sources : {&graph.inputs(), &graph.params()}) {
-    for (const Declaration& source : *sources) declared[source.name] = source.dtype;
-  }
-  std::map<int, DType> computed;
   const auto coarsest = [&](const Var& var) {
-    const auto found = computed.find(var.id());
-    return found != computed.end() ? found->second : coarser(DType::kF32, declared[var.name()]);
+    return std::max(behind[var.id()], IsHalf(var.dtype()) ? var.dtype() : DType::kF32);
   };
-  for (NodeDescription& node : graph.nodes()) {
-    const std::string& own = node.attributes["dtype"];
-    DType dtype = own == R"("bf16")" ? DType::kBF16 : own == R"("f16")" ? DType::kF16 : DType::kF32;
-    for (const Var& input : node.inputs) dtype = coarser(dtype, coarsest(input));
-    for (const Var& output : node.outputs) computed[output.id()] = dtype;
+  for (const NodeDescription& node : graph.nodes()) {
+    DType dtype = DType::kF32;
+    for (const Var& input : node.inputs) dtype = std::max(dtype, coarsest(input));
+    for (const Var& output : node.outputs) behind[output.id()] = dtype;
   }
   std::vector<DType> types;
   for (const Var& output : graph.output_vars()) types.push_back(coarsest(output));
