@@ -160,6 +160,9 @@ bool DimExpr::NeverNegative(int substitutions) const {
   if (!sum_ || !status().ok()) return !sum_ && number_ >= 0;
   const auto is_positive = [](const auto& term) { return term.second > 0; };
   if (std::ranges::all_of(sum_->terms, is_positive)) return true;
+  // Each substitution multiplies the time by the number of terms, so a long sum gets only one.
+  constexpr size_t kFewTerms = 8;
+  if (sum_->terms.size() > kFewTerms) substitutions = std::min(substitutions, 1);
   return substitutions > 0 && std::ranges::any_of(sum_->terms, [&](const auto& term) {
            const auto& [product, factor] = term;
            if (product.size() != 1 || product[0].kind != Atom::Kind::kClamp) return false;

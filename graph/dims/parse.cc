@@ -57,7 +57,7 @@ class FormulaParser {
   }
 
   DimExpr Factor() {
-    constexpr int kDeepest = 64;
+    constexpr int kDeepest = 700;  // The longest atom that `DimExpr` holds nests less deeply.
     if (++depth_ > kDeepest) Expected("less nesting");
     DimExpr value;
     if (Take("-")) {

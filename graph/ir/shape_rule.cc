@@ -103,6 +103,10 @@ absl::Status RequireSameType(const ShapeContext& in, int first, int second) {
 absl::Status InferTypes(Program& program, const Node& node, Assumptions* assumed) {
   const ShapeContext in(program, node.inputs, assumed);
   ABSL_ASSIGN_OR_RETURN(Types types, node.op->Infer(in));
+  if (types.size() != node.outputs.size()) {
+    return BadInput("its shape rule gives ", types.size(), " types for ", node.outputs.size(),
+                    " outputs");
+  }
   for (const SymbolicType& type : types) {
     if (!IsGraphType(type.dtype)) return ParseDType(Name(type.dtype)).status();
     if (!program.specialised) ABSL_RETURN_IF_ERROR(in.CheckShape(type.shape));

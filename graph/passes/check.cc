@@ -54,16 +54,17 @@ absl::Status CheckFormulas(const Program& program, const Attributes& attributes)
   return absl::OkStatus();
 }
 
-absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mesh, bool live) {
+absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mesh,
+                       const std::vector<bool>& live) {
   const Attributes attributes = AttributesOf(*node.op);
   ABSL_RETURN_IF_ERROR(CheckFormulas(program, attributes));
-  const VarNode& result = program.vars[node.outputs[0]];
-  if (result.symbolic_shape == nullptr) {
+  if (node.outputs.empty() || program.vars[node.outputs[0]].symbolic_shape == nullptr) {
     // The rule runs again for its message, since the vars may have been named in the meantime.
     Program copy = program;
     return InferTypes(copy, node);
   }
-  if (!live || node.op->info().kind == Kind::kOptimiser) return absl::OkStatus();
+  const VarNode& result = program.vars[node.outputs[0]];
+  if (!live[node.outputs[0]] || node.op->info().kind == Kind::kOptimiser) return absl::OkStatus();
   for (const Attribute& attribute : attributes) {
     if (Placement* const* placement = std::get_if<Placement*>(&attribute.field)) {
       ABSL_RETURN_IF_ERROR(CheckPlacement(**placement, mesh, DimsOf(*result.symbolic_shape)));
@@ -118,7 +119,7 @@ absl::Status CheckDeclarations(const Program& program) {
   ABSL_RETURN_IF_ERROR(CheckSourcesAndOutputs(program, mesh));
   const std::vector<bool> live = program.LiveVars();
   for (const Node& node : program.nodes) {
-    const absl::Status checked = CheckNode(program, node, mesh, live[node.outputs[0]]);
+    const absl::Status checked = CheckNode(program, node, mesh, live);
     if (!checked.ok()) return Annotate(program.Label(node), checked);
   }
   std::set<int> updated;

@@ -185,6 +185,28 @@ TEST_CASE("sizes that grow past what can be followed are still worked out for a 
   CHECK(Ok(Explain(graph, {.dims = {{"n", 5}}})).outputs.at(0).shape == Shape{5});
 }
 
+TEST_CASE("long and deeply nested sizes serve as shapes") {
+  Graph graph;
+  const Var x = graph.Input("x", DType::kF32, {"n"});
+  std::vector<Var> prefixes;
+  for (int length = 1; length <= 28; ++length) prefixes.push_back(slice(x, {0, 0, length}));
+  const Var joined = concat(prefixes, 0);
+  Var tail = x;
+  for (int i = 0; i < 100; ++i) tail = slice(tail, {0, 1});
+  graph.Output("joined", reshape(joined, joined.shape()));
+  graph.Output("tail", reshape(tail, tail.shape()));
+  const PlanReport report = Ok(Explain(graph, {.dims = {{"n", 105}}}));
+  CHECK(report.outputs.at(0).shape == Shape{406});
+  CHECK(report.outputs.at(1).shape == Shape{5});
+}
+
+TEST_CASE("compiling reports a node that has no outputs") {
+  Graph graph;
+  const Var x = graph.Input("x", DType::kF32, {"n"});
+  CHECK(grad({x}, {}, {x}).empty());
+  CheckError(CompileStatus(graph, x), {"a node (grad at", "each need at least one var"});
+}
+
 // Returns the graph with a name for most sizes of its inputs, and a -1 in each reshape.
 Graph WithNamedDims(const Graph& graph, std::mt19937& random, DimSizes& sizes) {
   Graph named(graph.mesh());
