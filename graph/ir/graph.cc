@@ -185,13 +185,7 @@ const std::string& Graph::weights() const { return program_->weights; }
 const std::vector<Declaration>& Graph::inputs() const { return program_->inputs.declared; }
 const std::vector<Declaration>& Graph::params() const { return program_->params.declared; }
 const std::vector<std::string>& Graph::optional_inputs() const { return program_->optional_inputs; }
-
-std::vector<std::string> Graph::outputs() const {
-  std::vector<std::string> names;
-  names.reserve(program_->outputs.size());
-  for (const Program::Output& output : program_->outputs) names.push_back(output.name);
-  return names;
-}
+std::vector<std::string> Graph::outputs() const { return program_->OutputNames(); }
 
 std::vector<Var> Graph::output_vars() const {
   std::vector<Var> vars;

@@ -25,6 +25,10 @@ absl::Status CheckNode(const Program& program, const Operator& op, std::span<con
 
 }  // namespace
 
+bool Node::IsComputed(std::span<const int> reads) const {
+  return std::ranges::any_of(outputs, [&](VarId var) { return reads[var] > 0; });
+}
+
 VarId Program::NewVar(std::string name) {
   vars.emplace_back().name = std::move(name);
   return Count(vars) - 1;
@@ -50,6 +54,12 @@ int Program::ParamOf(VarId var) const {
                                                      : kNone;
 }
 
+std::vector<std::string> Program::OutputNames() const {
+  std::vector<std::string> names(outputs.size());
+  std::ranges::transform(outputs, names.begin(), &Output::name);
+  return names;
+}
+
 std::vector<VarId> Program::Results() const {
   std::vector<VarId> results;
   results.reserve(outputs.size() + updates.size());
@@ -68,6 +78,17 @@ std::vector<bool> Program::LiveVars() const {
     for (const VarId input : node.inputs) live[input] = true;
   }
   return live;
+}
+
+std::vector<int> Program::CountReads(std::span<const VarId> results) const {
+  std::vector<int> reads(vars.size());
+  for (const VarId var : results) ++reads[var];
+  for (const Node& node : std::views::reverse(nodes)) {
+    if (!node.IsComputed(reads)) continue;
+    const OperatorInfo info = node.op->info();
+    for (int i = 0; i < Count(node.inputs); ++i) reads[node.inputs[i]] += info.Reads(i) ? 1 : 0;
+  }
+  return reads;
 }
 
 void Program::Redirect(std::span<const VarId> replacement) {

@@ -36,6 +36,9 @@ struct VarNode : TensorType {
 };
 
 struct Node {
+  // `reads` comes from `Program::CountReads`.
+  bool IsComputed(std::span<const int> reads) const;
+
   std::shared_ptr<const Operator> op;
   std::vector<VarId> inputs;
   std::vector<VarId> outputs;  // The user's outputs come before those saved for the gradient.
@@ -107,10 +110,14 @@ struct Program {
   // Counts the params that the graph itself declares, without the optimisers' state.
   int own_params() const { return Count(params.vars) - optimiser_params; }
 
+  std::vector<std::string> OutputNames() const;
   // Returns the vars that a run computes: the outputs, then the updates.
   std::vector<VarId> Results() const;
   // Returns, for each var, whether some result depends on it.
   std::vector<bool> LiveVars() const;
+  // Returns, for each var, how often its value is read in computing `results`, counting each of
+  // those once. A live node may only lend its type and distribution, and then it is not computed.
+  std::vector<int> CountReads(std::span<const VarId> results) const;
   // Makes the outputs, updates and spans refer to `replacement[var]` in place of each var.
   void Redirect(std::span<const VarId> replacement);
 

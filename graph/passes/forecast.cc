@@ -1,7 +1,6 @@
 #include "plait/graph/passes/forecast.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "plait/graph/ir/operator.h"
 
@@ -33,19 +32,11 @@ int64_t Holders(const Distribution& sharding, const Mesh& mesh) {
 }  // namespace
 
 Forecast::Forecast(const Program& program, const Mesh& mesh) : program_(program), mesh_(mesh) {
-  if (SurelyFits(program, mesh)) return;
-  read_.resize(program.vars.size());
-  for (const VarId var : program.Results()) read_[var] = true;
-  for (const Node& node : std::views::reverse(program.nodes)) {
-    if (!IsComputed(node)) continue;
-    for (int i = 0; i < Count(node.inputs); ++i) {
-      if (node.op->info().Reads(i)) read_[node.inputs[i]] = true;
-    }
-  }
+  if (!SurelyFits(program, mesh)) reads_ = program.CountReads(program.Results());
 }
 
 absl::Status Forecast::Add(std::span<const Node> nodes) {
-  if (read_.empty() || !IsComputed(nodes.back())) return absl::OkStatus();
+  if (reads_.empty() || !nodes.back().IsComputed(reads_)) return absl::OkStatus();
   for (const Node& node : nodes) {
     if (node.inputs.empty()) continue;  // A constant needs no instruction.
     const auto [count, is_new] = counts_.try_emplace(KeyOf(node));
@@ -53,10 +44,6 @@ absl::Status Forecast::Add(std::span<const Node> nodes) {
     instructions_ += count->second;
   }
   return PlanBuilder::CheckCount(instructions_);
-}
-
-bool Forecast::IsComputed(const Node& node) const {
-  return std::ranges::any_of(node.outputs, [&](VarId var) { return IsRead(var); });
 }
 
 std::string Forecast::KeyOf(const Node& node) const {

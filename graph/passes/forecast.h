@@ -22,15 +22,14 @@ class Forecast {
   absl::Status Add(std::span<const Node> nodes);
 
  private:
-  bool IsRead(VarId var) const { return var >= Count(read_) || read_[var]; }
-  bool IsComputed(const Node& node) const;
+  bool IsRead(VarId var) const { return var >= Count(reads_) || reads_[var] > 0; }
   std::string KeyOf(const Node& node) const;
   int64_t CountInstructions(const Node& node) const;
 
   const Program& program_;
   const Mesh& mesh_;
   // This is indexed by var. It is empty if the plan is too small to need a forecast.
-  std::vector<bool> read_;
+  std::vector<int> reads_;
   std::map<std::string, int64_t> counts_;
   int64_t instructions_ = 0;
 };

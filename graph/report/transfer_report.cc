@@ -1,7 +1,6 @@
 #include "plait/graph/report/transfer_report.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "plait/graph/ir/core_operators.h"
 
@@ -13,18 +12,15 @@ bool IsReshard(const Node& node) { return dynamic_cast<const Reshard*>(node.op.g
 // Finds which nodes a run computes, and which nodes read each var.
 struct Demand {
   explicit Demand(const Program& program) : reader(program.vars.size()) {
-    std::vector<bool> read(program.vars.size());
-    for (const VarId var : program.Results()) read[var] = true;
-    for (const Node& node : std::views::reverse(program.nodes)) {
-      if (std::ranges::none_of(node.outputs, [&](VarId var) { return read[var]; })) continue;
+    const std::vector<int> reads = program.CountReads(program.Results());
+    for (const Node& node : program.nodes) {
+      if (!node.IsComputed(reads)) continue;
       computed.push_back(&node);
-      for (int i = 0; i < Count(node.inputs); ++i) {
-        if (!node.op->info().Reads(i)) continue;
-        read[node.inputs[i]] = true;
-        reader[node.inputs[i]] = IsReshard(node) ? reader[node.inputs[i]] : &node;
+      for (int i = 0; i < Count(node.inputs) && !IsReshard(node); ++i) {
+        const Node*& first = reader[node.inputs[i]];
+        if (first == nullptr && node.op->info().Reads(i)) first = &node;
       }
     }
-    std::ranges::reverse(computed);
   }
 
   std::vector<const Node*> computed;

@@ -1,12 +1,10 @@
 #include "plait/graph/schedule/schedule.h"
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 #include <utility>
 
 #include "plait/graph/ir/core_operators.h"
-#include "plait/graph/ir/operator.h"
 #include "plait/graph/schedule/update_check.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/passes/passes.h"
@@ -34,13 +32,16 @@ class Scheduler {
         threads_(threads),
         plan_(topology, TeamSize(threads, topology)),
         values_(program.vars.size()),
-        reads_left_(program.vars.size()),
         from_gradient_(program.vars.size()) {}
 
   absl::StatusOr<Scheduled> Run(const IoLayouts& layouts, Optimisations optimisations) && {
     const std::set<VarId> losses = UncheckedLosses();
-    for (const VarId loss : losses) ++reads_left_[loss];
-    CountReads();
+    std::vector<VarId> kept = program_.Results();
+    kept.insert(kept.end(), losses.begin(), losses.end());
+    for (const Program::Update& update : program_.updates) {
+      if (NeedsCheck(update)) kept.push_back(program_.params.vars[update.param]);
+    }
+    reads_left_ = program_.CountReads(kept);
     Ports ports;
     for (const VarId var : program_.inputs.vars) {
       const std::string& name = program_.vars[var].name;
@@ -72,16 +73,6 @@ class Scheduler {
   }
 
  private:
-  // A node may be alive only to lend its distribution to a gradient. Then it is not computed.
-  bool Needed(const Node& node) const {
-    return std::ranges::any_of(node.outputs, [&](VarId var) { return reads_left_[var] > 0; });
-  }
-
-  static auto ReadInputs(const Node& node) {
-    return std::views::iota(0, Count(node.inputs)) |
-           std::views::filter([&](int i) { return node.op->info().Reads(i); });
-  }
-
   // An optimiser checks its own updates, as it computes them.
   bool NeedsCheck(const Program::Update& update) const {
     return program_.applies_updates && IsFloat(program_.vars[update.var].dtype) &&
@@ -90,12 +81,14 @@ class Scheduler {
 
   // Returns the scalars whose gradients reach an update that no optimiser checks.
   std::set<VarId> UncheckedLosses() const {
-    std::vector<bool> reaches(program_.vars.size());
-    for (const Program::Update& update : program_.updates) reaches[update.var] = NeedsCheck(update);
+    std::vector<VarId> updated;
+    for (const Program::Update& update : program_.updates) {
+      if (NeedsCheck(update)) updated.push_back(update.var);
+    }
+    const std::vector<int> reads = program_.CountReads(updated);
     std::set<VarId> losses;
-    for (const Node& node : std::views::reverse(program_.nodes)) {
-      if (std::ranges::none_of(node.outputs, [&](VarId var) { return reaches[var]; })) continue;
-      for (const int i : ReadInputs(node)) reaches[node.inputs[i]] = true;
+    for (const Node& node : program_.nodes) {
+      if (!node.IsComputed(reads)) continue;
       const auto* sum = dynamic_cast<const GradientSum*>(node.op.get());
       if (sum != nullptr && sum->role() == GradientSum::Role::kOnes) losses.insert(node.inputs[0]);
     }
@@ -110,17 +103,6 @@ class Scheduler {
       plan_.Launch(UpdateCheckKernel{.subject = "the loss"},
                    {plan_.Filled(position, piece.dtype(), piece.shape(), 0), piece},
                    {plan_.New(position, DType::kU8, {})});
-    }
-  }
-
-  void CountReads() {
-    for (const VarId var : program_.Results()) ++reads_left_[var];
-    for (const Program::Update& update : program_.updates) {
-      if (NeedsCheck(update)) ++reads_left_[program_.params.vars[update.param]];
-    }
-    for (const Node& node : std::views::reverse(program_.nodes)) {
-      if (!Needed(node)) continue;
-      for (const int i : ReadInputs(node)) ++reads_left_[node.inputs[i]];
     }
   }
 
@@ -210,11 +192,12 @@ class Scheduler {
       lowering.outputs.push_back(&Declare(output));
       lowering.needed.push_back(reads_left_[output] > 0);
     }
-    if (!Needed(node)) return;
+    if (!node.IsComputed(reads_left_)) return;
     plan_.Label(program_.Label(node));
     node.op->Lower(lowering);
-    for (const int i : ReadInputs(node)) {
-      if (--reads_left_[node.inputs[i]] == 0) values_[node.inputs[i]].at = std::vector<Operand>();
+    for (int i = 0; const VarId input : node.inputs) {
+      if (node.op->info().Reads(i++) && --reads_left_[input] == 0)
+        values_[input].at = std::vector<Operand>();
     }
   }
 

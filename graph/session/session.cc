@@ -84,14 +84,7 @@ std::vector<Declaration> Session::output_types() const {
   return types;
 }
 
-std::vector<std::string> Session::outputs() const {
-  std::vector<std::string> names;
-  names.reserve(engine_->program().outputs.size());
-  for (const internal::Program::Output& output : engine_->program().outputs) {
-    names.push_back(output.name);
-  }
-  return names;
-}
+std::vector<std::string> Session::outputs() const { return engine_->program().OutputNames(); }
 
 absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
                                          const DimSizes& dims, bool warm_up) const {
