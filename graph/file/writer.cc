@@ -134,7 +134,7 @@ class Writer {
     const auto list = [&](const char* key, std::span<const VarId> vars) {
       if (!vars.empty()) json[key] = Names(vars);
     };
-    if (const auto* grad = dynamic_cast<const Grad*>(node.op.get())) {
+    if (const Grad* grad = AsGrad(node)) {
       list("of", grad->of(node));
       list("wrt", grad->wrt(node));
       list("seed", grad->seeds(node));

@@ -1,5 +1,7 @@
 #include "plait/graph/ir/registry.h"
 
+#include <ranges>
+
 #include <absl/strings/str_join.h>
 
 #include "plait/graph/ir/core_operators.h"
@@ -29,10 +31,8 @@ absl::StatusOr<std::unique_ptr<Operator>> Registry::Make(std::string_view name) 
   if (const auto found = prototypes_.find(name); found != prototypes_.end()) {
     return found->second->Clone();
   }
-  std::vector<std::string_view> names;
-  names.reserve(prototypes_.size());
-  for (const auto& [known, prototype] : prototypes_) names.push_back(known);
-  return UnknownName("operator", name, names);
+  const auto names = std::views::keys(prototypes_);
+  return UnknownName("operator", name, std::vector(names.begin(), names.end()));
 }
 
 std::vector<OperatorDescription> Registry::Describe() const {

@@ -151,7 +151,7 @@ absl::StatusOr<ShardingChoice> RunOnDevice(const ShardingContext& node, int pinn
     const Distribution& sharding = node.in[i].distribution;
     if (!Reads(node, i) || sharding.replicated() || sharding.device == device) continue;
     return BadInput(node.in.NameOf(pinned_input), " is on device ", device, " but ",
-                    node.in.NameOf(i), " lies as {", ToString(sharding.Describe(node.mesh)),
+                    node.in.NameOf(i), " is placed as {", ToString(sharding.Describe(node.mesh)),
                     "}; bring them together with copy or redistribute");
   }
   std::vector<Distribution> outputs;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <utility>
 
 #include "plait/graph/ir/attribute.h"
 #include "plait/runtime/base/status.h"

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <unordered_map>
-#include <utility>
 
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/ir/operator.h"

@@ -34,9 +34,12 @@ PlanReport::Port Describe(const Port& port, const Mesh& mesh) {
   return output;
 }
 
+// Schedules the program as if every comp node were in this process.
 absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& target) {
-  return Schedule(program, target.mesh, target.Undivided().topology, target.threads, {},
-                  target.optimisations);
+  Topology whole = target.topology;
+  whole.processes = 1;
+  whole.rank = 0;
+  return Schedule(program, target.mesh, whole, target.threads, {}, target.optimisations);
 }
 
 // A listing has a line for each item, so a name must not start another.

@@ -114,14 +114,8 @@ absl::StatusOr<TensorFile> Engine::OpenSource(const std::string& path) const {
   return held == sources_.end() ? TensorFile::Open(path) : held->second;
 }
 
-absl::Status Engine::CheckProcess() const {
-  if (!inherited()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "a session does not survive a fork; compile the graph again in the child");
-}
-
 absl::StatusOr<DimSizes> Engine::WithFixedDims(DimSizes dims) const {
-  if (!dims.empty()) ABSL_RETURN_IF_ERROR(CheckDimNames(program_, dims));
+  ABSL_RETURN_IF_ERROR(CheckDimNames(program_, dims));
   for (const auto& [name, size] : fixed_dims_) {
     const int64_t asked = dims.try_emplace(name, size).first->second;
     if (asked != size) return BadInput("dim \"", name, "\" is fixed at ", size, ", not ", asked);

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <memory>
-#include <vector>
 
 #include "plait/comm/process/coordinator.h"
 #include "plait/graph/params/digests.h"
@@ -26,7 +25,6 @@ class Engine {
   // Returns whether this process is a fork of the engine's creator. A child has none of the
   // threads, and has locks that nobody will release, so it must not use the engine or destroy it.
   bool inherited() const;
-  absl::Status CheckProcess() const;
 
   const Program& program() const { return program_; }
   const Target& target() const { return target_; }

@@ -15,8 +15,9 @@ using internal::Engine;
 
 template <class Body>
 auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
-  if (engine.inherited()) return engine.CheckProcess();
-  return internal::CatchExceptions(body);
+  if (!engine.inherited()) return internal::CatchExceptions(body);
+  return absl::FailedPreconditionError(
+      "a session does not survive a fork; compile the graph again in the child");
 }
 
 absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool updates) {

@@ -5,7 +5,6 @@
 
 #include "plait/comm/transport/nccl.h"
 #include "plait/graph/ir/dims.h"
-#include "plait/graph/passes/passes.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
@@ -64,13 +63,6 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
                 std::move(topology),
                 options.threads > 0 ? options.threads : fair_share,
                 {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels}};
-}
-
-Target Target::Undivided() const {
-  Target whole = *this;
-  whole.topology.processes = 1;
-  whole.topology.rank = 0;
-  return whole;
 }
 
 absl::StatusOr<std::string> ShareNcclId([[maybe_unused]] const Topology& topology,

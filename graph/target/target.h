@@ -12,9 +12,6 @@ namespace plait::internal {
 struct Target {
   static absl::StatusOr<Target> For(const Program& program, const SessionOptions& options);
 
-  // Returns the same target with every comp node in this process.
-  Target Undivided() const;
-
   Mesh mesh;
   Topology topology;
   int threads;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <utility>
 
 #include "plait/ops/matmul/kernels.h"
 #include "plait/runtime/cpu/panels.h"

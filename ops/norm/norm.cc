@@ -1,7 +1,6 @@
 #include "plait/ops/norm/norm.h"
 
 #include <algorithm>
-#include <array>
 
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"

@@ -1,6 +1,5 @@
 #include "plait/ops/source/source.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
