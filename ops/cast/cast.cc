@@ -24,7 +24,7 @@ class CastOp final : public Cloneable<CastOp> {
     return node.Elementwise(/*linear=*/node.in[0].dtype == dtype_);
   }
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
-    return Gradients{cast(node.grads[0], TypeOf(node.inputs[0]).dtype)};
+    return Gradients{cast(node.grads[0], node.inputs[0].dtype())};
   }
   void LowerPiece(Piece& piece) const override { piece.ConvertToOutput(piece.input(0)); }
 

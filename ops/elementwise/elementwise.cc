@@ -135,7 +135,7 @@ class Elementwise final : public Cloneable<Elementwise> {
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     if (chosen().derivative == nullptr) return Operator::Gradient(node);
-    const DType dtype = TypeOf(node.outputs[0]).dtype;
+    const DType dtype = node.outputs[0].dtype();
     const bool widen = IsHalf(dtype) && chosen().trait == kMultiStep;
     const auto term = [&](const Var& var) { return widen ? cast(var, DType::kF32) : var; };
     std::array<Var, 3> in;
@@ -157,7 +157,7 @@ class Elementwise final : public Cloneable<Elementwise> {
     const Var gate = options_.approximate
                          ? sigmoid(v * (number(kGeluLinear) + number(kGeluCubic) * v * v))
                          : number(0.5) * (number(1) + erf(v / number(std::numbers::sqrt2)));
-    return cast(v * gate, TypeOf(in[0]).dtype);
+    return cast(v * gate, in[0].dtype());
   }
 
   void LowerPiece(Piece& piece) const override {

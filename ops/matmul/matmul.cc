@@ -65,7 +65,7 @@ absl::StatusOr<Gradients> Product::Gradient(const Backward& node) const {
   const Var b = node.inputs[1];
   const Contraction labels = LabelsFor(TypeOf(a).shape, TypeOf(b).shape);
   Var dy = node.grads[0];
-  if (TypeOf(dy).dtype != TypeOf(a).dtype) dy = cast(dy, TypeOf(a).dtype);
+  if (dy.dtype() != a.dtype()) dy = cast(dy, a.dtype());
   return Gradients{Apply(Contract(labels.result, labels.b, labels.a), {dy, b}),
                    Apply(Contract(labels.a, labels.result, labels.b), {a, dy})};
 }

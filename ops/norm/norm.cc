@@ -157,8 +157,8 @@ class Norm final : public Cloneable<Norm> {
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     std::vector<Var> inputs = {node.inputs[0], node.grads[0], node.inputs[1]};
     inputs.insert(inputs.end(), node.outputs.begin() + 1, node.outputs.end());
-    Gradients gradients = AddNode(
-        std::make_shared<NormGrad>(settings_, TypeOf(node.inputs.back()).dtype), inputs, {});
+    Gradients gradients =
+        AddNode(std::make_shared<NormGrad>(settings_, node.inputs.back().dtype()), inputs, {});
     gradients.resize(node.inputs.size());
     return gradients;
   }
@@ -170,7 +170,7 @@ class Norm final : public Cloneable<Norm> {
     const Var gamma = settings_.zero_centered ? cast(in[1], DType::kF32) + ScalarLike(x, 1)
                                               : cast(in[1], DType::kF32);
     const Var y = x * rsqrt(mean(x * x, rows) + ScalarLike(x, settings_.eps)) * gamma;
-    return cast(settings_.centered ? y + cast(in[2], DType::kF32) : y, TypeOf(in[0]).dtype);
+    return cast(settings_.centered ? y + cast(in[2], DType::kF32) : y, in[0].dtype());
   }
 
   void LowerPiece(Piece& piece) const override {

@@ -28,7 +28,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     const Var x = node.inputs[0];
-    return Gradients{Broadcast(cast(node.grads[0], TypeOf(x).dtype), x, options)};
+    return Gradients{Broadcast(cast(node.grads[0], x.dtype()), x, options)};
   }
 
   void LowerPiece(Piece& piece) const override {

@@ -80,8 +80,7 @@ class Reshape final : public Cloneable<Reshape> {
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
-    const Shape shape = TypeOf(node.inputs[0]).shape;
-    return Gradients{reshape(node.grads[0], {shape.begin(), shape.end()})};
+    return Gradients{reshape(node.grads[0], node.inputs[0].shape())};
   }
 
   void LowerPiece(Piece& piece) const override {

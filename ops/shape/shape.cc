@@ -176,8 +176,7 @@ Var FuseTranspose(const Match& y) {
 }  // namespace
 
 Var AsColumn(Var x) {
-  const Shape shape = TypeOf(x).shape;
-  std::vector<Dim> dims(shape.begin(), shape.end());
+  std::vector<Dim> dims = x.shape();
   dims.emplace_back(1);
   return reshape(x, dims);
 }

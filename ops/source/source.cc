@@ -86,7 +86,7 @@ Tensor Scalar(double value) { return *Tensor::Of<double>({}, {value}); }
 
 }  // namespace
 
-Var ScalarLike(Var like, double value) { return ScalarBeside(like, value, TypeOf(like).dtype); }
+Var ScalarLike(Var like, double value) { return ScalarBeside(like, value, like.dtype()); }
 
 Var ScalarBeside(Var other, double value, DType dtype) {
   return ConstantBeside(other, Scalar(value), dtype, {});

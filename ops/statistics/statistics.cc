@@ -79,7 +79,7 @@ class Max final : public Cloneable<Max, Reduction> {
     const Var largest = Apply(With(same, Max(allow_empty_)), {x});
     const Var chosen = cast(equal(x, Broadcast(largest, x, same)), DType::kF32);
     const Var share = cast(node.grads[0], DType::kF32) / sum(chosen, same);
-    return Gradients{cast(chosen * Broadcast(share, x, same), TypeOf(x).dtype)};
+    return Gradients{cast(chosen * Broadcast(share, x, same), x.dtype())};
   }
 
   // Each position finds the maximum of its own piece. Where a reduced axis is split, the positions
