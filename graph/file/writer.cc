@@ -82,10 +82,8 @@ class Writer {
     return whole(program_.weights).lexically_proximate(whole(Beside(path, ".")));
   }
 
-  bool Claim(VarId var, const std::string& name) {
-    if (name.empty() || !taken_.insert(name).second) return false;
-    names_[var] = name;
-    return true;
+  void Claim(VarId var, const std::string& name) {
+    if (!name.empty() && taken_.insert(name).second) names_[var] = name;
   }
 
   // In a file, a value wins over the weights that the file names. So this leaves out the values

@@ -149,8 +149,9 @@ absl::Status Graph::RequireInputs(const std::set<std::string>& names) {
   for (const std::string& name : names) {
     const auto refuse = [&](const char* why) { return BadInput(name, " cannot be fed: ", why); };
     if (!optional.contains(name)) return refuse("it is no optional input");
-    if (!is_updated.contains(name))
+    if (!is_updated.contains(name)) {
       return refuse("its default decides a shape, or nothing reads it");
+    }
     if (is_updated[name]) return refuse("the graph updates it");
   }
 

@@ -41,8 +41,9 @@ class Solver {
       Splits by_label;
       for (const int64_t extent : extents_) by_label.push_back(Split::Whole(extent));
       MeshAxes used = kept_partial_;
-      for (int i = 0; i < node_.in.size(); ++i)
+      for (int i = 0; i < node_.in.size(); ++i) {
         Adopt((leader + i) % node_.in.size(), by_label, used);
+      }
       Consider(by_label);
       // An input may be sharded over a mesh axis that no label has taken. Moving that shard to
       // another label costs less than an all-gather.
@@ -100,8 +101,9 @@ class Solver {
         continue;
       }
       const int64_t unit = UnitOf(labels[axis], shape[axis]);
-      for (int64_t& bound : result.splits.emplace_back(by_label[labels[axis]]).bounds)
+      for (int64_t& bound : result.splits.emplace_back(by_label[labels[axis]]).bounds) {
         bound *= unit;
+      }
     }
     return result;
   }

@@ -137,8 +137,9 @@ class ParamSource {
   std::string KeyOf(int index) const {
     const Declaration& param = program_.params.declared[index];
     if (!file_ || !saved_by_plait()) return param.key;
-    if (std::string displaced = kDisplacedPrefix + param.name; file_->Has(displaced))
+    if (std::string displaced = kDisplacedPrefix + param.name; file_->Has(displaced)) {
       return displaced;
+    }
     return resuming_ || file_->Has(saved_names_[index]) ? saved_names_[index] : param.key;
   }
   bool InFile(int index) const { return file_ && file_->Has(KeyOf(index)); }

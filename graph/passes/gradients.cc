@@ -51,8 +51,9 @@ class PathFinder {
       for (const VarId input : program_.nodes[indexed_nodes_].inputs) {
         vars_[input].first_reader = std::min(vars_[input].first_reader, indexed_nodes_);
       }
-      for (const VarId output : program_.nodes[indexed_nodes_].outputs)
+      for (const VarId output : program_.nodes[indexed_nodes_].outputs) {
         vars_[output].producer = indexed_nodes_;
+      }
     }
   }
 

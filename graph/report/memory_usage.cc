@@ -23,8 +23,9 @@ MemoryUsage DistinctPieces(DType dtype, const Distribution& sharding, const Mesh
     if (!sharding.Includes(position) || !topology.IsLocal(position)) continue;
     const Device device = topology.devices[position];
     const Box box = sharding.BoxAt(mesh, position);
-    if (seen.emplace(device, box).second)
+    if (seen.emplace(device, box).second) {
       Grow(usage[device], ElementCount(box.shape) * SizeOf(dtype));
+    }
   }
   return usage;
 }

@@ -196,8 +196,9 @@ class Scheduler {
     plan_.Label(program_.Label(node));
     node.op->Lower(lowering);
     for (int i = 0; const VarId input : node.inputs) {
-      if (node.op->info().Reads(i++) && --reads_left_[input] == 0)
+      if (node.op->info().Reads(i++) && --reads_left_[input] == 0) {
         values_[input].at = std::vector<Operand>();
+      }
     }
   }
 

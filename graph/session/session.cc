@@ -39,8 +39,9 @@ absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool u
 void BoundRun::Release::operator()(internal::Binding* binding) const {
   if (binding->engine().inherited()) return;
   std::unique_ptr<internal::Binding> owned(binding);
-  if (binding->engine().coordinator().abandoned_messages())
+  if (binding->engine().coordinator().abandoned_messages()) {
     internal::LeakOnPurpose(std::move(owned));
+  }
 }
 
 absl::Status BoundRun::Run(const RunOptions& options) {

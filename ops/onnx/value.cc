@@ -113,7 +113,7 @@ Value Value::Built(const Values& sources, const Build& build) {
 }
 
 Value Value::Exact(const Values& sources, const Build& build) {
-  const Value rounded = Built(sources, build);
+  Value rounded = Built(sources, build);
   if (!AnyUnrounded(sources)) return rounded;
   const Value wide = Built(AllWide(sources), build);
   return IsHalf(rounded.dtype()) ? rounded.WithUnrounded(wide) : wide;

@@ -41,7 +41,7 @@ class Reduced {
   // Maps `items`, which has one entry for each axis of x, to the axes of the result. A reduced axis
   // is dropped, or with `keepdims` gets the entry `kept`.
   template <class T>
-  std::vector<T> Drop(const std::vector<T>& items, T kept) const {
+  std::vector<T> Drop(const std::vector<T>& items, const T& kept) const {
     std::vector<T> result;
     for (int axis = 0; axis < Count(items); ++axis) {
       if (keepdims_ || !axes_[axis]) result.push_back(axes_[axis] ? kept : items[axis]);

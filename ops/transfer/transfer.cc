@@ -43,8 +43,9 @@ class AllGatherGrad final : public Cloneable<AllGatherGrad> {
 
   void Lower(Lowering& node) const override {
     std::vector<Operand> terms;
-    for (const Pieces* dy : std::span(node.inputs).subspan(pieces_))
+    for (const Pieces* dy : std::span(node.inputs).subspan(pieces_)) {
       terms.push_back(PinnedOperand(*dy));
+    }
     std::vector<Operand> parts;
     for (int i = 0; i < pieces_; ++i) {
       Piece owner(node, node.outputs[i]->distribution.device.value_or(0));
