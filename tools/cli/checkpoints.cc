@@ -92,7 +92,7 @@ Checkpoints::Checkpoints(const Job& job, const Options& options, Session session
       checkpoint_{options.save, VersionOf(options.save)},
       export_{options.exported, VersionOf(options.exported)} {}
 
-absl::Status Checkpoints::Rehearse(int64_t last) {
+absl::Status Checkpoints::CheckSaving(int64_t last) {
   // The checkpoint's trial stays during the export's, since they may share a disk.
   std::optional<TrialFile> checkpoint;
   if (!options_.save.empty()) {

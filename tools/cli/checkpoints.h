@@ -25,7 +25,7 @@ class Checkpoints {
 
   // Saves both files under other names and removes them, so that whatever would keep them from
   // being saved after step `last` shows before any work can be lost.
-  absl::Status Rehearse(int64_t last);
+  absl::Status CheckSaving(int64_t last);
 
   // Saves the checkpoint if the count of steps or the clock says so.
   absl::Status SaveIfDue(Progress now);

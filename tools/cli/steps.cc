@@ -85,7 +85,7 @@ class Stepper {
     if (!options_.save.empty() || !options_.exported.empty() || joins()) {
       watched.stop = DeferInterrupts();
     }
-    if (done_.step < last_) ABSL_RETURN_IF_ERROR(checkpoints_.Rehearse(last_));
+    if (done_.step < last_) ABSL_RETURN_IF_ERROR(checkpoints_.CheckSaving(last_));
     const absl::Status status = TakeSteps(std::move(watched));
     return status.ok() ? checkpoints_.Finish(done_) : checkpoints_.Rescue(done_, status);
   }
