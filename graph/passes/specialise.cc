@@ -94,7 +94,7 @@ absl::Status SpecialiseNode(Program& program, Node& node, const DimSizes& sizes)
     return Annotate(sized ? DescribeDims(program, names, sizes) : "",
                     Annotate(program.Label(node), size.status()));
   }));
-  const absl::Status inferred = InferTypes(program, node);
+  absl::Status inferred = InferTypes(program, node);
   if (inferred.ok()) return inferred;
   node.op = unbound;
   return Explain(program, sizes, Annotate(program.Label(node), inferred),

@@ -98,7 +98,7 @@ class Value {
 };
 
 // Refuses a size that has no value.
-inline const DimExpr& Must(const DimExpr& size) {
+inline DimExpr Must(DimExpr size) {
   if (!size.status().ok()) Refuse("its arithmetic on shapes fails: ", size.status().message());
   return size;
 }
