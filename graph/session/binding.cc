@@ -18,7 +18,9 @@ absl::StatusOr<TensorRefs> Converted(const Program& program, TensorRefs inputs) 
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
     if (given == inputs.end()) continue;
-    absl::StatusOr<Tensor> tensor = AsDeclared(given->second.tensors()[0], input.dtype);
+    const Tensor& fed = given->second.tensors()[0];
+    if (fed.dtype() == input.dtype && fed.dense()) continue;
+    absl::StatusOr<Tensor> tensor = AsDeclared(fed, input.dtype);
     if (tensor.ok()) tensor = tensor->To(input.dtype);
     ABSL_ASSIGN_OR_RETURN(given->second, Annotate(input.name + " (input)", std::move(tensor)));
   }
