@@ -11,6 +11,7 @@
 #include "plait/ops/onnx/refusal.h"
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/source/source.h"
+#include "plait/runtime/plan/topology.h"
 
 namespace plait::internal::onnx {
 namespace {

@@ -1,6 +1,7 @@
 #include "plait/ops/softmax/softmax.h"
 
 #include <array>
+#include <cmath>
 #include <limits>
 
 #include "plait/graph/ir/operator.h"
@@ -196,12 +197,15 @@ Var FuseLogits(const Match& y) {
   }
   auto [scores, scale] = Unscale(logits);
   Var x = scores.var();
-  // PyTorch scales the queries and the keys instead. In f16 that keeps their product finite.
+  // PyTorch scales the queries and the keys instead. In f16, or with a factor far smaller than any
+  // head's, that may be what keeps their product finite.
+  constexpr double kSmallestFactor = 0x1p-8;
   if (Is(scores, Kind::kMatMul) && y.dtype() != DType::kF16) {
     const Scaled queries = Unscale(scores[0]);
     const Scaled keys = Unscale(scores[1]);
-    scale *= queries.scale * keys.scale;
-    if (queries.x != scores[0] || keys.x != scores[1]) {
+    const double factor = queries.scale * keys.scale;
+    if ((queries.x != scores[0] || keys.x != scores[1]) && std::abs(factor) >= kSmallestFactor) {
+      scale *= factor;
       x = scores.With({queries.x.var(), keys.x.var()});
     }
   }

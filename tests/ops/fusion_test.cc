@@ -105,6 +105,14 @@ TEST_CASE("f16 queries and keys stay scaled before their product", "[anywhere]")
   CheckClose(RunOnce(g, inputs).at("y"), {{1, 2}, {1, 0}});
 }
 
+TEST_CASE("a tiny factor stays before the product that it keeps finite", "[anywhere]") {
+  Graph graph;
+  const Var q = constant(graph, Array{{1, 1}, {1e20}}.ToTensor());
+  const Var k = constant(graph, Array{{1, 2}, {2e20, 1e20}}.ToTensor());
+  graph.Output("p", softmax(matmul(q * 1e-10, k * 1e-10)));
+  CheckClose(RunOnce(graph).at("p"), {{1, 2}, {1, 0}});
+}
+
 TEST_CASE("a factor may be an integer that f32 cannot hold exactly") {
   Graph graph;
   const Var x = graph.Input("x", DType::kF32, {2});
@@ -117,7 +125,8 @@ TEST_CASE("a factor may be an integer that f32 cannot hold exactly") {
   CHECK(SameBits(got.at("large"), large));
 }
 
-TEST_CASE("a fused block gives what its twins do, at odd sizes and on every instruction set") {
+TEST_CASE(
+    "a fused block gives what its decomposition does, at odd sizes and on every instruction set") {
   for (const int64_t length : {1, 17, 131}) {
     INFO("length " << length);
     const Graph graph = SpelledOutBlock(length);
