@@ -38,7 +38,7 @@ MemoryUsage Arenas(const Plan& plan) {
   return usage;
 }
 
-// A process may have mapped an input of which it reads only its pieces. Otherwise the whole counts.
+// Of several processes, each reads only its pieces of an input. Otherwise the whole tensor counts.
 MemoryUsage OnHost(const Port& port, const HostCopies& copies, const Topology& topology,
                    bool whole_counts) {
   MemoryUsage usage = copies.plan == nullptr ? MemoryUsage() : Arenas(*copies.plan);
