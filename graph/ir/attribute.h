@@ -33,7 +33,8 @@ struct Attribute {
   // A Tensor is a literal: a number, or nested lists of numbers.
   std::variant<bool*, int64_t*, double*, DType*, Dim*, Placement*, Tensor*, Choice,
                std::vector<int64_t>*, std::vector<Dim>*, std::optional<int64_t>*,
-               std::optional<DType>*, std::optional<Dim>*, std::optional<std::vector<int64_t>>*>
+               std::optional<double>*, std::optional<DType>*, std::optional<Dim>*,
+               std::optional<std::vector<int64_t>>*>
       field;
   Presence presence = kOptional;
 };

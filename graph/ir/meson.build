@@ -9,6 +9,7 @@ layer_sources += files(
   'operator.cc',
   'program.cc',
   'registry.cc',
+  'ring.cc',
   'shape_rule.cc',
   'sharding_rule.cc',
 )

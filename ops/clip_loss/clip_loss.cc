@@ -1,14 +1,10 @@
 #include "plait/ops/clip_loss/clip_loss.h"
 
-#include <algorithm>
 #include <limits>
-#include <map>
 
-#include <absl/functional/function_ref.h>
-
-#include "plait/comm/collectives/collectives.h"
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
+#include "plait/graph/ir/ring.h"
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/matmul/matmul.h"
@@ -26,74 +22,12 @@ enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kWeights 
 
 constexpr int kPair = 0;  // This is the label of the batch axis.
 
-// A ring lists, in order, the positions among which the batch is split. Each keeps its image rows,
-// while the chunks of text are passed around the ring.
-using Ring = std::vector<Piece>;
-// This holds one operand for each position of a ring.
-using PerRank = std::vector<Operand>;
-
-std::map<int, Ring> RingsOf(Lowering& node) {
-  const MeshAxes batch = node.inputs[kImage]->distribution.splits[0].over;
-  std::map<int, Ring> rings;
-  for (const Piece& piece : node.pieces()) {
-    rings[node.mesh.Peer(batch, piece.position(), 0)].push_back(piece);
-  }
-  return rings;
+// Each position of a ring keeps its image rows, while the chunks of text are passed around.
+std::vector<Ring> RingsOf(Lowering& node) {
+  return Ring::Along(node, node.inputs[kImage]->distribution.splits[0].over);
 }
 
 int64_t PairsAt(const Piece& piece) { return piece.input(kImage).shape()[0]; }
-
-PerRank Each(Ring& ring, absl::FunctionRef<Operand(Piece&)> make) {
-  PerRank operands;
-  for (Piece& piece : ring) operands.push_back(make(piece));
-  return operands;
-}
-
-// One position's work on one chunk.
-struct RingStep {
-  int rank;
-  bool own;
-  std::vector<Operand> chunk;
-  Operand result;
-};
-
-// Passes every chunk to every position, and to its owner last. `chunks` lists the read-only parts
-// of each chunk. They are sent on before this position uses them, so the copy overlaps the kernel.
-// `start` makes a result for a chunk of the given number of rows. That result travels with the
-// chunk, and is returned at the chunk's owner.
-PerRank Circulate(Ring& ring, const std::vector<PerRank>& chunks,
-                  absl::FunctionRef<Operand(Piece&, int64_t)> start,
-                  absl::FunctionRef<void(const RingStep&)> visit) {
-  PlanBuilder& plan = ring[0].plan();
-  const int size = Count(ring);
-  const auto advance = [&](std::vector<PerRank> parts, int step) {
-    if (step >= size - 1) return chunks;  // An owner still has its chunk.
-    for (PerRank& part : parts) part = RingShift(plan, part);
-    return parts;
-  };
-  std::vector<PerRank> arriving = advance(chunks, 0);
-  PerRank results;
-  for (int rank = 0; rank < size; ++rank) {
-    results.push_back(start(ring[rank], PairsAt(ring[(rank + 1) % size])));
-  }
-
-  // A visit is a kernel, and for each part and the result a copy, a wait and a record.
-  const auto has_pairs = [](const Piece& piece) { return PairsAt(piece) > 0; };
-  const int64_t visits = std::ranges::count_if(ring, has_pairs) * size;
-  if (!plan.Admits(visits * (1 + 3 * (Count(chunks) + 1)))) return results;
-
-  for (int step = 0; step < size; ++step) {
-    // This step's kernels wait for the results, so the results must be sent before the next chunk.
-    if (step > 0) results = RingShift(plan, results);
-    const std::vector<PerRank> here = std::exchange(arriving, advance(arriving, step + 1));
-    for (int rank = 0; rank < size; ++rank) {
-      RingStep stop{rank, step == size - 1, {}, results[rank]};
-      for (const PerRank& part : here) stop.chunk.push_back(part[rank]);
-      visit(stop);
-    }
-  }
-  return results;
-}
 
 Operand Filled(const Piece& piece, Shape shape, double value) {
   Operand operand = piece.Temporary(DType::kF32, std::move(shape));
@@ -123,41 +57,41 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
   }
 
   void Lower(Lowering& node) const override {
-    for (auto& [first, ring] : RingsOf(node)) LowerRing(node.plan, ring);
+    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring);
   }
 
  private:
   static void LowerRing(PlanBuilder& plan, Ring& ring) {
     const auto dense = [&](Input input) {
-      return Each(ring, [&](Piece& p) { return plan.Dense(p.input(input)); });
+      return ring.Each([&](Piece& p) { return plan.Dense(p.input(input)); });
     };
     const auto zeros = [](Input of, Piece& p, int64_t rows) {
       const int64_t width = of == kScale ? 1 : p.input(kImage).shape()[1];
       return Filled(p, {p.needed(of) ? rows : 0, width}, 0);
     };
-    const PerRank scale = Each(ring, ScaleAt);
+    const PerRank scale = ring.Each(ScaleAt);
     const PerRank row_folds = dense(kRowFolds);
     const PerRank weights =
-        Each(ring, [&](Piece& p) { return plan.Dense(p.input(kWeights).Broadcast({PairsAt(p)})); });
-    const PerRank text = Each(ring, [](Piece& p) { return p.input(kText); });
-    const PerRank dimage = Each(ring, [&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
-    const PerRank dscale = Each(ring, [&](Piece& p) {
+        ring.Each([&](Piece& p) { return plan.Dense(p.input(kWeights).Broadcast({PairsAt(p)})); });
+    const PerRank text = ring.Each([](Piece& p) { return p.input(kText); });
+    const PerRank dimage = ring.Each([&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
+    const PerRank dscale = ring.Each([&](Piece& p) {
       return zeros(kScale, p,
                    plan.OnGpu(p.position()) ? ClipGradKernel::kGpuScaleTerms : PairsAt(p));
     });
 
-    const PerRank dtext = Circulate(
-        ring, {text, dense(kColumnFolds), weights},
-        [&](Piece& p, int64_t rows) { return zeros(kText, p, rows); },
-        [&](const RingStep& at) {
+    const PerRank dtext = ring.Circulate(
+        {text, dense(kColumnFolds), weights},
+        [&](Piece& p, int owner) { return std::vector{zeros(kText, p, PairsAt(ring[owner]))}; },
+        [&](const Ring::Visit& at) {
           const int r = at.rank;
-          plan.Launch(ClipGradKernel{at.own},
+          plan.Launch(ClipGradKernel{at.owner == r},
                       {ring[r].input(kImage), at.chunk[0], scale[r], row_folds[r], weights[r],
-                       at.chunk[1], at.chunk[2], dimage[r], at.result, dscale[r]},
-                      {dimage[r], at.result, dscale[r]});
-        });
+                       at.chunk[1], at.chunk[2], dimage[r], at.results[0], dscale[r]},
+                      {dimage[r], at.results[0], dscale[r]});
+        })[0];
 
-    for (int r = 0; r < Count(ring); ++r) {
+    for (int r = 0; r < ring.size(); ++r) {
       ring[r].ConvertToOutput(dimage[r], kImage);
       ring[r].ConvertToOutput(dtext[r], kText);
       EmitReduction(plan, {Fold::kSum}, dscale[r], AxisSet().set(),
@@ -226,7 +160,7 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   void Lower(Lowering& node) const override {
-    for (auto& [first, ring] : RingsOf(node)) LowerRing(node.plan, ring);
+    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring);
   }
 
  private:
@@ -240,20 +174,24 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   void LowerRing(PlanBuilder& plan, Ring& ring) const {
-    const PerRank scale = Each(ring, ScaleAt);
-    const PerRank text = Each(ring, [](Piece& p) { return p.input(kText); });
-    const PerRank rows = Each(ring, [](Piece& p) { return EmptyFold(p, PairsAt(p)); });
+    const PerRank scale = ring.Each(ScaleAt);
+    const PerRank text = ring.Each([](Piece& p) { return p.input(kText); });
+    const PerRank rows = ring.Each([](Piece& p) { return EmptyFold(p, PairsAt(p)); });
     const PerRank diagonal =
-        Each(ring, [](Piece& p) { return p.Temporary(DType::kF32, {PairsAt(p)}); });
+        ring.Each([](Piece& p) { return p.Temporary(DType::kF32, {PairsAt(p)}); });
 
-    const PerRank columns = Circulate(ring, {text}, EmptyFold, [&](const RingStep& at) {
+    const auto start = [&](Piece& p, int owner) {
+      return std::vector{EmptyFold(p, PairsAt(ring[owner]))};
+    };
+    const PerRank columns = ring.Circulate({text}, start, [&](const Ring::Visit& at) {
       const int r = at.rank;
       plan.Launch(ClipFoldKernel{},
-                  {ring[r].input(kImage), at.chunk[0], scale[r], rows[r], at.result},
-                  {rows[r], at.result, at.own ? diagonal[r] : ring[r].Temporary(DType::kF32, {0})});
-    });
+                  {ring[r].input(kImage), at.chunk[0], scale[r], rows[r], at.results[0]},
+                  {rows[r], at.results[0],
+                   at.owner == r ? diagonal[r] : ring[r].Temporary(DType::kF32, {0})});
+    })[0];
 
-    for (int r = 0; r < Count(ring); ++r) {
+    for (int r = 0; r < ring.size(); ++r) {
       Piece& piece = ring[r];
       const Operand losses =
           averages() ? piece.Temporary(DType::kF32, {PairsAt(piece)}) : piece.NewOutput(0);

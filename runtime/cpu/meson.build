@@ -6,5 +6,6 @@ layer_sources += files(
   'machine.cc',
   'rows.cc',
   'walk.cc',
+  'wavefront.cc',
 )
 simd_sources += files('convert.cc', 'map.cc', 'panels.cc')

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "plait/runtime/base/shape.h"
@@ -28,6 +29,7 @@ struct Strip {
   int64_t a_row_step;
   int64_t a_column_step;
   const float* b;
+  int64_t b_step;
   int64_t panel_step;
   float* c;
   int64_t c_step;
@@ -66,10 +68,10 @@ HWY_FLATTEN void MultiplyStrip(const Strip& given) {
       });
     });
     a += s.a_column_step;
-    b += kPanel;
+    b += s.b_step;
   };
   if (s.depth % 2 == 1) add();
-  for (int64_t fetched = 0; b != s.b + s.depth * kPanel; fetched += 2 * s.ahead_bytes) {
+  for (int64_t fetched = 0; b != s.b + s.depth * s.b_step; fetched += 2 * s.ahead_bytes) {
     Unrolled<CeilDiv(kWidth * kLanes, kPanel)>([&](int64_t panel) PLAIT_SIMD {
       PrefetchAt(s.b, s.ahead + panel * step * kFloatBytes + fetched);
     });
@@ -98,19 +100,20 @@ void Multiply(const PanelProduct& p) {
   const StridedMatrix& a = p.a;
   const int64_t depth = CeilDiv(a.columns, CeilDiv(a.columns, kDeepest));
   const int64_t strips = CeilDiv(a.rows, kRows);
-  const auto b_at = [&](int64_t k, int64_t column) {
-    return (column / kPanel * a.columns + k) * kPanel + column % kPanel;
-  };
   Strip s{.a_row_step = a.row_step,
           .a_column_step = a.column_step,
-          .panel_step = a.columns * kPanel,
+          .b_step = p.b_step == 0 ? kPanel : p.b_step,
+          .panel_step = p.b_step == 0 ? a.columns * kPanel : kPanel,
           .c_step = p.c_step,
           .ahead_bytes = CeilDiv(kPanel * kFloatBytes, strips)};
+  const auto b_at = [&](int64_t k, int64_t column) {
+    return column / kPanel * s.panel_step + k * s.b_step + column % kPanel;
+  };
   for (int64_t k = 0; k < a.columns; k += depth) {
     s.depth = std::min(depth, a.columns - k);
-    s.resume = k > 0;
+    s.resume = k > 0 || p.accumulate;
     for (int64_t column = 0; column < p.columns; column += kColumns) {
-      s.b = p.packed_b + b_at(k, column);
+      s.b = p.b + b_at(k, column);
       s.columns = std::min(kColumns, p.columns - column);
       // The last panel is most likely followed by the first of the next tile.
       int64_t next = b_at(k, column + kColumns);
@@ -128,6 +131,29 @@ void Multiply(const PanelProduct& p) {
         kStrips[(height - 1) * kVectors + (s.columns - 1) / kLanes](s);
         row += height;
       }
+    }
+  }
+}
+
+// Each round of perfect shuffles moves one bit of the row's index into the lane's.
+HWY_FLATTEN void TransposeSquares(const StridedMatrix& given, float* to, int64_t to_step) {
+  const StridedMatrix m = given;
+  for (int64_t i = 0; i < m.rows; i += kLanes) {
+    for (int64_t j = 0; j < m.columns; j += kLanes) {
+      std::array<Vec, kLanes> rows;
+      Unrolled<kLanes>([&](int64_t r) PLAIT_SIMD {
+        rows[r] = hn::LoadU(kFloats, m.first + (i + r) * m.row_step + j);
+      });
+      Unrolled<std::countr_zero(uint64_t{kLanes})>([&](int64_t /*round*/) PLAIT_SIMD {
+        std::array<Vec, kLanes> next;
+        Unrolled<kLanes / 2>([&](int64_t r) PLAIT_SIMD {
+          next[2 * r] = hn::InterleaveWholeLower(kFloats, rows[r], rows[r + kLanes / 2]);
+          next[2 * r + 1] = hn::InterleaveWholeUpper(kFloats, rows[r], rows[r + kLanes / 2]);
+        });
+        Unrolled<kLanes>([&](int64_t r) PLAIT_SIMD { rows[r] = next[r]; });
+      });
+      Unrolled<kLanes>(
+          [&](int64_t r) PLAIT_SIMD { hn::StoreU(rows[r], kFloats, to + (j + r) * to_step + i); });
     }
   }
 }
@@ -177,9 +203,13 @@ namespace plait::internal::cpu {
 
 HWY_EXPORT(Multiply);
 HWY_EXPORT(Pack);
+HWY_EXPORT(TransposeSquares);
 
 void PackPanels(const StridedMatrix& matrix, float* packed) {
   HWY_DYNAMIC_DISPATCH(Pack)(matrix, packed);
+}
+void Transpose(const StridedMatrix& matrix, float* to, int64_t to_step) {
+  HWY_DYNAMIC_DISPATCH(TransposeSquares)(matrix, to, to_step);
 }
 void MultiplyPanels(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }
 
