@@ -1,0 +1,35 @@
+// Defines the order in which the CPU adds floats.
+//
+// A sum is cut into leaves of a fixed length, counted from its first term. Only the last leaf may
+// be short. Each leaf is added up from zero in f32, and the leaves' sums are added first to last.
+// The order therefore follows from a term's index alone. It does not depend on the threads, on the
+// vector width, on the layout, or on which other sums are computed at the same time. A kernel may
+// share its work in any way that keeps this order.
+#pragma once
+
+#include <cstdint>
+
+namespace plait::internal {
+
+// In a reduction, term i of a leaf is added to running sum i % kSumLanes. The upper half of the
+// running sums is then added to the lower half until one is left. Leaves are added in f64, so the
+// error does not grow with the length. Norms, softmax and the losses sum their rows in this way.
+inline constexpr int64_t kSumLeaf = 1024;
+inline constexpr int64_t kSumLanes = 16;
+
+// In a matrix product, a leaf is one chain of multiply-adds, and leaves are added in f32. A product
+// that accumulates adds its first leaf to the old value.
+inline constexpr int64_t kProductLeaf = 384;
+
+// A kernel that sums over rows while it works on them, as for a norm's gamma, adds a leaf's rows
+// one after another. The leaves are then the terms of a reduction.
+inline constexpr int64_t kRowLeaf = 32;
+
+// A loss that never holds all its logits folds them in tiles with sides of this length.
+inline constexpr int64_t kLogitLeaf = 256;
+
+// The pieces of a partial tensor are added in the order of their positions, in teams of at most
+// this many where their number has such a factor. The teams' sums are added in the same way.
+inline constexpr int kPieceLeaf = 8;
+
+}  // namespace plait::internal
