@@ -25,8 +25,10 @@ inline constexpr int64_t kProductLeaf = 384;
 // one after another. The leaves are then the terms of a reduction.
 inline constexpr int64_t kRowLeaf = 32;
 
-// A loss that never holds all its logits folds them in tiles with sides of this length.
-inline constexpr int64_t kLogitLeaf = 256;
+// A loss that never holds all its logits folds them in parts, which it merges first to last. The
+// contrastive loss has square tiles, and the loss of a linear layer has chunks of classes.
+inline constexpr int64_t kLogitLeaf = 384;
+inline constexpr int64_t kClassLeaf = 4096;
 
 // The pieces of a partial tensor are added in the order of their positions, in teams of at most
 // this many where their number has such a factor. The teams' sums are added in the same way.
