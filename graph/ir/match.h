@@ -14,8 +14,9 @@ class Match {
   // patterns must not look further back.
   using Producers = std::vector<int>;
 
-  Match(Program& program, const Producers& producers, VarId id)
-      : program_(&program), producers_(&producers), id_(id) {}
+  // `reads` is as `Program::CountReads` gives it.
+  Match(Program& program, const Producers& producers, const std::vector<int>& reads, VarId id)
+      : program_(&program), producers_(&producers), reads_(&reads), id_(id) {}
 
   Var var() const { return {program_, id_}; }
   DType dtype() const { return program_->vars[id_].dtype; }
@@ -23,6 +24,8 @@ class Match {
   const Shape& shape() const { return program_->vars[id_].shape; }
   int rank() const { return program_->vars[id_].rank(); }
   bool operator==(const Match& other) const { return id_ == other.id_; }
+  // Returns whether the var has at most one reader, so that replacing that reader drops the var.
+  bool read_once() const { return id_ >= Count(*reads_) || (*reads_)[id_] <= 1; }
 
   // Returns the operator that produces the var if that is an `Op`, and otherwise null.
   template <class Op = Operator>
@@ -33,7 +36,9 @@ class Match {
 
   // The remaining members require that `op()` is not null.
   const Node& node() const { return program_->nodes[(*producers_)[id_]]; }
-  Match operator[](int input) const { return {*program_, *producers_, node().inputs[input]}; }
+  Match operator[](int input) const {
+    return {*program_, *producers_, *reads_, node().inputs[input]};
+  }
   std::vector<Var> inputs() const {
     std::vector<Var> vars;
     for (const VarId input : node().inputs) vars.emplace_back(program_, input);
@@ -46,6 +51,7 @@ class Match {
  private:
   Program* program_;
   const Producers* producers_;
+  const std::vector<int>* reads_;
   VarId id_;
 };
 

@@ -35,19 +35,22 @@ absl::StatusOr<Program> Rewrite(Program program, absl::FunctionRef<Var(const Mat
   std::vector<VarId> replacement(program.vars.size());
   std::iota(replacement.begin(), replacement.end(), 0);
   Match::Producers producers(program.vars.size(), kNone);
+  std::vector<int> reads = program.CountReads(program.Results());
 
   for (Node& node : std::exchange(program.nodes, {})) {
     for (VarId& input : node.inputs) input = replacement[input];
     const VarId output = node.outputs[0];
     const int index = producers[output] = Count(program.nodes);
     program.nodes.push_back(node);
-    if (const Var better = rule(Match(program, producers, output))) {
+    if (const Var better = rule(Match(program, producers, reads, output))) {
       const auto purpose = node.purpose != nullptr
                                ? node.purpose
                                : std::make_shared<const std::string>(program.Label(node));
       replacement[output] = better.id();
       program.vars[better.id()].name = program.vars[output].name;
       producers.resize(program.vars.size(), kNone);
+      reads.resize(program.vars.size(), 1);
+      reads[better.id()] += reads[output] - 1;
       for (int made = index + 1; made < Count(program.nodes); ++made) {
         Node& added = program.nodes[made];
         producers[added.outputs[0]] = made;
