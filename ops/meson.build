@@ -12,6 +12,7 @@ families = [
   'matmul',
   'norm',
   'softmax',
+  'attention',
   'cross_entropy',
   'clip_loss',
   'optimiser',

@@ -19,8 +19,9 @@ class AxisFamilies {
   struct Family {
     int64_t blocks = 0;  // All its axes can be cut into this many pieces, and no more.
     bool needed_whole = false;
-    bool made = false;    // It holds the columns of a weight in some product.
-    bool summed = false;  // It holds the rows of a weight in some product.
+    bool made = false;      // It holds the columns of a weight in some product.
+    bool summed = false;    // It holds the rows of a weight in some product.
+    bool attended = false;  // It holds the sequence of some attention.
   };
 
   explicit AxisFamilies(Program program)
@@ -52,7 +53,8 @@ class AxisFamilies {
     const Family other = families_[Root(b)];
     Family& family = families_[parents_[Root(b)] = Root(a)];
     family = {std::gcd(family.blocks, other.blocks), family.needed_whole || other.needed_whole,
-              family.made || other.made, family.summed || other.summed};
+              family.made || other.made, family.summed || other.summed,
+              family.attended || other.attended};
   }
 
   void Follow(const Node& node) {
@@ -71,6 +73,9 @@ class AxisFamilies {
     for (int i = 0; i < Count(node.inputs); ++i) label(node.inputs[i], rule.inputs[i], true);
     for (int i = 0; i < Count(node.outputs); ++i) label(node.outputs[i], rule.outputs[i], false);
 
+    for (int i = 0; node.op->info().kind == Kind::kAttention && i < 3; ++i) {
+      Of(node.inputs[i], 2).attended = true;
+    }
     // Views and casts of a weight are weights too.
     if (node.inputs.size() == 1) from_params_[node.outputs[0]] = from_params_[node.inputs[0]];
     for (int i = 0; node.op->info().kind == Kind::kMatMul && i < Count(node.inputs); ++i) {
@@ -166,9 +171,24 @@ absl::StatusOr<Program> PlacedNodes(const Program& program, const DimSizes& dims
   return Simplify(std::move(fused));
 }
 
-absl::Status ShardWeights(Program& program, const DimSizes& dims) {
-  ABSL_ASSIGN_OR_RETURN(Program specialised, PlacedNodes(program, dims));
-  AxisFamilies families(std::move(specialised));
+// The sequence is the axis that attention runs along. If that cannot be followed back to any input,
+// it is the second axis of token ids, or of [batch, sequence, features].
+void ShardSequence(Program::Sources& inputs, AxisFamilies& families) {
+  std::vector<std::pair<Declaration*, int>> attended, usual;
+  for (int i = 0; Declaration& input : inputs.declared) {
+    const int rank = Count(input.shape);
+    for (int axis = 0; axis < rank; ++axis) {
+      if (families.Of(inputs.vars[i], axis).attended) attended.emplace_back(&input, axis);
+    }
+    if (rank == (IsFloat(input.dtype) ? 3 : 2)) usual.emplace_back(&input, 1);
+    ++i;
+  }
+  for (const auto& [input, axis] : attended.empty() ? usual : attended) {
+    if (IsFreeOn("sp", *input)) input->placement.axes["sp"] = Shard{axis};
+  }
+}
+
+void ShardWeights(Program& program, AxisFamilies& families) {
   // This groups the axes of params by family, in the order in which the params first show the
   // families.
   using Member = std::pair<Declaration*, int>;
@@ -194,7 +214,6 @@ absl::Status ShardWeights(Program& program, const DimSizes& dims) {
       param->placement.axes["tp"] = Shard{axis, param->shape[axis].size / family->blocks};
     }
   }
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -207,11 +226,16 @@ absl::Status AutoShard(Graph& graph, const DimSizes& dims) {
     const auto has = [&](std::string_view axis) {
       return std::ranges::count(program.mesh, axis, &MeshAxis::name) > 0;
     };
-    if (!has("dp") && !has("tp")) {
+    if (!has("dp") && !has("tp") && !has("sp")) {
       return internal::BadInput(
-          "to choose shards, the mesh needs an axis named dp or tp (Graph::SetMeshAxis)");
+          "to choose shards, the mesh needs an axis named dp, tp or sp (Graph::SetMeshAxis)");
     }
-    if (has("tp")) ABSL_RETURN_IF_ERROR(internal::ShardWeights(program, dims));
+    if (has("tp") || has("sp")) {
+      ABSL_ASSIGN_OR_RETURN(internal::Program placed, internal::PlacedNodes(program, dims));
+      internal::AxisFamilies families(std::move(placed));
+      if (has("tp")) ShardWeights(program, families);
+      if (has("sp")) ShardSequence(program.inputs, families);
+    }
     if (has("dp")) internal::ShardBatch(program.inputs.declared);
     return absl::OkStatus();
   });

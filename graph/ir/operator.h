@@ -36,6 +36,7 @@ enum class Kind : uint8_t {
   kGather,     // The result is the entries of a table at some ids, along `axis`.
   kPick,       // Each element of the result is some element of x.
   kMatMul,     // The result is a product of two tensors, summed over the axis that it lacks.
+  kAttention,  // The first three inputs are [batch, heads, sequence, features].
   kOptimiser,  // The node stands for updates of params, which `ExpandOptimisers` builds.
 };
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "plait/ops/attention/attention.h"
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/norm/norm.h"
 #include "plait/ops/onnx/rules.h"
@@ -138,6 +139,35 @@ Value AsGiven(const Value& heads, const Value& given) {
   return given.rank() == 4 ? heads : Rows(Swapped(heads, 1, 2), 2);
 }
 
+constexpr double kHiddenScore = -std::numeric_limits<double>::infinity();
+
+// Returns Attention's mask as a bias, or as bools that are true where they hide.
+Value MaskOf(const Value& given, DType dtype, const DimExpr& keys) {
+  const bool hides = given.dtype() == DType::kBool;
+  Value mask = hides ? Not(given) : CastTo(dtype, given);
+  // A mask that is too short hides the keys past its end. A single column is broadcast.
+  DimExprs rest = mask.shape();
+  if (rest.empty() || rest.back() == 1 || rest.back() == keys) return mask;
+  rest.back() = IsLess(1, rest.back()) * Larger(keys - rest.back(), 0);
+  return Joined({mask, Expanded(mask.Scalar(hides ? 1 : kHiddenScore), rest)}, -1);
+}
+
+// `in` is q, k, v and maybe a mask. The operator has no cap on its scores, so this spells it out.
+Value CappedAttention(const Values& in, double scale, double cap, Causal causal) {
+  const auto for_each_head = [&](const Value& x) {
+    const Value groups = Expanded(Unsqueezed(x, 2), {in[0].size(1) / x.size(1), 1, 1});
+    return Reshaped(groups, {x.size(0), in[0].size(1), x.size(2), x.size(3)});
+  };
+  const Value dots = Multiplied(in[0], for_each_head(in[1]), false, true);
+  Value scores = Scaled(Unary(tanh, Scaled(dots, scale / cap)), cap);
+  if (in.size() == 4) {
+    scores =
+        IsFloat(in[3].dtype()) ? scores + in[3] : Where(in[3], scores.Scalar(kHiddenScore), scores);
+  }
+  return Multiplied(SoftmaxWith({.causal = causal}, scores), for_each_head(in[2]));
+}
+
+// A query that sees no key gives zeros, as in PyTorch and in the errata of the specification.
 Values Attention(NodeContext& n) {
   if (n.has(6) || n.wants(3)) Refuse("nonpad_kv_seqlen and qk_matmul_output are not supported");
   n.Ignore("qk_matmul_output_mode");
@@ -148,41 +178,38 @@ Values Attention(NodeContext& n) {
   const DimExpr past = n.has(4) ? n[4].size(2) : 0;
   if (n.has(4)) k = Joined({n[4], k}, 2);
   if (n.has(5)) v = Joined({n[5], v}, 2);
-  const auto for_each_head = [&](const Value& x) {
-    if (x.size(1) == q.size(1)) return x;
-    const Value groups = Expanded(Unsqueezed(x, 2), {q.size(1) / x.size(1), 1, 1});
-    return Reshaped(groups, {x.size(0), q.size(1), x.size(2), x.size(3)});
-  };
-  const std::optional<int64_t> width = q.size(3).number();
-  const double scale = n.Float("scale", width ? 1 / std::sqrt(static_cast<double>(*width)) : 0);
-  if (scale == 0) Refuse("with no scale, the size of a head must be a number");
+  const DType dtype = v.dtype() == q.dtype() ? q.dtype() : DType::kF32;
+  Values in = {CastTo(dtype, q), CastTo(dtype, k), CastTo(dtype, v)};
+  if (n.has(3)) in.push_back(MaskOf(n[3], dtype, k.size(2)));
 
-  Value scores = Scaled(Multiplied(q, for_each_head(k), false, true), scale);
-  if (const double cap = n.Float("softcap", 0); cap != 0) {
-    scores = Scaled(Unary(tanh, Scaled(scores, 1 / cap)), cap);
+  // Query i sees the keys up to past + i, which is a mask unless it is one of the causal forms.
+  AttentionOptions options{n.Find<double>("scale")};
+  const bool causal = n.Flag("is_causal");
+  if (causal && (past == 0 || past + q.size(2) == k.size(2))) {
+    options.causal = past == 0 ? Causal::kTopLeft : Causal::kBottomRight;
+  } else if (causal) {
+    const Value last = Unsqueezed(Value::Arange(n.graph, q.size(2)) + Integer(n.graph, past), 1);
+    const Value later = Less(last, Value::Arange(n.graph, k.size(2)));
+    if (!n.has(3)) in.push_back(later);
+    in[3] = Where(later, in[3].Scalar(IsFloat(in[3].dtype()) ? kHiddenScore : 1), in[3]);
   }
-  const Value hidden = q.Scalar(-std::numeric_limits<double>::infinity());
-  std::optional<Value> bias;
-  if (n.has(3)) {
-    bias =
-        n[3].dtype() == DType::kBool ? Where(n[3], q.Scalar(0), hidden) : CastTo(q.dtype(), n[3]);
-    // A mask that is too short hides the keys past its end. A single column is broadcast.
-    if (DimExprs rest = bias->shape();
-        !rest.empty() && rest.back() != 1 && rest.back() != k.size(2)) {
-      rest.back() = IsLess(1, rest.back()) * Larger(k.size(2) - rest.back(), 0);
-      bias = Joined({*bias, Expanded(hidden, rest)}, -1);
+
+  const auto attend = [&] {
+    const double cap = n.Float("softcap", 0);
+    if (cap == 0) {
+      return Value::Built(in, [&](const auto& x) {
+        return x.size() == 4 ? attention(x[0], x[1], x[2], x[3], options)
+                             : attention(x[0], x[1], x[2], options);
+      });
     }
-  }
-  if (n.Flag("is_causal")) {
-    const Value last_seen =
-        Unsqueezed(Value::Arange(n.graph, q.size(2)) + Integer(n.graph, past), 1);
-    bias = Where(Less(last_seen, Value::Arange(n.graph, k.size(2))), hidden,
-                 bias.value_or(q.Scalar(0)));
-  }
-  // A query that sees no key gives zeros, as in PyTorch and in the errata of the specification.
-  const Value weights = SoftmaxWith({}, bias ? scores + *bias : scores);
-  const Value values = for_each_head(v.dtype() == q.dtype() ? v : CastTo(q.dtype(), v.Wide()));
-  return {AsGiven(Multiplied(weights, values), n[0]), k, v};
+    const std::optional<int64_t> width = q.size(3).number();
+    if (!options.scale && !width)
+      Refuse("with a softcap but no scale, the size of a head must be a number");
+    const double scale =
+        options.scale.value_or(1 / std::sqrt(static_cast<double>(width.value_or(1))));
+    return CappedAttention(in, scale, cap, options.causal);
+  };
+  return {AsGiven(CastTo(q.dtype(), attend()), n[0]), k, v};
 }
 
 Value Rotated(NodeContext& n) {

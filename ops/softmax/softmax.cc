@@ -1,6 +1,5 @@
 #include "plait/ops/softmax/softmax.h"
 
-#include <array>
 #include <cmath>
 #include <limits>
 
@@ -11,6 +10,7 @@
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/softmax/kernels.h"
+#include "plait/ops/softmax/rules.h"
 #include "plait/ops/source/source.h"
 #include "plait/ops/statistics/statistics.h"
 
@@ -29,8 +29,6 @@ Var SubtractMax(Var x, int64_t axis) {
 class RowWise : public Operator {
  public:
   Attributes attributes() override {
-    static constexpr std::array<std::string_view, 4> kCausalNames = {"false", "true", "top_left",
-                                                                     "bottom_right"};
     return {{"scale", &options.scale},
             {"causal", Choice(&options.causal, kCausalNames)},
             {"empty_is_nan", &options.empty_is_nan}};
@@ -59,9 +57,8 @@ class RowWise : public Operator {
     if (options.empty_is_nan) parameters.empty_factor = std::numeric_limits<float>::quiet_NaN();
     if (options.causal != Causal::kNone) {
       const Shape whole = piece.whole_output(0);
-      const int64_t shift =
-          options.causal == Causal::kBottomRight ? whole[keys] - whole[keys - 1] : 0;
-      parameters.diagonal = piece.output_box(0).begin[keys - 1] + shift;
+      parameters.diagonal = DiagonalOf(options.causal, whole[keys - 1], whole[keys]).value_or(0) +
+                            piece.output_box(0).begin[keys - 1];
     }
     std::vector<Operand> inputs;
     inputs.reserve(piece.input_count());
@@ -96,10 +93,7 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
     if (options.causal != Causal::kNone && x.rank() == 1) {
       return BadInput("causal needs axes of queries and keys, but x has shape ", ToString(x.shape));
     }
-    if (options.causal == Causal::kSquare && !in.MayEqual(x.shape[x.rank() - 2], x.shape.back())) {
-      return BadInput("causal: true needs as many queries as keys, not ", x.shape[x.rank() - 2],
-                      " and ", x.shape.back(), "; choose top_left or bottom_right");
-    }
+    ABSL_RETURN_IF_ERROR(CheckCausal(in, options.causal, x.shape));
     if (options.empty_is_nan && (in.size() == 2 || options.causal != Causal::kNone)) {
       return BadInput("empty_is_nan goes with neither a mask nor causal");
     }
@@ -107,11 +101,7 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
       if (in[1].dtype != DType::kBool && in[1].dtype != DType::kU8) {
         return BadInput("the mask is ", in[1].dtype, " but must be bool or u8");
       }
-      if (const absl::StatusOr<DimExprs> both = in.Broadcast(x.shape, in[1].shape);
-          !both.ok() || !in.MayEqual(*both, x.shape)) {
-        return BadInput("the mask's shape ", ToString(in[1].shape), " does not broadcast to x's ",
-                        ToString(x.shape));
-      }
+      ABSL_RETURN_IF_ERROR(CheckMaskShape(in, in[1].shape, "x's", x.shape));
     }
     return Types{x};
   }
@@ -120,31 +110,7 @@ class Softmax final : public Cloneable<Softmax, RowWise> {
     return Gradients{Apply(With<SoftmaxGrad>(options), {node.outputs[0], node.grads[0]})};
   }
 
-  Var Decompose(const std::vector<Var>& in) const override {
-    const auto [dtype, shape] = TypeOf(in[0]);
-    Var hidden = in.size() == 2 ? cast(in[1], DType::kBool) : Var();
-    if (options.causal != Causal::kNone) {
-      const int64_t queries = shape.end()[-2];
-      const int64_t shift = options.causal == Causal::kBottomRight ? shape.back() - queries : 0;
-      const Var later = less(AsColumn(ArangeBeside(in[0], queries)) +
-                                 ScalarBeside(in[0], static_cast<double>(shift), DType::kI64),
-                             ArangeBeside(in[0], shape.back()));
-      hidden = hidden ? maximum(hidden, later) : later;
-    }
-    const Var x = cast(in[0], DType::kF32);
-    const auto hiding = [&](Var value, double instead) {
-      return hidden ? where(hidden, ScalarLike(x, instead), value) : value;
-    };
-    const Var logits =
-        hiding(x * ScalarLike(x, options.scale), -std::numeric_limits<double>::infinity());
-    const Var weights = exp(SubtractMax(logits, -1));
-    // The largest weight is 1, so the total is smaller only if the whole row is hidden.
-    const Var total = sum(weights, {.axes = {-1}, .keepdims = true});
-    const Var half = ScalarLike(x, 0.5);
-    const Var y = hiding(weights / maximum(total, half), 0);
-    const Var nan = ScalarLike(x, std::numeric_limits<double>::quiet_NaN());
-    return cast(options.empty_is_nan ? where(less(total, half), nan, y) : y, dtype);
-  }
+  Var Decompose(const std::vector<Var>& in) const override { return DecomposeSoftmax(in, options); }
 
   void LowerPiece(Piece& piece) const override { Launch<SoftmaxKernel>(piece); }
 };
@@ -155,6 +121,8 @@ class BiasedSoftmax final : public Cloneable<BiasedSoftmax, RowWise> {
   BiasedSoftmax(SoftmaxOptions given, bool clears_nan) : clears_nan_(clears_nan) {
     options = given;
   }
+
+  bool clears_nan() const { return clears_nan_; }
 
   OperatorInfo info() const override { return {"biased_softmax", "x, bias?"}; }
   Attributes attributes() override {
@@ -197,17 +165,11 @@ Var FuseLogits(const Match& y) {
   }
   auto [scores, scale] = Unscale(logits);
   Var x = scores.var();
-  // PyTorch scales the queries and the keys instead. In f16, or with a factor far smaller than any
-  // head's, that may be what keeps their product finite.
-  constexpr double kSmallestFactor = 0x1p-8;
+  // In f16, the scale of the queries and the keys may be what keeps their product finite.
   if (Is(scores, Kind::kMatMul) && y.dtype() != DType::kF16) {
-    const Scaled queries = Unscale(scores[0]);
-    const Scaled keys = Unscale(scores[1]);
-    const double factor = queries.scale * keys.scale;
-    if ((queries.x != scores[0] || keys.x != scores[1]) && std::abs(factor) >= kSmallestFactor) {
-      scale *= factor;
-      x = scores.With({queries.x.var(), keys.x.var()});
-    }
+    const ScaledFactors factors = UnscaleFactors(scores);
+    scale *= factors.scale;
+    if (factors.scale != 1) x = scores.With({factors.a, factors.b});
   }
   const SoftmaxOptions options{.scale = scale,
                                .empty_is_nan = y.op<Softmax>()->options.empty_is_nan};
@@ -227,6 +189,67 @@ Var FuseNanGuard(const Match& y) {
 }
 
 }  // namespace
+
+std::optional<int64_t> DiagonalOf(Causal causal, int64_t queries, int64_t keys) {
+  if (causal == Causal::kNone) return std::nullopt;
+  return causal == Causal::kBottomRight ? keys - queries : 0;
+}
+
+absl::Status CheckCausal(const ShapeContext& in, Causal causal, const DimExprs& scores) {
+  if (causal != Causal::kSquare || in.MayEqual(scores.end()[-2], scores.back())) {
+    return absl::OkStatus();
+  }
+  return BadInput("causal: true needs as many queries as keys, not ", scores.end()[-2], " and ",
+                  scores.back(), "; choose top_left or bottom_right");
+}
+
+absl::Status CheckMaskShape(const ShapeContext& in, const DimExprs& mask, std::string_view owner,
+                            const DimExprs& scores) {
+  const absl::StatusOr<DimExprs> both = in.Broadcast(scores, mask);
+  if (both.ok() && in.MayEqual(*both, scores)) return absl::OkStatus();
+  return BadInput("the mask's shape ", ToString(mask), " does not broadcast to ", owner, " ",
+                  ToString(scores));
+}
+
+Var DecomposeSoftmax(const std::vector<Var>& in, const SoftmaxOptions& options) {
+  const auto [dtype, shape] = TypeOf(in[0]);
+  Var hidden = in.size() == 2 ? cast(in[1], DType::kBool) : Var();
+  if (options.causal != Causal::kNone) {
+    const int64_t queries = shape.end()[-2];
+    const int64_t shift = DiagonalOf(options.causal, queries, shape.back()).value_or(0);
+    const Var later = less(AsColumn(ArangeBeside(in[0], queries)) +
+                               ScalarBeside(in[0], static_cast<double>(shift), DType::kI64),
+                           ArangeBeside(in[0], shape.back()));
+    hidden = hidden ? maximum(hidden, later) : later;
+  }
+  const Var x = cast(in[0], DType::kF32);
+  const auto hiding = [&](Var value, double instead) {
+    return hidden ? where(hidden, ScalarLike(x, instead), value) : value;
+  };
+  const Var logits =
+      hiding(x * ScalarLike(x, options.scale), -std::numeric_limits<double>::infinity());
+  const Var weights = exp(SubtractMax(logits, -1));
+  // The largest weight is 1, so the total is smaller only if the whole row is hidden.
+  const Var total = sum(weights, {.axes = {-1}, .keepdims = true});
+  const Var half = ScalarLike(x, 0.5);
+  const Var y = hiding(weights / maximum(total, half), 0);
+  const Var nan = ScalarLike(x, std::numeric_limits<double>::quiet_NaN());
+  return cast(options.empty_is_nan ? where(less(total, half), nan, y) : y, dtype);
+}
+
+std::optional<SoftmaxForm> FormOfSoftmax(const Match& y) {
+  if (const auto* op = y.op<BiasedSoftmax>()) return SoftmaxForm{op->options, op->clears_nan()};
+  if (const auto* op = y.op<Softmax>()) return SoftmaxForm{op->options};
+  return std::nullopt;
+}
+
+ScaledFactors UnscaleFactors(const Match& product) {
+  constexpr double kSmallestScale = 0x1p-8;
+  const Scaled a = Unscale(product[0]);
+  const Scaled b = Unscale(product[1]);
+  if (std::abs(a.scale * b.scale) < kSmallestScale) return {product[0].var(), product[1].var(), 1};
+  return {a.x.var(), b.x.var(), a.scale * b.scale};
+}
 
 Var LogSoftmax(Var x, int64_t axis) {
   const Var shifted = SubtractMax(x, axis);

@@ -53,7 +53,7 @@ void CheckAgree(const TensorMap& got, const TensorMap& want) {
 
 TEST_CASE("spelled-out operators are fused, and kernels chained") {
   const PlanReport fused = Ok(Explain(SpelledOutBlock(40), {}, Listings::kAll));
-  for (const char* op : {"layer_norm(", "biased_softmax(", "gelu(", "silu("}) {
+  for (const char* op : {"layer_norm(", "attention(", "gelu(", "silu("}) {
     CHECK(fused.nodes.find(op) != std::string::npos);
   }
   CHECK(fused.instructions.find("matmul+add") != std::string::npos);

@@ -104,6 +104,21 @@ Array Softmax(const Arrays& in, SoftmaxOptions options) {
              [](auto& v) { return v[0] == kMinusInfinity ? 0 : std::exp(v[0] - v[1]); });
 }
 
+Array Attention(const Arrays& in, AttentionOptions options, bool adds_mask) {
+  const Shape& q = in[0].shape;
+  const auto for_each_head = [&](const Array& x) {
+    return Array::Tabulate({q[0], q[1], x.shape[2], x.shape[3]}, [&](const Index& i) {
+      return x[{i[0], i[1] / (q[1] / x.shape[1]), i[2], i[3]}];
+    });
+  };
+  const double scale = options.scale.value_or(q[3] == 0 ? 1 : 1 / std::sqrt(q[3]));
+  Arrays scores = {MatMul(in[0], for_each_head(in[1]), {.transpose_b = true})};
+  for (double& score : scores[0].values) score *= scale;
+  if (in.size() == 4) scores.push_back(in[3]);
+  if (adds_mask) scores = {Map(scores, [](auto& v) { return v[0] + v[1]; })};
+  return MatMul(Softmax(scores, {.causal = options.causal}), for_each_head(in[2]));
+}
+
 Array RmsNorm(const Array& x, const Array& gamma, RmsNormOptions options) {
   const Array square = OverRows(Fold::kMean, Map({x}, [](auto& v) { return v[0] * v[0]; }));
   return Map({x, square, gamma}, [&](auto& v) {

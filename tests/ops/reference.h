@@ -21,6 +21,9 @@ Array MatMul(Array a, Array b, MatMulOptions options = {});
 // `in` is x and maybe a mask.
 Array Softmax(const Arrays& in, SoftmaxOptions options = {});
 
+// `in` is q, k, v and maybe a mask, which is added if `adds_mask` is set.
+Array Attention(const Arrays& in, AttentionOptions options = {}, bool adds_mask = false);
+
 Array RmsNorm(const Array& x, const Array& gamma, RmsNormOptions options = {});
 Array LayerNorm(const Array& x, const Array& gamma, const Array& beta, double eps = 1e-5);
 

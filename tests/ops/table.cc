@@ -1,6 +1,7 @@
 #include "plait/tests/ops/table.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -233,6 +234,38 @@ Row ClipLossRow(const std::string& name, const Shape& shape, Input scale) {
           EXPECT(ref::ClipLoss(x[0], x[1], x[2]))};
 }
 
+// The sizes are B, H, G, Lq, Lk, D and E.
+Row AttentionRow(const std::string& name, const std::array<int64_t, 7>& sizes,
+                 AttentionOptions options = {}, const std::optional<Input>& mask = {}) {
+  const auto [batch, heads, groups, queries, keys, d, e] = sizes;
+  std::vector<Input> inputs = {{{batch, heads, queries, d}, -1, 1},
+                               {{batch, groups, keys, d}, -1, 1},
+                               {{batch, groups, keys, e}, -1, 1}};
+  if (mask) inputs.push_back(*mask);
+  const bool adds_mask = mask && IsFloat(mask->dtype.value_or(DType::kF32));
+  return {"attention " + name, inputs,
+          BUILD(x.size() == 3 ? attention(x[0], x[1], x[2], options)
+                              : attention(x[0], x[1], x[2], x[3], options)),
+          EXPECT(ref::Attention(x, options, adds_mask))};
+}
+
+Table AttentionRows() {
+  return {
+      AttentionRow("of several heads", {2, 3, 3, 5, 7, 4, 3}),
+      AttentionRow("causal, in groups", {1, 4, 2, 19, 19, 5, 5}, {0.7, Causal::kSquare}),
+      AttentionRow("with one key head and padding", {2, 3, 1, 4, 9, 3, 2}, {}, Bools({2, 1, 1, 9})),
+      AttentionRow("with whole rows masked", {1, 2, 2, 7, 4, 3, 3}, {.causal = Causal::kTopLeft},
+                   Ints({7, 1}, 0, 2, DType::kU8)),
+      AttentionRow("biased, with queries that see nothing", {2, 2, 1, 7, 4, 3, 3},
+                   {.causal = Causal::kBottomRight}, Input{{2, 7, 4}}),
+      AttentionRow("with an f32 bias for each key", {2, 2, 2, 3, 8, 3, 3},
+                   {-1.5, Causal::kBottomRight}, Singles({2, 1, 1, 8})),
+      AttentionRow("of no keys", {1, 2, 1, 3, 0, 4, 4}),
+      AttentionRow("of no queries", {1, 2, 1, 0, 3, 4, 4}, {}, Input{{3}}),
+      AttentionRow("of no features", {1, 2, 2, 3, 4, 0, 2}),
+  };
+}
+
 Table FusedRows() {
   return {
       SoftmaxRow("of a vector", {{{5}}}),
@@ -387,7 +420,7 @@ Table OtherRows() {
 std::vector<Row> OperatorTable() {
   Table all;
   for (const Table& rows : {ElementwiseRows(), MathFunctionRows(), ReductionRows(), MatMulRows(),
-                            FusedRows(), ArrangementRows(), OtherRows()}) {
+                            AttentionRows(), FusedRows(), ArrangementRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -1,6 +1,7 @@
 #include "plait/tests/support/random_graph.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <map>
@@ -115,7 +116,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(16)) {
+    switch (Pick(17)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -168,12 +169,34 @@ class Grower {
                        {axis}),
                 shape};
       }
+      case 15:
+        return Attend(x);
       default: {
         const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
         const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
         return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
       }
     }
+  }
+
+  // The queries are x. The keys and values are x too, or new inputs with fewer heads.
+  Value Attend(const Value& x) {
+    Shape shape = x.shape;
+    shape.insert(shape.begin(), std::max<int64_t>(4 - std::ssize(shape), 0), 1);
+    shape = {ElementCount(std::span(shape).first(shape.size() - 3)), shape.end()[-3],
+             shape.end()[-2], shape.back()};
+    const Var q = reshape(x.var, {shape.begin(), shape.end()});
+    Value k = {q, shape};
+    if (Pick(3) > 0) k = NewInput({shape[0], std::gcd(shape[1], 1 + Pick(6)), Size(), shape[3]});
+    const AttentionOptions options{
+        .causal = std::array{Causal::kNone, Causal::kTopLeft, Causal::kBottomRight}[Pick(3)]};
+    const Var v = sin(k.var);
+    if (Pick(3) == 0) return {attention(q, k.var, v, options), shape};
+    Shape masked = {shape[0], shape[1], shape[2], k.shape[2]};
+    for (int64_t& size : masked) size = Pick(2) == 0 ? 1 : size;
+    const Var mask = Pick(2) == 0 ? NewInput(masked).var
+                                  : Feed(Random(masked, structure_(), 0, 1.6), DType::kU8);
+    return {attention(q, k.var, v, mask, options), shape};
   }
 
   Shape Refactor(int64_t count) {

@@ -1,0 +1,2 @@
+layer_sources += files('attention.cc', 'emit.cc', 'pattern.cc', 'stripes.cc')
+simd_sources += files('cpu.cc', 'cpu_grad.cc')

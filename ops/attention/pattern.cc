@@ -1,0 +1,206 @@
+// Recognises attention that a graph spells out with products and a softmax.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <optional>
+
+#include "plait/ops/attention/operators.h"
+#include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/elementwise/patterns.h"
+#include "plait/ops/shape/shape.h"
+#include "plait/ops/source/source.h"
+#include "plait/ops/statistics/statistics.h"
+
+namespace plait::internal {
+namespace {
+
+bool IsFloatCast(const Match& x) { return Is(x, Kind::kCast) && IsFloat(x[0].dtype()); }
+
+Var CastIfNeeded(Var x, DType dtype) { return x.dtype() == dtype ? x : cast(x, dtype); }
+
+// This is one thing that is done to the scores before their softmax.
+struct Masking {
+  Match mask;
+  bool adds;  // Otherwise it hides the entries where it is nonzero, or zero if it is inverted.
+  bool inverted = false;
+  bool finite = false;  // It hides with a number that is very low, but is not -inf.
+};
+
+// Describes the way from a product to the input of a softmax.
+struct ScorePath {
+  // Takes one step towards the product, and returns whether there was one.
+  bool Step() {
+    const Scaled scaled = Unscale(scores);
+    if (scaled.x != scores) {
+      scale *= scaled.scale;
+      scores = scaled.x;
+      return true;
+    }
+    if (IsFloatCast(scores)) return Take(0);
+    // A later factor would apply to a mask too.
+    if (scale != 1 || masks.size() == kMostMasks) return false;
+    if (Is(scores, Function::kAdd)) {
+      const int side = scores[0].shape() == scores.shape() ? 0 : 1;
+      masks.push_back({scores[1 - side], /*adds=*/true});
+      return Take(side);
+    }
+    if (!Is(scores, Function::kWhere)) return false;
+    const int filled = NumberOf(scores[1]) ? 1 : 2;
+    const double fill = NumberOf(scores[filled]).value_or(0);
+    if (!(fill <= (scores.dtype() == DType::kF16 ? -6e4 : -0.99e9))) return false;
+    masks.push_back({scores[0], /*adds=*/false, /*inverted=*/filled == 2, std::isfinite(fill)});
+    return Take(3 - filled);
+  }
+
+  bool Take(int input) {
+    if (scores[input].shape() != scores.shape()) return false;
+    scores = scores[input];
+    return true;
+  }
+
+  static constexpr size_t kMostMasks = 4;
+
+  Match scores;
+  double scale;
+  std::vector<Masking> masks;
+};
+
+// Returns one mask that does the work of all, or null if there are none.
+Var MergeMasks(const std::vector<Masking>& masks) {
+  Var hidden;
+  Var bias;
+  for (const Masking& masking : masks) {
+    Match source = masking.mask;
+    while (Is(source, Kind::kBroadcast)) source = source[0];
+    Var mask = source.var();
+    if (masking.adds) {
+      bias = bias ? CastIfNeeded(bias, DType::kF32) + CastIfNeeded(mask, DType::kF32) : mask;
+    } else {
+      mask = masking.inverted ? logical_not(mask) : CastIfNeeded(mask, DType::kBool);
+      hidden = hidden ? maximum(hidden, mask) : mask;
+    }
+  }
+  if (!hidden || !bias) return hidden ? hidden : bias;
+  return where(hidden, ScalarLike(bias, -std::numeric_limits<double>::infinity()), bias);
+}
+
+// Returns an input of a product, with its last two axes swapped or not.
+Var Oriented(Var x, bool swapped) {
+  if (!swapped) return x;
+  std::vector<int64_t> order(TypeOf(x).shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::swap(order.end()[-2], order.back());
+  return transpose(x, order);
+}
+
+// Sorts the leading axes of the tensors, of which there may be any number, into a batch and heads.
+class LeadingAxes {
+ public:
+  LeadingAxes(const Shape& result, Var k, Var v)
+      : rank_(std::max<int>(Count(result), AttentionAxis::kRank)), all_(Padded(result)) {
+    all_.resize(rank_ - 2);
+    const auto is_shared = [&](Var x) { return Padded(TypeOf(x).shape)[rank_ - 3] == 1; };
+    grouped_ = is_shared(k) && is_shared(v);
+    // Grouped heads are often spelled as [B, G, H / G, L, D].
+    first_head_ = rank_ - (grouped_ && rank_ > AttentionAxis::kRank ? 4 : 3);
+  }
+
+  Var OfQueries(Var q) const { return Merged(q, all_); }
+
+  Var OfKeys(Var x) const {
+    Shape leading = all_;
+    if (grouped_) leading.back() = 1;
+    return Merged(x, leading);
+  }
+
+  // A mask stays unrepeated along the batch, or along the heads, if it can.
+  Var OfMask(Var mask) const {
+    if (!mask || rank_ == AttentionAxis::kRank) return mask;
+    const Shape own = Padded(TypeOf(mask).shape);
+    Shape leading = all_;
+    for (const auto& [begin, end] : {std::pair{0, first_head_}, {first_head_, rank_ - 2}}) {
+      if (ElementCount(std::span(own).subspan(begin, end - begin)) > 1) continue;
+      std::fill(leading.begin() + begin, leading.begin() + end, 1);
+    }
+    return Merged(mask, leading);
+  }
+
+ private:
+  Shape Padded(Shape shape) const {
+    shape.insert(shape.begin(), rank_ - shape.size(), 1);
+    return shape;
+  }
+
+  Var Merged(Var x, const Shape& leading) const {
+    const Shape own = Padded(TypeOf(x).shape);
+    Shape full = leading;
+    full.insert(full.end(), own.end() - 2, own.end());
+    if (full != own) x = expand(x, {full.begin(), full.end()});
+    if (TypeOf(x).shape.size() == AttentionAxis::kRank) return x;
+    return reshape(
+        x, {ElementCount(std::span(leading).first(first_head_)),
+            ElementCount(std::span(leading).subspan(first_head_)), own.end()[-2], own.back()});
+  }
+
+  int rank_;
+  Shape all_;
+  bool grouped_;
+  int first_head_;
+};
+
+bool IsMatrixProduct(const Match& x) {
+  return Is(x, Kind::kMatMul) && x[0].rank() > 1 && x[1].rank() > 1;
+}
+
+bool Transposes(const Match& product, std::string_view attribute) {
+  return AttributeOf<bool>(*product.op(), attribute);
+}
+
+}  // namespace
+
+Var FuseAttention(const Match& y) {
+  if (!IsMatrixProduct(y) || Transposes(y, "transpose_a")) return {};
+  const Match weights = IsFloatCast(y[0]) ? y[0][0] : y[0];
+  const std::optional<SoftmaxForm> form = FormOfSoftmax(weights);
+  if (!form || !IsFloat(y.dtype()) || ElementCount(weights.shape()) == 0) return {};
+
+  ScorePath path{weights[0], form->scale};
+  if (weights.node().inputs.size() > 1) {
+    path.masks.push_back({weights[1], /*adds=*/IsFloat(weights[1].dtype())});
+  }
+  while (path.Step()) continue;
+  const Match& dots = path.scores;
+  if (!IsMatrixProduct(dots)) return {};
+  // Wider heads than this are ordinary layers, for which a product's tiles are faster.
+  constexpr int64_t kMostFeatures = 512;
+  const int64_t features = dots[0].shape().end()[Transposes(dots, "transpose_a") ? -2 : -1];
+  if (std::max(features, y.shape().back()) > kMostFeatures) return {};
+  const bool fills = std::ranges::any_of(path.masks, &Masking::finite);
+  if (fills && (path.masks.size() > 1 || form->causal != Causal::kNone)) return {};
+
+  const Shape result = y.shape();
+  const ScaledFactors factors = UnscaleFactors(dots);
+  const bool one_type = dots[0].dtype() == y.dtype() && y[1].dtype() == y.dtype();
+  const DType dtype = one_type ? y.dtype() : DType::kF32;
+  Var q = CastIfNeeded(Oriented(factors.a, Transposes(dots, "transpose_a")), dtype);
+  const Var k = CastIfNeeded(Oriented(factors.b, !Transposes(dots, "transpose_b")), dtype);
+  const Var v = CastIfNeeded(Oriented(y[1].var(), Transposes(y, "transpose_b")), dtype);
+  Var mask = MergeMasks(path.masks);
+  if (fills) {
+    // A row that is all filled has equal scores. So has a query of zeros that sees every key.
+    const Var row = TypeOf(mask).shape.empty() ? AsColumn(mask) : mask;
+    const Var sees = max(logical_not(row), {.axes = {-1}, .keepdims = true});
+    q = where(sees, q, ScalarLike(q, 0));
+    mask = minimum(mask, sees);
+  }
+
+  const LeadingAxes axes(result, k, v);
+  const Var fused = ApplyAttention(
+      {{path.scale * factors.scale, form->causal}, form->empty_is_nan, form->clears_nan},
+      axes.OfQueries(q), axes.OfKeys(k), axes.OfKeys(v), axes.OfMask(mask));
+  const bool reshaped = result.size() != AttentionAxis::kRank;
+  return CastIfNeeded(reshaped ? reshape(fused, {result.begin(), result.end()}) : fused, y.dtype());
+}
+
+}  // namespace plait::internal
