@@ -1,5 +1,7 @@
 // Runs each thread of a block as a fiber. A warp runs until all its threads are at a barrier before
 // the next starts, so one order or the other shows a barrier that is missing.
+#include "plait/tests/emulator/fibers.h"
+
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
@@ -20,8 +22,6 @@ namespace {
 
 namespace context = boost::context;
 
-constexpr int kWarpSize = 32;
-
 struct PendingCopy {
   void* to;
   const void* from;
@@ -35,7 +35,10 @@ struct Thread {
   uint3 position;
   State state;
   int barrier;  // It is the barrier's line.
+  bool vote;
   int shares;
+  WarpInstruction instruction = nullptr;  // The thread waits for its warp to reach this.
+  void* operands = nullptr;
   std::vector<PendingCopy> copies;
   size_t committed = 0;
   context::fiber fiber;
@@ -64,10 +67,6 @@ void Pause(Thread::State state) {
   thread.scheduler = std::move(thread.scheduler).resume();
 }
 
-void Expect(bool rule, const char* if_broken) {
-  if (!rule) TheBlock().fault = if_broken;
-}
-
 void AddThread(Block& block) {
   constexpr size_t kStackBytes = 128 << 10;
   Thread& thread = block.threads.emplace_back(static_cast<int>(block.threads.size()));
@@ -84,6 +83,19 @@ void AddThread(Block& block) {
                      });
 }
 
+// Carries out the instruction that the lanes are waiting at, if they are waiting at one.
+void RunWarpInstruction(std::span<Thread* const> warp) {
+  const WarpInstruction instruction = warp[0]->instruction;
+  std::array<void*, kWarpSize> operands;
+  bool together = true;
+  for (Thread* thread : warp) {
+    together &= std::exchange(thread->instruction, nullptr) == instruction;
+    operands[thread->index % kWarpSize] = thread->operands;
+  }
+  Expect(together, "only some lanes of a warp reached a matrix instruction");
+  if (together && instruction != nullptr) instruction(operands);
+}
+
 void RunWarp(Block& block, std::span<Thread* const> warp) {
   for (int sharing = 1; sharing > 0;) {
     sharing = 0;
@@ -95,6 +107,7 @@ void RunWarp(Block& block, std::span<Thread* const> warp) {
       sharing += thread->state == Thread::kSharing ? 1 : 0;
     }
     Expect(sharing == 0 || sharing == kWarpSize, "only some lanes of a warp reached a shuffle");
+    RunWarpInstruction(warp);
   }
 }
 
@@ -109,7 +122,9 @@ void RunBlock(Block& block, std::span<Thread* const> threads) {
       RunWarp(block, threads.subspan(first, kWarpSize));
     }
     waiting = std::ranges::count(threads, Thread::kAtBarrier, &Thread::state) > 0;
+    const bool any = std::ranges::any_of(threads, &Thread::vote);
     for (Thread* thread : threads) {
+      thread->vote = any;
       Expect(!waiting ||
                  (thread->state == Thread::kAtBarrier && thread->barrier == threads[0]->barrier),
              "only some threads of a block reached a barrier");
@@ -156,10 +171,29 @@ void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thre
   if (const char* fault = std::exchange(block.fault, nullptr)) Report(fault);
 }
 
-void Barrier(const char* file, int line) {
-  if (Ignores(file, line)) return;
-  TheBlock().current->barrier = line;
+void Expect(bool rule, const char* if_broken) {
+  if (!rule) TheBlock().fault = if_broken;
+}
+
+bool IsShared(const void* address, size_t bytes) {
+  const uintptr_t offset =
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(plait_shared_memory);
+  return offset < TheBlock().shared_bytes && bytes <= TheBlock().shared_bytes - offset;
+}
+
+void ExecuteAsWarp(WarpInstruction instruction, void* operands) {
+  TheBlock().current->instruction = instruction;
+  TheBlock().current->operands = operands;
+  Pause(Thread::kSharing);
+}
+
+bool Barrier(const char* file, int line, bool vote) {
+  if (Ignores(file, line)) return vote;
+  Thread& thread = *TheBlock().current;
+  thread.barrier = line;
+  thread.vote = vote;
   Pause(Thread::kAtBarrier);
+  return thread.vote;
 }
 
 void WarpBarrier(const char* file, int line) {
@@ -178,11 +212,12 @@ const float* Share(unsigned lanes, float value) {
 
 void CopyLater(void* shared, const void* global, size_t bytes) {
   const auto to = reinterpret_cast<uintptr_t>(shared);
-  const uintptr_t offset = to - reinterpret_cast<uintptr_t>(plait_shared_memory);
   Expect(bytes == 4 || bytes == 8 || bytes == 16, "an asynchronous copy has 4, 8 or 16 bytes");
   Expect((to | reinterpret_cast<uintptr_t>(global)) % bytes == 0,
          "an asynchronous copy is misaligned");
-  Expect(offset < TheBlock().shared_bytes, "an asynchronous copy is not to shared memory");
+  Expect(IsShared(shared, bytes), "an asynchronous copy is not to shared memory");
+  // The bytes may arrive at any time before the wait, so neither the old nor the new can be read.
+  std::memset(shared, 0xFF, bytes);
   TheBlock().current->copies.push_back({shared, global, bytes});
 }
 

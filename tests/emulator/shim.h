@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -34,7 +36,8 @@ cudaError_t Launch(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
 void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 
 // Only kernels call the functions below.
-void Barrier(const char* file, int line);
+// Returns whether any thread of the block voted true.
+bool Barrier(const char* file, int line, bool vote = false);
 void WarpBarrier(const char* file, int line);
 // Waits for the whole warp, and returns the value of each of its lanes.
 const float* Share(unsigned lanes, float value);
@@ -42,6 +45,11 @@ int Lane();
 void CopyLater(void* shared, const void* global, size_t bytes);
 void CommitCopies();
 void FinishCopies();
+// These are ldmatrix.m8n8.x4 and mma.m16n8k16, which runtime/cuda/mma.cuh describes.
+std::array<uint32_t, 4> LoadMatrices(const void* row, bool transposed);
+std::array<float, 4> MultiplyMatrices(const std::array<uint32_t, 4>& a,
+                                      const std::array<uint32_t, 2>& b,
+                                      const std::array<float, 4>& c, bool bfloat);
 
 }  // namespace plait::emulator
 
@@ -57,6 +65,7 @@ inline uint3 threadIdx, blockIdx, blockDim, gridDim;
 #define __launch_bounds__(...)
 #define __grid_constant__
 #define __syncthreads() plait::emulator::Barrier(__FILE__, __LINE__)
+#define __syncthreads_or(vote) plait::emulator::Barrier(__FILE__, __LINE__, vote)
 #define __syncwarp() plait::emulator::WarpBarrier(__FILE__, __LINE__)
 #define cudaLaunchKernelEx plait::emulator::Launch
 
@@ -65,9 +74,20 @@ inline float __shfl_xor_sync(unsigned lanes, float value, int distance) {
   return values[plait::emulator::Lane() ^ distance];
 }
 
+inline float __shfl_sync(unsigned lanes, float value, int source, int width) {
+  const float* values = plait::emulator::Share(lanes, value);
+  return values[plait::emulator::Lane() / width * width + source % width];
+}
+
+inline bool __any_sync(unsigned lanes, bool vote) {
+  const float* votes = plait::emulator::Share(lanes, vote ? 1 : 0);
+  return std::ranges::count(std::span(votes, 32), 1.0F) > 0;
+}
+
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline void __stwb(uint4* to, uint4 bits) { *to = bits; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
 
 #define _CUDA_PIPELINE_PRIMITIVES_H_
 inline void __pipeline_memcpy_async(void* shared, const void* global, size_t bytes) {
