@@ -30,7 +30,15 @@ suite_sources = {
 }
 if with_cuda
   suite_sources += {
-    'cuda': ['cuda/callers_test.cc', 'cuda/execution_test.cc', 'cuda/fusion_test.cc', 'cuda/kernels_test.cc', 'cuda/plan_test.cc', 'cuda/support.cc'],
+    'cuda': [
+      'cuda/attention_test.cc',
+      'cuda/callers_test.cc',
+      'cuda/execution_test.cc',
+      'cuda/fusion_test.cc',
+      'cuda/kernels_test.cc',
+      'cuda/plan_test.cc',
+      'cuda/support.cc',
+    ],
   }
 endif
 

@@ -45,6 +45,7 @@ struct AttentionKernel : AttentionParameters {
   static std::string_view name() { return "attention"; }
   static int64_t ScratchBytes(const Signature& signature);
   KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // q, k, v, mask, y, folds, dy -> dq, dk, dv. An output that nothing needs is empty. The others have
@@ -56,6 +57,7 @@ struct AttentionGradKernel : AttentionParameters {
   static std::string_view name() { return "attention_grad"; }
   static int64_t ScratchBytes(const Signature& signature);
   KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 // q, k, v, mask, y, folds, dy -> the gradient of the mask. It is dense f32 [B, H, Lq, Lk], except
@@ -64,6 +66,7 @@ struct AttentionBiasGradKernel : AttentionParameters {
   static std::string_view name() { return "attention_bias_grad"; }
   static int64_t ScratchBytes(const Signature& signature);
   KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
 }  // namespace plait::internal

@@ -8,8 +8,6 @@
 namespace plait::test {
 namespace {
 
-constexpr std::array kFloatTypes = {DType::kF32, DType::kF16, DType::kBF16};
-
 PlanReport PlanOnGpu(const Graph& graph) {
   return Ok(Explain(graph, {.devices = {"cuda:0"}}, Listings::kAll));
 }

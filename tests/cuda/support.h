@@ -1,9 +1,13 @@
 // Declares what the tests of the CUDA back end share. They run on real GPUs and on emulated ones.
 #pragma once
 
+#include <array>
+
 #include "plait/tests/support/checks.h"
 
 namespace plait::test {
+
+inline constexpr std::array kFloatTypes = {DType::kF32, DType::kF16, DType::kBF16};
 
 // Returns up to `most` GPUs. It skips the test if there is none, so call it outside any assertion.
 std::vector<std::string> SomeGpus(size_t most = 1);

@@ -68,7 +68,7 @@ std::set<std::string> BarriersInSources() {
 
 TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]") {
   // Some barriers matter only when a block loops more than once, which takes this much work.
-  std::vector<Graph> graphs(7);
+  std::vector<Graph> graphs(8);
   graphs[0].Output("y", softmax(graphs[0].Input("x", DType::kF32, {2, 4096})));
   graphs[1].Output("y", sum(graphs[1].Input("x", DType::kF32, {1100, 16, 128}), {{1}}));
   const Var features = graphs[2].Input("x", DType::kF32, {1500, 1});
@@ -83,6 +83,15 @@ TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]
   // Unwritten shared memory reads as the position -1, which must give a wrong sum, not a crash.
   const Var dy = slice(graphs[6].Input("dy", DType::kF32, {501}), {.start = 1});
   graphs[6].Output("y", grad({rows}, {table}, {dy})[0]);
+  // The heads are wider than a tile, and the mask hides the keys whose values are NaN.
+  const Var keys = graphs[7].Input("keys", DType::kF32, {1, 1, 40, 68});
+  const Var levels = graphs[7].Input("levels", DType::kF32, {40, 1});
+  const Var values = log(levels) * keys;
+  const Var hidden = reshape(less(levels, constant(graphs[7], 0.0)), {40});
+  const Var mixed =
+      attention(graphs[7].Input("q", DType::kF32, {1, 2, 40, 68}), keys, values, hidden);
+  graphs[7].Output("y", mixed);
+  graphs[7].Output("dv", grad({mixed}, {values}, {mixed})[0]);
 
   const SessionOptions options{.devices = SomeGpus()};
   std::set<std::string> caught;

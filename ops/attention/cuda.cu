@@ -1,0 +1,136 @@
+#include "plait/ops/attention/sweep.cuh"
+
+namespace plait::internal {
+namespace cuda::attention {
+namespace {
+
+struct ForwardArguments {
+  Problem problem;
+  Operand y, folds;
+  Operand earlier_sums, earlier_folds;  // These are empty unless the launch resumes.
+  bool finishes, clears_nan;
+  float empty_value;
+  Tasks tasks;
+};
+
+struct Fold {
+  float largest = kLowest;
+  float total = 0;
+};
+
+__device__ Fold EarlierFold(const ForwardArguments& a, const Corner& corner, int row) {
+  if (corner.row + row >= a.earlier_folds.rows) return {};
+  const float* fold = a.earlier_folds.At<float>({corner.batch, corner.head, corner.row + row, 0});
+  return {fold[0], fold[1]};
+}
+
+// Turns a tile's scores into weights, relative to the largest score of each row so far. A thread's
+// total covers only its own columns.
+template <class T, class Scores, class Sums>
+__device__ void FoldScores(Scores& scores, Fold* folds, Sums& sums) {
+  Scores::ForEachRow([&](int i) {
+    float largest = folds[i].largest;
+    scores.ForEachIn(i, [&](float score) { largest = fmaxf(largest, score); });
+    largest = FoldLanes(largest, kQuad, Larger());
+    const float decay = BoundedExp(folds[i].largest - largest);
+    float total = 0;
+    scores.ForEachIn(i, [&](float& score) {
+      const float weight = BoundedExp(score - largest);
+      total += weight;
+      score = weight * kWeightLift<T>;
+    });
+    sums.ForEachIn(i, [&](float& sum) { sum *= decay; });
+    folds[i] = {largest, fmaf(folds[i].total, decay, total)};
+  });
+}
+
+// Merges the sums with those of earlier launches, and writes the results.
+template <class T, int kRows, int kWidth>
+__device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* folds,
+                       Fragment<kRows, kWidth>& sums) {
+  using Sums = Fragment<kRows, kWidth>;
+  float kept[Sums::kDown];
+  Sums::ForEachRow([&](int i) {
+    const Fold earlier = EarlierFold(a, corner, Sums::Row(i));
+    const float decay = BoundedExp(earlier.largest - folds[i].largest);
+    const float total = fmaf(earlier.total, decay, FoldLanes(folds[i].total, kQuad, Plus()));
+    const bool empty = a.finishes && (total == 0 || (a.clears_nan && total != total));
+    const float factor = a.finishes ? Reciprocal(total) : 1;
+    sums.ForEachIn(
+        i, [&](float& sum) { sum = empty ? a.empty_value : sum * (factor / kWeightLift<T>); });
+    kept[i] = empty || a.earlier_folds.rows == 0 ? 0 : decay * factor;
+    folds[i] = empty ? Fold() : Fold{folds[i].largest, total};
+  });
+  Results<kRows, kWidth>::Of(sums, [&](int i) {
+    return kept[i];
+  }).template Write<T>(a.y, a.earlier_sums, corner);
+  // The folds may replace the earlier ones, which every slice needs.
+  if (corner.column + kWidth < a.problem.width || Lane() % kQuad != 0) return;
+  Sums::ForEachRow([&](int i) {
+    if (const int64_t row = corner.row + Sums::Row(i); row < a.folds.rows) {
+      float* fold = a.folds.At<float>({corner.batch, corner.head, row, 0});
+      fold[0] = folds[i].largest;
+      fold[1] = folds[i].total;
+    }
+  });
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ ForwardArguments a) {
+  using Forward = Sweep<T, kWidth, Pass::kForward>;
+  using Sums = typename Forward::Sums;
+  Forward::ForEachCorner(a.problem, a.tasks, [&](const Corner& corner) {
+    Sums sums;
+    Fold folds[Sums::kDown];
+    WithCareIfNeeded([&](bool careful) {
+      sums = {};
+      Sums::ForEachRow([&](int i) { folds[i] = {EarlierFold(a, corner, Sums::Row(i)).largest}; });
+      Forward sweep(a.problem, corner, careful);
+      sweep.Run(0, a.problem.keys, [&] {
+        typename Forward::Scores weights = sweep.MaskedScores();
+        FoldScores<T>(weights, folds, sums);
+        sweep.AddWeighted(weights, kCarrying, sums);
+      });
+      return sums.IsFinite();
+    });
+    Finish<T>(a, corner, folds, sums);
+  });
+}
+
+KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
+  constexpr int kEarlierSums = AttentionKernel::kMask + 1, kEarlierFolds = kEarlierSums + 1;
+  ForwardArguments a{
+      .problem = Problem(kernel, signature),
+      .y = Operand(signature.outputs[0]),
+      .folds = Operand(signature.outputs[1]),
+      .earlier_sums = kernel.resumes ? Operand(signature.inputs[kEarlierSums]) : Operand(),
+      .earlier_folds = kernel.resumes ? Operand(signature.inputs[kEarlierFolds]) : Operand(),
+      .finishes = kernel.finishes,
+      .clears_nan = kernel.clears_nan,
+      .empty_value = kernel.empty_is_nan ? std::numeric_limits<float>::quiet_NaN() : 0};
+  const auto [function, grid] = WithTiles(a.problem, [&]<class T, int kWidth>() {
+    using Forward = Sweep<T, kWidth, Pass::kForward>;
+    a.tasks = Forward::TasksOf(a.problem);
+    return std::pair(&Attend<T, kWidth>, Forward::GridOf(a.problem, a.tasks));
+  });
+  return [=](const Stream& stream) {
+    ForwardArguments bound = a;
+    bound.problem.Bind(stream);
+    bound.y.Bind(stream.output(0));
+    bound.folds.Bind(stream.output(1));
+    if (kernel.resumes) {
+      bound.earlier_sums.Bind(stream.input(kEarlierSums));
+      bound.earlier_folds.Bind(stream.input(kEarlierFolds));
+    }
+    stream.Launch(function, grid, bound);
+  };
+}
+
+}  // namespace
+}  // namespace cuda::attention
+
+cuda::KernelFn AttentionKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
+  return cuda::attention::PrepareForward(*this, signature);
+}
+
+}  // namespace plait::internal
