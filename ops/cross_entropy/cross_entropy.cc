@@ -1,12 +1,11 @@
 #include "plait/ops/cross_entropy/cross_entropy.h"
 
-#include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
+#include "plait/ops/cross_entropy/class_loss.h"
 #include "plait/ops/cross_entropy/kernels.h"
+#include "plait/ops/cross_entropy/linear.h"
 #include "plait/ops/elementwise/elementwise.h"
-#include "plait/ops/elementwise/kernels.h"
 #include "plait/ops/gather/gather.h"
-#include "plait/ops/reduce/emit.h"
 #include "plait/ops/reduce/reduce.h"
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/softmax/softmax.h"
@@ -16,30 +15,15 @@ namespace plait {
 namespace internal {
 namespace {
 
-// The forward and backward operators share this. Their first two inputs are the logits and the
-// labels.
-class ClassLoss : public Operator {
- protected:
-  struct Roles {
-    explicit Roles(int rank) : rows(Consecutive(rank - 1)), logits(Consecutive(rank)), folds(rows) {
-      folds.push_back(kWhole);
-    }
+ClassPiece ClassesAt(const Piece& piece) {
+  return {piece.input_box(0).begin.back(), piece.whole_input(0).back()};
+}
 
-    Labels rows, logits, folds;
-  };
+Operand LogitsAt(const Piece& piece) {
+  return piece.plan().Dense(piece.input(0), piece.input(1).layout.rank());
+}
 
-  static ClassPiece ClassesAt(const Piece& piece) {
-    return {piece.input_box(0).begin.back(), piece.whole_input(0).back()};
-  }
-  static Operand LogitsAt(const Piece& piece) {
-    return piece.plan().Dense(piece.input(0), piece.input(1).layout.rank());
-  }
-  static Operand LabelsAt(const Piece& piece) {
-    return piece.plan().Dense(piece.plan().As(DType::kI64, piece.input(1)));
-  }
-};
-
-class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad, ClassLoss> {
+class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad> {
  public:
   OperatorInfo info() const override {
     return {"cross_entropy_grad", "logits, labels, folds, weights"};
@@ -47,16 +31,18 @@ class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad, ClassLoss> {
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    const Roles l(node.in[0].rank());
-    return node.Follow({{l.logits, l.rows, l.folds, Consecutive(node.in[3].rank())}, {l.logits}});
+    const int row_axes = node.in[1].rank();
+    const Labels logits = Consecutive(row_axes + 1);
+    return node.Follow(
+        {{logits, Consecutive(row_axes), RowVectors(row_axes), Consecutive(node.in[3].rank())},
+         {logits}});
   }
 
   void LowerPiece(Piece& piece) const override {
-    const Operand weights = piece.plan().Dense(piece.input(3).Broadcast(piece.input(1).shape()));
-    piece.plan().Launch(
-        CrossEntropyGradKernel{ClassesAt(piece)},
-        {LogitsAt(piece), LabelsAt(piece), piece.plan().Dense(piece.input(2)), weights},
-        {piece.NewOutput()});
+    piece.plan().Launch(CrossEntropyGradKernel{ClassesAt(piece)},
+                        {LogitsAt(piece), LabelsAt(piece), piece.plan().Dense(piece.input(2)),
+                         RowWeightsAt(piece, 3)},
+                        {piece.NewOutput()});
   }
 };
 
@@ -67,9 +53,6 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
             .inputs = "logits, labels",
             .summary = "-log softmax(logits)[label]. Rows labelled -100 are left out.",
             .saved_outputs = 2};
-  }
-  Attributes attributes() override {
-    return {{"reduction", Choice(&options.reduction, kLossReductions)}};
   }
 
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
@@ -83,29 +66,16 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
                       " need a label for each row along their last axis, not labels of shape ",
                       ToString(labels.shape));
     }
-    DimExprs folds = logits.shape;
-    folds.back() = RowFold::kValues;
-    return Types{{DType::kF32, averages() ? DimExprs{} : labels.shape},
-                 {DType::kF32, folds},
-                 {DType::kF32, {}}};
+    return ResultTypes(labels.shape);
   }
 
-  // Only the mean's sum over the rows stays partial. `Lower` completes the other sums.
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    const Roles l(node.in[0].rank());
-    ABSL_ASSIGN_OR_RETURN(
-        ShardingChoice placed,
-        node.Follow({{l.logits, l.rows}, {averages() ? Labels{} : l.rows, l.folds, {}}}));
-    placed.outputs[kLoss].partial &= ~placed.inputs[0].splits.back().over;
-    placed.outputs[kFolds].partial = placed.outputs[kDivisor].partial = 0;
-    return placed;
+    return PlaceRows(node, {Consecutive(node.in[0].rank()), Consecutive(node.in[1].rank())});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
-    const Var weights =
-        averages() ? node.grads[kLoss] / stop_grad(node.outputs[kDivisor]) : node.grads[kLoss];
-    return Gradients{
-        Apply(CrossEntropyGrad(), {node.inputs[0], node.inputs[1], node.outputs[kFolds], weights})};
+    return Gradients{Apply(CrossEntropyGrad(), {node.inputs[0], node.inputs[1],
+                                                node.outputs[kFolds], RowWeights(node)})};
   }
 
   Var Decompose(const std::vector<Var>& in) const override {
@@ -125,70 +95,31 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
     const Var logits = where(AsColumn(ignored), nothing, cast(in[0], DType::kF32));
     const Var picked = where(equal(AsColumn(labels), classes), LogSoftmax(logits, -1), nothing);
     const Var losses = where(ignored, nothing, -sum(picked, {.axes = {-1}}));
-    if (!averages()) return losses;
+    if (options.reduction == LossReduction::kNone) return losses;
     return sum(losses) /
            maximum(sum(cast(logical_not(ignored), DType::kF32)), ScalarLike(losses, 1));
   }
 
-  void Lower(Lowering& node) const override {
-    PlanBuilder& plan = node.plan;
-    const Pieces folds = FoldPieces(node);
-    Pieces sums{DType::kF32, node.outputs[kLoss]->distribution, folds.at};
-    Pieces counts = sums;
-    for (Piece& piece : node.pieces()) {
-      const int at = piece.position();
-      const Shape rows = piece.input(1).shape();
-      const Operand losses =
-          averages() ? piece.Temporary(DType::kF32, rows) : piece.NewOutput(kLoss);
-      const Operand counted = piece.Temporary(DType::kF32, rows);
-      plan.Launch(CrossEntropyFinishKernel{}, {plan.Dense(folds.at[at]), LabelsAt(piece)},
-                  {losses, piece.NewOutput(kFolds), counted});
-      if (!averages()) continue;
-      EmitReduction(plan, {Fold::kSum}, losses, AxisSet().set(),
-                    sums.at[at] = piece.Temporary(DType::kF32, {}));
-      EmitReduction(plan, {Fold::kSum}, counted, AxisSet().set(),
-                    counts.at[at] = piece.Temporary(DType::kF32, {}));
-    }
-    if (!averages()) return;
-
-    counts = Redistribute(plan, node.mesh, counts, node.outputs[kDivisor]->distribution);
-    for (Piece& piece : node.pieces()) {
-      const int at = piece.position();
-      const Operand divisor = piece.NewOutput(kDivisor);
-      plan.Launch(ElementwiseKernel{Function::kMaximum},
-                  {counts.at[at], plan.Filled(at, DType::kF32, {}, 1)}, {divisor});
-      plan.Launch(ElementwiseKernel{Function::kDiv}, {sums.at[at], divisor},
-                  {piece.NewOutput(kLoss)});
-    }
+ private:
+  MeshAxes ClassAxes(const Lowering& node) const override {
+    return node.inputs[0]->distribution.splits.back().over;
   }
 
-  CrossEntropyOptions options;
-
- private:
-  enum Output : uint8_t { kLoss, kFolds, kDivisor };
-
-  bool averages() const { return options.reduction == LossReduction::kMean; }
-
-  // Computes the softmax statistics of each piece of a row, and all-gathers them over the classes.
-  static Pieces FoldPieces(Lowering& node) {
-    Pieces own{DType::kF32, node.inputs[0]->distribution, std::vector<Operand>(node.mesh.size())};
-    Split& classes = own.distribution.splits.back();
-    classes = Split::Even(node.mesh, classes.over, RowFold::kValues * classes.pieces());
-    for (const Piece& piece : node.pieces()) {
-      const Operand folds = own.at[piece.position()] =
-          piece.Temporary(DType::kF32, piece.output_box(kFolds).shape);
-      node.plan.Launch(CrossEntropyFoldKernel{ClassesAt(piece)}, {LogitsAt(piece), LabelsAt(piece)},
-                       {folds});
-    }
-    Distribution all = own.distribution;
-    all.splits.back() = Split::Whole(classes.length());
-    return Redistribute(node.plan, node.mesh, own, all);
+  void FoldPiece(const Piece& piece, const Operand& folds) const override {
+    piece.plan().Launch(CrossEntropyFoldKernel{ClassesAt(piece)},
+                        {LogitsAt(piece), LabelsAt(piece)}, {folds});
   }
 };
 
 }  // namespace
 
-void RegisterCrossEntropy(Builtins& builtins) { builtins.operators.Add(CrossEntropy()); }
+void RegisterCrossEntropy(Builtins& builtins) {
+  builtins.operators.Add(CrossEntropy());
+  builtins.patterns.push_back([](const Match& y) {
+    const auto* loss = y.op<CrossEntropy>();
+    return loss == nullptr ? Var() : FuseLinearCrossEntropy(y[0], y[1].var(), loss->options);
+  });
+}
 
 }  // namespace internal
 

@@ -44,7 +44,7 @@ struct CrossEntropyFinishKernel {
   static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
-// logits, labels, whole RowFolds, each row's upstream gradient -> dlogits
+// logits, labels, whole RowFolds, each row's upstream gradient -> dlogits, which may be the logits
 struct CrossEntropyGradKernel : ClassPiece {
   static std::string_view name() { return "cross_entropy_grad"; }
   KernelFn ForCpu(const Signature& signature) const;
