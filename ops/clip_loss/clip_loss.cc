@@ -1,6 +1,8 @@
 #include "plait/ops/clip_loss/clip_loss.h"
 
+#include <algorithm>
 #include <limits>
+#include <ranges>
 
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
@@ -18,7 +20,7 @@ namespace plait {
 namespace internal {
 namespace {
 
-enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kWeights };
+enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kKeptDots, kWeights };
 
 constexpr int kPair = 0;  // This is the label of the batch axis.
 
@@ -37,11 +39,34 @@ Operand Filled(const Piece& piece, Shape shape, double value) {
 
 Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(kScale)); }
 
+// Returns how many columns of image text^T are saved for the gradient: all of them or none. That
+// spares the gradient one of its three products. With few features, the product is quicker than a
+// trip to memory.
+DimExpr KeptColumns(const DimExprs& features) {
+  constexpr int64_t kMostPairs = 8192;  // Their logits take 256 MiB.
+  constexpr int64_t kFewestFeatures = 128;
+  const bool pays = features[0].number().value_or(kMostPairs + 1) <= kMostPairs &&
+                    features[1].number().value_or(0) >= kFewestFeatures;
+  return pays ? features[0] : DimExpr(0);
+}
+
+// Tensor cores recompute a logit in less time than a GPU takes to store it and load it again.
+bool CanKeepDots(const Lowering& node) {
+  return std::ranges::none_of(std::views::iota(0, node.mesh.size()),
+                              [&](int position) { return node.plan.OnGpu(position); });
+}
+
+// Returns the columns of `dots` that belong to the text of `owner`, if it has any columns.
+Operand BlockOf(const Operand& dots, const Piece& owner) {
+  if (dots.layout.size() == 0) return dots;
+  return dots.Slice(1, owner.input_box(kText).begin[0], PairsAt(owner));
+}
+
 class ClipLossGrad final : public Cloneable<ClipLossGrad> {
  public:
   OperatorInfo info() const override {
     return {.name = "clip_loss_grad",
-            .inputs = "image, text, scale, row_folds, column_folds, weights",
+            .inputs = "image, text, scale, row_folds, column_folds, dots, weights",
             .outputs = 3};
   }
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
@@ -52,16 +77,16 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
     return node.Follow(
-        {{features, features, {}, folds, folds, Labels(node.in[kWeights].rank(), kPair)},
+        {{features, features, {}, folds, folds, features, Labels(node.in[kWeights].rank(), kPair)},
          {features, features, {}}});
   }
 
   void Lower(Lowering& node) const override {
-    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring);
+    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring, CanKeepDots(node));
   }
 
  private:
-  static void LowerRing(PlanBuilder& plan, Ring& ring) {
+  static void LowerRing(PlanBuilder& plan, Ring& ring, bool kept) {
     const auto dense = [&](Input input) {
       return ring.Each([&](Piece& p) { return plan.Dense(p.input(input)); });
     };
@@ -74,6 +99,8 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
     const PerRank weights =
         ring.Each([&](Piece& p) { return plan.Dense(p.input(kWeights).Broadcast({PairsAt(p)})); });
     const PerRank text = ring.Each([](Piece& p) { return p.input(kText); });
+    const PerRank dots =
+        kept ? dense(kKeptDots) : ring.Each([](Piece& p) { return p.Temporary(DType::kF32, {0}); });
     const PerRank dimage = ring.Each([&](Piece& p) { return zeros(kImage, p, PairsAt(p)); });
     const PerRank dscale = ring.Each([&](Piece& p) {
       return zeros(kScale, p,
@@ -85,10 +112,11 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
         [&](Piece& p, int owner) { return std::vector{zeros(kText, p, PairsAt(ring[owner]))}; },
         [&](const Ring::Visit& at) {
           const int r = at.rank;
-          plan.Launch(ClipGradKernel{at.owner == r},
-                      {ring[r].input(kImage), at.chunk[0], scale[r], row_folds[r], weights[r],
-                       at.chunk[1], at.chunk[2], dimage[r], at.results[0], dscale[r]},
-                      {dimage[r], at.results[0], dscale[r]});
+          plan.Launch(
+              ClipGradKernel{at.owner == r},
+              {ring[r].input(kImage), at.chunk[0], scale[r], row_folds[r], weights[r], at.chunk[1],
+               at.chunk[2], BlockOf(dots[r], ring[at.owner]), dimage[r], at.results[0], dscale[r]},
+              {dimage[r], at.results[0], dscale[r]});
         })[0];
 
     for (int r = 0; r < ring.size(); ++r) {
@@ -100,7 +128,8 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
   }
 };
 
-// The operator saves the log-sum-exp of each row and each column for its gradient.
+// The operator saves the log-sum-exp of each row and each column for its gradient, and may
+// save the dot products too.
 class ClipLoss final : public Cloneable<ClipLoss> {
  public:
   explicit ClipLoss(ClipLossOptions options = {}) : options_(options) {}
@@ -109,7 +138,7 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     return {.name = "clip_loss",
             .inputs = "image, text, scale",
             .summary = "The symmetric cross-entropy of scale * image text^T against its diagonal.",
-            .saved_outputs = 2};
+            .saved_outputs = 3};
   }
   Attributes attributes() override {
     return {{"reduction", Choice(&options_.reduction, kLossReductions)}};
@@ -129,14 +158,16 @@ class ClipLoss final : public Cloneable<ClipLoss> {
       return BadInput("scale is ", scale.dtype, " but must be f32 or, like image, ", image.dtype);
     }
     const SymbolicType folds{DType::kF32, {2, image.shape[0]}};
-    return Types{{DType::kF32, averages() ? DimExprs{} : DimExprs{image.shape[0]}}, folds, folds};
+    const SymbolicType dots{DType::kF32, {image.shape[0], KeptColumns(image.shape)}};
+    return Types{
+        {DType::kF32, averages() ? DimExprs{} : DimExprs{image.shape[0]}}, folds, folds, dots};
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
     return node.Follow({.inputs = {features, features, {}},
-                        .outputs = {averages() ? Labels{} : Labels{kPair}, folds, folds},
+                        .outputs = {averages() ? Labels{} : Labels{kPair}, folds, folds, features},
                         .coupled = {kPair}});
   }
 
@@ -144,8 +175,9 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     const Var dy = node.grads[0];
     const auto pairs = static_cast<double>(TypeOf(node.inputs[kImage]).shape[0]);
     return ApplyAll(ClipLossGrad(),
-                    {node.inputs[kImage], node.inputs[kText], node.inputs[kScale], node.outputs[1],
-                     node.outputs[2], averages() ? dy / ScalarLike(dy, pairs) : dy});
+                    {node.inputs[kImage], node.inputs[kText], node.inputs[kScale],
+                     node.outputs[kRows], node.outputs[kColumns], node.outputs[kDots],
+                     averages() ? dy / ScalarLike(dy, pairs) : dy});
   }
 
   Var Decompose(const std::vector<Var>& in) const override {
@@ -160,10 +192,12 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   void Lower(Lowering& node) const override {
-    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring);
+    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring, CanKeepDots(node));
   }
 
  private:
+  enum Output : uint8_t { kLoss, kRows, kColumns, kDots };
+
   bool averages() const { return options_.reduction == LossReduction::kMean; }
 
   static Operand EmptyFold(Piece& piece, int64_t count) {
@@ -173,7 +207,17 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     return fold;
   }
 
-  void LowerRing(PlanBuilder& plan, Ring& ring) const {
+  // If the dot products are not kept, the output that stands for them takes no memory.
+  static Operand DotsAt(Piece& piece, bool keeps) {
+    if (keeps) return piece.NewOutputIfNeeded(kDots);
+    piece.SetOutput(
+        piece.plan().Filled(piece.position(), DType::kF32, piece.output_box(kDots).shape, 0),
+        kDots);
+    return piece.Temporary(DType::kF32, {0});
+  }
+
+  void LowerRing(PlanBuilder& plan, Ring& ring, bool keeps) const {
+    const PerRank dots = ring.Each([&](Piece& p) { return DotsAt(p, keeps); });
     const PerRank scale = ring.Each(ScaleAt);
     const PerRank text = ring.Each([](Piece& p) { return p.input(kText); });
     const PerRank rows = ring.Each([](Piece& p) { return EmptyFold(p, PairsAt(p)); });
@@ -188,19 +232,20 @@ class ClipLoss final : public Cloneable<ClipLoss> {
       plan.Launch(ClipFoldKernel{},
                   {ring[r].input(kImage), at.chunk[0], scale[r], rows[r], at.results[0]},
                   {rows[r], at.results[0],
-                   at.owner == r ? diagonal[r] : ring[r].Temporary(DType::kF32, {0})});
+                   at.owner == r ? diagonal[r] : ring[r].Temporary(DType::kF32, {0}),
+                   BlockOf(dots[r], ring[at.owner])});
     })[0];
 
     for (int r = 0; r < ring.size(); ++r) {
       Piece& piece = ring[r];
       const Operand losses =
-          averages() ? piece.Temporary(DType::kF32, {PairsAt(piece)}) : piece.NewOutput(0);
+          averages() ? piece.Temporary(DType::kF32, {PairsAt(piece)}) : piece.NewOutput(kLoss);
       plan.Launch(ClipFinishKernel{}, {rows[r], columns[r], diagonal[r]}, {losses});
-      piece.SetOutput(rows[r], 1);
-      piece.SetOutput(columns[r], 2);
+      piece.SetOutput(rows[r], kRows);
+      piece.SetOutput(columns[r], kColumns);
       if (!averages()) continue;
       const auto pairs = static_cast<double>(piece.whole_input(kImage)[0]);
-      EmitReduction(plan, {Fold::kSum, pairs}, losses, AxisSet().set(), piece.NewOutput(0));
+      EmitReduction(plan, {Fold::kSum, pairs}, losses, AxisSet().set(), piece.NewOutput(kLoss));
     }
   }
 

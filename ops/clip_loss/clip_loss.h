@@ -1,4 +1,4 @@
-// The contrastive loss of CLIP, without its matrix of logits.
+// The contrastive loss of CLIP, which needs no matrix of logits.
 #pragma once
 
 #include "plait/graph/ir/graph.h"

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "plait/ops/clip_loss/kernels.h"
@@ -15,6 +16,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
+
+// Nothing reads the copy until the backward pass, so it bypasses the cache.
+void KeepTile(const LogitTile& tile, float* kept, int64_t stride) {
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    Generate(kept + i * stride, tile.columns, /*stream=*/true,
+             [dots = tile.dots + i * tile.stride](int64_t j, auto lanes)
+                 PLAIT_SIMD { return Read(dots + j, lanes); });
+  }
+  hwy::FlushStream();
+}
 
 // Each pointer is at the tile's first row or column.
 void FoldTile(const LogitTile& tile, float scale, float* row_max, float* row_sum, float* column_max,
@@ -64,21 +75,26 @@ HWY_INLINE Vec FlushedExp(Vec logit, Vec largest) {
 }
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
-// diagonal. This replaces the tile's dot products by their gradients, and adds each row's dscale.
-void DifferentiateTile(const LogitTile& tile, float scale, const SoftmaxTerms& rows,
-                       const SoftmaxTerms& columns, bool on_diagonal, float* dscale) {
+// diagonal. This fills the tile with the gradients of `products`, which may be the tile itself, and
+// adds each row's dscale.
+void DifferentiateTile(const LogitTile& tile, const float* products, int64_t stride, float scale,
+                       const SoftmaxTerms& rows, const SoftmaxTerms& columns, bool on_diagonal,
+                       float* dscale) {
+  const int64_t ahead = 2 * stride * SizeOf(DType::kF32);
   float* column_factor = tile.spare;
   for (int64_t j = 0; j < tile.columns; ++j) {
     column_factor[j] = columns.weights[j] / columns.sums[j];
   }
   for (int64_t i = 0; i < tile.rows; ++i) {
-    float* dots = tile.dots + i * tile.stride;
+    const float* dots = products + i * stride;
+    float* gradients = tile.dots + i * tile.stride;
     const int64_t pair = on_diagonal ? tile.first_row + i - tile.first_column : -1;
     const Vec row_max = Splat(rows.largest[i]);
     const Vec row_factor = Splat(rows.weights[i] / rows.sums[i]);
     const Vec weight = Splat(rows.weights[i]);
     const double dot_sum =
         SumOf(tile.columns, [=, column_max = columns.largest](int64_t j, auto lanes) PLAIT_SIMD {
+          PrefetchAt(dots + j, ahead);
           const Vec dot = Read(dots + j, lanes);
           const Vec logit = hn::Mul(dot, Splat(scale));
           const Vec by_column = hn::Mul(Read(column_factor + j, lanes),
@@ -86,7 +102,7 @@ void DifferentiateTile(const LogitTile& tile, float scale, const SoftmaxTerms& r
           const Vec both = hn::MulAdd(row_factor, FlushedExp(logit, row_max), by_column);
           const Mask is_pair = hn::Eq(hn::Iota(kFloats, 0), Splat(static_cast<float>(pair - j)));
           const Vec gradient = hn::MulSub(both, Splat(0.5F), hn::IfThenElseZero(is_pair, weight));
-          Write(hn::Mul(gradient, Splat(scale)), dots + j, lanes);
+          Write(hn::Mul(gradient, Splat(scale)), gradients + j, lanes);
           return Keep(hn::Mul(gradient, dot), hn::Zero(kFloats), lanes);
         });
     if (dscale != nullptr) dscale[i] += static_cast<float>(dot_sum);
@@ -102,35 +118,59 @@ namespace plait::internal {
 namespace cpu {
 namespace {
 
+HWY_EXPORT(KeepTile);
 HWY_EXPORT(FoldTile);
 HWY_EXPORT(DifferentiateTile);
 
-void Fold(const KernelContext& context, const LogitTile& tile, int64_t rows, int64_t columns,
-          bool on_diagonal) {
-  float* by_row = context.output<float>(0) + tile.first_row;
-  float* by_column = context.output<float>(1) + tile.first_column;
-  HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *context.input<float>(2), by_row, by_row + rows, by_column,
-                                 by_column + columns);
+// What the tiles of one launch have in common.
+struct LogitBlock {
+  LogitBlock(const Signature& signature, const Layout& dots, bool has_diagonal)
+      : rows(signature.inputs[0].shape[0]),
+        columns(signature.inputs[1].shape[0]),
+        kept_stride(dots.size() == 0 ? std::nullopt : std::optional(dots.strides[0])),
+        on_diagonal(has_diagonal) {}
+
+  int64_t rows;
+  int64_t columns;
+  std::optional<int64_t> kept_stride;
+  bool on_diagonal;
+};
+
+void Fold(const KernelContext& context, const LogitBlock& block, const LogitTile& tile) {
+  using K = ClipFoldKernel;
+  if (const std::optional<int64_t> stride = block.kept_stride) {
+    float* kept = context.output<float>(K::kDots) + tile.first_row * *stride + tile.first_column;
+    HWY_DYNAMIC_DISPATCH(KeepTile)(tile, kept, *stride);
+  }
+  float* by_row = context.output<float>(K::kRows) + tile.first_row;
+  float* by_column = context.output<float>(K::kColumns) + tile.first_column;
+  HWY_DYNAMIC_DISPATCH(FoldTile)(tile, *context.input<float>(2), by_row, by_row + block.rows,
+                                 by_column, by_column + block.columns);
   // The diagonal takes the same rounded logits that were folded, so no loss is negative.
-  for (int64_t i = 0; on_diagonal && i < tile.rows; ++i) {
+  for (int64_t i = 0; block.on_diagonal && i < tile.rows; ++i) {
     const int64_t j = tile.first_row + i - tile.first_column;
     if (j >= 0 && j < tile.columns) {
-      context.output<float>(2)[tile.first_row + i] = tile.dots[i * tile.stride + j];
+      context.output<float>(K::kDiagonal)[tile.first_row + i] = tile.dots[i * tile.stride + j];
     }
   }
 }
 
-void Differentiate(const KernelContext& context, const LogitTile& tile, int64_t rows,
-                   int64_t columns, bool on_diagonal, bool wants_dscale) {
+void Differentiate(const KernelContext& context, const LogitBlock& block, const LogitTile& tile,
+                   bool wants_dscale) {
   using K = ClipGradKernel;
   const auto side = [&](K::Input fold, K::Input weights, int64_t first, int64_t count) {
     return SoftmaxTerms{context.input<float>(fold) + first,
                         context.input<float>(fold) + count + first,
                         context.input<float>(weights) + first};
   };
+  const int64_t stride = block.kept_stride.value_or(tile.stride);
+  const float* dots = block.kept_stride ? context.input<float>(K::kDots) + tile.first_row * stride +
+                                              tile.first_column
+                                        : tile.dots;
   HWY_DYNAMIC_DISPATCH(DifferentiateTile)(
-      tile, *context.input<float>(K::kScale), side(K::kRows, K::kRowWeights, tile.first_row, rows),
-      side(K::kColumns, K::kColumnWeights, tile.first_column, columns), on_diagonal,
+      tile, dots, stride, *context.input<float>(K::kScale),
+      side(K::kRows, K::kRowWeights, tile.first_row, block.rows),
+      side(K::kColumns, K::kColumnWeights, tile.first_column, block.columns), block.on_diagonal,
       wants_dscale ? context.output<float>(2) + tile.first_row : nullptr);
 }
 
@@ -147,11 +187,10 @@ int64_t ClipFoldKernel::ScratchBytes(const Signature& signature) {
 absl::StatusOr<KernelFn> ClipFoldKernel::ForCpu(const Signature& signature) {
   ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
                         LogitTiles::Create(signature, LogitTiles::kForward));
-  return [tiles, rows = signature.inputs[0].shape[0], columns = signature.inputs[1].shape[0],
-          on_diagonal = signature.outputs[2].size() > 0](const KernelContext& context) {
-    tiles.ForEach(context, [&](const LogitTile& tile) {
-      cpu::Fold(context, tile, rows, columns, on_diagonal);
-    });
+  const cpu::LogitBlock block(signature, signature.outputs[kDots],
+                              signature.outputs[kDiagonal].size() > 0);
+  return [tiles, block](const KernelContext& context) {
+    tiles.ForEach(context, [&](const LogitTile& tile) { cpu::Fold(context, block, tile); });
   };
 }
 
@@ -176,13 +215,13 @@ int64_t ClipGradKernel::ScratchBytes(const Signature& signature) {
 absl::StatusOr<KernelFn> ClipGradKernel::ForCpu(const Signature& signature) const {
   ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
                         LogitTiles::Create(signature, LogitTiles::kBackward));
-  return [*this, tiles, rows = signature.inputs[kImage].shape[0],
-          columns = signature.inputs[kText].shape[0],
-          wants_dscale = signature.outputs[2].size() > 0](const KernelContext& context) {
-    tiles.ForEach(context, [&](const LogitTile& tile) {
-      cpu::Differentiate(context, tile, rows, columns, on_diagonal, wants_dscale);
-    });
-  };
+  const cpu::LogitBlock block(signature, signature.inputs[kDots], on_diagonal);
+  return
+      [tiles, block, wants_dscale = signature.outputs[2].size() > 0](const KernelContext& context) {
+        tiles.ForEach(context, [&](const LogitTile& tile) {
+          cpu::Differentiate(context, block, tile, wants_dscale);
+        });
+      };
 }
 
 }  // namespace plait::internal

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 
+#include "plait/ops/clip_loss/kernels.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/machine.h"
+#include "plait/runtime/cpu/wavefront.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait::internal::cpu {
 namespace {
 
-// Returns the size of equal tiles of at most `longest`, whose number is a multiple of the number of
-// threads.
-int64_t TileSize(int64_t count, int64_t longest, int team) {
-  constexpr int64_t kShortest = 64;
-  const int64_t tiles = RoundUp(std::max<int64_t>(CeilDiv(count, longest), 1), team);
-  return std::max<int64_t>(std::min(count, RoundUp(CeilDiv(count, tiles), kShortest)), 1);
+int64_t TileSize(const Layout& features) {
+  return std::clamp<int64_t>(features.shape[0], 1, kLogitLeaf);
 }
 
 const std::byte* RowAt(const std::byte* first, const Layout& matrix, int64_t row) {
@@ -25,10 +24,11 @@ const std::byte* RowAt(const std::byte* first, const Layout& matrix, int64_t row
 LogitTiles::LogitTiles(const Signature& signature, Pass pass)
     : image_(signature.inputs[0]),
       text_(signature.inputs[1]),
+      multiplies_(pass == kForward || signature.inputs[ClipGradKernel::kDots].size() == 0),
       image_gradient_(pass == kBackward && signature.outputs[0].size() > 0),
       text_gradient_(pass == kBackward && signature.outputs[1].size() > 0),
-      tile_rows_(TileSize(image_.shape[0], 256, signature.team)),
-      tile_columns_(TileSize(text_.shape[0], 256, signature.team)),
+      tile_rows_(TileSize(image_)),
+      tile_columns_(TileSize(text_)),
       // The extra vector keeps a column's elements out of each other's cache sets.
       stride_(RoundUp(tile_columns_, kMostLanes) + kMostLanes) {}
 
@@ -42,7 +42,7 @@ LogitTiles::Problems LogitTiles::ProblemsFor(int kind) const {
   const Layout text = text_.Slice(0, 0, columns);
   const Layout tile{DType::kF32, {rows, columns}, {stride_, 1}};
   Problems problems;
-  problems[kDots] = {image, text.Transposed(), tile};
+  if (multiplies_) problems[kDots] = {image, text.Transposed(), tile};
   if (image_gradient_) {
     problems[kImageGradient] = {tile, text, Layout::Dense(DType::kF32, image.shape),
                                 /*accumulate=*/true};
@@ -80,22 +80,15 @@ absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass p
 
 void LogitTiles::ForEach(const KernelContext& context,
                          absl::FunctionRef<void(const LogitTile&)> visit) const {
-  const int64_t rows = image_.shape[0];
-  const int64_t columns = text_.shape[0];
-  const int64_t parts = std::min({context.team == 1 ? 1 : int64_t{4} * context.team,
-                                  CeilDiv(rows, tile_rows_), CeilDiv(columns, tile_columns_)});
-  // The rows and the columns of tiles are each divided into `parts` groups. In each phase, every
-  // group of rows works on a different group of columns.
-  for (int64_t phase = 0; phase < parts; ++phase) {
-    context.ParallelFor(parts, 1, [&](int64_t part, int64_t /*end*/, int lane) {
-      for (int64_t row = part * tile_rows_; row < rows; row += parts * tile_rows_) {
-        for (int64_t column = (part + phase) % parts * tile_columns_;
-             column < columns && !context.stopped(); column += parts * tile_columns_) {
-          Visit(context, lane, row, column, visit);
-        }
-      }
-    });
-  }
+  Wavefront(context, 1, CeilDiv(image_.shape[0], tile_rows_),
+            CeilDiv(text_.shape[0], tile_columns_), [&](const TileBlock& block, int lane) {
+              for (int64_t i = block.first_row; i < block.end_row; ++i) {
+                for (int64_t j = block.first_column; j < block.end_column && !context.stopped();
+                     ++j) {
+                  Visit(context, lane, i * tile_rows_, j * tile_columns_, visit);
+                }
+              }
+            });
 }
 
 void LogitTiles::Visit(const KernelContext& context, int lane, int64_t first_row,
@@ -109,7 +102,7 @@ void LogitTiles::Visit(const KernelContext& context, int lane, int64_t first_row
   std::byte* tile = context.scratch(lane);
   std::byte* scratch = tile + tile_bytes();
 
-  gemms[kDots].Run(context, {image, text, tile, scratch});
+  if (multiplies_) gemms[kDots].Run(context, {image, text, tile, scratch});
   float* dots = context.scratch<float>(lane);
   visit({first_row, rows, first_column, columns, dots, stride_, dots + tile_rows_ * stride_});
 

@@ -29,6 +29,7 @@ struct SoftmaxTerms {
 
 // Image and text are the kernel's first two inputs. In the backward pass, the visitor replaces a
 // tile by its gradient, whose products are then added to the first two outputs, dimage and dtext.
+// If the forward pass kept the dot products, the visitor must fetch them itself.
 class LogitTiles {
  public:
   enum Pass : uint8_t { kForward, kBackward };
@@ -37,8 +38,8 @@ class LogitTiles {
   static absl::StatusOr<LogitTiles> Create(const Signature& signature, Pass pass);
 
   // Concurrent tiles share neither rows nor columns, and the tiles of each row and column are
-  // visited in a fixed order. A visitor may therefore update both without locks, and its sums are
-  // deterministic.
+  // visited first to last. A visitor may therefore update both without locks, and its sums do not
+  // depend on the threads.
   void ForEach(const KernelContext& context, absl::FunctionRef<void(const LogitTile&)> visit) const;
 
  private:
@@ -54,6 +55,7 @@ class LogitTiles {
 
   Layout image_;
   Layout text_;
+  bool multiplies_;
   bool image_gradient_;
   bool text_gradient_;
   int64_t tile_rows_;

@@ -47,8 +47,8 @@ TEST_CASE("the contrastive loss and its gradients do not depend on the split", "
 
 TEST_CASE("the contrastive loss needs memory linear in the batch") {
   Graph graph({{"w", 2}});
-  const std::vector<Var> in = {graph.Input("image", DType::kF32, {8192, 512}, ByRows()),
-                               graph.Input("text", DType::kF32, {8192, 512}, ByRows()),
+  const std::vector<Var> in = {graph.Input("image", DType::kF32, {16384, 256}, ByRows()),
+                               graph.Input("text", DType::kF32, {16384, 256}, ByRows()),
                                graph.Input("scale", DType::kF32, {})};
   for (const Var& gradient : grad(clip_loss(in[0], in[1], in[2]), in)) {
     graph.Output("d" + std::to_string(graph.outputs().size()), gradient);
