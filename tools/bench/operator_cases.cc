@@ -34,13 +34,25 @@ void AllGather(Graph& graph, int64_t bytes) {
                                graph.Input("b", DType::kF32, {bytes / 4}, Placement::Pinned(1))}));
 }
 
-void ClipLoss(Graph& graph) {
-  const Var image = Rows(graph, "image", {8192, 512});
-  const Var text = Rows(graph, "text", {8192, 512});
+void ClipLoss(Graph& graph, const std::vector<Dim>& shape) {
+  const Var image = Rows(graph, "image", shape);
+  const Var text = Rows(graph, "text", shape);
   const Var scale = constant(graph, 0.1);
   const Var loss = clip_loss(image, text, scale);
   OutputAll(graph, {loss});
   OutputAll(graph, grad(loss, {image, text, scale}));
+}
+
+// The factor keeps the logits as small as a model's, so that no probability is subnormal.
+void LinearLoss(Graph& graph) {
+  constexpr int64_t kTokens = 2048;
+  constexpr int64_t kClasses = 50257;
+  const Var x = Rows(graph, "x", {kTokens, 768});
+  const Var weight = graph.Input("weight", DType::kF32, {kClasses, 768});
+  const Var logits = matmul(x * constant(graph, 0.05), weight, {.transpose_b = true});
+  const Var loss = cross_entropy(logits, graph.Input("labels", DType::kI64, {kTokens}));
+  OutputAll(graph, {loss});
+  OutputAll(graph, grad(loss, {x, weight}));
 }
 
 void Chain(Graph& graph) {
@@ -117,10 +129,20 @@ std::vector<Case> OperatorCases(Peers* peers) {
                    {Budget(5e-6)}});
   also("Gloo", "all_gather", 1.0 / 20);
   cases.push_back({"clip_loss [8192, 512] with backward",
-                   Building(2, ClipLoss),
-                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 8192 * 8192 * 512); })},
+                   Building(2, [](Graph& g) { ClipLoss(g, {8192, 512}); }),
+                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 8192 * 8192 * 512); })},
                    9});
   also("PyTorch", "clip_loss", 1 / 1.7);
+  cases.push_back({"clip_loss [7001, 640] with backward",
+                   Building(1, [](Graph& g) { ClipLoss(g, {7001, 640}); }),
+                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 7001 * 7001 * 640); })},
+                   9});
+  also("PyTorch", "clip_loss", 1 / 1.2);
+  cases.push_back({"cross_entropy of [2048, 768] × [768, 50257] with backward",
+                   Building(1, LinearLoss),
+                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 2048 * 768 * 50257); })},
+                   3});
+  also("PyTorch", "linear_loss", 1);
   cases.push_back({"planning 100,000 nodes",
                    Planning(100'000),
                    {Itself("10,000 nodes", 15, Planning(10'000))},

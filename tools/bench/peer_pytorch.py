@@ -42,6 +42,13 @@ def clip_loss(t: Results) -> Results:
     return {f"y{i}": result for i, result in enumerate(results)}
 
 
+def linear_loss(t: Results) -> Results:
+    x, weight = (t[name].detach().requires_grad_() for name in ["x", "weight"])
+    loss = F.cross_entropy(F.linear(0.05 * x, weight), t["labels"])
+    results = [loss, *torch.autograd.grad(loss, [x, weight])]
+    return {f"y{i}": result for i, result in enumerate(results)}
+
+
 def minilm_backward(t: Results, attention: str) -> Callable[[], Results]:
     from transformers import AutoModel, logging
 
@@ -74,6 +81,7 @@ def load(work: str, trial: Path, _model: object) -> list[Callable[[], Results]]:
         "sum1": lambda: {"y0": torch.sum(t["x"], 1, out=y["y0"])},
         "all_gather": lambda: {name: torch.cat([t["a"], t["b"]], out=y[name]) for name in y},
         "clip_loss": lambda: clip_loss(t),
+        "linear_loss": lambda: linear_loss(t),
     }
     ways = [forms[work]] if work in forms else [minilm_backward(t, a) for a in ["eager", "sdpa"]]
     for way in ways:
