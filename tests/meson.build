@@ -26,7 +26,15 @@ suite_sources = {
     'graph/training_test.cc',
     'graph/weights_test.cc',
   ],
-  'ops': ['ops/fusion_test.cc', 'ops/known_values_test.cc', 'ops/large_test.cc', 'ops/losses_test.cc', 'ops/table.cc', 'ops/table_test.cc'],
+  'ops': [
+    'ops/attention_test.cc',
+    'ops/fusion_test.cc',
+    'ops/known_values_test.cc',
+    'ops/large_test.cc',
+    'ops/losses_test.cc',
+    'ops/table.cc',
+    'ops/table_test.cc',
+  ],
 }
 if with_cuda
   suite_sources += {

@@ -107,8 +107,11 @@ def attention(q, k, v, mask=None, causal=False, cap=0):
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
         bias = torch.where(mask, 0, -torch.inf).to(q.dtype) if mask.dtype == torch.bool else mask
-        scores = scores + functional.pad(bias, (0, k.shape[2] - bias.shape[-1]), value=-torch.inf)
-    return torch.ops.aten._safe_softmax(scores, -1) @ v
+        bias = functional.pad(bias, (0, k.shape[2] - bias.shape[-1]), value=-torch.inf)
+        scores = torch.where(bias == -torch.inf, bias, scores + bias)
+    # A hidden key has no effect, even if it or its value is not finite.
+    terms = torch.ops.aten._safe_softmax(scores, -1)[..., None] * v[:, :, None]
+    return torch.where(scores[..., None] == -torch.inf, 0, terms).sum(-2)
 
 
 def attention_case(inputs, twin=attention, departs=MISSES_INFINITE_SCORES, **options):

@@ -99,9 +99,7 @@ class Models(ModelTest):
 
     def test_minilm_runs_fused_operators(self):
         counts = operators(minilm(), "--dim", "batch_size=2,sequence_length=9")
-        self.assertEqual(
-            [counts[op] for op in ["layer_norm", "gelu", "biased_softmax"]], [13, 6, 6]
-        )
+        self.assertEqual([counts[op] for op in ["layer_norm", "gelu", "attention"]], [13, 6, 6])
 
     def test_each_of_two_devices_holds_half_of_minilms_blocks(self):
         dims = "batch_size=2,sequence_length=9"

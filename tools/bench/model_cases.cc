@@ -90,10 +90,12 @@ Case FirstResult(Peers& peers, const std::string& name, const std::string& figur
 
 std::vector<Case> ModelCases(Peers& peers) {
   std::vector<Case> cases;
-  for (const auto& [batch, length] : {std::pair{1, 16}, {1, 128}, {8, 128}, {2, 512}, {3, 37}}) {
+  for (const auto& [batch, length] :
+       {std::pair{1, 16}, {1, 128}, {8, 128}, {16, 128}, {2, 512}, {3, 37}, {3, 400}}) {
     cases.push_back({absl::StrCat("MiniLM at ", batch, "×", length),
                      Inference(peers, "minilm", batch, length),
-                     {peers.Doing("ONNX Runtime", "minilm", 1 / 1.15)}});
+                     {peers.Doing("ONNX Runtime", "minilm", 1 / 1.1),
+                      peers.Doing("OpenVINO", "minilm", 1 / 1.1)}});
   }
   cases.push_back({"distilgpt2 on 256 tokens",
                    Inference(peers, "distilgpt2", 1, 256),
@@ -104,13 +106,15 @@ std::vector<Case> ModelCases(Peers& peers) {
                      Inference(peers, "minilm", 8, 128, axis),
                      {Itself("one comp node", 1.1, Inference(peers, "minilm", 8, 128))}});
   }
+  for (const auto& [batch, length] : {std::pair{16, 64}, {4, 512}, {7, 99}}) {
+    cases.push_back({absl::StrCat("MiniLM forward and backward at ", batch, "×", length),
+                     Training(peers, batch, length),
+                     {peers.Doing("PyTorch", "minilm_backward", 1 / 1.25)},
+                     9});
+  }
   cases.insert(
       cases.end(),
-      {{"MiniLM forward and backward at 16×64",
-        Training(peers, 16, 64),
-        {peers.Doing("PyTorch", "minilm_backward", 1 / 1.5)},
-        9},
-       {"MiniLM forward and backward at 64×128, recomputing",
+      {{"MiniLM forward and backward at 64×128, recomputing",
         Training(peers, 64, 128, true),
         {Itself("keeping all values", 1.4, Training(peers, 64, 128))},
         3},

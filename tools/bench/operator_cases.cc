@@ -29,6 +29,14 @@ void CausalSoftmax(Graph& graph) {
   OutputAll(graph, {y, grad({y}, {x}, {Rows(graph, "dy", {8, 16, 512, 512})})[0]});
 }
 
+void CausalAttention(Graph& graph, const std::vector<Dim>& shape) {
+  const std::vector<Var> in = {Rows(graph, "q", shape), Rows(graph, "k", shape),
+                               Rows(graph, "v", shape)};
+  const Var y = attention(in[0], in[1], in[2], {.causal = Causal::kSquare});
+  OutputAll(graph, {y});
+  OutputAll(graph, grad({y}, in, {Rows(graph, "dy", shape)}));
+}
+
 void AllGather(Graph& graph, int64_t bytes) {
   OutputAll(graph, all_gather({graph.Input("a", DType::kF32, {bytes / 4}, Placement::Pinned(0)),
                                graph.Input("b", DType::kF32, {bytes / 4}, Placement::Pinned(1))}));
@@ -143,6 +151,16 @@ std::vector<Case> OperatorCases(Peers* peers) {
                    {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 2048 * 768 * 50257); })},
                    3});
   also("PyTorch", "linear_loss", 1);
+  for (const Shape& shape : {Shape{2, 8, 2048, 64}, {3, 5, 1001, 40}, {1, 1, 8191, 128}}) {
+    // The limit is seven products over the visible half of the scores: two forward, five backward.
+    const auto flops = static_cast<double>(7 * ElementCount(shape) * shape[2]);
+    cases.push_back(
+        {absl::StrCat("causal attention ", ToString(shape), " with backward"),
+         Building(1, [=](Graph& g) { CausalAttention(g, {shape.begin(), shape.end()}); }),
+         {Limit(1.3, [=] { return MatMulLimit(flops); })},
+         9});
+    also("PyTorch", "attention", 1 / 1.3);
+  }
   cases.push_back({"planning 100,000 nodes",
                    Planning(100'000),
                    {Itself("10,000 nodes", 15, Planning(10'000))},

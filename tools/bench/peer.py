@@ -19,7 +19,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TURN = 0.05
-MODULES = {"PyTorch": "peer_pytorch", "Gloo": "peer_gloo", "ONNX Runtime": "peer_onnxruntime"}
+MODULES = {
+    "PyTorch": "peer_pytorch",
+    "Gloo": "peer_gloo",
+    "ONNX Runtime": "peer_onnxruntime",
+    "OpenVINO": "peer_openvino",
+}
 
 
 def model(name: str, scratch: Path) -> str:
@@ -79,6 +84,9 @@ def fastest(forms: list[Callable[[], object]]) -> Callable[[], object]:
 def main() -> None:
     name, scratch, device = sys.argv[1], Path(sys.argv[2]), "".join(sys.argv[3:])
     trial = scratch / "trial.safetensors"
+    # ONNX Runtime and OpenVINO would otherwise report their use to their makers.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Libraries print to the standard output.
     peer = importlib.import_module("peer_gpu") if device else None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 torch.set_num_threads(2)
 Results = dict[str, torch.Tensor]
@@ -49,6 +50,14 @@ def linear_loss(t: Results) -> Results:
     return {f"y{i}": result for i, result in enumerate(results)}
 
 
+def attention(t: Results) -> Results:
+    q, k, v = (t[name].detach().requires_grad_() for name in "qkv")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    results = [y, *torch.autograd.grad(y, [q, k, v], t["dy"])]
+    return {f"y{i}": result for i, result in enumerate(results)}
+
+
 def minilm_backward(t: Results, attention: str) -> Callable[[], Results]:
     from transformers import AutoModel, logging
 
@@ -80,6 +89,7 @@ def load(work: str, trial: Path, _model: object) -> list[Callable[[], Results]]:
         "sum0": lambda: {"y0": torch.sum(t["x"], 0, out=y["y0"])},
         "sum1": lambda: {"y0": torch.sum(t["x"], 1, out=y["y0"])},
         "all_gather": lambda: {name: torch.cat([t["a"], t["b"]], out=y[name]) for name in y},
+        "attention": lambda: attention(t),
         "clip_loss": lambda: clip_loss(t),
         "linear_loss": lambda: linear_loss(t),
     }

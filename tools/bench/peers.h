@@ -1,4 +1,4 @@
-// Runs PyTorch, Gloo and ONNX Runtime, each in a process of peer.py.
+// Runs PyTorch, Gloo, ONNX Runtime and OpenVINO, each in a process of peer.py.
 #pragma once
 
 #include <sys/types.h>
