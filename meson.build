@@ -37,7 +37,6 @@ endforeach
 dlpack = dependency('dlpack', method: 'cmake', modules: 'dlpack::dlpack', include_type: 'system')
 highway = dependency('libhwy', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
-onednn = dependency('dnnl', method: 'cmake', modules: 'DNNL::dnnl', include_type: 'system')
 threads = dependency('threads')
 
 # Sources include "plait/LAYER/...", as users of an installed Plait do. Links in the build folder
@@ -67,7 +66,7 @@ headers = declare_dependency(compile_args: '-I' + include_root, dependencies: ab
 unity = ['unity=on', 'unity_size=1000']
 # Code that runs seldom is optimised little, and never more than the rest of the build.
 light = get_option('optimization') in ['0', 'g'] ? [] : ['optimization=1']
-implementation = [headers, highway, json, onednn, threads]
+implementation = [headers, highway, json, threads]
 
 cuda_headers = []
 if with_cuda

@@ -16,9 +16,11 @@ timing = declare_dependency(
     override_options: unity + ['optimization=1'],
     build_by_default: false,
   ),
-  dependencies: [highway, onednn, str_format],
+  dependencies: [highway, str_format],
 )
 
+# The benchmarks take the machine's rate for matrix products from oneDNN.
+onednn = dependency('dnnl', method: 'cmake', modules: 'DNNL::dnnl', include_type: 'system', required: false, disabler: true)
 bench = static_library(
   'bench',
   'bench/gpu_timing.cc',
@@ -28,7 +30,7 @@ bench = static_library(
   'bench/operator_cases.cc',
   'bench/peers.cc',
   'bench/stopping.cc',
-  dependencies: [headers, timing],
+  dependencies: [headers, onednn, timing],
   override_options: quick,
   build_by_default: false,
 )

@@ -70,7 +70,7 @@ absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass p
   for (int kind = 0; kind < Count(tiles.gemms_); ++kind) {
     for (int product = 0; const std::optional<Gemm::Problem>& problem : tiles.ProblemsFor(kind)) {
       if (problem) {
-        ABSL_ASSIGN_OR_RETURN(tiles.gemms_[kind][product], Gemm::Create(*problem));
+        tiles.gemms_[kind][product] = Gemm(*problem);
       }
       ++product;
     }

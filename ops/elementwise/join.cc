@@ -50,7 +50,8 @@ bool Fits(const Formula& formula, const Instruction& launch) {
 }  // namespace
 
 bool ElementwiseKernel::Join(const KernelPair& pair, Instruction& joined) {
-  const auto& [producer, consumer, needed] = pair;
+  const auto& [producer, consumer, needed, on_gpu] = pair;
+  if (!on_gpu) return false;
   const std::optional<Formula> first = FormulaOf(producer);
   const std::optional<Formula> second = FormulaOf(consumer);
   if (!first || !second) return false;

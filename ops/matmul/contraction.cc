@@ -44,19 +44,11 @@ struct Labelled {
   Labels labels;
 };
 
-// Whether Plait's own product is the faster. oneDNN has the large ones of two fresh matrices.
-bool PaysToPack(const PlanBuilder& plan, const Operand& a, const Operand& b, const Operand& c) {
-  constexpr int64_t kDeepest = 1 << 14;  // A tile is not interrupted.
-  const int64_t depth = a.shape().back();
-  const int64_t columns = c.shape().back();
-  const auto is_f32 = [](const Operand& x) { return x.dtype() == DType::kF32; };
-  if (plan.OnGpu(plan.CompNodeOf(c)) || !is_f32(a) || !is_f32(b) || !is_f32(c) || depth == 0 ||
-      depth > kDeepest) {
-    return false;
-  }
-  const bool mostly_padding = columns < cpu::kPanel / 2 && b.layout.size() > GrainFor(1);
-  return !mostly_padding &&
-         (plan.IsWeight(b) || std::min(depth, columns) <= PackedMatMulKernel::kThin);
+// An f32 weight is packed once for all runs, unless the copy would be mostly padding. A packed copy
+// of a half weight would be twice its size.
+bool PaysToPrepack(const PlanBuilder& plan, const Operand& b) {
+  const bool mostly_padding = b.shape().back() < cpu::kPanel / 2 && b.layout.size() > GrainFor(1);
+  return plan.IsWeight(b) && b.dtype() == DType::kF32 && b.layout.size() > 0 && !mostly_padding;
 }
 
 // What a batch only repeats is packed once.
@@ -115,10 +107,8 @@ void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand
   const Operand x = left.AsMatrices(plan, batch, sizes, rows, depth);
   const Operand y = right.AsMatrices(plan, batch, sizes, depth, columns);
   const Operand z = product.AsMatrices(plan, batch, sizes, rows, columns);
-  if (PaysToPack(plan, x, y, z)) {
-    return plan.Launch(PackedMatMulKernel{}, {x, Packed(plan, y)}, {z});
-  }
-  plan.Launch(MatMulKernel{}, {x, y}, {z});
+  const bool packed = PaysToPrepack(plan, y);
+  plan.Launch(MatMulKernel{.packed = packed}, {x, packed ? Packed(plan, y) : y}, {z});
 }
 
 }  // namespace plait::internal

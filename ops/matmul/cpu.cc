@@ -2,7 +2,6 @@
 #include <array>
 
 #include "plait/ops/matmul/kernels.h"
-#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/convert.h"
 #include "plait/runtime/cpu/gemm.h"
 #include "plait/runtime/cpu/walk.h"
@@ -13,24 +12,46 @@ namespace {
 using cpu::Gemm;
 using cpu::Walk;
 
-Layout MatrixOf(const Layout& batch) {
+// A vector unit does about sixteen multiply-adds in the time that a memory-bound kernel takes for
+// one element.
+int64_t WorkOf(int64_t depth) { return 1 + CeilDiv(depth, 16); }
+
+Layout LastMatrix(const Layout& batch) {
   return batch.Permute(std::array{batch.rank() - 2, batch.rank() - 1});
 }
 
+Layout Matrices(const Layout& batch) { return batch.Leading(batch.rank() - 2); }
+
+// Walks the matrices of a, b, c and the last input. A bias is the same for all of them.
 Walk BatchOf(const Signature& signature) {
-  const int rank = signature.outputs[0].rank() - 2;
-  return {signature.inputs[0].Leading(rank), signature.inputs[1].Leading(rank),
-          signature.outputs[0].Leading(rank)};
+  return {Matrices(signature.inputs[0]), Matrices(signature.inputs[1]),
+          Matrices(signature.outputs[0]), Matrices(signature.inputs.back())};
 }
 
-Gemm::Problem ProblemOf(const Signature& signature) {
-  const int64_t matrices = BatchOf(signature).size();
+Gemm::Problem ProblemOf(const MatMulKernel& kernel, const Signature& signature) {
+  const int64_t matrices = Matrices(signature.outputs[0]).size();
   const bool batch_suffices =
       matrices % signature.team == 0 || matrices >= int64_t{4} * signature.team;
-  return {.a = MatrixOf(signature.inputs[0]),
-          .b = MatrixOf(signature.inputs[1]),
-          .c = MatrixOf(signature.outputs[0]),
-          .min_tiles = batch_suffices ? 1 : signature.team};
+  const Layout b = LastMatrix(signature.inputs[1]);
+  Gemm::Problem problem{.a = LastMatrix(signature.inputs[0]),
+                        .b = kernel.packed ? b.Transposed() : b,
+                        .c = LastMatrix(signature.outputs[0]),
+                        .min_tiles = batch_suffices ? 1 : signature.team,
+                        .packed = kernel.packed};
+  for (const Layout& addend : std::span(signature.inputs).subspan(2)) {
+    problem.addends.push_back(LastMatrix(addend));
+  }
+  return problem;
+}
+
+// Calls `visit(first, last, offsets)` for each matrix that has some of the parts from `begin` up to
+// `end`, with its own range of them. Every matrix has `each` parts.
+template <class Visit>
+void ForEachMatrix(const Walk& batch, int64_t each, int64_t begin, int64_t end,
+                   const Visit& visit) {
+  batch.ForEach(begin / each, CeilDiv(end, each), [&](int64_t matrix, const Walk::Offsets& at) {
+    visit(std::max<int64_t>(begin - matrix * each, 0), std::min(end - matrix * each, each), at);
+  });
 }
 
 // Integer products are rare, so this is the plain loop.
@@ -60,29 +81,67 @@ KernelFn IntegerProduct(const Walk& batch, const Gemm::Problem& p) {
 
 }  // namespace
 
-int64_t MatMulKernel::ScratchBytes(const Signature& signature) {
-  return IsFloat(signature.outputs[0].dtype) ? Gemm::ScratchBytes(ProblemOf(signature)) : 0;
+int64_t MatMulKernel::ScratchBytes(const Signature& signature) const {
+  return IsFloat(signature.outputs[0].dtype) ? Gemm::ScratchBytes(ProblemOf(*this, signature)) : 0;
 }
 
-absl::StatusOr<KernelFn> MatMulKernel::ForCpu(const Signature& signature) {
-  const Gemm::Problem problem = ProblemOf(signature);
+std::optional<Tiling> MatMulKernel::TilingFor(const Signature& signature) const {
+  constexpr int64_t kThin = 128;  // A matrix with a side this short stays in the cache.
+  const Layout& a = signature.inputs[0];
+  const int64_t depth = a.shape.back();
+  const bool thin = std::min(depth, signature.outputs[0].shape.back()) <= kThin;
+  // A copy of a would be made again for each of a chain's small tiles.
+  const bool copies = a.dtype != DType::kF32 || a.strides.back() != 1;
+  if (!IsFloat(a.dtype) || depth == 0 || (copies && !thin)) return std::nullopt;
+  Tiling tiling = Tiling::Pointwise(signature);
+  tiling.inputs[0].back() = tiling.inputs[1].end()[-2] = Tiling::kAll;
+  if (packed) std::swap(tiling.inputs[1].back(), tiling.inputs[1].end()[-2]);
+  tiling.units.end()[-2] = cpu::kStripRows;
+  tiling.units.back() = cpu::kStripColumns;
+  tiling.work = WorkOf(depth);
+  tiling.needs_columns = !thin;
+  return tiling;
+}
+
+KernelFn MatMulKernel::ForCpu(const Signature& signature) const {
+  const Gemm::Problem problem = ProblemOf(*this, signature);
   if (!IsFloat(problem.c.dtype)) return IntegerProduct(BatchOf(signature), problem);
-  ABSL_ASSIGN_OR_RETURN(const Gemm gemm, Gemm::Create(problem));
-  // A vector unit does about sixteen multiply-adds in the time that a memory-bound kernel takes for
-  // one element.
-  const int64_t grain = GrainFor(problem.c.size() / gemm.tiles() * CeilDiv(problem.a.shape[1], 16));
-  return [gemm, grain, batch = BatchOf(signature)](const KernelContext& context) {
-    context.ParallelFor(
-        batch.size() * gemm.tiles(), grain, [&](int64_t begin, int64_t end, int lane) {
-          for (int64_t task = begin; task < end; ++task) {
-            const int64_t matrix = task / gemm.tiles();
-            batch.ForEach(matrix, matrix + 1, [&](int64_t /*index*/, const Walk::Offsets& at) {
-              gemm.RunTile(context, task % gemm.tiles(),
-                           {context.input(0) + at[0], context.input(1) + at[1],
-                            context.output(0) + at[2], context.scratch(lane)});
-            });
-          }
-        });
+  const Gemm gemm(problem);
+  // Reading the operands is most of the work of a thin product.
+  const int64_t work =
+      std::max(problem.c.size() * WorkOf(problem.a.shape[1]), problem.a.size() + problem.b.size());
+  return [*this, gemm, grain = GrainFor(work / gemm.tiles()), batch = BatchOf(signature),
+          has_scratch = Gemm::ScratchBytes(problem) > 0](const KernelContext& context) {
+    const auto multiply = [&](int64_t begin, int64_t end, int lane) {
+      ForEachMatrix(batch, gemm.tiles(), begin, end, [&](int64_t first, int64_t last, auto& at) {
+        Gemm::Matrices matrices{context.input(0) + at[0], context.input(1) + at[1],
+                                context.output(0) + at[2],
+                                has_scratch ? context.scratch(lane) : nullptr};
+        const int biases = has_bias ? 1 : 0;
+        if (has_bias) matrices.addends[0] = context.input(2);
+        if (has_addend) matrices.addends[biases] = context.input(2 + biases) + at[3];
+        for (int64_t tile = first; tile < last; ++tile) gemm.RunTile(context, tile, matrices);
+      });
+    };
+    context.ParallelFor(batch.size() * gemm.tiles(), grain, multiply);
+  };
+}
+
+KernelFn PackKernel::ForCpu(const Signature& signature) {
+  const Walk batch = {Matrices(signature.inputs[0]), Matrices(signature.outputs[0])};
+  return [batch, shape = cpu::MatrixOf(signature.inputs[0])](const KernelContext& context) {
+    const int64_t strips = CeilDiv(shape.columns, cpu::kStripColumns);
+    const auto pack = [&](int64_t begin, int64_t end, int /*lane*/) {
+      ForEachMatrix(batch, strips, begin, end, [&](int64_t first, int64_t last, auto& at) {
+        cpu::FloatMatrix b = shape;
+        b.first = context.input(0) + at[0];
+        const int64_t column = first * cpu::kStripColumns;
+        const int64_t width = std::min(last * cpu::kStripColumns, b.columns) - column;
+        PackPanels(b.Block(0, column, b.rows, width),
+                   reinterpret_cast<float*>(context.output(0) + at[1]) + column * b.rows);
+      });
+    };
+    context.ParallelFor(batch.size() * strips, GrainFor(shape.rows * cpu::kStripColumns), pack);
   };
 }
 

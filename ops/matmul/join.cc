@@ -1,4 +1,4 @@
-// The epilogues of a matrix product on a GPU: the work that it absorbs as it writes its result.
+// The epilogues of a matrix product: the work that it absorbs as it writes its result.
 #include <algorithm>
 
 #include "plait/ops/elementwise/kernels.h"
@@ -99,17 +99,27 @@ bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instructio
          to.layout.offset == narrow.offset;
 }
 
+// On a CPU, joining changes no bit. So each term is added in f32 and in its turn, and since the
+// output holds unfinished sums, it may not be a term.
+bool AddTermExactly(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) {
+  const Operand& sum = pair.consumer.outputs[0];
+  return pair.producer.outputs[0].dtype() == DType::kF32 && !kernel.has_addend &&
+         std::ranges::count(pair.consumer.inputs, sum.buffer, &Operand::buffer) == 0 &&
+         AddTerm(pair, kernel, joined);
+}
+
 bool IsCast(const Instruction& launch) { return launch.kernel.As<ConvertKernel>() != nullptr; }
 
 }  // namespace
 
 bool MatMulKernel::Join(const KernelPair& pair, Instruction& joined) {
-  if (IsCast(pair.producer)) return WidenBias(pair, joined);
+  if (IsCast(pair.producer)) return pair.on_gpu && WidenBias(pair, joined);
   const auto* product = pair.producer.kernel.As<MatMulKernel>();
   if (product == nullptr || pair.needed(pair.producer.outputs[0])) return false;
   MatMulKernel kernel = *product;
   joined.inputs = pair.producer.inputs;
-  const bool joins = pair.consumer.kind == Instruction::Kind::kCopy
+  const bool joins = !pair.on_gpu ? AddTermExactly(pair, kernel, joined)
+                     : pair.consumer.kind == Instruction::Kind::kCopy
                          ? !kernel.has_addend && ReorderRows(pair, joined)
                      : IsCast(pair.consumer) ? NarrowResult(pair, kernel, joined)
                                              : AddTerm(pair, kernel, joined);

@@ -1,2 +1,2 @@
-layer_sources += files('contraction.cc', 'cpu.cc', 'join.cc', 'matmul.cc', 'packed.cc')
+layer_sources += files('contraction.cc', 'cpu.cc', 'join.cc', 'matmul.cc')
 cuda_sources += files('cuda.cu')

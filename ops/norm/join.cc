@@ -7,8 +7,8 @@
 namespace plait::internal {
 
 bool NormKernel::Join(const KernelPair& pair, Instruction& joined) const {
-  const auto& [sum, norm, needed] = pair;
-  if (norm.kernel.As<NormKernel>() != this || addends > 0) return false;
+  const auto& [sum, norm, needed, on_gpu] = pair;
+  if (!on_gpu || norm.kernel.As<NormKernel>() != this || addends > 0) return false;
   const Operand& x = norm.inputs[0];
   const std::vector<int> terms = AddendsOf(sum);
   const auto made = [&](const Operand& input) { return pair.OutputUnder(input) != kNone; };

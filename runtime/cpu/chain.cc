@@ -172,29 +172,35 @@ Signature ChainKernel::SignatureFor(const Stage& stage, const Shape& tile) const
   return part;
 }
 
+// Returns the shape of each kind of tile.
+std::vector<Shape> ChainKernel::TileShapes() const {
+  std::vector<Shape> kinds = {tile_};
+  for (int axis = 0; axis < Count(tile_); ++axis) {
+    const int64_t rest = whole()[axis] % tile_[axis];
+    for (int kind = 0, longer = Count(kinds); rest != 0 && kind < longer; ++kind) {
+      kinds.emplace_back(Shape(kinds[kind]))[axis] = rest;
+    }
+  }
+  return kinds;
+}
+
 int64_t ChainKernel::ScratchBytes(const Signature& /*signature*/) const {
   int64_t own = kAlignment;
-  for (const Stage& stage : stages_) {
-    own = std::max(own, stage.kernel.ScratchBytes(SignatureFor(stage, tile_)));
+  for (const Shape& tile : TileShapes()) {
+    for (const Stage& stage : stages_) {
+      own = std::max(own, stage.kernel.ScratchBytes(SignatureFor(stage, tile)));
+    }
   }
   return scratch_at_.back() + own;
 }
 
 absl::StatusOr<KernelFn> ChainKernel::ForCpu(const Signature& /*signature*/) const {
   ChainFn chain{.own_scratch_at = scratch_at_.back(), .grain = GrainFor(work_ / tiles())};
-  std::vector<Shape> kinds = {tile_};
-  for (int axis = 0; axis < Count(tile_); ++axis) {
+  for (int axis = 0, bit = 1; axis < Count(tile_); ++axis) {
     chain.counts.push_back(CeilDiv(whole()[axis], tile_[axis]));
-    const int64_t rest = whole()[axis] % tile_[axis];
-    if (rest == 0) continue;
-    chain.short_bits[axis] = Count(kinds);
-    for (int kind = 0; kind < chain.short_bits[axis]; ++kind) {
-      Shape shorter = kinds[kind];
-      shorter[axis] = rest;
-      kinds.push_back(std::move(shorter));
-    }
+    if (whole()[axis] % tile_[axis] != 0) chain.short_bits[axis] = std::exchange(bit, 2 * bit);
   }
-  for (const Shape& tile : kinds) {
+  for (const Shape& tile : TileShapes()) {
     for (const Stage& stage : stages_) {
       ABSL_ASSIGN_OR_RETURN(chain.fns.emplace_back(),
                             stage.kernel.ForCpu(SignatureFor(stage, tile)));

@@ -41,6 +41,7 @@ class ChainKernel {
   int64_t tiles() const;
   int64_t SizeIn(const Stage& stage, int operand, const Shape& tile) const;
   int CheapestCut(const Shape& units) const;
+  std::vector<Shape> TileShapes() const;
   Signature SignatureFor(const Stage& stage, const Shape& tile) const;
 
   std::vector<Stage> stages_;

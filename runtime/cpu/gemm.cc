@@ -1,205 +1,177 @@
 #include "plait/runtime/cpu/gemm.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
-#include <optional>
+#include <utility>
 
-#include "plait/runtime/base/status.h"
-#include "plait/runtime/cpu/copy.h"
-#include "plait/runtime/cpu/dnnl_matmul.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait::internal::cpu {
+namespace {
 
-// Describes an axis cut into parts of `size`, of which the last may be shorter.
-struct Cut {
-  int64_t total;
-  int64_t size;
+constexpr int64_t kFloatBytes = sizeof(float);
 
-  static Cut Into(int64_t parts, int64_t total, int64_t multiple) {
-    const int64_t size = RoundUp(CeilDiv(total, std::max<int64_t>(parts, 1)), multiple);
-    return {total, std::max<int64_t>(std::min(size, total), 1)};
-  }
-  int64_t parts() const { return CeilDiv(total, size); }
-  int64_t Length(int64_t part) const { return std::min(size, total - part * size); }
-};
-
-// Describes how a problem is cut, and where its f32 tiles are in the scratch.
-struct Tiling {
-  explicit Tiling(const Gemm::Problem& problem) {
-    constexpr int64_t kLongest = 512;
-    constexpr int64_t kLeastSharedWork = 1 << 20;
-    const int64_t m = problem.c.shape[0];
-    const int64_t n = problem.c.shape[1];
-    const int64_t k = problem.a.shape[1];
-    int64_t row_parts = CeilDiv(m, kLongest);
-    int64_t column_parts = CeilDiv(n, kLongest);
-    // While threads would idle, and a tile is worth sharing, cut the longer side once more. Several
-    // tiles for each thread let a fast core make up for a slow one.
-    const int64_t enough = problem.min_tiles == 1 ? 1 : 3 * problem.min_tiles;
-    while (
-        (row_parts * column_parts % problem.min_tiles != 0 || row_parts * column_parts < enough) &&
-        row_parts * column_parts < 8 * problem.min_tiles &&
-        (m / row_parts) * (n / column_parts) * k >= kLeastSharedWork) {
-      ++(m / row_parts > n / column_parts ? row_parts : column_parts);
-    }
-    rows = Cut::Into(row_parts, m, 8);
-    columns = Cut::Into(column_parts, n, 64);
-    depth = Cut::Into(CeilDiv(k, kLongest), k, 16);
-
-    const auto room = [](const Layout& matrix, const Cut& x, const Cut& y) {
-      const int64_t bytes = x.size * y.size * SizeOf(DType::kF32);
-      return DnnlAccepts(matrix) ? 0 : RoundUp(bytes, kAlignment);
-    };
-    b_at = room(problem.a, rows, depth);
-    c_at = b_at + room(problem.b, depth, columns);
-    dnnl_at = c_at + room(problem.c, rows, columns);
-  }
-
-  Cut rows{};
-  Cut columns{};
-  Cut depth{};
-  int64_t b_at;
-  int64_t c_at;
-  int64_t dnnl_at;
-};
-
-// Presents a tile of a matrix to oneDNN: in place, or as a dense f32 copy in the scratch.
-struct TileView {
-  enum Direction : uint8_t { kIn, kOut };
-
-  TileView(const Layout& matrix, int64_t rows, int64_t columns, Direction direction)
-      : layout(matrix.Slice({{0, 0}, {rows, columns}})) {
-    if (DnnlAccepts(matrix)) return;
-    // A column-major matrix keeps that order, so that the copy reads whole vectors.
-    const bool by_columns = direction == kIn && layout.strides[0] == 1 && layout.strides[1] > 1;
-    const std::array order = {by_columns ? 1 : 0, by_columns ? 0 : 1};
-    const Layout stored = layout.Permute(order);
-    const Layout packed = Layout::Dense(DType::kF32, stored.shape);
-    copy = direction == kIn ? StridedCopy(stored, packed) : StridedCopy(packed, stored);
-    layout = packed.Permute(order);
-  }
-
-  const std::byte* Pack(const std::byte* tile, std::byte* scratch) const {
-    if (!copy) return tile;
-    (*copy)(tile, scratch);
-    return scratch;
-  }
-
-  Layout layout;
-  std::optional<StridedCopy> copy;
-};
-
-static int64_t ByteOffset(const Layout& matrix, int64_t row, int64_t column) {
-  return (row * matrix.strides[0] + column * matrix.strides[1]) * SizeOf(matrix.dtype);
+bool HasF32Rows(const FloatMatrix& m) {
+  return m.dtype == DType::kF32 && (m.column_step == 1 || m.columns == 1);
 }
 
-class TiledProduct {
- public:
-  explicit TiledProduct(const Gemm::Problem& problem) : problem_(problem), tiling_(problem) {}
+FloatMatrix Placed(FloatMatrix matrix, const std::byte* first) {
+  matrix.first = first;
+  return matrix;
+}
 
-  int64_t tiles() const { return tiling_.rows.parts() * tiling_.columns.parts(); }
+}  // namespace
 
-  absl::Status Prepare() {
-    const auto samples = [](const Cut& cut) {
-      return std::array<int64_t, 3>{0, std::min<int64_t>(1, cut.parts() - 1), cut.parts() - 1};
-    };
-    if (tiles() == 0 || tiling_.depth.total == 0) return absl::OkStatus();
-    for (const int64_t i : samples(tiling_.rows)) {
-      for (const int64_t j : samples(tiling_.columns)) {
-        for (const int64_t p : samples(tiling_.depth)) ABSL_RETURN_IF_ERROR(PrepareStep(i, j, p));
-      }
-    }
-    return absl::OkStatus();
+FloatMatrix MatrixOf(const Layout& layout) {
+  // An empty matrix may have a null address, to which nothing may be added.
+  const auto step = [&](int axis) { return layout.size() == 0 ? 0 : layout.strides.end()[axis]; };
+  return {nullptr, layout.shape.end()[-2], layout.shape.back(), step(-2), step(-1), layout.dtype};
+}
+
+Gemm::Gemm(const Problem& problem)
+    : a_(MatrixOf(problem.a)),
+      b_(MatrixOf(problem.b)),
+      c_(MatrixOf(problem.c)),
+      accumulate_(problem.accumulate),
+      packed_(problem.packed),
+      store_(Casting(DType::kF32, problem.c.dtype)) {
+  if (problem.c.size() == 0) return;
+  for (int i = 0; i < Count(problem.addends); ++i) addend_steps_[i] = problem.addends[i].strides[0];
+  // Vectors lie along the rows of c, so a few columns would leave most of their lanes unused.
+  swapped_ = c_.columns < kPanel / 2 && c_.rows >= kPanel && !accumulate_ && !packed_ &&
+             problem.addends.empty();
+  if (swapped_) {
+    a_ = std::exchange(b_, a_.Transposed()).Transposed();
+    c_ = c_.Transposed();
   }
+  CutIntoTiles(problem.min_tiles);
 
-  void Run(const KernelContext& context, int64_t tile, const Gemm::Matrices& matrices) const {
-    const int64_t i = tile / tiling_.columns.parts();
-    const int64_t j = tile % tiling_.columns.parts();
-    const int64_t row = i * tiling_.rows.size;
-    const int64_t column = j * tiling_.columns.size;
-    std::byte* c = matrices.c + ByteOffset(problem_.c, row, column);
-    if (tiling_.depth.total == 0 && !problem_.accumulate) return Clear(c, i, j);
+  const int64_t depth = std::clamp<int64_t>(a_.columns, 1, kProductLeaf);
+  // A block of a that is read only once is not worth transposing.
+  const bool once = a_.dtype == DType::kF32 && tile_columns_ <= kStripColumns && tile_rows_ <= 64;
+  if (!HasF32Rows(a_) && !once) a_step_ = RoundUp(depth, kPanel);
+  if (!HasF32Rows(c_)) c_step_ = RoundUp(tile_columns_, kPanel);
+  const int64_t strip = std::min(RoundUp(tile_columns_, kPanel), kStripColumns);
+  a_at_ = packed_ ? 0 : depth * strip * kFloatBytes;
+  c_at_ = a_at_ + tile_rows_ * a_step_ * kFloatBytes;
+  scratch_bytes_ = c_at_ + tile_rows_ * c_step_ * kFloatBytes;
+}
 
-    const int64_t parts = tiling_.depth.parts();
-    for (int64_t p = 0; p < parts && !context.stopped(); ++p) {
-      const Step& step = *steps_[KindOf(i, j, p)];
-      const int64_t k = p * tiling_.depth.size;
-      std::byte* sums = step.c.copy ? matrices.scratch + tiling_.c_at : c;
-      if (p == 0 && problem_.accumulate && step.resume) (*step.resume)(c, sums);
-      const absl::Status status =
-          step.product(step.a.Pack(matrices.a + ByteOffset(problem_.a, row, k), matrices.scratch),
-                       step.b.Pack(matrices.b + ByteOffset(problem_.b, k, column),
-                                   matrices.scratch + tiling_.b_at),
-                       sums, matrices.scratch + tiling_.dnnl_at);
-      if (!status.ok()) return context.Fail(status);
-      if (p == parts - 1 && step.c.copy) (*step.c.copy)(sums, c);
-    }
-  }
-
- private:
-  // Computes the product of a tile of a and a tile of b.
-  struct Step {
-    TileView a;
-    TileView b;
-    TileView c;
-    std::optional<StridedCopy> resume;  // It loads the sums so far into the copy of c.
-    DnnlMatmul product;
+void Gemm::CutIntoTiles(int64_t min_tiles) {
+  // A block of a stays in the L2 cache. Packing a strip of b must pay off over its rows.
+  constexpr int64_t kMostRows = 288;
+  constexpr int64_t kMostRowsIfPacked = 144;
+  constexpr int64_t kMostColumns = 512;
+  constexpr int64_t kLeastSharedWork = 524288;
+  // Several tiles for each thread let a fast core make up for a slow one.
+  constexpr int64_t kTilesEach = 2;
+  constexpr int64_t kTilesEachIfPacked = 4;
+  const int64_t most_rows = packed_ ? kMostRowsIfPacked : kMostRows;
+  const int64_t enough =
+      min_tiles == 1 ? 1 : min_tiles * (packed_ ? kTilesEachIfPacked : kTilesEach);
+  const auto cut = [&](int64_t down, int64_t across) {
+    tile_rows_ = std::min(RoundUp(CeilDiv(c_.rows, down), kStripRows), c_.rows);
+    tile_columns_ = std::min(RoundUp(CeilDiv(c_.columns, across), kStripColumns), c_.columns);
+    down_ = CeilDiv(c_.rows, tile_rows_);
+    across_ = CeilDiv(c_.columns, tile_columns_);
   };
-
-  // Steps differ only in which sides are short, and in whether they start the sum.
-  int KindOf(int64_t i, int64_t j, int64_t p) const {
-    const auto is_short = [](const Cut& cut, int64_t part) { return cut.Length(part) < cut.size; };
-    return (is_short(tiling_.rows, i) ? 1 : 0) | (is_short(tiling_.columns, j) ? 2 : 0) |
-           (is_short(tiling_.depth, p) ? 4 : 0) | (p > 0 || problem_.accumulate ? 8 : 0);
+  int64_t down = CeilDiv(c_.rows, most_rows);
+  int64_t across = CeilDiv(c_.columns, kMostColumns);
+  for (cut(down, across); tiles() < enough || tiles() % min_tiles != 0; cut(down, across)) {
+    // Reading b costs as much as multiplying a few rows by it.
+    const int64_t work = (tile_rows_ + kStripRows) * tile_columns_ * a_.columns;
+    // A cut between columns reads a again, which is cheap unless a must be copied.
+    const bool by_columns =
+        tile_columns_ > kStripColumns && (HasF32Rows(a_) || tile_columns_ > tile_rows_);
+    if (tiles() >= 4 * enough || work < kLeastSharedWork) break;
+    if (!by_columns && tile_rows_ <= kStripRows) break;
+    ++(by_columns ? across : down);
   }
+}
 
-  absl::Status PrepareStep(int64_t i, int64_t j, int64_t p) {
-    std::unique_ptr<Step>& step = steps_[KindOf(i, j, p)];
-    if (step != nullptr) return absl::OkStatus();
-    const int64_t m = tiling_.rows.Length(i);
-    const int64_t n = tiling_.columns.Length(j);
-    const int64_t k = tiling_.depth.Length(p);
-    step = std::make_unique<Step>(Step{{problem_.a, m, k, TileView::kIn},
-                                       {problem_.b, k, n, TileView::kIn},
-                                       {problem_.c, m, n, TileView::kOut},
-                                       TileView(problem_.c, m, n, TileView::kIn).copy});
-    ABSL_ASSIGN_OR_RETURN(step->product,
-                          PrepareDnnlMatmul(step->a.layout, step->b.layout, step->c.layout,
-                                            p > 0 || problem_.accumulate));
-    return absl::OkStatus();
+// Returns the memory of the strip of b whose corner is given. Packed weights are seldom in the
+// cache, and what follows their last strip is most likely the next tile's, or the next product's.
+Prefetch Gemm::StripAt(const std::byte* b, int64_t k, int64_t column) const {
+  const auto first = reinterpret_cast<uintptr_t>(b);
+  const int64_t depth = std::min(kProductLeaf, b_.rows - k);
+  if (packed_) {
+    return {first + (column * b_.rows + k * kPanel) * kFloatBytes, kStripColumns / kPanel,
+            depth * kPanel * kFloatBytes, b_.rows * kPanel * kFloatBytes};
   }
+  if (column >= b_.columns) return {first};
+  FloatMatrix strip = b_;
+  strip.rows = depth;
+  strip.columns = std::min(kStripColumns, b_.columns - column);
+  if (strip.column_step != 1) strip = strip.Transposed();
+  return {first + b_.ByteOffset(k, column), strip.column_step == 1 ? strip.rows : 0,
+          strip.columns * SizeOf(b_.dtype), strip.ByteOffset(1, 0)};
+}
 
-  void Clear(std::byte* c, int64_t i, int64_t j) const {
-    for (int64_t row = 0; row < tiling_.rows.Length(i); ++row) {
-      std::memset(c + ByteOffset(problem_.c, row, 0), 0,
-                  tiling_.columns.Length(j) * SizeOf(problem_.c.dtype));
+// Points `part` at its strip of b, which is packed now if that is needed.
+void Gemm::SetRightSide(const Matrices& matrices, int64_t k, int64_t column,
+                        PanelProduct& part) const {
+  if (packed_) {
+    part.b = reinterpret_cast<const float*>(matrices.b) + column * b_.rows + k * kPanel;
+    part.packed_rows = b_.rows;
+    return;
+  }
+  const FloatMatrix strip = Placed(b_, matrices.b).Block(k, column, part.a.columns, part.columns);
+  // Rows that are far apart evict each other, which matters only if they are read several times.
+  const bool stays = part.a.rows <= 2 * kStripRows || b_.row_step <= kStripColumns;
+  if (HasF32Rows(b_) && b_.row_step != 0 && part.columns % kPanel == 0 && stays) {
+    part.b = static_cast<const float*>(strip.first);
+    part.b_step = b_.row_step;
+    return;
+  }
+  auto* packed = reinterpret_cast<float*>(matrices.scratch);
+  PackPanels(strip, packed);
+  part.b = packed;
+}
+
+void Gemm::RunTile(const KernelContext& context, int64_t tile, Matrices matrices) const {
+  if (swapped_) std::swap(matrices.a, matrices.b);
+  // Neighbouring tiles share their columns of b, which is the side that comes from memory.
+  const int64_t row = tile % down_ * tile_rows_;
+  const int64_t begin = tile / down_ * tile_columns_;
+  const int64_t end = std::min(begin + tile_columns_, c_.columns);
+  const int64_t rows = std::min(tile_rows_, c_.rows - row);
+  std::byte* c = matrices.c + c_.ByteOffset(row, begin);
+  auto* sums = reinterpret_cast<float*>(c_step_ == 0 ? c : matrices.scratch + c_at_);
+  const int64_t sums_step = c_step_ == 0 ? c_.row_step : c_step_;
+
+  for (int64_t k = 0; k == 0 || k < a_.columns; k += kProductLeaf) {
+    if (k > 0 && context.stopped()) return;
+    const int64_t depth = std::min(kProductLeaf, a_.columns - k);
+    const bool last = k + depth == a_.columns;
+    const FloatMatrix block = Placed(a_, matrices.a).Block(row, k, rows, depth);
+    StridedMatrix a{static_cast<const float*>(block.first), rows, depth, a_.row_step,
+                    a_.column_step};
+    if (a_step_ != 0) {
+      auto* copy = reinterpret_cast<float*>(matrices.scratch + a_at_);
+      CopyToRows(block, copy, a_step_);
+      a = {copy, rows, depth, a_step_, 1};
+    }
+    for (int64_t column = begin; column < end; column += kStripColumns) {
+      PanelProduct part{.a = a,
+                        .columns = std::min(kStripColumns, end - column),
+                        .c = sums + (column - begin),
+                        .c_step = sums_step,
+                        .accumulate = accumulate_ || k > 0};
+      SetRightSide(matrices, k, column, part);
+      for (int i = 0; last && i < Count(part.addends) && matrices.addends[i] != nullptr; ++i) {
+        const auto* addend = reinterpret_cast<const float*>(matrices.addends[i]);
+        part.addends[i] = {addend + row * addend_steps_[i] + column, addend_steps_[i]};
+      }
+      const int64_t following = column + kStripColumns;
+      part.next = following < end ? StripAt(matrices.b, k, following)
+                  : !last ? StripAt(matrices.b, k + depth, begin)
+                          : StripAt(matrices.b, 0, row + rows < c_.rows ? begin : following);
+      MultiplyPanels(part);
     }
   }
-
-  Gemm::Problem problem_;
-  Tiling tiling_;
-  std::array<std::unique_ptr<Step>, 16> steps_;
-};
-
-int64_t Gemm::ScratchBytes(const Problem& problem) {
-  const Tiling tiling(problem);
-  return tiling.dnnl_at +
-         DnnlScratchBound(tiling.rows.size, tiling.columns.size, tiling.depth.size);
-}
-
-absl::StatusOr<Gemm> Gemm::Create(const Problem& problem) {
-  auto tiled = std::make_shared<TiledProduct>(problem);
-  ABSL_RETURN_IF_ERROR(tiled->Prepare());
-  Gemm gemm;
-  gemm.tiled_ = std::move(tiled);
-  return gemm;
-}
-
-int64_t Gemm::tiles() const { return tiled_->tiles(); }
-
-void Gemm::RunTile(const KernelContext& context, int64_t tile, const Matrices& matrices) const {
-  tiled_->Run(context, tile, matrices);
+  for (int64_t i = 0; c_step_ != 0 && i < rows; ++i) {
+    store_(reinterpret_cast<const std::byte*>(sums + i * c_step_), kFloatBytes,
+           c + c_.ByteOffset(i, 0), c_.ByteOffset(0, 1), end - begin);
+  }
 }
 
 void Gemm::Run(const KernelContext& context, const Matrices& matrices) const {

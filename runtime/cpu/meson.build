@@ -1,7 +1,6 @@
 layer_sources += files(
   'chain.cc',
   'copy.cc',
-  'dnnl_matmul.cc',
   'gemm.cc',
   'machine.cc',
   'rows.cc',

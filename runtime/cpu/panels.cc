@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "plait/runtime/base/shape.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/runtime/cpu/panels.cc"
@@ -18,180 +19,275 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sums of this many rows and vectors, and one row of b, fill the registers.
-constexpr int64_t kRows = 6;
+// The sums of kStripRows rows of this many vectors, and one row of b, fill the registers.
 constexpr int64_t kVectors = kLanes == kPanel ? 4 : 2;
 constexpr int64_t kColumns = kVectors * kLanes;
-constexpr int64_t kFloatBytes = sizeof(float);
 
+// A strip prefetches a few lines after each run of this many terms. More at once would stall it.
+constexpr int64_t kPrefetchPeriod = 16;
+
+// Prefetches some memory in equal instalments.
+class Prefetcher {
+ public:
+  Prefetcher(const Prefetch& memory, int64_t instalments) : rest_(memory) {
+    if (memory.runs == 0 || instalments == 0) return;
+    // Unless every run starts a line, some of them reach into one more.
+    const bool aligned = (memory.first | memory.step) % kAlignment == 0;
+    const int64_t lines = CeilDiv(memory.run_bytes, kAlignment) + (aligned ? 0 : 1);
+    rest_.run_bytes = lines * kAlignment;
+    bytes_ = CeilDiv(memory.runs * lines, instalments) * kAlignment;
+  }
+
+  bool done() const { return rest_.runs == 0; }
+
+  HWY_INLINE void Advance() {
+    for (int64_t bytes = bytes_; bytes > 0 && !done();) {
+      const int64_t length = std::min(bytes, rest_.run_bytes - at_);
+      const auto first = static_cast<int64_t>(rest_.first) + at_;
+      for (int64_t i = 0; i < length; i += kAlignment) PrefetchAt(nullptr, first + i);
+      bytes -= length;
+      at_ += length;
+      if (at_ < rest_.run_bytes) return;
+      at_ = 0;
+      rest_.first += rest_.step;
+      --rest_.runs;
+    }
+  }
+
+ private:
+  Prefetch rest_;
+  int64_t at_ = 0;
+  int64_t bytes_ = 0;
+};
+
+// Describes one leaf of the sums of a few rows and columns.
 struct Strip {
-  const float* a;
   int64_t a_row_step;
   int64_t a_column_step;
   const float* b;
   int64_t b_step;
   int64_t panel_step;
-  float* c;
-  int64_t c_step;
   int64_t depth;
   int64_t columns;
-  bool resume;
-  // The next part of b is prefetched meanwhile, since weights are seldom in the cache.
-  int64_t ahead;        // It starts this many bytes from b.
-  int64_t ahead_bytes;  // This much is prefetched for each step of the depth.
+  float* c;
+  int64_t c_step;
+  // These are added to the sums in turn. The first may be c itself.
+  std::array<PanelProduct::Addend, 1 + PanelProduct::kMaxAddends> addends;
+  int addend_count;
+  Prefetcher prefetcher;
 };
 
-// Calls `body` with each constant below kCount.
-template <int64_t kCount, class Body>
-HWY_INLINE void Unrolled(const Body& body) {
-  [&]<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>)
-      PLAIT_SIMD { (body(kIndex), ...); }(std::make_integer_sequence<int64_t, kCount>());
-}
-
+// `a` is the strip's first factor, and `row` its first row in c and the addends.
 template <int64_t kHeight, int64_t kWidth>
-HWY_FLATTEN void MultiplyStrip(const Strip& given) {
-  const Strip s = given;  // Without a copy, the compiler assumes that each store may change it.
+HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
   std::array<Vec, kHeight * kWidth> sums;
   Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { sums[i] = hn::Zero(kFloats); });
-  Unrolled<kHeight>([&](int64_t row) PLAIT_SIMD { __builtin_prefetch(s.c + row * s.c_step); });
 
   const int64_t step = kWidth * kLanes > kPanel ? s.panel_step : kLanes;
-  const float* a = s.a;
+  const int64_t a_row_step = s.a_row_step;
+  const int64_t a_column_step = s.a_column_step;
+  const int64_t b_step = s.b_step;
   const float* b = s.b;
   const auto add = [&]() PLAIT_SIMD {
     std::array<Vec, kWidth> row_of_b;
     Unrolled<kWidth>([&](int64_t v) PLAIT_SIMD { row_of_b[v] = hn::LoadU(kFloats, b + v * step); });
-    Unrolled<kHeight>([&](int64_t row) PLAIT_SIMD {
-      const Vec factor = Splat(a[row * s.a_row_step]);
+    Unrolled<kHeight>([&](int64_t r) PLAIT_SIMD {
+      const Vec factor = Splat(a[r * a_row_step]);
       Unrolled<kWidth>([&](int64_t v) PLAIT_SIMD {
-        sums[row * kWidth + v] = hn::MulAdd(factor, row_of_b[v], sums[row * kWidth + v]);
+        sums[r * kWidth + v] = hn::MulAdd(factor, row_of_b[v], sums[r * kWidth + v]);
       });
     });
-    a += s.a_column_step;
-    b += s.b_step;
+    a += a_column_step;
+    b += b_step;
   };
   if (s.depth % 2 == 1) add();
-  for (int64_t fetched = 0; b != s.b + s.depth * s.b_step; fetched += 2 * s.ahead_bytes) {
-    Unrolled<CeilDiv(kWidth * kLanes, kPanel)>([&](int64_t panel) PLAIT_SIMD {
-      PrefetchAt(s.b, s.ahead + panel * step * kFloatBytes + fetched);
-    });
-    add();
-    add();
+  for (int64_t pairs = s.depth / 2; pairs > 0;) {
+    int64_t run = s.prefetcher.done() ? pairs : std::min(pairs, kPrefetchPeriod / 2);
+    s.prefetcher.Advance();
+    for (pairs -= run; run > 0; --run) {
+      add();
+      add();
+    }
   }
 
-  const auto store = [&](int64_t v, auto lanes) PLAIT_SIMD {
-    Unrolled<kHeight>([&](int64_t row) PLAIT_SIMD {
-      float* c = s.c + row * s.c_step + v * kLanes;
-      const Vec sum = sums[row * kWidth + v];
-      Write(s.resume ? hn::Add(Read(c, lanes), sum) : sum, c, lanes);
-    });
+  const auto finish = [&](auto last_lanes) PLAIT_SIMD {
+    const auto for_each_sum = [&](auto* first, int64_t row_step, const auto& visit) PLAIT_SIMD {
+      Unrolled<kHeight>([&](int64_t r) PLAIT_SIMD {
+        auto* at = first + (row + r) * row_step;
+        Unrolled<kWidth - 1>([&](int64_t v) PLAIT_SIMD {
+          visit(sums[r * kWidth + v], at + v * kLanes, AllLanes{});
+        });
+        visit(sums[r * kWidth + kWidth - 1], at + (kWidth - 1) * kLanes, last_lanes);
+      });
+    };
+    for (int i = 0; i < s.addend_count; ++i) {
+      for_each_sum(s.addends[i].first, s.addends[i].step,
+                   [](Vec& sum, const float* at, auto lanes)
+                       PLAIT_SIMD { sum = hn::Add(sum, Read(at, lanes)); });
+    }
+    for_each_sum(s.c, s.c_step,
+                 [](Vec& sum, float* at, auto lanes) PLAIT_SIMD { Write(sum, at, lanes); });
   };
-  Unrolled<kWidth - 1>([&](int64_t v) PLAIT_SIMD { store(v, AllLanes{}); });
-  if (s.columns == kWidth * kLanes) return store(kWidth - 1, AllLanes{});
-  store(kWidth - 1, FirstLanes{static_cast<size_t>(s.columns % kLanes)});
+  if (s.columns == kWidth * kLanes) return finish(AllLanes{});
+  finish(FirstLanes{static_cast<size_t>(s.columns % kLanes)});
 }
 
 constexpr auto kStrips = []<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>) {
   return std::array{&MultiplyStrip<kIndex / kVectors + 1, kIndex % kVectors + 1>...};
-}(std::make_integer_sequence<int64_t, kRows * kVectors>());
+}(std::make_integer_sequence<int64_t, kStripRows * kVectors>());
+
+// Prefetches what a strip touches only when it ends.
+void PrefetchResults(const Strip& s, int64_t row, int64_t height) {
+  const auto prefetch = [&](const float* first, int64_t step) {
+    for (int64_t r = row; r < row + height; ++r) {
+      Unrolled<CeilDiv(kColumns, kPanel)>(
+          [&](int64_t line) PLAIT_SIMD { PrefetchAt(first + r * step, line * kAlignment); });
+    }
+  };
+  prefetch(s.c, s.c_step);
+  for (int i = 0; i < s.addend_count; ++i) {
+    const auto [first, step] = s.addends[i];
+    if (step != 0 && first != s.c) prefetch(first, step);
+  }
+}
 
 void Multiply(const PanelProduct& p) {
-  constexpr int64_t kDeepest = 384;  // A panel of this depth stays in the L1 cache.
   const StridedMatrix& a = p.a;
-  const int64_t depth = CeilDiv(a.columns, CeilDiv(a.columns, kDeepest));
-  const int64_t strips = CeilDiv(a.rows, kRows);
+  const int64_t strips = CeilDiv(a.rows, kStripRows) * CeilDiv(p.columns, kColumns);
   Strip s{.a_row_step = a.row_step,
           .a_column_step = a.column_step,
           .b_step = p.b_step == 0 ? kPanel : p.b_step,
-          .panel_step = p.b_step == 0 ? a.columns * kPanel : kPanel,
+          .panel_step = p.b_step == 0 ? std::max(a.columns, p.packed_rows) * kPanel : kPanel,
           .c_step = p.c_step,
-          .ahead_bytes = CeilDiv(kPanel * kFloatBytes, strips)};
-  const auto b_at = [&](int64_t k, int64_t column) {
-    return column / kPanel * s.panel_step + k * s.b_step + column % kPanel;
-  };
-  for (int64_t k = 0; k < a.columns; k += depth) {
-    s.depth = std::min(depth, a.columns - k);
-    s.resume = k > 0 || p.accumulate;
+          .prefetcher = {p.next, strips * CeilDiv(a.columns / 2, kPrefetchPeriod / 2)}};
+  for (int64_t k = 0; k == 0 || k < a.columns; k += kProductLeaf) {
+    s.depth = std::min(kProductLeaf, a.columns - k);
     for (int64_t column = 0; column < p.columns; column += kColumns) {
-      s.b = p.b + b_at(k, column);
+      s.b = p.b + column / kPanel * s.panel_step + k * s.b_step + column % kPanel;
       s.columns = std::min(kColumns, p.columns - column);
-      // The last panel is most likely followed by the first of the next tile.
-      int64_t next = b_at(k, column + kColumns);
-      if (column + kColumns >= p.columns) {
-        next = k + depth < a.columns ? b_at(k + depth, 0) : b_at(0, column + kColumns);
+      s.c = p.c + column;
+      s.addend_count = 0;
+      if (k > 0 || p.accumulate) s.addends[s.addend_count++] = {s.c, s.c_step};
+      for (const auto [first, step] : p.addends) {
+        if (first == nullptr || k + s.depth < a.columns) break;
+        s.addends[s.addend_count++] = {first + column, step};
       }
-      s.ahead = (next - b_at(k, column)) * kFloatBytes;
-      for (int64_t row = 0; row < a.rows; s.ahead += s.depth * s.ahead_bytes) {
+      for (int64_t row = 0; row < a.rows;) {
         // Two medium strips are faster than a full one and a very short one.
         const int64_t left = a.rows - row;
-        const int64_t height =
-            left > kRows && left < 2 * kRows ? (left + 1) / 2 : std::min(left, kRows);
-        s.a = a.first + row * a.row_step + k * a.column_step;
-        s.c = p.c + row * p.c_step + column;
-        kStrips[(height - 1) * kVectors + (s.columns - 1) / kLanes](s);
+        const int64_t height = left > kStripRows && left < 2 * kStripRows
+                                   ? (left + 1) / 2
+                                   : std::min(left, kStripRows);
+        if (p.next.first != 0) PrefetchResults(s, row, height);
+        kStrips[(height - 1) * kVectors + (s.columns - 1) / kLanes](
+            s, a.first + row * a.row_step + k * a.column_step, row);
         row += height;
       }
     }
   }
 }
 
-// Each round of perfect shuffles moves one bit of the row's index into the lane's.
-HWY_FLATTEN void TransposeSquares(const StridedMatrix& given, float* to, int64_t to_step) {
-  const StridedMatrix m = given;
-  for (int64_t i = 0; i < m.rows; i += kLanes) {
-    for (int64_t j = 0; j < m.columns; j += kLanes) {
-      std::array<Vec, kLanes> rows;
-      Unrolled<kLanes>([&](int64_t r) PLAIT_SIMD {
-        rows[r] = hn::LoadU(kFloats, m.first + (i + r) * m.row_step + j);
-      });
-      Unrolled<std::countr_zero(uint64_t{kLanes})>([&](int64_t /*round*/) PLAIT_SIMD {
-        std::array<Vec, kLanes> next;
-        Unrolled<kLanes / 2>([&](int64_t r) PLAIT_SIMD {
-          next[2 * r] = hn::InterleaveWholeLower(kFloats, rows[r], rows[r + kLanes / 2]);
-          next[2 * r + 1] = hn::InterleaveWholeUpper(kFloats, rows[r], rows[r + kLanes / 2]);
-        });
-        Unrolled<kLanes>([&](int64_t r) PLAIT_SIMD { rows[r] = next[r]; });
-      });
-      Unrolled<kLanes>(
-          [&](int64_t r) PLAIT_SIMD { hn::StoreU(rows[r], kFloats, to + (j + r) * to_step + i); });
-    }
-  }
-}
-
-// Transposes a 4 by 4 block of a column-major matrix.
-HWY_INLINE void TransposeSquare(const float* from, int64_t step, float* to) {
-  constexpr hn::FixedTag<float, 4> kFour;
-  hn::StoreInterleaved4(hn::LoadU(kFour, from), hn::LoadU(kFour, from + step),
-                        hn::LoadU(kFour, from + 2 * step), hn::LoadU(kFour, from + 3 * step), kFour,
-                        to);
-}
-
-void Pack(const StridedMatrix& b, float* packed) {
-  for (int64_t column = 0; column < b.columns; column += kPanel, packed += b.rows * kPanel) {
-    const float* from = b.first + column * b.column_step;
-    const int64_t width = std::min(kPanel, b.columns - column);
-    int64_t k = 0;
-    for (; width == kPanel && b.column_step == 1 && k < b.rows; ++k) {
-      Unrolled<kPanel / kLanes>([&](int64_t v) PLAIT_SIMD {
-        hn::StoreU(hn::LoadU(kFloats, from + k * b.row_step + v * kLanes), kFloats,
-                   packed + k * kPanel + v * kLanes);
-      });
-    }
-    for (; width == kPanel && b.row_step == 1 && k + 4 <= b.rows; k += 4) {
-      Unrolled<kPanel / 4>([&](int64_t j) PLAIT_SIMD {
-        std::array<float, 16> square;
-        TransposeSquare(from + k + 4 * j * b.column_step, b.column_step, square.data());
-        Unrolled<4>([&](int64_t i) PLAIT_SIMD {
-          std::copy_n(&square[4 * i], 4, packed + (k + i) * kPanel + 4 * j);
-        });
-      });
-    }
-    for (; k < b.rows; ++k) {
-      for (int64_t j = 0; j < kPanel; ++j) {
-        packed[k * kPanel + j] = j < width ? from[k * b.row_step + j * b.column_step] : 0;
+// Each round of shuffles moves one bit of a vector's index into the index of its lanes.
+HWY_INLINE void TransposeSquare(std::array<Vec, kLanes>& square) {
+  Unrolled<std::countr_zero(uint64_t{kLanes})>([&]([[maybe_unused]] int64_t round) PLAIT_SIMD {
+    std::array<Vec, kLanes> next;
+    Unrolled<kLanes / 2>([&](int64_t i) PLAIT_SIMD {
+      const Vec x = square[i];
+      const Vec y = square[i + kLanes / 2];
+      if constexpr (kLanes == 8) {
+        // AVX2 has no instruction that interleaves whole vectors.
+        next[2 * i] =
+            round == 0 ? hn::ConcatLowerLower(kFloats, y, x) : hn::InterleaveLower(kFloats, x, y);
+        next[2 * i + 1] =
+            round == 0 ? hn::ConcatUpperUpper(kFloats, y, x) : hn::InterleaveUpper(kFloats, x, y);
+      } else {
+        next[2 * i] = hn::InterleaveWholeLower(kFloats, x, y);
+        next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, x, y);
       }
+    });
+    Unrolled<kLanes>([&](int64_t i) PLAIT_SIMD { square[i] = next[i]; });
+  });
+}
+
+// Says where a copy of a matrix goes. The steps can describe rows as well as packed panels.
+struct Panels {
+  float* At(int64_t row, uint64_t column) const {
+    return first + row * row_step + column / kPanel * panel_step + column % kPanel;
+  }
+
+  float* first;
+  int64_t row_step;
+  int64_t panel_step;
+};
+
+template <class T>
+HWY_FLATTEN void CopyRowMajor(const FloatMatrix m, const Panels to) {
+  const int64_t whole = m.columns & -kPanel;
+  for (int64_t i = 0; i < m.rows; ++i) {
+    const T* from = static_cast<const T*>(m.first) + i * m.row_step;
+    float* panel = to.At(i, 0);
+    for (int64_t j = 0; j < whole; j += kPanel, panel += to.panel_step) {
+      Unrolled<kPanel / kLanes>([&](int64_t v) PLAIT_SIMD {
+        Write(Read(from + j + v * kLanes, AllLanes{}), panel + v * kLanes, AllLanes{});
+      });
+    }
+    for (int64_t j = whole; j < RoundUp(m.columns, kPanel); j += kLanes, panel += kLanes) {
+      const FirstLanes lanes{static_cast<size_t>(std::min(m.columns - j, kLanes))};
+      Write(j < m.columns ? Read(from + j, lanes) : hn::Zero(kFloats), panel, AllLanes{});
     }
   }
+}
+
+template <class T>
+HWY_FLATTEN void CopyColumnMajor(const FloatMatrix m, const Panels to) {
+  const auto* from = static_cast<const T*>(m.first);
+  for (int64_t j = 0; j < RoundUp(m.columns, kPanel); j += kLanes) {
+    const int64_t whole = j + kLanes <= m.columns ? m.rows & -kLanes : 0;
+    std::array<Vec, kLanes> square;
+    for (int64_t i = 0; i < whole; i += kLanes) {
+      Unrolled<kLanes>([&](int64_t v) PLAIT_SIMD {
+        square[v] = Read(from + (j + v) * m.column_step + i, AllLanes{});
+      });
+      TransposeSquare(square);
+      Unrolled<kLanes>([&](int64_t v)
+                           PLAIT_SIMD { Write(square[v], to.At(i + v, j), AllLanes{}); });
+    }
+    for (int64_t i = whole; i < m.rows; i += kLanes) {
+      const int64_t height = std::min(kLanes, m.rows - i);
+      Unrolled<kLanes>([&](int64_t v) PLAIT_SIMD {
+        const FirstLanes lanes{static_cast<size_t>(height)};
+        square[v] =
+            j + v < m.columns ? Read(from + (j + v) * m.column_step + i, lanes) : hn::Zero(kFloats);
+      });
+      TransposeSquare(square);
+      Unrolled<kLanes>([&](int64_t v) PLAIT_SIMD {
+        if (v < height) Write(square[v], to.At(i + v, j), AllLanes{});
+      });
+    }
+  }
+}
+
+template <class T>
+void CopyStrided(const FloatMatrix& m, const Panels& to) {
+  const auto* from = static_cast<const T*>(m.first);
+  for (int64_t i = 0; i < m.rows; ++i) {
+    for (int64_t j = 0; j < RoundUp(m.columns, kPanel); ++j) {
+      const T value = j < m.columns ? from[i * m.row_step + j * m.column_step] : T{};
+      *to.At(i, j) = hwy::ConvertScalarTo<float>(value);
+    }
+  }
+}
+
+void Copy(const FloatMatrix& m, float* to, int64_t row_step, int64_t panel_step) {
+  WithStorageType(m.dtype, [&]<class T>(T) {
+    if (m.column_step == 1 || m.columns == 1) {
+      CopyRowMajor<T>(m, {to, row_step, panel_step});
+    } else if (m.row_step == 1) {
+      CopyColumnMajor<T>(m, {to, row_step, panel_step});
+    } else {
+      CopyStrided<T>(m, {to, row_step, panel_step});
+    }
+  });
 }
 
 }  // namespace
@@ -202,15 +298,21 @@ HWY_AFTER_NAMESPACE();
 namespace plait::internal::cpu {
 
 HWY_EXPORT(Multiply);
-HWY_EXPORT(Pack);
-HWY_EXPORT(TransposeSquares);
+HWY_EXPORT(Copy);
 
-void PackPanels(const StridedMatrix& matrix, float* packed) {
-  HWY_DYNAMIC_DISPATCH(Pack)(matrix, packed);
+void PackPanels(const FloatMatrix& matrix, float* packed) {
+  // All the panels of one call are written at once, and the cache holds only a few such streams.
+  for (int64_t column = 0; column < matrix.columns; column += kStripColumns) {
+    const int64_t width = std::min(kStripColumns, matrix.columns - column);
+    HWY_DYNAMIC_DISPATCH(Copy)(matrix.Block(0, column, matrix.rows, width),
+                               packed + column * matrix.rows, kPanel, matrix.rows * kPanel);
+  }
 }
-void Transpose(const StridedMatrix& matrix, float* to, int64_t to_step) {
-  HWY_DYNAMIC_DISPATCH(TransposeSquares)(matrix, to, to_step);
+
+void CopyToRows(const FloatMatrix& matrix, float* to, int64_t to_step) {
+  HWY_DYNAMIC_DISPATCH(Copy)(matrix, to, to_step, kPanel);
 }
+
 void MultiplyPanels(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }
 
 }  // namespace plait::internal::cpu

@@ -1,28 +1,71 @@
-// Multiplies f32 matrices whose right side is packed in panels. A weight can then be packed once,
-// and a product needs no preparation, for which oneDNN takes milliseconds.
+// Multiplies blocks of f32 matrices on one thread, and arranges matrices for that.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
+
+#include "plait/runtime/base/dtype.h"
 
 namespace plait::internal::cpu {
 
 // A packed [k, n] matrix is [ceil(n / kPanel), k, kPanel], with zeros past its last column.
 inline constexpr int64_t kPanel = 16;
 
+// Blocks whose sides are multiples of these fill the registers of every instruction set.
+inline constexpr int64_t kStripRows = 6;
+inline constexpr int64_t kStripColumns = 4 * kPanel;
+
+// Steps are counted in elements.
 struct StridedMatrix {
   const float* first;
   int64_t rows, columns;
   int64_t row_step, column_step;
 };
 
-void PackPanels(const StridedMatrix& matrix, float* packed);
+// This is a strided matrix of any float type.
+struct FloatMatrix {
+  FloatMatrix Transposed() const { return {first, columns, rows, column_step, row_step, dtype}; }
+  int64_t ByteOffset(int64_t row, int64_t column) const {
+    return (row * row_step + column * column_step) * SizeOf(dtype);
+  }
+  FloatMatrix Block(int64_t row, int64_t column, int64_t height, int64_t width) const {
+    const std::byte* corner = static_cast<const std::byte*>(first) + ByteOffset(row, column);
+    return {corner, height, width, row_step, column_step, dtype};
+  }
 
-// Writes the transpose of a matrix with dense rows. Both its sides are multiples of kPanel.
-void Transpose(const StridedMatrix& matrix, float* to, int64_t to_step);
+  const void* first;
+  int64_t rows, columns;
+  int64_t row_step, column_step;
+  DType dtype = DType::kF32;
+};
 
-// Describes c = a b, where c has dense rows and nothing is empty. The order of a sum depends only
-// on its length, so results do not change with how c is cut into tiles.
+void PackPanels(const FloatMatrix& matrix, float* packed);
+
+// Copies a matrix to dense f32 rows that are `to_step` apart, and pads them to whole panels.
+void CopyToRows(const FloatMatrix& matrix, float* to, int64_t to_step);
+
+inline void Transpose(const StridedMatrix& m, float* to, int64_t to_step) {
+  CopyToRows({m.first, m.columns, m.rows, m.column_step, m.row_step}, to, to_step);
+}
+
+// Describes `runs` ranges of memory that are `step` bytes apart. They need not exist.
+struct Prefetch {
+  uintptr_t first = 0;
+  int64_t runs = 0;
+  int64_t run_bytes = 0;
+  int64_t step = 0;
+};
+
+// Describes c = a b, where c has dense rows and is not empty. Sums are in the order of sum_order.h.
 struct PanelProduct {
+  // This is a matrix of c's shape with dense rows. A step of 0 repeats one row.
+  struct Addend {
+    const float* first = nullptr;
+    int64_t step = 0;
+  };
+  static constexpr int kMaxAddends = 2;
+
   StridedMatrix a;
   const float* b;
   int64_t columns;
@@ -31,6 +74,12 @@ struct PanelProduct {
   bool accumulate = false;  // It computes c += a b.
   // If this is set, b is not packed. Its rows are this far apart, and padded to whole panels.
   int64_t b_step = 0;
+  // If this is set, b is some of the rows of a packed matrix that has this many.
+  int64_t packed_rows = 0;
+  // Those that are set are added to the result, one after the other.
+  std::array<Addend, kMaxAddends> addends{};
+  // If this is set, it is brought into the cache during the product, and so are c and the addends.
+  Prefetch next{};
 };
 
 void MultiplyPanels(const PanelProduct& product);

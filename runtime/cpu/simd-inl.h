@@ -8,15 +8,18 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "plait/runtime/base/dtype.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 // Marks a lambda that handles vectors: it gets the instruction set, and is always inlined.
 #define PLAIT_SIMD HWY_ATTR __attribute__((always_inline))
@@ -50,6 +53,13 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 static_assert(!HWY_HAVE_SCALABLE, "the kernels assume a fixed vector length");
 
 HWY_INLINE Vec Splat(float value) { return hn::Set(kFloats, value); }
+
+// Calls `body` with each constant below kCount.
+template <int64_t kCount, class Body>
+HWY_INLINE void Unrolled(const Body& body) {
+  [&]<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>)
+      PLAIT_SIMD { (body(kIndex), ...); }(std::make_integer_sequence<int64_t, kCount>());
+}
 
 // Calls `body` with a value of the C++ type that stores `dtype`, which must be a float type.
 template <class Body>
@@ -167,24 +177,62 @@ HWY_INLINE void Generate(T* to, int64_t count, bool stream, const Compute& compu
   ForEachVector(i, count, store);
 }
 
+// Holds the kSumLanes running sums of one leaf of a reduction, in as many vectors as that takes.
+struct LeafSum {
+  static constexpr int64_t kVectors = kSumLanes / kLanes;
+
+  HWY_INLINE LeafSum() {
+    Unrolled<kVectors>([&](int64_t v) PLAIT_SIMD { sums[v] = hn::Zero(kFloats); });
+  }
+
+  // Adds the vectors `term(i, lanes)` from `begin`, a multiple of kSumLanes, up to `end`. They must
+  // be zero in lanes that do not exist. Only the last call may end elsewhere.
+  template <class Term>
+  HWY_INLINE void Add(int64_t begin, int64_t end, const Term& term) {
+    int64_t i = begin;
+    for (; i + kSumLanes <= end; i += kSumLanes) {
+      Unrolled<kVectors>([&](int64_t v) PLAIT_SIMD {
+        sums[v] = hn::Add(sums[v], term(i + v * kLanes, AllLanes{}));
+      });
+    }
+    // Rotating the running sums changes no bit of their total, and keeps them in registers.
+    ForEachVector(i, end, [&](int64_t j, auto lanes) PLAIT_SIMD {
+      const Vec sum = hn::Add(sums[0], term(j, lanes));
+      Unrolled<kVectors - 1>([&](int64_t v) PLAIT_SIMD { sums[v] = sums[v + 1]; });
+      sums[kVectors - 1] = sum;
+    });
+  }
+
+  HWY_INLINE float Total() const {
+    std::array<Vec, kVectors> rest = sums;
+    for (int64_t half = kVectors / 2; half > 0; half /= 2) {
+      for (int64_t v = 0; v < half; ++v) rest[v] = hn::Add(rest[v], rest[v + half]);
+    }
+    return AddHalves(kFloats, rest[0]);
+  }
+
+  template <class Tag>
+  static HWY_INLINE float AddHalves(Tag tag, hn::Vec<Tag> lanes) {
+    if constexpr (hn::MaxLanes(tag) == 1) {
+      return hn::GetLane(lanes);
+    } else {
+      constexpr hn::Half<Tag> kHalf;
+      return AddHalves(kHalf, hn::Add(hn::LowerHalf(kHalf, lanes), hn::UpperHalf(kHalf, lanes)));
+    }
+  }
+
+  std::array<Vec, kVectors> sums;
+};
+
 // Returns the sum of the vectors `term(i, lanes)`, which must be zero in lanes that do not exist.
-// Short blocks are added in f32 and their sums in f64, so the error does not grow with `count`.
+// The order is that of a reduction in sum_order.h.
 template <class Term>
 HWY_INLINE double SumOf(int64_t count, const Term& term) {
-  constexpr int64_t kBlock = 64 * kLanes;
   double total = 0;
-  for (int64_t i = 0; i < count;) {
-    const int64_t end = std::min(i + kBlock, count);
-    Vec even = hn::Zero(kFloats);
-    Vec odd = even;
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      even = hn::Add(even, term(i, AllLanes{}));
-      odd = hn::Add(odd, term(i + kLanes, AllLanes{}));
-    }
-    ForEachVector(i, end,
-                  [&](int64_t j, auto lanes) PLAIT_SIMD { even = hn::Add(even, term(j, lanes)); });
-    total += hn::ReduceSum(kFloats, hn::Add(even, odd));
-    i = end;
+  for (int64_t i = 0; i < count; i += kSumLeaf) {
+    LeafSum leaf;
+    leaf.Add(i, std::min(i + kSumLeaf, count), term);
+    total += leaf.Total();
   }
   return total;
 }

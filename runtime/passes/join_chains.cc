@@ -85,7 +85,6 @@ class Chain {
       gone[members_[i]] = &member != &last;
     }
     joined.kernel = ChainKernel(std::move(stages_), units_, plan_.team);
-    plan_.AddScratch(joined, joined.kernel.ScratchBytes({}));
     last = std::move(joined);
   }
 

@@ -1,4 +1,4 @@
-// Joins launches on GPUs. This pass decides which may be joined, and their kernels say which can.
+// Joins pairs of launches. This pass decides which may be joined, and their kernels say which can.
 #include "plait/runtime/passes/join_launches.h"
 
 #include <algorithm>
@@ -30,7 +30,7 @@ class LaunchJoiner {
       ordinals_[index] = next_ordinal[instruction.comp_node]++;
       if (instruction.exchange != kNone) {
         last_exchange_ = index;
-      } else if (plan_.topology.OnGpu(instruction.comp_node)) {
+      } else {
         while (AbsorbOne(index)) continue;
       }
       for (const Operand& input : instruction.inputs) buffers_[input.buffer].last_read = index;
@@ -84,13 +84,14 @@ class LaunchJoiner {
              buffers_[output.buffer].reads >
                  std::ranges::count(consumer.inputs, output.buffer, &Operand::buffer);
     };
+    const bool on_gpu = plan_.topology.OnGpu(consumer.comp_node);
     for (const int from : producers) {
       if (from == kNone || !MayMove(from, index)) continue;
       const Instruction& producer = plan_.instructions[from];
       for (const Kernel* kernel : {&producer.kernel, &std::as_const(consumer).kernel}) {
         Instruction joined{Instruction::Kind::kLaunch, consumer.comp_node, consumer.queue,
                            consumer.label};
-        if (!kernel->Join({producer, consumer, needed}, joined)) continue;
+        if (!kernel->Join({producer, consumer, needed, on_gpu}, joined)) continue;
         Tally(producer, -1);
         Tally(consumer, -1);
         Tally(joined, 1);
@@ -125,7 +126,7 @@ bool InSameOrder(const Operand& written, const Operand& read) {
 }
 
 Plan JoinLaunches(Plan plan) {
-  if (std::ranges::any_of(plan.topology.devices, &Device::is_gpu)) LaunchJoiner(plan).Run();
+  LaunchJoiner(plan).Run();
   return plan;
 }
 

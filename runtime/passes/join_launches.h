@@ -1,4 +1,4 @@
-// Declares what a kernel needs to say whether it can be joined with another on a GPU.
+// Declares what a kernel needs to say whether it can be joined with another in one launch.
 #pragma once
 
 #include <string>
@@ -20,6 +20,7 @@ struct KernelPair {
   const Instruction& consumer;
   // Returns whether an output of the producer must still be written, since others read it.
   absl::FunctionRef<bool(const Operand&)> needed;
+  bool on_gpu;
 };
 
 // Returns whether two views, of any shapes, have the same elements in the same row-major order.

@@ -8,12 +8,14 @@ namespace plait::internal {
 
 absl::StatusOr<Plan> FinishPlan(PlanBuilder builder, bool join_kernels) {
   ABSL_ASSIGN_OR_RETURN(Plan plan, std::move(builder).Build());
-  if (join_kernels) plan = JoinLaunches(JoinChains(std::move(plan)));
-  if constexpr (kBuiltWithCuda) {
-    for (Instruction& launch : plan.instructions) {
-      if (launch.kind != Instruction::Kind::kLaunch) continue;
-      if (!plan.topology.OnGpu(launch.comp_node)) continue;
-      plan.AddScratch(launch, cuda::ScratchBytes(launch.kernel, plan.SignatureOf(launch)));
+  if (join_kernels) plan = JoinChains(JoinLaunches(std::move(plan)));
+  for (Instruction& launch : plan.instructions) {
+    if (launch.kind != Instruction::Kind::kLaunch) continue;
+    const Signature signature = plan.SignatureOf(launch);
+    if (!plan.topology.OnGpu(launch.comp_node)) {
+      plan.AddScratch(launch, launch.kernel.ScratchBytes(signature));
+    } else if constexpr (kBuiltWithCuda) {
+      plan.AddScratch(launch, cuda::ScratchBytes(launch.kernel, signature));
     }
   }
   plan = Synchronise(Allocate(std::move(plan)));

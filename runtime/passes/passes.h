@@ -8,14 +8,14 @@
 
 namespace plait::internal {
 
-// Replaces each chain of CPU kernels that feed one another, and can be cut into the same tiles, by
-// one kernel. A value that only the chain reads then exists a tile at a time, so products get
-// epilogues and attention never stores all its scores. No bit of a result changes.
-Plan JoinChains(Plan plan);
-
-// Replaces two launches on a GPU by one, repeatedly, where the second reads what the first writes
-// and either kernel has a `Join` that can do both. No launch has its scratch yet.
+// Replaces two launches by one, repeatedly, where the second reads what the first writes and either
+// kernel has a `Join` that can do both. On a CPU, no bit of a result changes.
 Plan JoinLaunches(Plan plan);
+
+// Replaces each chain of CPU kernels that feed one another, and can be cut into the same tiles, by
+// one kernel. A value that only the chain reads then exists a tile at a time. No bit of a result
+// changes.
+Plan JoinChains(Plan plan);
 
 // Gives each buffer an offset and each arena its size. Two buffers share bytes only if the last
 // use of one comes before the first use of the other; `Synchronise` makes that hold at run time.
@@ -36,7 +36,8 @@ Plan Synchronise(Plan plan);
 // operator, and names the instructions.
 absl::Status Verify(const Plan& plan);
 
-// Runs all the passes above, in order. The two that join kernels run only if that is asked for.
+// Runs all the passes above, in order. The two that join kernels run only if that is asked for,
+// and each launch gets its scratch after them.
 absl::StatusOr<Plan> FinishPlan(PlanBuilder builder, bool join_kernels);
 
 }  // namespace plait::internal

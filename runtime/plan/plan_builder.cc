@@ -80,9 +80,6 @@ void PlanBuilder::Launch(Kernel kernel, std::vector<Operand> inputs, std::vector
                      .outputs = std::move(outputs),
                      .kernel = std::move(kernel)};
   launch.queue = launch.comp_node;
-  if (!OnGpu(launch.comp_node)) {
-    plan_.AddScratch(launch, launch.kernel.ScratchBytes(plan_.SignatureOf(launch)));
-  }
   Emit(std::move(launch));
 }
 
@@ -227,7 +224,7 @@ Operand PlanBuilder::Reshape(const Operand& operand, const Shape& shape) {
 void PlanBuilder::Sum(std::span<const Summation> sums) {
   struct Tally {
     Summation sum;
-    Operand running;
+    Operand running;  // It is the sum of the terms so far.
   };
   std::vector<Transfer> transfers;
   std::vector<Tally> tallies;
@@ -238,9 +235,7 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
     } else if (terms.size() == 1) {
       transfers.push_back({terms[0], total});
     } else {
-      const bool widen = IsHalf(total.dtype()) && terms.size() > 2;
-      tallies.push_back(
-          {{terms, total}, widen ? New(CompNodeOf(total), DType::kF32, total.shape()) : total});
+      tallies.push_back({{terms, total}, {}});
     }
   }
 
@@ -251,7 +246,7 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
       return std::min(first + kTermsAtOnce, Count(tally.sum.terms));
     };
     for (Tally& tally : tallies) {
-      const int comp_node = CompNodeOf(tally.running);
+      const int comp_node = CompNodeOf(tally.sum.total);
       for (int i = first; i < end_of(tally); ++i) {
         Operand& term = tally.sum.terms[i];
         if (CompNodeOf(term) == comp_node) continue;
@@ -260,14 +255,17 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
       }
     }
     Exchange(std::exchange(transfers, {}));
-    for (const Tally& tally : tallies) {
+    for (Tally& tally : tallies) {
       const auto& [terms, total] = tally.sum;
       const int each = OnGpu(CompNodeOf(total)) ? kTermsAtOnce : 1;
       for (int i = std::max(first, 1); i < end_of(tally); i += each) {
         const int end = std::min(i + each, end_of(tally));
         std::vector<Operand> inputs = {i == 1 ? terms[0] : tally.running};
         inputs.insert(inputs.end(), terms.begin() + i, terms.begin() + end);
-        Launch(AddKernel{}, std::move(inputs), {end == Count(terms) ? total : tally.running});
+        // Nothing is added in place, so that an addition can be joined with its neighbours.
+        const DType wide = IsHalf(total.dtype()) ? DType::kF32 : total.dtype();
+        tally.running = end == Count(terms) ? total : New(CompNodeOf(total), wide, total.shape());
+        Launch(AddKernel{}, std::move(inputs), {tally.running});
       }
     }
     std::erase_if(tallies, [&](const Tally& t) { return end_of(t) == Count(t.sum.terms); });

@@ -276,7 +276,11 @@ TEST_CASE("recomputed spans give the same bits in less workspace", "[anywhere]")
   const TensorMap inputs = {{"x", Random({64, 32}, 1).ToTensor()},
                             {"w", Random({32, 32}, 2, -0.3, 0.3).ToTensor()}};
   CHECK(SameBits(RunOnce(deep(true), inputs).at("dx"), RunOnce(deep(false), inputs).at("dx")));
-  CHECK(3 * Ok(Explain(deep(true))).workspace_bytes < Ok(Explain(deep(false))).workspace_bytes);
+  // Each thread has scratch of its own, which is not small beside these tensors.
+  const auto workspace = [&](bool recompute) {
+    return Ok(Explain(deep(recompute), {.threads = 1})).workspace_bytes;
+  };
+  CHECK(3 * workspace(true) < workspace(false));
 }
 
 }  // namespace

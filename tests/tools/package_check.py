@@ -49,7 +49,7 @@ class Package(WithThePackage):
         licenses = self.prefix / "share/licenses"
         for name, words in {
             "libabseil": "Apache License",
-            "onednn": "Apache License",
+            "libhwy": "Apache License",
             "libstdcxx": "RUNTIME LIBRARY EXCEPTION",
             "cpp-httplib": "MIT License",
         }.items():
