@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "plait/runtime/kernel/sum_order.h"
+
 namespace plait::internal {
 namespace {
 
@@ -87,11 +89,10 @@ class Gathering {
 
 // Returns the size of the next round's teams: a factor of `count`, and a small one if there is any.
 int RadixOf(int count) {
-  constexpr int kPreferred = 8;
-  for (int radix = kPreferred; radix > 1; --radix) {
+  for (int radix = kPieceLeaf; radix > 1; --radix) {
     if (count % radix == 0) return radix;
   }
-  int radix = kPreferred + 1;
+  int radix = kPieceLeaf + 1;
   while (count % radix != 0) ++radix;
   return radix;
 }

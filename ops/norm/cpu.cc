@@ -84,10 +84,10 @@ struct Forward {
 template <class T>
 struct Backward {
   void operator()(const KernelContext& context) const {
-    rows.ForEach(
-        context, kernel.chunk_rows, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
-          Row(context, row, At(context.input<T>(0), at[0]), At(context.input<T>(1), at[1]));
-        });
+    const int64_t grain = RoundUp(GrainFor(rows.length()), kernel.chunk_rows);
+    rows.ForEach(context, grain, [&](int64_t row, const Walk::Offsets& at, int /*lane*/) {
+      Row(context, row, At(context.input<T>(0), at[0]), At(context.input<T>(1), at[1]));
+    });
   }
 
   // Returns the running sums of this row's chunk, or null if they are not wanted.

@@ -11,6 +11,7 @@
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/source/source.h"
 #include "plait/ops/statistics/statistics.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait {
 namespace internal {
@@ -49,15 +50,12 @@ Operand DenseRows(const Piece& piece, int input) {
   return piece.plan().Dense(piece.input(input), piece.input(input).layout.rank() - 1);
 }
 
-// A chunk has few enough rows to be summed accurately in f32, and to give every thread some work.
+// On a GPU, a chunk has few enough rows to be summed accurately in f32, and to give every
+// multiprocessor some work.
 int64_t ChunkRows(const Piece& piece, int64_t rows, int64_t width) {
-  constexpr int64_t kMostRows = 256;
-  if (piece.plan().OnGpu(piece.position())) {
-    const int64_t chunks = std::max<int64_t>((2 << 20) / std::max<int64_t>(width, 128), 256);
-    return std::clamp<int64_t>(CeilDiv(rows, chunks), 4, kMostRows);
-  }
-  const int64_t share = CeilDiv(rows, int64_t{4} * piece.plan().team());
-  return std::clamp<int64_t>(std::max(share, GrainFor(width)), 1, kMostRows);
+  if (!piece.plan().OnGpu(piece.position())) return kRowLeaf;
+  const int64_t chunks = std::max<int64_t>((2 << 20) / std::max<int64_t>(width, 128), 256);
+  return std::clamp<int64_t>(CeilDiv(rows, chunks), 4, 256);
 }
 
 // dgamma and dbeta lack the labels of the rows, so they are partial wherever the rows are split.

@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <span>
 
 #include "plait/ops/reduce/kernels.h"
 #include "plait/runtime/cpu/convert.h"
-#include "plait/runtime/cpu/machine.h"
 #include "plait/runtime/kernel/kernel_context.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/reduce/cpu.cc"
@@ -27,7 +28,8 @@ struct FoldLoops {
   Value identity;
   Total (*combine)(Total, Total);
   Total (*fold_block)(const Value* values, int64_t count);
-  void (*fold_rows)(const std::array<const Value*, kRowsAtOnce>& rows, Value* into, int64_t count);
+  // It folds the rows first to last. `into` may be the first of them.
+  void (*fold_rows)(std::span<const Value* const> rows, Value* into, int64_t count);
 };
 
 }  // namespace
@@ -59,12 +61,18 @@ double MaxBlock(const float* values, int64_t count) {
 }
 
 template <Vec (*kCombine)(Vec, Vec)>
-void FoldRows(const std::array<const float*, kRowsAtOnce>& rows, float* into, int64_t count) {
-  ForEachVector(0, count, [rows, into](int64_t i, auto lanes) PLAIT_SIMD {
-    const Vec first = kCombine(Read(rows[0] + i, lanes), Read(rows[1] + i, lanes));
-    const Vec second = kCombine(Read(rows[2] + i, lanes), Read(rows[3] + i, lanes));
-    // `into` has room for whole vectors, and a masked store would stall the next load.
-    Write(kCombine(Read(into + i, AllLanes{}), kCombine(first, second)), into + i, AllLanes{});
+void FoldRows(std::span<const float* const> rows, float* into, int64_t count) {
+  Unrolled<1 + kRowsAtOnce>([&](int64_t last) PLAIT_SIMD {
+    if (last != std::ssize(rows) - 1) return;
+    std::array<const float*, 1 + kRowsAtOnce> from{};
+    std::copy_n(rows.begin(), last + 1, from.begin());
+    ForEachVector(0, count, [&](int64_t i, auto lanes) PLAIT_SIMD {
+      Vec result = Read(from[0] + i, lanes);
+      Unrolled<kRowsAtOnce>([&](int64_t k) PLAIT_SIMD {
+        if (k < last) result = kCombine(result, Read(from[k + 1] + i, lanes));
+      });
+      Write(result, into + i, lanes);
+    });
   });
 }
 
@@ -100,18 +108,23 @@ constexpr FoldLoops<int64_t, int64_t> kIntegerLoops = {
       for (int64_t i = 0; i < count; ++i) total = kCombine(total, values[i]);
       return total;
     },
-    [](const std::array<const int64_t*, kRowsAtOnce>& rows, int64_t* into, int64_t count) {
-      for (const int64_t* row : rows) {
+    [](std::span<const int64_t* const> rows, int64_t* into, int64_t count) {
+      if (rows[0] != into) std::copy_n(rows[0], count, into);
+      for (const int64_t* row : rows.subspan(1)) {
         for (int64_t i = 0; i < count; ++i) into[i] = kCombine(into[i], row[i]);
       }
     }};
 
+// A task folds at most this many columns, whose running sums then stay in the cache.
+constexpr int64_t kWidest = 1024;
+
 template <class Value, class Total>
 class Reducer {
  public:
-  Reducer(const Signature& signature, FoldLoops<Value, Total> loops, double divisor)
+  Reducer(const ReduceKernel& kernel, const Signature& signature, FoldLoops<Value, Total> loops)
       : loops_(loops),
-        divisor_(divisor),
+        divisor_(std::is_integral_v<Value> ? 1 : kernel.divisor),
+        leaf_(kernel.of_chunks ? 1 : kSumLeaf),
         outer_(signature.inputs[0].shape[0]),
         length_(signature.inputs[0].shape[1]),
         inner_(signature.inputs[0].shape[2]),
@@ -119,67 +132,85 @@ class Reducer {
         in_width_(SizeOf(signature.inputs[0].dtype)),
         out_width_(SizeOf(signature.outputs[0].dtype)),
         read_(signature.inputs[0].dtype, in_width_),
-        store_(Storing(DTypeOf<Value>(), signature.outputs[0].dtype)) {}
+        store_(Storing(DTypeOf<Value>(), signature.outputs[0].dtype)) {
+    constexpr int64_t kNarrowest = 128;
+    const int64_t shares = CeilDiv(signature.team, outer_ * chunks_);
+    const int64_t blocks = RoundUp(CeilDiv(inner_, kWidest), shares);
+    width_ = std::max(RoundUp(CeilDiv(inner_, blocks), kSumLanes), kNarrowest);
+  }
 
-  // A task is one chunk of one outer index, and up to a block of inner ones.
+  // A task is one chunk of one outer index, and a block of inner ones.
   void operator()(const KernelContext& context) const {
-    const int64_t blocks = CeilDiv(inner_, kBlock);
-    const int64_t per_chunk = CeilDiv(length_, chunks_);
-    const int64_t grain = GrainFor(per_chunk * std::min(inner_, kBlock));
+    const int64_t blocks = CeilDiv(inner_, width_);
+    const int64_t per_chunk = chunks_ == 1 ? length_ : kSumLeaf;
+    const int64_t grain = GrainFor(per_chunk * std::min(inner_, width_));
     context.ParallelFor(
-        outer_ * chunks_ * blocks, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
+        outer_ * chunks_ * blocks, grain, [&](int64_t begin, int64_t end, int lane) {
+          Value* sums = inner_ > 1 && length_ > 0 ? context.scratch<Value>(lane) : nullptr;
           for (int64_t task = begin; task < end; ++task) {
             const int64_t result = task / blocks;
-            const int64_t column = task % blocks * kBlock;
-            const int64_t first = std::min(result % chunks_ * per_chunk, length_);
+            const int64_t column = task % blocks * width_;
+            const int64_t first = result % chunks_ * per_chunk;
             const int64_t count = std::min(per_chunk, length_ - first);
             const int64_t start = (result / chunks_ * length_ + first) * inner_ + column;
             // An empty input has a null address, to which nothing may be added.
             const std::byte* in = context.input(0) + (count > 0 ? start * in_width_ : 0);
             std::byte* out = context.output(0) + (result * inner_ + column) * out_width_;
-            inner_ == 1 ? FoldRun(in, count, out)
-                        : FoldColumns(in, count, std::min(kBlock, inner_ - column), out);
+            FoldChunk(in, count, std::min(width_, inner_ - column), sums, out);
           }
         });
   }
 
  private:
-  static constexpr int64_t kBlock = 1024;
-  using Block = std::array<Value, kBlock>;
+  using Block = std::array<Value, std::max(kWidest, kSumLeaf)>;
 
-  void FoldRun(const std::byte* in, int64_t count, std::byte* out) const {
+  void FoldChunk(const std::byte* in, int64_t rows, int64_t width, Value* sums,
+                 std::byte* out) const {
     alignas(64) Block buffer;
-    Total total = loops_.identity;
-    for (int64_t i = 0; i < count; i += kBlock) {
-      const int64_t length = std::min(kBlock, count - i);
-      total = loops_.combine(
-          total, loops_.fold_block(read_(in + i * in_width_, length, buffer.data()), length));
+    std::array<Total, kWidest> totals;
+    std::fill_n(totals.begin(), width, loops_.identity);
+    for (int64_t row = 0; row < rows; row += leaf_) {
+      const std::byte* leaf = in + row * inner_ * in_width_;
+      const int64_t count = std::min(leaf_, rows - row);
+      if (inner_ == 1 && count > 1) {
+        const Total total = loops_.fold_block(read_(leaf, count, buffer.data()), count);
+        totals[0] = loops_.combine(totals[0], total);
+        continue;
+      }
+      const Value* folded =
+          count == 1 ? read_(leaf, width, buffer.data()) : FoldLeaf(leaf, count, width, sums);
+      for (int64_t i = 0; i < width; ++i) totals[i] = loops_.combine(totals[i], folded[i]);
     }
-    Store(&total, 1, buffer.data(), out);
+    Store(totals.data(), width, buffer.data(), out);
   }
 
-  void FoldColumns(const std::byte* in, int64_t rows, int64_t width, std::byte* out) const {
-    constexpr int64_t kRowsPerTotal = 256;
+  // Folds each column of a leaf in the order that `fold_block` has along a row. `sums` has a row
+  // for each running sum, and the first is returned.
+  const Value* FoldLeaf(const std::byte* in, int64_t rows, int64_t width, Value* sums) const {
     alignas(64) std::array<Block, kRowsAtOnce> buffers;
-    alignas(64) Block running;
-    std::array<Total, kBlock> totals;
-    std::fill_n(totals.begin(), width, loops_.identity);
-    for (int64_t row = 0; row < rows;) {
-      std::fill_n(running.begin(), RoundUp(width, kMostLanes), loops_.identity);
-      for (const int64_t stop = std::min(row + kRowsPerTotal, rows); row < stop;
-           row += kRowsAtOnce) {
-        std::array<const Value*, kRowsAtOnce> group;
-        for (int k = 0; k < kRowsAtOnce; ++k) {
-          Value* buffer = buffers[k].data();
-          if (row + k >= rows) std::fill_n(buffer, width, loops_.identity);
-          group[k] =
-              row + k < rows ? read_(in + (row + k) * inner_ * in_width_, width, buffer) : buffer;
+    // Short rows that are next to each other go to all the running sums as one long row.
+    const int64_t together = inner_ * kSumLanes <= kWidest ? kSumLanes : 1;
+    for (int64_t first = 0; first < rows; first += kRowsAtOnce * kSumLanes) {
+      const int64_t end = std::min(first + kRowsAtOnce * kSumLanes, rows);
+      for (int64_t lane = 0; lane < kSumLanes; lane += together) {
+        Value* into = sums + lane * width;
+        for (int64_t row = first + lane; row < end;) {
+          const int64_t height = std::min(together, end - row);
+          std::array<const Value*, 1 + kRowsAtOnce> terms = {into};
+          size_t count = row == lane ? 0 : 1;
+          for (int k = 0; row + height <= end; row += kSumLanes) {
+            terms[count++] =
+                read_(in + row * inner_ * in_width_, height * width, buffers[k++].data());
+          }
+          loops_.fold_rows({terms.data(), count}, into, height * width);
         }
-        loops_.fold_rows(group, running.data(), width);
       }
-      for (int64_t i = 0; i < width; ++i) totals[i] = loops_.combine(totals[i], running[i]);
     }
-    Store(totals.data(), width, running.data(), out);
+    for (int64_t half = kSumLanes / 2; half > 0; half /= 2) {
+      const std::array<const Value*, 2> halves = {sums, sums + std::min(half, rows) * width};
+      if (rows > half) loops_.fold_rows(halves, sums, std::min(rows - half, half) * width);
+    }
+    return sums;
   }
 
   void Store(const Total* totals, int64_t count, Value* buffer, std::byte* out) const {
@@ -192,7 +223,9 @@ class Reducer {
 
   FoldLoops<Value, Total> loops_;
   double divisor_;
+  int64_t leaf_;
   int64_t outer_, length_, inner_, chunks_;
+  int64_t width_;  // A block has this many columns.
   int64_t in_width_, out_width_;
   BlockReader<Value> read_;
   Converter store_;
@@ -200,17 +233,23 @@ class Reducer {
 
 KernelFn Prepare(const ReduceKernel& kernel, const Signature& signature) {
   if (IsFloat(signature.outputs[0].dtype)) {
-    return Reducer(signature, HWY_DYNAMIC_DISPATCH(FloatLoops)(kernel.fold), kernel.divisor);
+    return Reducer(kernel, signature, HWY_DYNAMIC_DISPATCH(FloatLoops)(kernel.fold));
   }
   constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
   return Reducer(
-      signature,
-      kernel.fold == Fold::kSum ? kIntegerLoops<0, WrappingAdd> : kIntegerLoops<kLowest, Larger>,
-      1);
+      kernel, signature,
+      kernel.fold == Fold::kSum ? kIntegerLoops<0, WrappingAdd> : kIntegerLoops<kLowest, Larger>);
 }
 
 }  // namespace
 }  // namespace cpu
+
+int64_t ReduceKernel::ScratchBytes(const Signature& signature) {
+  const Shape& in = signature.inputs[0].shape;
+  const DType running = IsFloat(signature.outputs[0].dtype) ? DType::kF32 : DType::kI64;
+  const int64_t sums = std::min(in[1], kSumLanes) * std::min(in[2], cpu::kWidest);
+  return in[2] == 1 ? 0 : sums * SizeOf(running);
+}
 
 KernelFn ReduceKernel::ForCpu(const Signature& signature) const {
   return cpu::Prepare(*this, signature);

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "plait/runtime/kernel/sum_order.h"
+
 namespace plait::internal {
 namespace {
 
-// Into how many chunks to cut `length`, so that a few long folds keep a team busy and can stop.
+// Returns into how many chunks to cut `length`. The leaves of a few long folds are chunks, so that
+// they keep a team busy and can stop. That changes no bit of the result.
 int64_t ChunksFor(int64_t outer, int64_t length, int64_t inner, int team) {
-  constexpr int64_t kShortestChunk = 256;
-  const int64_t worthwhile = length / std::max(kShortestChunk, GrainFor(inner));
-  const int64_t wanted = int64_t{16} * team / std::max<int64_t>(outer, 1);
-  return std::max<int64_t>(std::min(wanted, worthwhile), 1);
+  const bool shares = outer < int64_t{16} * team && length >= 2 * GrainFor(inner);
+  return shares ? CeilDiv(length, kSumLeaf) : 1;
 }
 
 // The same for a GPU, where a block of threads takes a chunk of up to 32 columns of 16 bytes. One
@@ -34,7 +35,8 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
   const DType running = IsFloat(result.dtype()) ? DType::kF32 : DType::kI64;
   const bool as_it_is = !plan.OnGpu(comp_node) || (IsFloat(x.dtype()) && IsFloat(running));
 
-  // Each launch folds the last run of reduced axes that is left.
+  // Each launch folds the last run of reduced axes that is left. A kept axis ends a run even if its
+  // size is 1, so that the order of a sum does not depend on how many sums there are.
   Operand values = plan.Dense(as_it_is ? x : plan.As(running, x));
   Shape shape = x.shape();
   const auto left = [&](int axis) { return axes[axis] && shape[axis] != 1; };
@@ -43,7 +45,7 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
     int64_t inner = 1;
     int64_t length = 1;
     for (; axis >= 0 && !left(axis); --axis) inner *= shape[axis];
-    for (; axis >= 0 && (left(axis) || shape[axis] == 1); --axis) {
+    for (; axis >= 0 && axes[axis]; --axis) {
       length *= std::exchange(shape[axis], 1);
     }
     const int64_t outer = ElementCount(std::span(shape).first(axis + 1));
@@ -57,11 +59,13 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
       plan.Launch(ReduceKernel{kernel.fold}, {values}, {partial});
       values = partial;
     }
+    kernel.of_chunks = chunks > 1;
     if (ElementCount(shape) == result.layout.size()) {
       return plan.Launch(kernel, {values}, {plan.Reshape(result, {outer, 1, inner})});
     }
     const Operand folded = plan.New(comp_node, running, {outer, 1, inner});
-    plan.Launch(ReduceKernel{kernel.fold}, {values}, {folded});
+    plan.Launch(ReduceKernel{.fold = kernel.fold, .of_chunks = kernel.of_chunks}, {values},
+                {folded});
     values = folded;
   }
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "plait/ops/softmax/kernels.h"
 #include "plait/runtime/cpu/rows.h"
@@ -85,66 +86,84 @@ struct MaxPass {
 };
 
 struct ExpPass {
-  HWY_INLINE void Step(int64_t i) {
-    const Vec weight = ExpBelow(hn::Load(kFloats, work + i), largest);
-    hn::Store(weight, kFloats, work + i);
-    sum = hn::Add(sum, weight);
-  }
-
   // Handles the vectors in a range, and calls `interleaved` for each. It adds them in the same
   // order as SumOf.
   template <class Interleaved>
   HWY_INLINE void Steps(int64_t from, int64_t to, const Interleaved& interleaved) {
-    constexpr int64_t kBlock = 32 * kLanes;
-    for (int64_t i = from; i < to;) {
-      for (const int64_t end = std::min(i + kBlock, to); i < end; i += kLanes) {
-        Step(i);
+    while (from < to) {
+      const int64_t end = std::min(RoundUp(from + 1, kSumLeaf), to);
+      leaf.Add(std::exchange(from, end), end, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
+        const Vec weight = ExpBelow(hn::Load(kFloats, work + i), largest);
+        hn::Store(weight, kFloats, work + i);
         interleaved(i);
-      }
-      if (i < to) {
-        total += hn::ReduceSum(kFloats, sum);
-        sum = hn::Zero(kFloats);
-      }
+        return weight;
+      });
+      if (end % kSumLeaf != 0) break;
+      total += leaf.Total();
+      leaf = LeafSum();
     }
   }
 
   HWY_INLINE float Finish(int64_t from) {
-    Steps(from, visible, [](int64_t /*i*/) {});
-    return static_cast<float>(total) + hn::ReduceSum(kFloats, sum);
+    Steps(from, RoundUp(visible, kLanes), [](int64_t /*i*/) {});
+    return static_cast<float>(total + leaf.Total());
   }
 
   float* work;
   int64_t visible;
   Vec largest;
-  Vec sum = hn::Zero(kFloats);
+  LeafSum leaf{};
   double total = 0;
 };
 
+// Stores that bypass the cache are fast only if they fill whole lines. So the line that two rows
+// share is put together in `seam`, which has room for two lines.
 template <class T>
 struct WritePass {
-  // Writes the first few elements, if that aligns the rest for streaming stores.
-  HWY_INLINE void Align() {
-    const auto head = static_cast<int64_t>(HeadOf(y));
-    if (!stream || head == 0) return;
-    Write(Probability(0), y, FirstLanes{HeadOf(y)});
-    *this = {work + head, visible - head, y + head, length - head, stream, factor};
+  static constexpr int64_t kLine = kAlignment / sizeof(T);
+
+  // Writes the elements before the row's first whole line, and leaves them out of the row.
+  HWY_INLINE void Align(bool first_row) {
+    const auto head = static_cast<int64_t>(-(reinterpret_cast<uintptr_t>(y) / sizeof(T)) % kLine);
+    if (head == 0) return;
+    if (first_row) {
+      Store(0, head);
+    } else {
+      Stage(0, head, seam + kLine - head);
+      for (int64_t i = 0; i < kLine; i += kLanes) {
+        Stream(hn::Load(kFloats, seam + i), y + head - kLine + i);
+      }
+    }
+    *this = {work + head, visible - head, y + head, length - head, seam, factor};
   }
+
+  int64_t whole_lines() const { return length & -kLine; }
 
   HWY_INLINE Vec Probability(int64_t i) const {
     return hn::Mul(hn::LoadU(kFloats, work + i), factor);
   }
+  HWY_INLINE Vec Result(int64_t i) const {
+    return i < visible ? Probability(i) : hn::Zero(kFloats);
+  }
 
-  HWY_INLINE void Finish(int64_t from) const {
-    Generate(y + from, length - from, stream, [&](int64_t i, auto /*lanes*/) PLAIT_SIMD {
-      return from + i < visible ? Probability(from + i) : hn::Zero(kFloats);
-    });
+  HWY_INLINE void Store(int64_t from, int64_t to) const {
+    ForEachVector(from, to,
+                  [&](int64_t i, auto lanes) PLAIT_SIMD { Write(Result(i), y + i, lanes); });
+  }
+  HWY_INLINE void Stage(int64_t from, int64_t to, float* at) const {
+    for (int64_t i = from; i < to; i += kLanes) hn::StoreU(Result(i), kFloats, at + (i - from));
+  }
+
+  HWY_INLINE void FinishStreaming(int64_t from, bool last_row) const {
+    for (int64_t i = from; i < whole_lines(); i += kLanes) Stream(Result(i), y + i);
+    last_row ? Store(whole_lines(), length) : Stage(whole_lines(), length, seam);
   }
 
   const float* work;
   int64_t visible;
   T* y;
   int64_t length;
-  bool stream;
+  float* seam;
   Vec factor;
 };
 
@@ -171,6 +190,7 @@ void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* 
   const int64_t ahead = rows.look_ahead(0);
   std::array works = {work, work + stride, work + 2 * stride};
   std::array<int64_t, 3> visible{};
+  alignas(kAlignment) std::array<float, 2 * WritePass<T>::kLine> seam;
   Vec largest = hn::Zero(kFloats);
   Vec factor = largest;
   for (int64_t r = 0; r < count + 2; ++r) {
@@ -180,10 +200,11 @@ void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* 
     MaxPass<T, M> max_pass{At(x, read * rows.step(0)), At(mask, read * rows.step(1)), works[0],
                            visible[0], Splat(problem.parameters.scale)};
     ExpPass exp_pass{works[1], visible[1], largest};
-    WritePass<T> write_pass{works[2], visible[2], y + std::max<int64_t>(r - 2, 0) * length,
-                            length,   stream,     factor};
-    if (write_pass.visible >= kLanes) write_pass.Align();
-    const int64_t together = std::min({visible[0], visible[1], write_pass.visible}) & -kLanes;
+    WritePass<T> write_pass{works[2], visible[2],  y + std::max<int64_t>(r - 2, 0) * length,
+                            length,   seam.data(), factor};
+    if (stream && r >= 2) write_pass.Align(/*first_row=*/r == 2);
+    const int64_t writable = std::clamp<int64_t>(write_pass.visible, 0, write_pass.whole_lines());
+    const int64_t together = std::min({visible[0], visible[1], writable}) & -kSumLanes;
     if (stream) {
       exp_pass.Steps(0, together, [&](int64_t i) PLAIT_SIMD {
         PrefetchAt(max_pass.x + i, ahead);
@@ -204,7 +225,9 @@ void ForwardRows(const Problem& problem, int64_t first, int64_t count, const T* 
         SpreadNaN(problem, At(mask, (r - 1) * rows.step(1)), visible[1], total, works[1]);
       }
     }
-    if (r >= 2) write_pass.Finish(together);
+    if (r < 2) continue;
+    stream ? write_pass.FinishStreaming(together, /*last_row=*/r == count + 1)
+           : write_pass.Store(together, length);
   }
 }
 

@@ -207,6 +207,13 @@ TEST_CASE("operators agree on every instruction set") {
   });
 }
 
+TEST_CASE("no operator's bits depend on the threads") {
+  ForEachTrial(std::array{DType::kF32, DType::kBF16}, [](const Trial& trial) {
+    const TensorMap shared = trial.Run({.threads = 5});
+    for (const auto& [name, want] : trial.Run({})) CHECK(SameBits(shared.at(name), want));
+  });
+}
+
 TEST_CASE("placement does not change an operator's value or gradients", "[anywhere]") {
   ForEachTrial(std::array{DType::kF32, DType::kBF16}, [](const Trial& trial) {
     const TensorMap want = trial.Run({});
