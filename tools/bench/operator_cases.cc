@@ -18,9 +18,10 @@ void RmsNorm(Graph& graph, const std::vector<Dim>& shape, DType dtype, bool back
   if (backward) OutputAll(graph, grad({y}, {x, gamma}, {Rows(graph, "dy", shape, dtype)}));
 }
 
-void MaskedSoftmax(Graph& graph) {
-  const Var mask = graph.Input("mask", DType::kBool, {8, 1, 512, 512});
-  OutputAll(graph, {softmax(Rows(graph, "x", {8, 16, 512, 512}), mask, {.scale = 0.125})});
+void MaskedSoftmax(Graph& graph, int64_t batch, int64_t heads, int64_t length) {
+  const Var mask = graph.Input("mask", DType::kBool, {batch, 1, length, length});
+  const Var x = Rows(graph, "x", {batch, heads, length, length});
+  OutputAll(graph, {softmax(x, mask, {.scale = 0.125})});
 }
 
 void CausalSoftmax(Graph& graph) {
@@ -121,7 +122,12 @@ std::vector<Case> OperatorCases(Peers* peers) {
   cases = {{"rms_norm [8192, 4096]", Building(1, norm(false)), {Passes(2, 1.15)}},
            {"rms_norm with backward", Building(2, norm(true)), {Passes(5, 1.15)}},
            {"causal softmax with backward", Building(2, CausalSoftmax), {Passes(5, 1.15)}},
-           {"masked softmax [8, 16, 512, 512]", Building(1, MaskedSoftmax), {Passes(2, 1.3)}}};
+           {"masked softmax [8, 16, 512, 512]",
+            Building(1, [](Graph& g) { MaskedSoftmax(g, 8, 16, 512); }),
+            {Passes(2, 1.3)}},
+           {"masked softmax [7, 9, 731, 731]",
+            Building(1, [](Graph& g) { MaskedSoftmax(g, 7, 9, 731); }),
+            {Limit(1.2, [] { return MemcpyLimit(int64_t{2} * 7 * 9 * 731 * 731 * 4); })}}};
   for (const int64_t axis : {0, 1}) {
     const auto build = [=](Graph& g) { OutputAll(g, {sum(Rows(g, "x", {8192, 4096}), {{axis}})}); };
     cases.push_back(
