@@ -14,19 +14,28 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
+// Returns the largest score in each lane of a column. Four chains hide the latency of a maximum.
+HWY_INLINE Vec LargestOf(Tile scores, int64_t j) {
+  Vec a = Splat(-kInfinity), b = a, c = a, d = a;
+  int64_t i = 0;
+  for (; i + 4 <= scores.rows; i += 4) {
+    a = hn::Max(scores.Get(i, j), a);
+    b = hn::Max(scores.Get(i + 1, j), b);
+    c = hn::Max(scores.Get(i + 2, j), c);
+    d = hn::Max(scores.Get(i + 3, j), d);
+  }
+  for (; i < scores.rows; ++i) a = hn::Max(scores.Get(i, j), a);
+  return hn::Max(hn::Max(a, b), hn::Max(c, d));
+}
+
 // Replaces scores by exp(score - largest), and folds them into their queries' log-sum-exps. Where a
 // query's largest score grows, its earlier `sums` shrink to match.
-void Exponentiate(Tile scores, Tile folds, Tile sums) {
+HWY_NOINLINE void Exponentiate(Tile scores, Tile folds, Tile sums) {
   for (int64_t j = 0; j < scores.columns; j += kLanes) {
     const Vec before = folds.Get(kLargest, j);
-    Vec even = before;
-    Vec odd = hn::Max(scores.Get(scores.rows - 1, j), before);
-    for (int64_t i = 0; i + 1 < scores.rows; i += 2) {
-      even = hn::Max(scores.Get(i, j), even);
-      odd = hn::Max(scores.Get(i + 1, j), odd);
-    }
-    const Vec largest = hn::Max(even, odd);
+    const Vec largest = hn::Max(LargestOf(scores, j), before);
     Vec total = hn::Zero(kFloats);
+    HWY_UNROLL(4)
     for (int64_t i = 0; i < scores.rows; ++i) {
       const Vec weight = ExpBelow(scores.Get(i, j), largest);
       scores.Set(i, j, weight);
@@ -82,8 +91,12 @@ class ForwardTiles {
         if (weights.rows == 0) continue;
         const Tile own = sums.Columns(strip, weights.columns);
         Exponentiate(weights, folds.Columns(strip, weights.columns), own);
-        AddWeighted(tiles_.values().Rows(0, weights.rows).Transposed(), weights, own,
-                    tiles_.finite_values());
+        const Tile values = tiles_.values().Rows(0, weights.rows);
+        if (tiles_.narrow() && tiles_.finite_values()) {
+          MultiplyNarrow(values, weights, own, tiles_.staging(), /*accumulate=*/true);
+        } else {
+          AddWeighted(values.Transposed(), weights, own, tiles_.finite_values());
+        }
       }
     }
 
@@ -101,7 +114,7 @@ class ForwardTiles {
 
 KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
   const AttentionShapes shapes(kernel, signature);
-  // Blocks are as large as leaves several for each thread. Their size does not change any sum.
+  // Each thread should get several blocks. Their size does not change any sum.
   const int64_t wanted = std::max(CeilDiv(shapes.queries, kBlockQueries),
                                   CeilDiv(int64_t{4} * signature.team, shapes.stacks));
   const int64_t size = RoundUp(CeilDiv(shapes.queries, wanted), kStripQueries);

@@ -41,7 +41,7 @@ struct ScorePath {
     // A later factor would apply to a mask too.
     if (scale != 1 || masks.size() == kMostMasks) return false;
     if (Is(scores, Function::kAdd)) {
-      const int side = scores[0].shape() == scores.shape() ? 0 : 1;
+      const int side = SideOfScores(scores);
       masks.push_back({scores[1 - side], /*adds=*/true});
       return Take(side);
     }
@@ -164,6 +164,7 @@ Var FuseAttention(const Match& y) {
   const Match weights = IsFloatCast(y[0]) ? y[0][0] : y[0];
   const std::optional<SoftmaxForm> form = FormOfSoftmax(weights);
   if (!form || !IsFloat(y.dtype()) || ElementCount(weights.shape()) == 0) return {};
+  if (!weights.read_once() || !y[0].read_once()) return {};  // The weights are stored anyway.
 
   ScorePath path{weights[0], form->scale};
   if (weights.node().inputs.size() > 1) {

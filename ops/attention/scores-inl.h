@@ -12,15 +12,16 @@
 #include "plait/ops/attention/tiles-inl.h"
 #include "plait/runtime/cpu/convert.h"
 #include "plait/runtime/kernel/kernel_context.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 
-// A tile of scores has this many keys and a strip of this many queries. Tiles of keys start at key
-// 0, and are the leaves of every sum over the keys. The strips of a block share each loaded tile.
-inline constexpr int64_t kTileKeys = 128;
-inline constexpr int64_t kStripQueries = 64;
-inline constexpr int64_t kBlockQueries = 4 * kStripQueries;
+// A tile of scores has a leaf of keys and a strip of queries. The strips of a block share each
+// loaded tile of keys.
+inline constexpr int64_t kTileKeys = kKeyLeaf;
+inline constexpr int64_t kStripQueries = kQueryLeaf;
+inline constexpr int64_t kBlockQueries = kQueryLeaves * kQueryLeaf;
 
 enum FoldRow : uint8_t { kLargest, kSum, kFoldRows };
 
@@ -55,7 +56,8 @@ class ScoreTiles {
         keys_(arena.New(most_keys_, shapes.key_width)),
         values_(arena.New(most_keys_, shapes.value_width)),
         scores_(NewLikeScores(arena)),
-        staging_(arena.New(kPanel, std::max({shapes.key_width, shapes.value_width, kPanel}))) {
+        staging_(arena.New(kPanel, std::max({shapes.key_width, shapes.value_width, kTileKeys}))) {
+    if (shapes.queries <= kPanel / 2) transposed_keys_ = arena.New(shapes.key_width, most_keys_);
     const Layout& mask = shapes.inputs[Input::kMask];
     if (mask.size() == 0) return;
     const bool same_for_heads = shapes.heads == 1 || mask.strides[1] == 0;
@@ -115,11 +117,19 @@ class ScoreTiles {
     const Tile scores = scores_.Rows(0, count).Columns(0, width);
     if (count == 0) return scores;
     LoadKeys(key);
-    Multiply(keys_.Rows(0, count).Matrix(), queries_.Columns(strip, width), scores);
+    if (narrow()) {
+      Transpose(keys_.Rows(0, count), transposed_keys_);
+      MultiplyNarrow(transposed_keys_, queries_.Columns(strip, width), scores, staging_);
+    } else {
+      Multiply(keys_.Rows(0, count).Matrix(), queries_.Columns(strip, width), scores);
+    }
     if (biased) AddBias(scores);
     if (shapes_.diagonal) HideLaterKeys(key, strip, scores);
     return scores;
   }
+
+  // Returns whether a stack has only a few queries, as it has while a model generates text.
+  bool narrow() const { return shapes_.queries <= kLanes / 2; }
 
   Tile queries() const { return queries_; }
   Tile staging() const { return staging_; }
@@ -151,23 +161,31 @@ class ScoreTiles {
 
   // Reads the mask as a bias, and returns how many of the keys are worth multiplying.
   int64_t ReadMask(int64_t key, int64_t count, int64_t strip, int64_t width, bool& biased) {
-    const Layout& mask = shapes_.inputs[Input::kMask];
-    const int64_t step = mask.strides[3] * SizeOf(mask.dtype);
     const InputRows from = BlockIn(Input::kMask).Part(strip, per_key_ ? 1 : width);
     const Tile rows = mask_rows_.Rows(0, from.count).Columns(0, count);
+    const int64_t step = shapes_.inputs[Input::kMask].strides[3] * SizeOf(from.dtype);
     for (int64_t i = 0; i < rows.rows; ++i) {
-      widen_mask_(from.At(i) + key * step, step, reinterpret_cast<std::byte*>(rows.Row(i)),
-                  sizeof(float), count);
+      const std::byte* row = from.At(i) + key * step;
+      if (step == 1) {
+        ForEachVector(0, count, [&](int64_t j, auto lanes) PLAIT_SIMD {
+          const auto bytes = LoadBits(reinterpret_cast<const uint8_t*>(row) + j, lanes);
+          rows.Set(i, j,
+                   hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<Floats>(), bytes)));
+        });
+      } else {
+        widen_mask_(row, step, reinterpret_cast<std::byte*>(rows.Row(i)), sizeof(float), count);
+      }
     }
-    const bool hides = !IsFloat(mask.dtype);
+    const bool hides = !IsFloat(from.dtype);
     int64_t end = 0;
     for (int64_t j = 0; j < count; j += kLanes) {
       Mask seen = hn::MaskFalse(kFloats);
       Mask changed = seen;
       for (int64_t i = 0; i < rows.rows; ++i) {
-        const Mask nonzero = hn::Ne(rows.Get(i, j), hn::Zero(kFloats));
-        if (hides) rows.Set(i, j, hn::IfThenElseZero(nonzero, Splat(-kInfinity)));
-        seen = hn::Or(seen, hn::Ne(rows.Get(i, j), Splat(-kInfinity)));
+        Vec bias = rows.Get(i, j);
+        const Mask nonzero = hn::Ne(bias, hn::Zero(kFloats));
+        if (hides) rows.Set(i, j, bias = hn::IfThenElseZero(nonzero, Splat(-kInfinity)));
+        seen = hn::Or(seen, hn::Ne(bias, Splat(-kInfinity)));
         changed = hn::Or(changed, nonzero);
       }
       const Mask exist = hn::FirstN(kFloats, count - j);
@@ -217,6 +235,7 @@ class ScoreTiles {
   const Tile values_;
   const Tile scores_;
   const Tile staging_;
+  Tile transposed_keys_{};
 
   Converter widen_mask_ = nullptr;
   bool per_key_ = false;  // All the queries of a stack have the same mask, as with padding.

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
@@ -157,9 +158,8 @@ Var FuseLogits(const Match& y) {
   Match logits = y[0];
   Var bias;
   if (Is(logits, Function::kAdd)) {
-    const auto are_scores = [&](const Match& x) { return x.shape() == y.shape(); };
-    const int side = are_scores(logits[0]) ? 0 : 1;
-    if (!are_scores(logits[side]) || logits[1 - side].rank() == 0) return {};
+    const int side = SideOfScores(logits);
+    if (logits[side].shape() != y.shape() || logits[1 - side].rank() == 0) return {};
     bias = logits[1 - side].var();
     logits = logits[side];
   }
@@ -241,6 +241,13 @@ std::optional<SoftmaxForm> FormOfSoftmax(const Match& y) {
   if (const auto* op = y.op<BiasedSoftmax>()) return SoftmaxForm{op->options, op->clears_nan()};
   if (const auto* op = y.op<Softmax>()) return SoftmaxForm{op->options};
   return std::nullopt;
+}
+
+int SideOfScores(const Match& sum) {
+  const auto likeness = [&](const Match& x) {
+    return std::pair(x.shape() == sum.shape(), Is(Unscale(x).x, Kind::kMatMul));
+  };
+  return likeness(sum[1]) > likeness(sum[0]) ? 1 : 0;
 }
 
 ScaledFactors UnscaleFactors(const Match& product) {

@@ -86,6 +86,7 @@ std::vector<AttentionCase> CasesOfSeveralTiles() {
       AttentionCase({1, 1, 1, 530, 530, 17, 33}, Causal::kSquare),
       AttentionCase({1, 6, 2, 101, 263, 8, 8}, Causal::kBottomRight),
       AttentionCase({1, 1, 1, 401, 129, 8, 8}, Causal::kBottomRight),
+      AttentionCase({2, 3, 1, 1, 263, 40, 24}).Masked(KeyPadding({200, 7}, 263), DType::kU8),
       AttentionCase({1, 2, 1, 70, 300, 8, 8}, Causal::kTopLeft),
       AttentionCase({3, 2, 1, 33, 270, 8, 8}).Masked(KeyPadding({270, 0, 100}, 270), DType::kBool),
       AttentionCase({1, 1, 1, 270, 300, 8, 8}).Masked(window, DType::kU8),
@@ -298,6 +299,12 @@ TEST_CASE("spelled-out attention is fused however it masks its scores", "[anywhe
   for (const Spelling& spelling : spellings) {
     CheckFusesToAttention({{{2, 3}, {2, 3}, {2, 1}}}, spelling);
   }
+}
+
+TEST_CASE("a bias as large as the scores may come before them", "[anywhere]") {
+  CheckFusesToAttention({{{3}, {3}, {3}}}, [](Var s, Var mask, Var bias) {
+    return softmax(where(mask, bias, 0) + s * 0.5);
+  });
 }
 
 TEST_CASE("spelled-out attention is fused whatever its leading axes", "[anywhere]") {
