@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from onnx_support import ModelTest, Refused, error_of, operators, plait, plan, reference, run
 from transformers import AutoModel
 
-MESHES = [[], *(["--auto-shard", "--mesh", mesh] for mesh in ["tp=2", "tp=3", "dp=2,tp=2"])]
+MESHES = [[], *(["--auto-shard", "--mesh", mesh] for mesh in ["tp=2", "tp=3", "dp=2,tp=2", "sp=3"])]
 SHAPES = [(1, 5), (3, 17), (4, 40)]
 TOLERANCE = 2e-4
 
@@ -64,7 +64,9 @@ class Models(ModelTest):
                     dims = "batch=3" if family.image_size else "batch=3,seq=17"
                     self.check_split(path, dims, 2, 3 * 17 * 48 * 4)
                     spelled_out = {"mean", "sqrt", "erf", "sigmoid"} - family.keeps
-                    self.assertFalse(spelled_out & set(operators(path, "--dim", dims)))
+                    counts = operators(path, "--dim", dims)
+                    self.assertFalse(spelled_out & set(counts))
+                    self.assertEqual(counts["attention"], 2)
                     if name in {"bert", "gpt2", "clip_text"}:
                         self.check_longest(path, exports.inputs_for(0, 1, 65), "seq", 64)
 
@@ -100,6 +102,11 @@ class Models(ModelTest):
     def test_minilm_runs_fused_operators(self):
         counts = operators(minilm(), "--dim", "batch_size=2,sequence_length=9")
         self.assertEqual([counts[op] for op in ["layer_norm", "gelu", "attention"]], [13, 6, 6])
+
+    def test_minilm_split_along_its_sequence_moves_only_keys_and_values(self):
+        dims = "batch_size=2,sequence_length=9"
+        moves = plan(minilm(), "--dim", dims, "--auto-shard", "--mesh", "sp=3")["moves"]
+        self.assertEqual([move["bytes"] for move in moves], [2 * 2 * (2 * 9 * 384 * 4)] * 6)
 
     def test_each_of_two_devices_holds_half_of_minilms_blocks(self):
         dims = "batch_size=2,sequence_length=9"

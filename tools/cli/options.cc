@@ -108,8 +108,9 @@ void AddMeshOptions(CLI::App& command, Options& options) {
   AddRepeatable(
       command, "--shard", options.shards, "GLOB=AXIS:DIM[/UNIT]",
       "Split the matching inputs and params along tensor axis DIM over a mesh axis; repeatable");
-  command.add_flag("--auto-shard", options.auto_shard,
-                   "Split the batch over the mesh axis dp, and the weights over tp");
+  command.add_flag(
+      "--auto-shard", options.auto_shard,
+      "Split the batch over mesh axis dp, the weights over tp and the sequence over sp");
 }
 
 CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::string& help,
