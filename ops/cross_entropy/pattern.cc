@@ -1,4 +1,5 @@
-// Finds the linear layer behind some logits. Whatever rearranges the logits moves to its inputs.
+// Finds the linear layer behind some logits. A slice of the logits moves to the layer's inputs. A
+// reshape of their rows moves to the labels, so x keeps its split.
 #include <optional>
 
 #include "plait/ops/cross_entropy/linear.h"
@@ -12,6 +13,10 @@ namespace {
 using MaybeLayer = std::optional<LinearLayer>;
 
 MaybeLayer MatchLayer(const Match& logits, int steps);
+
+Var ShapedAs(Var x, const Shape& shape) {
+  return TypeOf(x).shape == shape ? x : reshape(x, {shape.begin(), shape.end()});
+}
 
 MaybeLayer MatchProduct(const Match& y) {
   if (!IsFloat(y.dtype()) || y[1].rank() != 2 || AttributeOf<bool>(*y.op(), "transpose_a")) {
@@ -30,7 +35,7 @@ MaybeLayer MatchBiased(const Match& y, int steps) {
     MaybeLayer layer =
         is_row && product.shape() == y.shape() ? MatchLayer(product, steps) : MaybeLayer();
     if (!layer || layer->bias) return std::nullopt;
-    layer->bias = bias.rank() == 1 ? bias.var() : reshape(bias.var(), {classes});
+    layer->bias = ShapedAs(bias.var(), {classes});
     if (y.dtype() == DType::kF32) layer->options.dtype = DType::kF32;
     return layer;
   });
@@ -39,7 +44,9 @@ MaybeLayer MatchBiased(const Match& y, int steps) {
 // A language model drops its last position, and a padded vocabulary its last classes.
 LinearLayer Sliced(LinearLayer layer, const Match& y) {
   if (*ResolveAxis(AttributeOf<int64_t>(*y.op(), "axis"), y.rank()) < y.rank() - 1) {
-    layer.x = y.With({layer.x});
+    Shape shape = y[0].shape();
+    shape.back() = TypeOf(layer.x).shape.back();
+    layer.x = y.With({ShapedAs(layer.x, shape)});
     return layer;
   }
   SliceOptions classes{.start = AttributeOf<Dim>(*y.op(), "start"),
@@ -62,15 +69,10 @@ MaybeLayer MatchLayer(const Match& logits, int steps) {
   MaybeLayer layer = MatchLayer(logits[0], steps - 1);
   if (!layer) return std::nullopt;
   if (slices) return Sliced(*layer, logits);
-  if (casts) {
-    const bool widens = logits.dtype() == DType::kF32 || logits.dtype() == layer->x.dtype();
-    return widens ? layer : std::nullopt;
-  }
-  Shape shape = logits.shape();
-  if (shape.back() != logits[0].shape().back()) return std::nullopt;
-  shape.back() = TypeOf(layer->x).shape.back();
-  layer->x = reshape(layer->x, {shape.begin(), shape.end()});
-  return layer;
+  const bool harmless =
+      casts ? logits.dtype() == DType::kF32 || logits.dtype() == layer->x.dtype()
+            : logits.shape().back() == logits[0].shape().back();
+  return harmless ? layer : std::nullopt;
 }
 
 }  // namespace
@@ -83,7 +85,11 @@ Var FuseLinearCrossEntropy(const Match& logits, Var labels, CrossEntropyOptions 
   constexpr int kMostSteps = 12;
   if (logits.shape().back() < kFewestClasses) return {};
   const MaybeLayer layer = MatchLayer(logits, kMostSteps);
-  return layer ? LinearCrossEntropy(*layer, labels, options) : Var();
+  if (!layer) return {};
+  Shape rows = TypeOf(layer->x).shape;
+  rows.pop_back();
+  const Var loss = LinearCrossEntropy(*layer, ShapedAs(labels, rows), options);
+  return options.reduction == LossReduction::kMean ? loss : ShapedAs(loss, TypeOf(labels).shape);
 }
 
 }  // namespace plait::internal
