@@ -27,7 +27,7 @@ inline constexpr int64_t kRowLeaf = 32;
 
 // A loss that never holds all its logits folds them in parts, which it merges first to last. The
 // contrastive loss has square tiles, and the loss of a linear layer has chunks of classes.
-inline constexpr int64_t kLogitLeaf = 384;
+inline constexpr int64_t kLogitLeaf = 256;
 inline constexpr int64_t kClassLeaf = 4096;
 
 // Attention sums a query's keys in leaves of kKeyLeaf, and rescales the running sum between leaves.
