@@ -39,12 +39,12 @@ Operand Filled(const Piece& piece, Shape shape, double value) {
 
 Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(kScale)); }
 
-// Returns how many columns of image text^T are saved for the gradient: all of them or none. That
-// spares the gradient one of its three products. With few features, the product is quicker than a
-// trip to memory.
+// Returns how many columns of image text^T are saved: all of them or none. Saving them spares the
+// gradient one of its three products. With few features, that product is about as quick as a trip
+// to memory.
 DimExpr KeptColumns(const DimExprs& features) {
   constexpr int64_t kMostPairs = 8192;  // Their logits take 256 MiB.
-  constexpr int64_t kFewestFeatures = 128;
+  constexpr int64_t kFewestFeatures = 64;
   const bool pays = features[0].number().value_or(kMostPairs + 1) <= kMostPairs &&
                     features[1].number().value_or(0) >= kFewestFeatures;
   return pays ? features[0] : DimExpr(0);

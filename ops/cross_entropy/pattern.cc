@@ -69,9 +69,8 @@ MaybeLayer MatchLayer(const Match& logits, int steps) {
   MaybeLayer layer = MatchLayer(logits[0], steps - 1);
   if (!layer) return std::nullopt;
   if (slices) return Sliced(*layer, logits);
-  const bool harmless =
-      casts ? logits.dtype() == DType::kF32 || logits.dtype() == layer->x.dtype()
-            : logits.shape().back() == logits[0].shape().back();
+  const bool harmless = casts ? logits.dtype() == DType::kF32 || logits.dtype() == layer->x.dtype()
+                              : logits.shape().back() == logits[0].shape().back();
   return harmless ? layer : std::nullopt;
 }
 

@@ -44,6 +44,14 @@ void CheckSameBits(const TensorMap& got, const TensorMap& want) {
   }
 }
 
+void CheckAgainstDecomposition(const Graph& graph, const TensorMap& feeds, double tolerance) {
+  const TensorMap got = RunOnce(graph, feeds);
+  for (const auto& [name, want] : Ok(Ok(Compile(graph, {.fuse = false})).Run(feeds))) {
+    INFO(name);
+    CheckClose(got.at(name), Array::Of(want), tolerance);
+  }
+}
+
 // The labels are at the ends of chunks, and one row is ignored.
 TensorMap LinearFeeds(DType dtype) {
   const Array labels{{7}, {0, 4095, 4096, kIgnoredLabel, 4151, 8192, kManyClasses - 1}};
@@ -152,15 +160,47 @@ TEST_CASE("the ways to write a language model's loss are fused, and keep their v
                         {x, w, b});
     INFO("head " << index++);
     CHECK(FusesLinearLoss(graph));
-    const TensorMap got = RunOnce(graph, feeds);
-    for (const auto& [name, want] : Ok(Ok(Compile(graph, {.fuse = false})).Run(feeds))) {
-      INFO(name);
-      CheckClose(got.at(name), Array::Of(want),
-                 dtype == DType::kF32   ? 3e-6
-                 : dtype == DType::kF16 ? 2e-3
-                                        : 1.6e-2);
-    }
+    CheckAgainstDecomposition(graph, feeds,
+                              dtype == DType::kF32   ? 3e-6
+                              : dtype == DType::kF16 ? 2e-3
+                                                     : 1.6e-2);
   }
+}
+
+TEST_CASE("a frozen linear layer gives each row's loss, for any shape of x", "[anywhere]") {
+  for (const Shape& shape : {Shape{5}, {2, 3, 5}, {0, 5}, {3, 0}}) {
+    INFO(ToString(shape));
+    const int64_t rows = ElementCount(std::span(shape).first(shape.size() - 1));
+    const TensorMap feeds = {{"x", Random(shape, 1).ToTensor()},
+                             {"labels", Random({rows}, 2, 0, kManyClasses).ToTensor(DType::kI64)},
+                             {"dy", Random({rows}, 4).ToTensor()}};
+    const Tensor frozen = Random({shape.back(), kManyClasses}, 3, -1, 1).ToTensor();
+    Graph graph;
+    const Var x = InputOf(graph, feeds, "x");
+    const Var weight =
+        graph.Param("weight", DType::kF32, {shape.back(), kManyClasses}, {.value = frozen});
+    const Var losses = cross_entropy(reshape(matmul(x, weight), {rows, kManyClasses}),
+                                     InputOf(graph, feeds, "labels"), {LossReduction::kNone});
+    OutputWithGradients(graph, losses, {x}, {InputOf(graph, feeds, "dy")});
+    CHECK(FusesLinearLoss(graph));
+    CheckAgainstDecomposition(graph, feeds, 3e-6);
+  }
+}
+
+// Megatron's layout splits the sequence and the vocabulary over the same devices.
+TEST_CASE("flattening the logits does not move features that are split along the sequence") {
+  const auto moved = [](bool flattens) {
+    Graph graph({{"tp", 2}});
+    const Var x = graph.Input("x", DType::kF32, {4, 6, 8}, {{"tp", Shard{1}}});
+    const Var weight = graph.Input("weight", DType::kF32, {8, kManyClasses}, {{"tp", Shard{1}}});
+    const Var logits = matmul(x, weight);
+    const Var loss = flattens ? cross_entropy(reshape(logits, {24, -1}),
+                                              graph.Input("labels", DType::kI64, {24}))
+                              : cross_entropy(logits, graph.Input("labels", DType::kI64, {4, 6}));
+    OutputWithGradients(graph, loss, {x, weight});
+    return Ok(Explain(graph)).moved_bytes;
+  };
+  CHECK(moved(true) == moved(false));
 }
 
 TEST_CASE("the loss of a linear layer takes extreme logits, and refuses bad labels", "[anywhere]") {
@@ -263,11 +303,11 @@ TEST_CASE("clip_loss keeps its logits only if they are few and spare its gradien
     const Graph graph = ContrastiveLoss(pairs, features, {}, {}, with_gradients);
     return Ok(Explain(graph, {.threads = 2})).workspace_bytes / kMebibyte;
   };
-  CHECK(workspace(8192, 128, true) >= 256);
-  CHECK(workspace(8192, 128, true) < 256 + 16);
-  CHECK(workspace(8192, 128, false) < 16);
-  CHECK(workspace(8193, 128, true) < 16);
-  CHECK(workspace(8192, 127, true) < 16);
+  CHECK(workspace(8192, 64, true) >= 256);
+  CHECK(workspace(8192, 64, true) < 256 + 16);
+  CHECK(workspace(8192, 64, false) < 16);
+  CHECK(workspace(8193, 64, true) < 16);
+  CHECK(workspace(8192, 63, true) < 16);
 }
 
 TEST_CASE("clip_loss has the gradients of its decomposition when it keeps its logits") {

@@ -291,7 +291,7 @@ Table FusedRows() {
       ClipLossRow("of one pair", {1, 5}, {{}, 1, 3}),
       ClipLossRow("with no features", {4, 0}, {{}, 1, 3}),
       ClipLossRow("in uneven tiles", {270, 3}, {{}, 2, 4, DType::kF32}),
-      ClipLossRow("with its logits kept", {7, 129}, {{}, 0.1, 0.3}),
+      ClipLossRow("with its logits kept", {7, 65}, {{}, 0.1, 0.3}),
       {"cross_entropy of each row",
        {{{3, 4, 37}, -6, 6}, Ints({3, 4}, 0, 37)},
        BUILD(cross_entropy(x[0], x[1], {LossReduction::kNone})),
