@@ -27,6 +27,13 @@ struct Masking {
   bool finite = false;  // It hides with a number that is very low, but is not -inf.
 };
 
+// This is a var that is the same for all of a query's scores, such as a learnt temperature. It can
+// be applied to the query instead.
+struct RowFactor {
+  Var value;
+  bool divides;
+};
+
 // Describes the way from a product to the input of a softmax.
 struct ScorePath {
   // Takes one step towards the product, and returns whether there was one.
@@ -38,6 +45,12 @@ struct ScorePath {
       return true;
     }
     if (IsFloatCast(scores)) return Take(0);
+    if (factor) return false;
+    if (Is(scores, Function::kMul) || Is(scores, Function::kDiv)) {
+      const int side = Is(scores, Function::kMul) ? SideOfScores(scores) : 0;
+      factor = {scores[1 - side].var(), /*divides=*/Is(scores, Function::kDiv)};
+      return (scores[1 - side].rank() == 0 || scores[1 - side].shape().back() == 1) && Take(side);
+    }
     // A later factor would apply to a mask too.
     if (scale != 1 || masks.size() == kMostMasks) return false;
     if (Is(scores, Function::kAdd)) {
@@ -46,8 +59,8 @@ struct ScorePath {
       return Take(side);
     }
     if (!Is(scores, Function::kWhere)) return false;
-    const int filled = NumberOf(scores[1]) ? 1 : 2;
-    const double fill = NumberOf(scores[filled]).value_or(0);
+    const int filled = NumberOf(scores[1], scores.rank()) ? 1 : 2;
+    const double fill = NumberOf(scores[filled], scores.rank()).value_or(0);
     if (!(fill <= (scores.dtype() == DType::kF16 ? -6e4 : -0.99e9))) return false;
     masks.push_back({scores[0], /*adds=*/false, /*inverted=*/filled == 2, std::isfinite(fill)});
     return Take(3 - filled);
@@ -64,6 +77,7 @@ struct ScorePath {
   Match scores;
   double scale;
   std::vector<Masking> masks;
+  std::optional<RowFactor> factor;
 };
 
 // Returns one mask that does the work of all, or null if there are none.
@@ -187,6 +201,10 @@ Var FuseAttention(const Match& y) {
   Var q = CastIfNeeded(Oriented(factors.a, Transposes(dots, "transpose_a")), dtype);
   const Var k = CastIfNeeded(Oriented(factors.b, !Transposes(dots, "transpose_b")), dtype);
   const Var v = CastIfNeeded(Oriented(y[1].var(), Transposes(y, "transpose_b")), dtype);
+  if (path.factor) {
+    const Var factor = CastIfNeeded(path.factor->value, dtype);
+    q = path.factor->divides ? q / factor : q * factor;
+  }
   Var mask = MergeMasks(path.masks);
   if (fills) {
     // A row that is all filled has equal scores. So has a query of zeros that sees every key.

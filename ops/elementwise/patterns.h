@@ -10,8 +10,8 @@ namespace plait::internal {
 
 bool Is(const Match& x, Function function);
 
-// Returns the value of `x` if it is a scalar constant.
-std::optional<double> NumberOf(const Match& x);
+// Returns the value of `x` if it is a constant of one element, with at most so many axes.
+std::optional<double> NumberOf(const Match& x, int most_axes = 0);
 
 // If `y` applies `function`, calls `attempt` on its two inputs in each order, and returns the first
 // result that is true.

@@ -31,8 +31,8 @@ struct SoftmaxForm : SoftmaxOptions {
 // Describes `y` if it is a softmax. If that has a second input of floats, it is a bias.
 std::optional<SoftmaxForm> FormOfSoftmax(const Match& y);
 
-// Returns which input of a sum holds the scores. The other is their bias.
-int SideOfScores(const Match& sum);
+// Returns which of the two inputs of `y` holds the scores. The other is their bias or factor.
+int SideOfScores(const Match& y);
 
 struct ScaledFactors {
   Var a;

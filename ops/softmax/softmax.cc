@@ -181,7 +181,7 @@ Var FuseLogits(const Match& y) {
 Var FuseNanGuard(const Match& y) {
   if (!Is(y, Function::kWhere)) return {};
   const Match probs = y[2];
-  const bool guards = NumberOf(y[1]) == 0 && Is(y[0], Function::kNot) &&
+  const bool guards = NumberOf(y[1], probs.rank()) == 0 && Is(y[0], Function::kNot) &&
                       Is(y[0][0], Function::kEqual) && y[0][0][0] == probs && y[0][0][1] == probs;
   if (!guards || (probs.op<BiasedSoftmax>() == nullptr && !IsPlainSoftmax(probs))) return {};
   const BiasedSoftmax fused({probs.op<RowWise>()->options.scale}, /*clears_nan=*/true);
@@ -243,11 +243,11 @@ std::optional<SoftmaxForm> FormOfSoftmax(const Match& y) {
   return std::nullopt;
 }
 
-int SideOfScores(const Match& sum) {
+int SideOfScores(const Match& y) {
   const auto likeness = [&](const Match& x) {
-    return std::pair(x.shape() == sum.shape(), Is(Unscale(x).x, Kind::kMatMul));
+    return std::pair(x.shape() == y.shape(), Is(Unscale(x).x, Kind::kMatMul));
   };
-  return likeness(sum[1]) > likeness(sum[0]) ? 1 : 0;
+  return likeness(y[1]) > likeness(y[0]) ? 1 : 0;
 }
 
 ScaledFactors UnscaleFactors(const Match& product) {

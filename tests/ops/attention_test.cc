@@ -294,6 +294,8 @@ TEST_CASE("spelled-out attention is fused however it masks its scores", "[anywhe
       [](Var s, Var, Var bias) { return softmax(bias + s / 2); },
       [](Var s, Var mask, Var bias) { return softmax(s * 0.5 + bias, mask); },
       [](Var s, Var mask, Var bias) { return softmax(where(mask, kHiddenScore, s + bias) + bias); },
+      [](Var s, Var mask, Var bias) { return softmax(mean(bias, {{-1}, true}) * s, mask); },
+      [](Var s, Var, Var bias) { return softmax(s / exp(mean(bias)) + bias); },
       [](Var s, Var mask, Var) { return softmax(where(mask, -1e9, s / 2)); },
       [](Var s, Var mask, Var) { return softmax(where(logical_not(mask), s, -3.4e38)); }};
   for (const Spelling& spelling : spellings) {
