@@ -25,7 +25,7 @@ __device__ Fold EarlierFold(const ForwardArguments& a, const Corner& corner, int
 }
 
 // Turns a tile's scores into weights, relative to the largest score of each row so far. A thread's
-// total covers only its own columns.
+// total covers only its own columns. Like the sums, it is `kWeightLift` times too large.
 template <class T, class Scores, class Sums>
 __device__ void FoldScores(Scores& scores, Fold* folds, Sums& sums) {
   Scores::ForEachRow([&](int i) {
@@ -34,11 +34,8 @@ __device__ void FoldScores(Scores& scores, Fold* folds, Sums& sums) {
     largest = FoldLanes(largest, kQuad, Larger());
     const float decay = BoundedExp(folds[i].largest - largest);
     float total = 0;
-    scores.ForEachIn(i, [&](float& score) {
-      const float weight = BoundedExp(score - largest);
-      total += weight;
-      score = weight * kWeightLift<T>;
-    });
+    scores.ForEachIn(
+        i, [&](float& score) { total += score = BoundedExp(score - largest) * kWeightLift<T>; });
     sums.ForEachIn(i, [&](float& sum) { sum *= decay; });
     folds[i] = {largest, fmaf(folds[i].total, decay, total)};
   });
@@ -52,14 +49,16 @@ __device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* fo
   float kept[Sums::kDown];
   Sums::ForEachRow([&](int i) {
     const Fold earlier = EarlierFold(a, corner, Sums::Row(i));
-    const float decay = BoundedExp(earlier.largest - folds[i].largest);
-    const float total = fmaf(earlier.total, decay, FoldLanes(folds[i].total, kQuad, Plus()));
+    const float largest = fmaxf(earlier.largest, folds[i].largest);
+    const float decay = BoundedExp(earlier.largest - largest);
+    const float share = BoundedExp(folds[i].largest - largest) / kWeightLift<T>;
+    const float total =
+        fmaf(earlier.total, decay, FoldLanes(folds[i].total, kQuad, Plus()) * share);
     const bool empty = a.finishes && (total == 0 || (a.clears_nan && total != total));
     const float factor = a.finishes ? Reciprocal(total) : 1;
-    sums.ForEachIn(
-        i, [&](float& sum) { sum = empty ? a.empty_value : sum * (factor / kWeightLift<T>); });
+    sums.ForEachIn(i, [&](float& sum) { sum = empty ? a.empty_value : sum * (share * factor); });
     kept[i] = empty || a.earlier_folds.rows == 0 ? 0 : decay * factor;
-    folds[i] = empty ? Fold() : Fold{folds[i].largest, total};
+    folds[i] = empty ? Fold() : Fold{largest, total};
   });
   Results<kRows, kWidth>::Of(sums, [&](int i) {
     return kept[i];
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ Fo
     Fold folds[Sums::kDown];
     WithCareIfNeeded([&](bool careful) {
       sums = {};
-      Sums::ForEachRow([&](int i) { folds[i] = {EarlierFold(a, corner, Sums::Row(i)).largest}; });
+      Sums::ForEachRow([&](int i) { folds[i] = {}; });
       Forward sweep(a.problem, corner, careful);
       sweep.Run(0, a.problem.keys, [&] {
         typename Forward::Scores weights = sweep.MaskedScores();

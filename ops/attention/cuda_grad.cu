@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     SumBiasGrad(const __grid_constant__ BiasGradArguments a) {
   constexpr int kOwn = BiasSweep<T>::kOwn, kStep = BiasSweep<T>::kStep;
   const Problem& p = a.problem;
-  ForEachTask(a.tasks.count, [&](int64_t task, bool /*real*/) {
+  ForEachBlockTask(a.tasks.count, [&](int64_t task) {
     Corner corner = a.tasks[task];
     const int64_t band = corner.row / a.by_key_tiles;
     corner.column = (corner.row - band * a.key_tiles) * kStep;

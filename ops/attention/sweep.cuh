@@ -136,7 +136,7 @@ class Sweep {
   // the last queries and the first keys have the most work, so they start first.
   template <class Visit>
   __device__ static void ForEachCorner(const Problem& p, const Tasks& tasks, const Visit& visit) {
-    ForEachTask(tasks.count, [&](int64_t task, bool /*real*/) {
+    ForEachBlockTask(tasks.count, [&](int64_t task) {
       Corner corner = tasks[task];
       corner.row = (kOwnsKeys ? corner.row : tasks.blocks - 1 - corner.row) * kOwn;
       do {
@@ -165,12 +165,17 @@ class Sweep {
     PLAIT_ROLLED
     for (int role = 0; role < kOwnRoles && !sliced(); ++role) FetchOwn(role, 0);
     if constexpr (kPass == Pass::kQueryGrad) FetchTerms(own_.row, 0);
+    const T* next[2];
+    Unrolled<2>([&](int role) {
+      next[role] = OtherOperand(role).template At<T>(CornerOf(!kOwnsKeys, begin, own_.column));
+    });
     // The first round only fetches.
     PLAIT_ROLLED
     for (other_ = begin - kStep; other_ < end; other_ += kStep) {
       if (other_ >= begin) AwaitTiles();
-      if (other_ + kStep < end) FetchOthers(other_ + kStep);
-      if (other_ < begin || (p_.mask.rows > 0 && !ReadMask())) continue;
+      if (other_ + kStep < end) FetchOthers(other_ + kStep, next);
+      if (other_ < begin) continue;
+      if (p_.mask.rows > 0 && !(one_mask_row() ? ReadMask<1>() : ReadMask<8>())) continue;
       // Slices and care take barriers, which all warps must reach.
       if (sliced() || careful_ || __any_sync(kAllLanes, WarpSeesAny())) visit();
     }
@@ -199,10 +204,11 @@ class Sweep {
   __device__ Scores MaskedScores() const {
     Scores scores = Dots(kScoring);
     if (biased_) {
-      const int per_query = p_.mask.strides[2] == 0 ? 0 : 1;
+      const int per_query = one_mask_row() ? 0 : 1;
+      const auto own = buffers().bias.From(FirstQuery() * per_query, FirstKey());
       scores.ForEach([&](int i, int j, float& score) {
-        const float bias = buffers().bias.at[Query(i, j) * per_query][Key(i, j)];
-        score = bias == -kInfinity ? bias : fmaf(score, p_.scale, bias);
+        const float bias = own[Query(i, j) * per_query][Key(i, j)];
+        score = fmaf(bias == -kInfinity ? 0 : score, p_.scale, bias);
       });
     } else {
       scores.ForEach([&](int, int, float& score) { score *= p_.scale; });
@@ -223,8 +229,8 @@ class Sweep {
 
   // Returns the terms of the query of a score.
   __device__ QueryTerms Terms(int i, int j) const {
-    const auto terms =
-        *PacksAt<float, 4>(buffers().terms[kOwnsKeys ? Stage(other_) : 0].at[Query(i, j)]);
+    const auto own = buffers().terms[kOwnsKeys ? Stage(other_) : 0].From(FirstQuery(), 0);
+    const Pack<float, 4> terms = *PacksAt<float, 4>(own[Query(i, j)]);
     return {terms[0], terms[1], terms[2]};
   }
 
@@ -261,18 +267,21 @@ class Sweep {
 
   __device__ static Buffers& buffers() { return *Shared<Buffers>(); }
   __device__ static int Stage(int64_t row) { return (row & kStep) == 0 ? 0 : 1; }
-  __device__ static int Query(int i, int j) {
-    return kOwnsKeys ? Scores::Column(j) : Scores::Row(i);
-  }
-  __device__ static int Key(int i, int j) { return kOwnsKeys ? Scores::Row(i) : Scores::Column(j); }
+
+  // These place a thread's first score in the tile, and its others relative to that.
+  __device__ static int FirstQuery() { return kOwnsKeys ? Scores::Column(0) : Scores::Row(0); }
+  __device__ static int FirstKey() { return kOwnsKeys ? Scores::Row(0) : Scores::Column(0); }
+  __device__ static int Query(int i, int j) { return kOwnsKeys ? Scores::Column(j, 0) : 8 * i; }
+  __device__ static int Key(int i, int j) { return kOwnsKeys ? 8 * i : Scores::Column(j, 0); }
 
   __device__ bool sliced() const { return kMaySlice && p_.width > kWidth; }
-  __device__ int64_t first_query() const { return kOwnsKeys ? other_ : own_.row; }
-  __device__ int64_t first_key() const { return kOwnsKeys ? own_.row : other_; }
+  __device__ bool one_mask_row() const { return p_.mask.strides[2] == 0; }
+  __device__ int64_t top_query() const { return kOwnsKeys ? other_ : own_.row; }
+  __device__ int64_t left_key() const { return kOwnsKeys ? own_.row : other_; }
 
   __device__ Extent extent() const {
-    return {Clamp(p_.queries - first_query(), 0, kQueries), Clamp(p_.keys - first_key(), 0, kKeys),
-            Clamp(p_.diagonal + first_query() - first_key(), -kQueries, kKeys)};
+    return {Clamp(p_.queries - top_query(), 0, kQueries), Clamp(p_.keys - left_key(), 0, kKeys),
+            Clamp(p_.diagonal + top_query() - left_key(), -kQueries, kKeys)};
   }
 
   __device__ bool WarpSeesAny() const {
@@ -299,26 +308,31 @@ class Sweep {
     buffers().terms[stage].Fetch(p_.terms, CornerOf(false, row, 0));
   }
 
-  __device__ void FetchOthers(int64_t row) const {
-    PLAIT_ROLLED
-    for (int role = 0; role < 2; ++role) {
-      buffers().others[2 * Stage(row) + role].Fetch(OtherOperand(role),
-                                                    CornerOf(!kOwnsKeys, row, own_.column));
-    }
+  // Fetches the other side's tiles from `row` on, and moves their addresses on to the next tiles.
+  __device__ void FetchOthers(int64_t row, const T** from) const {
+    const int rows = Clamp((kOwnsKeys ? p_.queries : p_.keys) - row, 0, kStep);
+    Unrolled<2>([&](int role) {
+      const Operand& operand = OtherOperand(role);
+      buffers().others[2 * Stage(row) + role].Fetch(
+          operand, from[role], rows, Clamp(operand.columns - own_.column, 0, kWidth));
+      from[role] += kStep * operand.strides[2];
+    });
     if constexpr (kOwnsKeys) FetchTerms(row, Stage(row));
   }
 
   // Turns the tile's mask into a bias, and returns whether it leaves any entry visible. The tiles
-  // of a padding mask are nearly all either skipped or found to need no bias.
+  // of a padding mask are nearly all either skipped or found to need no bias. A thread makes
+  // `kInFlight` loads before it waits for the first.
+  template <int kInFlight>
   __device__ bool ReadMask() {
-    constexpr int kDown = kThreads / kKeys, kInFlight = 8;
+    constexpr int kDown = kThreads / kKeys;
     const Operand& mask = p_.mask;
     const Extent tile = extent();
-    const auto key = static_cast<int>(threadIdx.x % kKeys);
-    const int queries = key >= tile.keys ? 0 : mask.strides[2] == 0 ? 1 : tile.queries;
-    auto top = static_cast<int>(threadIdx.x / kKeys);
+    const auto key = static_cast<int>(Thread() % kKeys);
+    const int queries = key >= tile.keys ? 0 : kInFlight == 1 ? 1 : tile.queries;
+    auto top = static_cast<int>(Thread() / kKeys);
     const int64_t step = kDown * mask.strides[2];
-    int64_t offset = mask.Offset(CornerOf(false, first_query() + top, first_key() + key));
+    int64_t offset = mask.Offset(CornerOf(false, top_query() + top, left_key() + key));
     bool visible = false, biased = false;
     PLAIT_ROLLED
     for (; top < queries; top += kInFlight * kDown, offset += kInFlight * step) {
@@ -341,8 +355,8 @@ class Sweep {
         biased |= bias != 0;
       });
     }
-    biased_ = __syncthreads_or(biased);
-    return !biased_ || __syncthreads_or(visible);
+    biased_ = AnyInBlock(biased);
+    return !biased_ || AnyInBlock(visible);
   }
 
   const Problem& p_;
@@ -359,7 +373,7 @@ template <class Attempt>
 __device__ void WithCareIfNeeded(const Attempt& attempt) {
   PLAIT_ROLLED
   for (int careful = 0; careful < 2; ++careful) {
-    if (!__syncthreads_or(!attempt(careful != 0))) break;
+    if (!AnyInBlock(!attempt(careful != 0))) break;
   }
 }
 

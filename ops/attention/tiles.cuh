@@ -13,8 +13,19 @@ namespace plait::internal::cuda::attention {
 inline constexpr int kThreads = 4 * kWarp;
 inline constexpr int kQuad = 4;
 
-__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
-__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarp); }
+// Returns threadIdx.x. The compiler cannot see that it is the same at each call, so it does not
+// compute all that follows from it ahead of the loops, in registers that the sums need.
+__device__ inline unsigned Thread() {
+  unsigned index = threadIdx.x;
+#ifdef __CUDA_ARCH__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < kThreads);
+#endif
+  return index;
+}
+
+__device__ inline int Lane() { return static_cast<int>(Thread() % kWarp); }
+__device__ inline int Warp() { return static_cast<int>(Thread() / kWarp); }
 
 __device__ inline int Clamp(int64_t value, int least, int most) {
   return value < least ? least : value > most ? most : static_cast<int>(value);
@@ -25,6 +36,20 @@ template <int kEnd, int kStep = 1, class Visit>
 __device__ void Unrolled(const Visit& visit) {
   PLAIT_UNROLLED
   for (int i = 0; i < kEnd; i += kStep) visit(i);
+}
+
+// Gives each task to a whole block. Unlike `ForEachTask`, this lets the compiler see that all the
+// threads have the same task, and keep what follows from it in uniform registers.
+template <class Visit>
+__device__ void ForEachBlockTask(int64_t count, const Visit& visit) {
+  PLAIT_ROLLED
+  for (int64_t task = blockIdx.x; task < count; task += gridDim.x) visit(task);
+}
+
+// Is a barrier, and returns whether any thread of the block voted true. The warp's own vote only
+// shows the compiler that a branch on the result is uniform.
+__device__ inline bool AnyInBlock(bool vote) {
+  return __any_sync(kAllLanes, __syncthreads_or(vote));
 }
 
 // Names an element of an operand [B, H, L, width], which is the corner of a tile.
@@ -64,42 +89,65 @@ struct Operand {
   bool packed = true;  // Its rows can move 16 bytes at a time.
 };
 
+// Starts to copy 16 bytes to shared memory, or to write zeros there without reading anything.
+__device__ inline void CopyOrZero(void* to, const void* from, bool copies) {
+#ifdef __CUDA_ARCH__
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+      :
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))), "l"(from),
+        "r"(static_cast<uint32_t>(copies))
+      : "memory");
+#else
+  static constexpr uint4 kZeros{};
+  __pipeline_memcpy_async(to, copies ? from : &kZeros, kVectorBytes);
+#endif
+}
+
 // Holds rows in shared memory. The default padding puts eight rows in different banks.
 template <class T, int kRows, int kColumns, int kPadding = kVectorBytes / sizeof(T)>
 struct alignas(kVectorBytes) Tile {
+  using Row = T[kColumns + kPadding];
+
   // Starts to copy part of an operand with dense rows. What is outside the operand becomes zero.
   __device__ void Fetch(const Operand& operand, const Corner& corner) {
+    Fetch(operand, operand.At<T>(corner), Clamp(operand.rows - corner.row, 0, kRows),
+          Clamp(operand.columns - corner.column, 0, kColumns));
+  }
+
+  // `from` is the corner, and the operand has this many rows and columns from there on.
+  __device__ void Fetch(const Operand& operand, const T* from, int rows, int columns) {
     constexpr int kPack = kVectorBytes / sizeof(T);
     constexpr int kAcross = kColumns / kPack;
     constexpr int kDown = kThreads / kAcross;
-    const int rows = Clamp(operand.rows - corner.row, 0, kRows);
-    const int columns = Clamp(operand.columns - corner.column, 0, kColumns);
-    const T* from = operand.At<T>(corner);
     const int64_t pitch = operand.strides[2];
     if (!operand.packed) {
       PLAIT_ROLLED
-      for (unsigned i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
+      for (unsigned i = Thread(); i < kRows * kColumns; i += kThreads) {
         const auto row = static_cast<int>(i / kColumns), column = static_cast<int>(i % kColumns);
         at[row][column] = row < rows && column < columns ? from[row * pitch + column] : T{};
       }
       return;
     }
-    const auto top = static_cast<int>(threadIdx.x / kAcross);
-    const auto column = static_cast<int>(threadIdx.x % kAcross * kPack);
+    const auto top = static_cast<int>(Thread() / kAcross);
+    const auto column = static_cast<int>(Thread() % kAcross * kPack);
     if (kRows < kDown && top >= kRows) return;
     const int present = column < columns ? rows - top : 0;
     from += top * pitch + column;
     Unrolled<kRows, kDown>([&](int row) {
-      if (row < present) {
-        __pipeline_memcpy_async(&at[top + row][column], from, kVectorBytes);
-      } else {
-        *reinterpret_cast<uint4*>(&at[top + row][column]) = {};
-      }
+      CopyOrZero(&at[top + row][column], from, row < present);
       from += kDown * pitch;
     });
   }
 
-  T at[kRows][kColumns + kPadding];
+  // Returns the elements from this one on. A lane that starts from its own needs only one register
+  // for all its addresses, since the instructions hold the constant offsets.
+  __device__ Row* From(int row, int column) { return reinterpret_cast<Row*>(&at[row][column]); }
+  __device__ const Row* From(int row, int column) const {
+    return reinterpret_cast<const Row*>(&at[row][column]);
+  }
+
+  Row at[kRows];
 };
 
 // Waits until the tiles that the block has fetched are there for all its threads.
@@ -148,35 +196,39 @@ struct Fragment {
   float at[kDown][kAcross] = {};
 };
 
+// Adds 16 columns to a warp's band of the sums, from column pair `j` on.
+template <class T, class Sums>
+__device__ void AddOnTensorCores(const FourMatrices* left, const FourMatrices& right, int j,
+                                 Sums& sums) {
+  Unrolled<Sums::kDown, 2>([&](int i) {
+    Unrolled<4, 2>([&](int n) {
+      MultiplyMatrices<T>(left[i / 2], {right[n], right[n + 1]}, &sums.at[i][j + n],
+                          &sums.at[i + 1][j + n]);
+    });
+  });
+}
+
 // Adds a bᵀ to the sums, in the order of the columns of a and b.
 template <class T, int kRows, int kOthers, int kWidth>
 __device__ void AddDots(const Tile<T, kRows, kWidth>& a, const Tile<T, kOthers, kWidth>& b,
                         Fragment<kRows, kOthers>& sums) {
   using Sums = Fragment<kRows, kOthers>;
   if constexpr (kIsHalf<T>) {
+    const auto of_a = a.From(Warp() * Sums::kBand + Lane() % 16, Lane() / 16 * 8);
+    const auto of_b = b.From(Lane() / 16 * 8 + Lane() % 8, Lane() / 8 % 2 * 8);
     Unrolled<kWidth, 16>([&](int k) {
       FourMatrices left[Sums::kDown / 2];
-      Unrolled<Sums::kDown, 2>([&](int i) {
-        left[i / 2] = LoadMatrices<false>(
-            &a.at[Warp() * Sums::kBand + 8 * i + Lane() % 16][k + Lane() / 16 * 8]);
-      });
-      Unrolled<Sums::kAcross, 4>([&](int j) {
-        const FourMatrices right = LoadMatrices<false>(
-            &b.at[4 * j + Lane() / 16 * 8 + Lane() % 8][k + Lane() / 8 % 2 * 8]);
-        Unrolled<Sums::kDown, 2>([&](int i) {
-          Unrolled<4, 2>([&](int n) {
-            MultiplyMatrices<T>(left[i / 2], {right[n], right[n + 1]}, &sums.at[i][j + n],
-                                &sums.at[i + 1][j + n]);
-          });
-        });
-      });
+      Unrolled<Sums::kDown, 2>([&](int i) { left[i / 2] = LoadMatrices<false>(&of_a[8 * i][k]); });
+      Unrolled<Sums::kAcross, 4>(
+          [&](int j) { AddOnTensorCores<T>(left, LoadMatrices<false>(&of_b[4 * j][k]), j, sums); });
     });
   } else {
     PLAIT_ROLLED
     for (int k = 0; k < kWidth; k += 4) {
+      const auto of_a = a.From(Sums::Row(0), k), of_b = b.From(Sums::Column(0), k);
       sums.ForEach([&](int i, int j, float& sum) {
-        const Pack<float, 4> left = *PacksAt<float, 4>(&a.at[Sums::Row(i)][k]);
-        const Pack<float, 4> right = *PacksAt<float, 4>(&b.at[Sums::Column(j)][k]);
+        const Pack<float, 4> left = *PacksAt<float, 4>(of_a[8 * i]);
+        const Pack<float, 4> right = *PacksAt<float, 4>(of_b[Sums::Column(j, 0)]);
         Unrolled<4>([&](int n) { sum = fmaf(left[n], right[n], sum); });
       });
     }
@@ -191,39 +243,31 @@ __device__ void AddProduct(const Fragment<kRows, kOthers>& weights,
   using Weights = Fragment<kRows, kOthers>;
   using Sums = Fragment<kRows, kWidth>;
   if constexpr (kIsHalf<T>) {
+    const auto of_b = b.From(Lane() % 16, Lane() / 16 * 8);
     Unrolled<Weights::kAcross, 4>([&](int k) {
       FourMatrices left[Sums::kDown / 2];
-      Unrolled<Sums::kDown>([&](int i) {
+      Sums::ForEachRow([&](int i) {
         left[i / 2][i % 2] = PairOf<T>(&weights.at[i][k]);
         left[i / 2][i % 2 + 2] = PairOf<T>(&weights.at[i][k + 2]);
       });
       Unrolled<Sums::kAcross, 4>([&](int j) {
-        const FourMatrices right =
-            LoadMatrices<true>(&b.at[4 * k + Lane() % 16][4 * j + Lane() / 16 * 8]);
-        Unrolled<Sums::kDown, 2>([&](int i) {
-          Unrolled<4, 2>([&](int n) {
-            MultiplyMatrices<T>(left[i / 2], {right[n], right[n + 1]}, &sums.at[i][j + n],
-                                &sums.at[i + 1][j + n]);
-          });
-        });
+        AddOnTensorCores<T>(left, LoadMatrices<true>(&of_b[4 * k][4 * j]), j, sums);
       });
     });
   } else {
-    Unrolled<Weights::kAcross, 2>([&](int pair) {
-      PLAIT_ROLLED
-      for (int lane = 0; lane < kQuad; ++lane) {
-        Unrolled<2>([&](int n) {
-          const float* row = b.at[Weights::Column(pair + n, lane)];
-          Sums::ForEachRow([&](int i) {
-            const float weight = __shfl_sync(kAllLanes, weights.at[i][pair + n], lane, kQuad);
-            Unrolled<Sums::kAcross, 2>([&](int j) {
-              const Pack<float, 2> two = *PacksAt<float, 2>(row, Sums::Column(j));
-              Unrolled<2>(
-                  [&](int m) { sums.at[i][j + m] = fmaf(weight, two[m], sums.at[i][j + m]); });
-            });
-          });
+    const auto add_row = [&](int k, int lane) {
+      const float* row = b.From(Weights::Column(0, lane), Sums::Column(0))[Weights::Column(k, 0)];
+      Sums::ForEachRow([&](int i) {
+        const float weight = __shfl_sync(kAllLanes, weights.at[i][k], lane, kQuad);
+        Unrolled<Sums::kAcross>([&](int j) {
+          const Pack<float, 2> pair = *PacksAt<float, 2>(row, Sums::Column(j & ~1, 0));
+          sums.at[i][j] = fmaf(weight, pair[j % 2], sums.at[i][j]);
         });
-      }
+      });
+    };
+    Unrolled<Weights::kAcross, 2>([&](int k) {
+      PLAIT_ROLLED
+      for (int lane = 0; lane < kQuad; ++lane) Unrolled<2>([&](int n) { add_row(k + n, lane); });
     });
   }
 }
@@ -239,13 +283,13 @@ __device__ void ExtractNonFinite(const Fragment<kRows, kOthers>& weights,
   const auto is_finite = [](float value) { return fabsf(value) < kInfinity; };
   const auto for_each_non_finite = [&](const auto& visit) {
     PLAIT_ROLLED
-    for (unsigned i = threadIdx.x; i < kOthers * kWidth; i += kThreads) {
+    for (unsigned i = Thread(); i < kOthers * kWidth; i += kThreads) {
       if (T& element = b.at[i / kWidth][i % kWidth]; !is_finite(element)) visit(element);
     }
   };
   bool found = false;
   for_each_non_finite([&](T&) { found = true; });
-  if (!__syncthreads_or(found)) return;
+  if (!AnyInBlock(found)) return;
   PLAIT_ROLLED
   for (int k = 0; k < kOthers; ++k) {
     float column[Sums::kDown] = {};
@@ -254,9 +298,9 @@ __device__ void ExtractNonFinite(const Fragment<kRows, kOthers>& weights,
           [&](int j) { column[i] = j == k / kQuad ? weights.at[i][j] : column[i]; });
       column[i] = __shfl_sync(kAllLanes, column[i], k % kQuad, kQuad);
     });
-    const T* row = b.at[Weights::Column(k / kQuad, k % kQuad)];
+    const T* row = *b.From(Weights::Column(k / kQuad, k % kQuad), Sums::Column(0));
     sums.ForEach([&](int i, int j, float& sum) {
-      const float element = row[Sums::Column(j)];
+      const float element = row[Sums::Column(j, 0)];
       if (column[i] != 0 && !is_finite(element)) sum = fmaf(column[i], element, sum);
     });
   }
@@ -276,8 +320,8 @@ struct Results {
   __device__ static const Results& Of(Sums& sums, const Factor& factor) {
     Results& results = *Shared<Results>();
     __syncthreads();
-    sums.ForEach(
-        [&](int i, int j, float sum) { results.tile.at[Sums::Row(i)][Sums::Column(j)] = sum; });
+    const auto own = results.tile.From(Sums::Row(0), Sums::Column(0));
+    sums.ForEach([&](int i, int j, float sum) { own[8 * i][Sums::Column(j, 0)] = sum; });
     if (Lane() % kQuad == 0)
       Sums::ForEachRow([&](int i) { results.factors[Sums::Row(i)] = factor(i); });
     __syncthreads();
@@ -294,11 +338,10 @@ struct Results {
     const float* from = earlier.At<float>(corner);
     const auto write = [&]<int kPack>() {
       constexpr int kAcross = kColumns / kPack;
-      const auto column = static_cast<int>(threadIdx.x % kAcross * kPack);
+      const auto column = static_cast<int>(Thread() % kAcross * kPack);
       if (column >= columns) return;
       PLAIT_ROLLED
-      for (auto row = static_cast<int>(threadIdx.x / kAcross); row < rows;
-           row += kThreads / kAcross) {
+      for (auto row = static_cast<int>(Thread() / kAcross); row < rows; row += kThreads / kAcross) {
         Pack<float, kPack> values = *PacksAt<float, kPack>(&tile.at[row][column]);
         if (const float factor = factors[row]; factor != 0) {
           const auto terms = *PacksAt<float, kPack>(from, row * earlier.strides[2] + column);
