@@ -57,7 +57,7 @@ __device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* fo
     const bool empty = a.finishes && (total == 0 || (a.clears_nan && total != total));
     const float factor = a.finishes ? Reciprocal(total) : 1;
     sums.ForEachIn(i, [&](float& sum) { sum = empty ? a.empty_value : sum * (share * factor); });
-    kept[i] = empty || a.earlier_folds.rows == 0 ? 0 : decay * factor;
+    kept[i] = empty ? 0 : decay * factor;
     folds[i] = empty ? Fold() : Fold{largest, total};
   });
   Results<kRows, kWidth>::Of(sums, [&](int i) {

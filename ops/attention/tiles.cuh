@@ -329,7 +329,7 @@ struct Results {
   }
 
   // Writes the results to `out`, which is f32 or has the type T. If a row's factor is not 0, this
-  // adds that multiple of the row of `earlier`, which is f32 and may be `out`.
+  // adds that multiple of the row of `earlier`, which is f32 and may be `out` or empty.
   template <class T>
   __device__ void Write(const Operand& out, const Operand& earlier, const Corner& corner) const {
     const int rows = Clamp(out.rows - corner.row, 0, kRows);
@@ -343,7 +343,7 @@ struct Results {
       PLAIT_ROLLED
       for (auto row = static_cast<int>(Thread() / kAcross); row < rows; row += kThreads / kAcross) {
         Pack<float, kPack> values = *PacksAt<float, kPack>(&tile.at[row][column]);
-        if (const float factor = factors[row]; factor != 0) {
+        if (const float factor = factors[row]; earlier.rows > 0 && factor != 0) {
           const auto terms = *PacksAt<float, kPack>(from, row * earlier.strides[2] + column);
           Unrolled<kPack>([&](int k) { values[k] = fmaf(terms[k], factor, values[k]); });
         }

@@ -1,5 +1,5 @@
-// Tests the emulated matrix instructions against the figures of the PTX manual, with no kernel of
-// Plait's. The emulator follows the manual's formulas instead.
+// Tests the layouts of the emulated matrix instructions, with no kernel of Plait's. The emulator
+// goes from lanes to elements by the PTX manual's formulas, and these tests go back by a table.
 #include <array>
 
 #include <catch2/catch_test_macros.hpp>
@@ -12,8 +12,8 @@ extern uint4 plait_shared_memory[];
 namespace plait::test {
 namespace {
 
-// Each figure repeats this pattern of 8 by 8 elements, which shows the lane that holds each. A lane
-// has the first of its two in the low half of a register.
+// Each fragment repeats this pattern of 8 by 8 elements, which shows the lane that holds each. A
+// lane has the first of its two in the low half of a register.
 constexpr int kLaneOf[8][8] = {{0, 0, 1, 1, 2, 2, 3, 3},         {4, 4, 5, 5, 6, 6, 7, 7},
                                {8, 8, 9, 9, 10, 10, 11, 11},     {12, 12, 13, 13, 14, 14, 15, 15},
                                {16, 16, 17, 17, 18, 18, 19, 19}, {20, 20, 21, 21, 22, 22, 23, 23},
@@ -62,7 +62,7 @@ bool MultipliesRightly() {
   const auto of_a = [&](int top, int left) {
     return word([&](int row, int column) { return a(top + row, left + column); });
   };
-  // The figure of B has the pattern transposed.
+  // B has the pattern transposed.
   const auto of_b = [&](int top) {
     return word([&](int row, int column) { return b(top + column, row); });
   };
@@ -109,20 +109,16 @@ TEST_CASE_METHOD(FreshMachine, "ldmatrix has the manual's layouts", "[emulated]"
 TEST_CASE_METHOD(FreshMachine, "a matrix instruction needs its whole warp, and aligned shared rows",
                  "[emulated]") {
   controls().collect_violations = true;
-  const auto refusal = [](const std::function<void()>& lane) {
+  const auto check_refused = [](const std::function<void()>& lane, const char* words) {
     emulator::RunGrid({1, 32, 32}, lane);
     REQUIRE(tally().violations.size() == 1);
-    return std::exchange(tally().violations, {})[0];
+    CHECK(std::exchange(tally().violations, {})[0].find(words) != std::string::npos);
   };
   const auto* shared = reinterpret_cast<const std::byte*>(plait_shared_memory);
   for (const int offset : {8, 32}) {
-    CHECK(refusal([&] {
-            emulator::LoadMatrices(shared + offset, false);
-          }).find("16 aligned bytes") != std::string::npos);
+    check_refused([&] { emulator::LoadMatrices(shared + offset, false); }, "16 aligned bytes");
   }
-  CHECK(refusal([&] {
-          emulator::LoadMatrices(shared, threadIdx.x == 7);
-        }).find("only some lanes") != std::string::npos);
+  check_refused([&] { emulator::LoadMatrices(shared, threadIdx.x == 7); }, "only some lanes");
 }
 
 TEST_CASE_METHOD(FreshMachine,

@@ -83,15 +83,15 @@ TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]
   // Unwritten shared memory reads as the position -1, which must give a wrong sum, not a crash.
   const Var dy = slice(graphs[6].Input("dy", DType::kF32, {501}), {.start = 1});
   graphs[6].Output("y", grad({rows}, {table}, {dy})[0]);
-  // The heads are wider than a tile, and the mask hides the keys whose values are NaN.
-  const Var keys = graphs[7].Input("keys", DType::kF32, {1, 1, 40, 68});
-  const Var levels = graphs[7].Input("levels", DType::kF32, {40, 1});
-  const Var values = log(levels) * keys;
-  const Var hidden = reshape(less(levels, constant(graphs[7], 0.0)), {40});
-  const Var mixed =
-      attention(graphs[7].Input("q", DType::kF32, {1, 2, 40, 68}), keys, values, hidden);
+  // The heads are wider than a tile. A few values are NaN, and only some queries see each.
+  const Var queries = graphs[7].Input("q", DType::kF32, {1, 2, 70, 68});
+  const Var keys = graphs[7].Input("k", DType::kF32, {1, 1, 40, 68});
+  const Var values = log(graphs[7].Input("v", DType::kF32, {1, 1, 40, 68}) + 1.99);
+  const Var mixed = attention(queries, keys, values, {.causal = Causal::kTopLeft});
+  const std::vector<Var> gradients = grad({mixed}, {keys, values}, {queries});
   graphs[7].Output("y", mixed);
-  graphs[7].Output("dv", grad({mixed}, {values}, {mixed})[0]);
+  graphs[7].Output("dk", gradients[0]);
+  graphs[7].Output("dv", gradients[1]);
 
   const SessionOptions options{.devices = SomeGpus()};
   std::set<std::string> caught;
