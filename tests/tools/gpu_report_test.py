@@ -16,11 +16,13 @@ sys.path.insert(0, str(ROOT / "tools/gpu"))
 from report import benchmark, h100, recorder, sass  # noqa: E402
 from report.memory import GlobalMemory  # noqa: E402
 from report.sampling import TOLERANCE, Counter, count_exactly, estimate  # noqa: E402
-from report.threads import Launch, TraceError  # noqa: E402
+from report.threads import Launch, TraceError, from_half, to_half  # noqa: E402
+from report.tracer import Tracer  # noqa: E402
 
 SOURCE = r"""
 #include <cuda_bf16.h>
 #include <cuda_pipeline_primitives.h>
+#include <mma.h>
 #include <cstdint>
 
 struct Args { void* out; const void* in; const void* other; int64_t count, step; uint8_t ops[8]; };
@@ -107,6 +109,25 @@ KERNEL(Exponentiate) {
   OUT(float)[threadIdx.x] = x;
 }
 
+// NVIDIA's own code chooses the layouts here. B is read both as it is and transposed.
+KERNEL(Multiply) {
+  using namespace nvcuda::wmma;
+  for (int i = threadIdx.x; i < 64; i += 32) shared[i] = IN(uint4)[i];
+  __syncthreads();
+  const half* both = reinterpret_cast<const half*>(shared);
+  fragment<matrix_a, 16, 16, 16, half, row_major> left;
+  fragment<matrix_b, 16, 16, 16, half, row_major> right;
+  fragment<matrix_b, 16, 16, 16, half, col_major> transposed;
+  fragment<accumulator, 16, 16, 16, float> sums;
+  load_matrix_sync(left, both, 16);
+  load_matrix_sync(right, both + 256, 16);
+  load_matrix_sync(transposed, both, 16);
+  fill_fragment(sums, 0);
+  mma_sync(sums, left, right, sums);
+  mma_sync(sums, left, transposed, sums);
+  store_matrix_sync(OUT(float), sums, 16, mem_row_major);
+}
+
 KERNEL(Sleep) { __nanosleep(a.count); }
 """
 
@@ -124,6 +145,8 @@ class Traced(unittest.TestCase):
             nvcc = ["nvcc", "-ccbin", os.environ["CXX"].split()[-1], "-arch=sm_90", "-cubin"]
             subprocess.run([*nvcc, "--jump-table-density=0", source, "-o", cubin], check=True)
             cls.kernels = {kernel.name: kernel for kernel in sass.kernels_in_cubin(cubin)}
+        os.chdir(ROOT)
+        cls.plaits = recorder.find_kernels(Path("build/libkernels.a"))
 
     def launch(self, name, blocks, count=0, step=0, threads=128):
         arguments = struct.pack("<5q8B", OUT, IN, OTHER, count, step, *range(8))
@@ -165,6 +188,15 @@ class Traced(unittest.TestCase):
         np.testing.assert_array_equal(got[..., 0], ranks)
         self.assertTrue((got[..., 1] == keys.sum((1, 2), keepdims=True)).all())
         self.assertTrue((got[..., 2] == (keys % 2).sum(2, keepdims=True)).all())
+
+    def test_tensor_cores_multiply_matrices(self):
+        launch = self.launch("Multiply", 1, threads=32)
+        self.assertIn("LDSM", {instruction.opcode for instruction in launch.kernel.code})
+        for both in [RANDOM.integers(-9, 9, (2, 16, 16)), np.full((2, 16, 16), 3)]:
+            got = self.results(launch, (16, 16), both.astype("f2").view("f4"))
+            np.testing.assert_array_equal(got, both[0] @ (both[1] + both[0].T))
+        issued = estimate(launch, GlobalMemory()).issued
+        self.assertEqual(issued[h100.Pipe.MMA] * h100.MMA_FLOPS, 2 * 2 * 16**3)
 
     def test_a_sample_finds_the_bytes_of_a_loop_with_a_tail_and_counts_a_bias_once(self):
         for turns in [1.03, 1.5, 2.9]:
@@ -211,12 +243,31 @@ class Traced(unittest.TestCase):
             estimate(self.launch("Banks", 1, step=1000), GlobalMemory())
 
     def test_plaits_kernels_move_the_bytes_of_their_tensors(self):
-        os.chdir(ROOT)
-        kernels = recorder.find_kernels(Path("build/libkernels.a"))
         add, cast = recorder.records("add f32|cast to f32")
         for record in [add, cast]:
-            moved = benchmark.count(record, kernels).total("bytes")
+            moved = benchmark.count(record, self.plaits).total("bytes")
             self.assertAlmostEqual(moved / (3 * 2**29), 1, delta=TOLERANCE)
+
+    def test_the_compiled_attention_is_right(self):
+        """The emulated GPUs stand in for the kernel's inline PTX, which this runs."""
+        (call,) = recorder.records("padded attention bf16")[0]["calls"]
+        shape = (call[key] for key in ["blocks", "width", "height", "shared_bytes"])
+        launch = Launch(self.plaits[call["kernel"]], *shape, bytes.fromhex(call["arguments"]))
+        words = np.frombuffer(launch.arguments, np.int64)
+        bits = to_half(RANDOM.normal(0, 1, (3, 2048, 64)), bfloat=True)
+        hidden = (np.arange(2048) >= 200) | (RANDOM.random(2048) < 0.2)
+        memory = GlobalMemory()
+        # The arguments start with the addresses of q, k, v and the mask.
+        for at, values in zip(words[words >> 44 == 7], [*bits.astype("u2"), hidden], strict=False):
+            memory.give(int(at), values.tobytes())
+        # The first block has the last 128 queries of the first head.
+        tracer = Tracer(launch, np.arange(1), memory, exact=True)
+        tracer.run()
+        written = memory.view(int(tracer.traffic.begin[1::2].min()), 128 * 64 * 2)
+        got = from_half(written.view("u2").astype("u4"), bfloat=True).reshape(128, 64)
+        q, k, v = from_half(bits, bfloat=True).astype("f8")
+        weights = np.exp(q[-128:] @ k.T / 8) * ~hidden
+        np.testing.assert_allclose(got, weights @ v / weights.sum(1, keepdims=True), atol=2**-8)
 
 
 class Limits(unittest.TestCase):

@@ -190,6 +190,26 @@ class CaseList {
     added.target = 0.8;
   }
 
+  // `kind` is "attention", "causal attention" or "padded attention". An element is a score that the
+  // diagonal leaves visible. It takes part in two products forward, and at least five backward.
+  void Attention(const std::string& kind, DType dtype, int64_t width, Direction direction) {
+    const int64_t batch = std::max<int64_t>(side_ / 4096, 1), heads = 1024 / width;
+    const int64_t tokens = std::max<int64_t>(side_ / 8, 16);
+    const Shape shape = {batch, heads, tokens, width};
+    std::vector<Operand> inputs = {{"q", shape}, {"k", shape}, {"v", shape}};
+    if (kind == "padded attention") inputs.push_back({"mask", {batch, 1, 1, tokens}, DType::kBool});
+    const bool causal = kind == "causal attention";
+    const auto function = [=](const Vars& v) {
+      const AttentionOptions options{.causal = causal ? Causal::kSquare : Causal::kNone};
+      return v.size() == 3 ? attention(v[0], v[1], v[2], options)
+                           : attention(v[0], v[1], v[2], v[3]);
+    };
+    const int64_t scores = batch * heads * (causal ? tokens * (tokens + 1) / 2 : tokens * tokens);
+    Add(kind, ToString(shape) + (direction == kForward ? "" : " with backward"), dtype,
+        GraphOf(dtype, inputs, function, SeedOf(direction, shape)), scores)
+        .flops = scores * 2 * width * (direction == kForward ? 2 : 7);
+  }
+
   void MiniLm() {
     const int64_t batch = std::max<int64_t>(side_ / 2048, 1);
     const int64_t tokens = std::max<int64_t>(side_ / 128, 16);
@@ -248,6 +268,12 @@ std::vector<GpuCase> GpuCases(int64_t bytes) {
     }
     list.RowWise(kind, kF16, 1024, kWithBackward);
   }
+  for (const Direction direction : {kForward, kWithBackward}) {
+    list.Attention("attention", kBF16, 64, direction);
+    list.Attention("causal attention", kBF16, 128, direction);
+  }
+  list.Attention("attention", kF16, 128, kForward);
+  list.Attention("padded attention", kBF16, 64, kForward);
   list.LayerNorm(kBF16, kForward);
   for (const DType dtype : {kBF16, kF32}) {
     list.LayerNorm(dtype, kWithBackward);

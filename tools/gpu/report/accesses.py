@@ -44,7 +44,7 @@ def width_of(i: Instruction) -> int:
 class Accesses:
     """An exact trace keeps its stores to global memory. Any other drops them."""
 
-    OPCODES = {"LDC", "ULDC", "LDGSTS", "ATOM", "ATOMS", "ATOMG", "REDG", "CCTL"}
+    OPCODES = {"LDC", "ULDC", "LDGSTS", "LDSM", "ATOM", "ATOMS", "ATOMG", "REDG", "CCTL"}
     OPCODES |= {verb + space for verb in ["LD", "ST"] for space in ["", *SPACES]}
 
     def __init__(self, launch: Launch, t: Threads, memory: GlobalMemory, exact: bool) -> None:
@@ -72,6 +72,8 @@ class Accesses:
             to, source, *wanted = i.operands
             reading = t.active & t.flag(wanted[0]) if wanted else t.active
             self._store("S", to, width, self._load("G", source, width, reading))
+        elif i.opcode == "LDSM":
+            self._load_matrices(i)
         elif i.opcode.startswith("ST"):
             words = [t.bits(i.operands[1], k) for k in range(-(-width // 4))]
             self._store(i.opcode[2:], i.operands[0], width, words)
@@ -87,6 +89,20 @@ class Accesses:
             t.write_words(d, words)
         else:
             self._atomic(i, width)
+
+    def _load_matrices(self, i: Instruction) -> None:
+        """Each lane reads a row of one of four matrices, and gets two elements of each."""
+        t = self._t
+        if i.modifiers not in [("16", "M88", "4"), ("16", "MT88", "4")]:
+            raise TraceError("this shape is not known")
+        words = self._load("S", i.operands[1], 16, t.active)
+        if any(len(word) > 1 or word != (words[0] & 0xFFFF) * 0x10001 for word in words):
+            rows = (
+                np.stack([t.each(word) for word in words], 1).view(np.uint16).reshape(-1, 4, 8, 8)
+            )
+            matrices = np.ascontiguousarray(rows.mT if "MT88" in i.modifiers else rows)
+            words = [matrices[:, k].view(np.uint32).ravel() for k in range(4)]
+        t.write_words(i.operands[0], words)
 
     def _control_cache(self, i: Instruction) -> None:
         """A prefetch touches a sector but asks for no bytes, since the load after it does."""

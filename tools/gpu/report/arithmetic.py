@@ -423,6 +423,28 @@ def set_half_predicates(t: Threads, i: Instruction) -> None:
         t.write(predicate, result)
 
 
+@defines("HMMA", "16816 F32 BF16")
+def multiply_matrices(t: Threads, i: Instruction) -> None:
+    """Each register, or pair of sums, is a lane's two neighbours in a matrix of 8 by 8."""
+    d, a, b, c = i.operands
+    if i.modifiers[:2] != ("16816", "F32"):
+        raise TraceError("this shape is not known")
+    words = [t.bits(a, k) for k in range(4)] + [t.bits(b, k) for k in range(2)]
+    pairs = [[from_half(w >> by & 0xFFFF, "BF16" in i.modifiers) for by in [0, 16]] for w in words]
+    if all(len(word) == 1 for word in words) and all(low == high for low, high in pairs):
+        # Each matrix of the filler has one value.
+        a0, a1, a2, a3, b0, b1 = (low for low, _ in pairs)
+        terms = [8 * (left * b0 + right * b1) for left, right in [(a0, a2), (a1, a3)] for _ in "01"]
+    else:
+        a0, a1, a2, a3, b0, b1 = (
+            np.stack([t.each(low), t.each(high)], 1).reshape(-1, 8, 8) for low, high in pairs
+        )
+        bands = [left @ b0.mT + right @ b1.mT for left, right in [(a0, a2), (a1, a3)]]
+        terms = [band.ravel()[k::2] for band in bands for k in range(2)]
+    sums = [t.bits(c, k).view(np.float32) + term for k, term in enumerate(terms)]
+    t.write_words(d, [total.view(np.uint32) for total in sums])
+
+
 def ballot(votes: Array) -> Array:
     """Packs a last axis of 32 bools."""
     return np.packbits(votes, axis=-1, bitorder="little").view(np.uint32).ravel()

@@ -106,6 +106,7 @@ def count(record: dict[str, Any], kernels: dict[int, Kernel]) -> Benchmark:
             row.bytes += counts.bytes
             row.ideal_bytes = (row.ideal_bytes or 0) + counts.ideal_bytes
             row.issued += counts.issued
+            row.flops = row.tensor_flops = round(row.issued[h100.Pipe.MMA] * h100.MMA_FLOPS)
             row.multiprocessors = min(launch.blocks, h100.MULTIPROCESSORS)
             row.error = max(row.error, counts.error)
         elif "flops" in call:

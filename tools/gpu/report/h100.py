@@ -21,10 +21,12 @@ class Pipe(IntEnum):
     F64 = 3
     XU = 4  # MUFU, most conversions, and counting bits.
     LSU = 5  # Shuffles, and passes of 128 bytes through shared memory and L1.
+    MMA = 6  # The tensor cores.
 
 
 # A warp's instruction holds each pipe of a multiprocessor for this many clocks.
-CLOCKS = WARP / np.array([128, 64, 64, 64, 16, 32])
+CLOCKS = WARP / np.array([128, 64, 64, 64, 16, 32, 32])
+MMA_FLOPS = 2 * 16 * 8 * 16  # One HMMA instruction does this much.
 
 OPCODES = {
     Pipe.ALU: "BMSK F2FP FMNMX FSEL FSET FSETP HMNMX2 HSETP2 I2FP IABS IADD3 ISETP LEA LOP3 MOV "
@@ -33,6 +35,7 @@ OPCODES = {
     Pipe.F64: "DADD DFMA DMUL DSETP",
     Pipe.XU: "BREV F2F F2I FCHK FLO FRND I2F MUFU POPC",
     Pipe.LSU: "MATCH SHFL",
+    Pipe.MMA: "HMMA",
 }
 PIPE_OF = {opcode: pipe for pipe, opcodes in OPCODES.items() for opcode in opcodes.split()}
 

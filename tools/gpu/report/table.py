@@ -48,6 +48,8 @@ def lines(benchmark: Benchmark) -> Iterator[str]:
     yield f"\n{benchmark.name}" + (f"  FAILS: {'; '.join(faults)}" if faults else "")
     for row in benchmark.rows:
         error = f" (±{row.error:.1%})" if row.error > TOLERANCE else ""
-        yield f"{figures(benchmark, [row])} {row.grid:29}  {row.name}{error}"
+        share = row.pipe_clocks[h100.Pipe.MMA] / max(row.pipe_clocks.max(), 1)
+        bound = f", tensor cores at most {share:.0%} busy" if share else ""
+        yield f"{figures(benchmark, [row])} {row.grid:29}  {row.name}{error}{bound}"
     if len(benchmark.rows) > 1:
         yield f"{figures(benchmark, benchmark.rows)} {'':29}  in all"
