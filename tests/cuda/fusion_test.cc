@@ -145,7 +145,7 @@ TEST_CASE("a norm adds up its input, and saves the sum if others read it", "[gpu
   }
 }
 
-TEST_CASE("attention's second product writes the heads side by side", "[gpu]") {
+TEST_CASE("a product for each head writes the heads side by side", "[gpu]") {
   for (const DType dtype : kFloatTypes) {
     Graph g;
     const Var values = transpose(g.Input("values", dtype, {3, 70, 4, 18}), {0, 2, 1, 3});

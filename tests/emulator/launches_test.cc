@@ -11,6 +11,12 @@
 namespace plait::test {
 namespace {
 
+absl::StatusOr<Tensor> Unset(const Declaration& param) {
+  Shape shape;
+  for (const Dim& dim : param.shape) shape.push_back(dim.size);
+  return Tensor::Allocate(param.dtype, shape);
+}
+
 // Returns the work of one run on one GPU, except its feeds and fetches. None of it is carried out.
 std::vector<emulator::Work> WorkOf(const Graph& graph, const DimSizes& dims = {}) {
   std::vector<emulator::Work> all;
@@ -18,12 +24,7 @@ std::vector<emulator::Work> WorkOf(const Graph& graph, const DimSizes& dims = {}
     const auto* copy = std::get_if<emulator::CopyCall>(&work);
     if (copy == nullptr || copy->within_gpu) all.push_back(work);
   };
-  const auto unset = [](const Declaration& param) {
-    Shape shape;
-    for (const Dim& dim : param.shape) shape.push_back(dim.size);
-    return Tensor::Allocate(param.dtype, shape);
-  };
-  Ok(Ok(Compile(graph, {.devices = {"cuda:0"}, .missing_param = unset})).WarmUp(dims));
+  Ok(Ok(Compile(graph, {.devices = {"cuda:0"}, .missing_param = Unset})).WarmUp(dims));
   controls().recorder = nullptr;
   return all;
 }
@@ -38,12 +39,19 @@ Graph MiniLm(DType dtype) {
   return graph;
 }
 
-TEST_CASE_METHOD(FreshMachine, "MiniLM takes at most 90 launches", "[emulated]") {
+TEST_CASE_METHOD(FreshMachine, "MiniLM takes at most 75 launches", "[emulated]") {
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     const size_t launches = WorkOf(MiniLm(dtype), {{"batch", 8}, {"seq", 128}}).size();
-    CHECK(launches > 48);  // Its products alone take this many.
-    CHECK(launches <= 90);
+    CHECK(launches > 42);  // Its products and its attention alone take this many.
+    CHECK(launches <= 75);
   }
+}
+
+TEST_CASE_METHOD(FreshMachine, "MiniLM's workspace has no room for scores", "[emulated]") {
+  const Session session =
+      Ok(Compile(MiniLm(DType::kF32), {.devices = {"cuda:0"}, .missing_param = Unset}));
+  // cuBLASLt has 32 MiB of it, and one layer's scores would take 24.
+  CHECK(Ok(session.Explain({{"batch", 2}, {"seq", 512}})).workspace_bytes <= 56 << 20);
 }
 
 TEST_CASE_METHOD(FreshMachine, "AdamW adds fewer than two launches for each param", "[emulated]") {
