@@ -10,6 +10,9 @@ namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
 
+// A tile with at most this many rows spends much of its time on reading b.
+constexpr int64_t kFewRows = 4 * kStripRows;
+
 bool HasF32Rows(const FloatMatrix& m) {
   return m.dtype == DType::kF32 && (m.column_step == 1 || m.columns == 1);
 }
@@ -46,7 +49,7 @@ Gemm::Gemm(const Problem& problem)
   CutIntoTiles(problem.min_tiles);
 
   const int64_t depth = std::clamp<int64_t>(a_.columns, 1, kProductLeaf);
-  // A block of a that is read only once is not worth transposing.
+  // A small block of a that is read only once is not worth transposing.
   const bool once = a_.dtype == DType::kF32 && tile_columns_ <= kStripColumns && tile_rows_ <= 64;
   if (!HasF32Rows(a_) && !once) a_step_ = RoundUp(depth, kPanel);
   if (!HasF32Rows(c_)) c_step_ = RoundUp(tile_columns_, kPanel);
@@ -58,10 +61,10 @@ Gemm::Gemm(const Problem& problem)
 
 void Gemm::CutIntoTiles(int64_t min_tiles) {
   // A block of a stays in the L2 cache. Packing a strip of b must pay off over its rows.
-  constexpr int64_t kMostRows = 288;
+  constexpr int64_t kMostRows = 384;
   constexpr int64_t kMostRowsIfPacked = 144;
   constexpr int64_t kMostColumns = 512;
-  constexpr int64_t kLeastSharedWork = 524288;
+  constexpr int64_t kLeastSharedWork = 1 << 19;
   // Several tiles for each thread let a fast core make up for a slow one.
   constexpr int64_t kTilesEach = 2;
   constexpr int64_t kTilesEachIfPacked = 4;
@@ -90,20 +93,31 @@ void Gemm::CutIntoTiles(int64_t min_tiles) {
 
 // Returns the memory of the strip of b whose corner is given. Packed weights are seldom in the
 // cache, and what follows their last strip is most likely the next tile's, or the next product's.
-Prefetch Gemm::StripAt(const std::byte* b, int64_t k, int64_t column) const {
-  const auto first = reinterpret_cast<uintptr_t>(b);
+Runs Gemm::StripAt(const std::byte* b, int64_t k, int64_t column) const {
   const int64_t depth = std::min(kProductLeaf, b_.rows - k);
+  // The processor prefetches long runs better, unless there is arithmetic to hide them behind.
+  if (packed_ ? tile_rows_ <= kStripRows : tile_rows_ <= kFewRows && b_.column_step != 1) return {};
   if (packed_) {
-    return {first + (column * b_.rows + k * kPanel) * kFloatBytes, kStripColumns / kPanel,
-            depth * kPanel * kFloatBytes, b_.rows * kPanel * kFloatBytes};
+    return {reinterpret_cast<uintptr_t>(b) + (column * b_.rows + k * kPanel) * kFloatBytes,
+            kStripColumns / kPanel, depth * kPanel * kFloatBytes, b_.rows * kPanel * kFloatBytes};
   }
-  if (column >= b_.columns) return {first};
-  FloatMatrix strip = b_;
-  strip.rows = depth;
-  strip.columns = std::min(kStripColumns, b_.columns - column);
+  if (column >= b_.columns) return {};
+  const int64_t width = std::min(kStripColumns, b_.columns - column);
+  FloatMatrix strip = Placed(b_, b).Block(k, column, depth, width);
   if (strip.column_step != 1) strip = strip.Transposed();
-  return {first + b_.ByteOffset(k, column), strip.column_step == 1 ? strip.rows : 0,
-          strip.columns * SizeOf(b_.dtype), strip.ByteOffset(1, 0)};
+  if (strip.column_step != 1) return {};
+  return {reinterpret_cast<uintptr_t>(strip.first), strip.rows, strip.ByteOffset(0, strip.columns),
+          strip.ByteOffset(1, 0)};
+}
+
+// Returns the strip of b that a thread needs next. After a tile, it is likely to take the one
+// below.
+Runs Gemm::StripAfter(const std::byte* b, int64_t row, int64_t k, int64_t column) const {
+  const int64_t begin = column - column % tile_columns_;
+  const int64_t following = column + kStripColumns;
+  if (following < std::min(begin + tile_columns_, c_.columns)) return StripAt(b, k, following);
+  if (k + kProductLeaf < b_.rows) return StripAt(b, k + kProductLeaf, begin);
+  return StripAt(b, 0, row + tile_rows_ < c_.rows ? begin : following);
 }
 
 // Points `part` at its strip of b, which is packed now if that is needed.
@@ -116,7 +130,7 @@ void Gemm::SetRightSide(const Matrices& matrices, int64_t k, int64_t column,
   }
   const FloatMatrix strip = Placed(b_, matrices.b).Block(k, column, part.a.columns, part.columns);
   // Rows that are far apart evict each other, which matters only if they are read several times.
-  const bool stays = part.a.rows <= 2 * kStripRows || b_.row_step <= kStripColumns;
+  const bool stays = tile_rows_ <= kFewRows || b_.row_step <= kStripColumns;
   if (HasF32Rows(b_) && b_.row_step != 0 && part.columns % kPanel == 0 && stays) {
     part.b = static_cast<const float*>(strip.first);
     part.b_step = b_.row_step;
@@ -161,10 +175,7 @@ void Gemm::RunTile(const KernelContext& context, int64_t tile, Matrices matrices
         const auto* addend = reinterpret_cast<const float*>(matrices.addends[i]);
         part.addends[i] = {addend + row * addend_steps_[i] + column, addend_steps_[i]};
       }
-      const int64_t following = column + kStripColumns;
-      part.next = following < end ? StripAt(matrices.b, k, following)
-                  : !last ? StripAt(matrices.b, k + depth, begin)
-                          : StripAt(matrices.b, 0, row + rows < c_.rows ? begin : following);
+      part.next = StripAfter(matrices.b, row, k, column);
       MultiplyPanels(part);
     }
   }

@@ -51,7 +51,8 @@ class Gemm {
  private:
   void CutIntoTiles(int64_t min_tiles);
   void SetRightSide(const Matrices& matrices, int64_t k, int64_t column, PanelProduct& part) const;
-  Prefetch StripAt(const std::byte* b, int64_t k, int64_t column) const;
+  Runs StripAt(const std::byte* b, int64_t k, int64_t column) const;
+  Runs StripAfter(const std::byte* b, int64_t row, int64_t k, int64_t column) const;
 
   // These give the shapes and steps. If `swapped_` is set, they describe c^T = b^T a^T.
   FloatMatrix a_{};

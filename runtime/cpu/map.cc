@@ -93,6 +93,17 @@ class MapFn {
   bool write_in_place_;
 };
 
+// Prefetches the row that is a few steps on, if the rows are short and apart, as those of a tile
+// are. The processor does not foresee such rows.
+HWY_INLINE void PrefetchLaterRow(const std::byte* row, int64_t bytes, int64_t step) {
+  constexpr int64_t kRowsAhead = 4;
+  constexpr int64_t kLongestRow = 2048;
+  if (bytes > kLongestRow || step <= bytes) return;
+  for (int64_t i = 0; i < bytes; i += kAlignment) {
+    HWY_STATIC_DISPATCH(PrefetchAt)(row, kRowsAhead * step + i);
+  }
+}
+
 // Maps rows that `function` can read in place, such as the rows of a tile and a bias.
 template <class T>
 KernelFn MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
@@ -101,9 +112,12 @@ KernelFn MapRows(std::span<const Layout> operands, BlockFunction<T> function) {
     Inputs firsts{};
     for (int k = 0; k < inputs; ++k) firsts[k] = context.input(k);
     std::byte* output = context.output(0);
+    const int64_t bytes = rows.length() * SizeOf(DTypeOf<T>());
     rows.ForEach(context, [&](int64_t /*row*/, const Walk::Offsets& at, int /*lane*/) {
-      std::array<const T*, kMaxInputs> in;
-      for (int k = 0; k < kMaxInputs; ++k) {
+      PrefetchLaterRow(output + at[0], bytes, rows.step(0));
+      std::array<const T*, kMaxInputs> in{};
+      for (int k = 0; k < inputs; ++k) {
+        PrefetchLaterRow(firsts[k] + at[k + 1], bytes, rows.step(k + 1));
         in[k] = reinterpret_cast<const T*>(firsts[k] + at[k + 1]);
       }
       function(in.data(), reinterpret_cast<T*>(output + at[0]), rows.length());

@@ -23,41 +23,42 @@ namespace {
 constexpr int64_t kVectors = kLanes == kPanel ? 4 : 2;
 constexpr int64_t kColumns = kVectors * kLanes;
 
-// A strip prefetches a few lines after each run of this many terms. More at once would stall it.
-constexpr int64_t kPrefetchPeriod = 16;
-
-// Prefetches some memory in equal instalments.
+// Prefetches some memory a little at a time, while a product adds `terms` terms to its strips.
 class Prefetcher {
  public:
-  Prefetcher(const Prefetch& memory, int64_t instalments) : rest_(memory) {
-    if (memory.runs == 0 || instalments == 0) return;
+  Prefetcher(const Runs& memory, int64_t terms) : rest_(memory) {
+    constexpr int64_t kLinesAtOnce = 16;  // More would stall the product.
+    if (memory.count == 0 || terms == 0) return;
     // Unless every run starts a line, some of them reach into one more.
     const bool aligned = (memory.first | memory.step) % kAlignment == 0;
-    const int64_t lines = CeilDiv(memory.run_bytes, kAlignment) + (aligned ? 0 : 1);
-    rest_.run_bytes = lines * kAlignment;
-    bytes_ = CeilDiv(memory.runs * lines, instalments) * kAlignment;
+    rest_.bytes = RoundUp(memory.bytes, kAlignment) + (aligned ? 0 : kAlignment);
+    const int64_t lines = rest_.count * rest_.bytes / kAlignment;
+    period_ = std::min(RoundUp(CeilDiv(terms * kLinesAtOnce, lines), 8), kProductLeaf);
+    bytes_ = CeilDiv(lines * period_, terms) * kAlignment;
   }
 
-  bool done() const { return rest_.runs == 0; }
+  // Returns the number of terms between two calls of `Advance`. It is even.
+  int64_t period() const { return period_; }
 
   HWY_INLINE void Advance() {
-    for (int64_t bytes = bytes_; bytes > 0 && !done();) {
-      const int64_t length = std::min(bytes, rest_.run_bytes - at_);
+    for (int64_t bytes = bytes_; bytes > 0 && rest_.count > 0;) {
+      const int64_t length = std::min(bytes, rest_.bytes - at_);
       const auto first = static_cast<int64_t>(rest_.first) + at_;
       for (int64_t i = 0; i < length; i += kAlignment) PrefetchAt(nullptr, first + i);
       bytes -= length;
       at_ += length;
-      if (at_ < rest_.run_bytes) return;
+      if (at_ < rest_.bytes) return;
       at_ = 0;
       rest_.first += rest_.step;
-      --rest_.runs;
+      --rest_.count;
     }
   }
 
  private:
-  Prefetch rest_;
+  Runs rest_;
   int64_t at_ = 0;
   int64_t bytes_ = 0;
+  int64_t period_ = kProductLeaf;
 };
 
 // Describes one leaf of the sums of a few rows and columns.
@@ -101,10 +102,11 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
     b += b_step;
   };
   if (s.depth % 2 == 1) add();
-  for (int64_t pairs = s.depth / 2; pairs > 0;) {
-    int64_t run = s.prefetcher.done() ? pairs : std::min(pairs, kPrefetchPeriod / 2);
+  for (int64_t left = s.depth & -2; left > 0;) {
+    const int64_t run = std::min(left, s.prefetcher.period());
     s.prefetcher.Advance();
-    for (pairs -= run; run > 0; --run) {
+    left -= run;
+    for (const float* end = b + run * b_step; b != end;) {
       add();
       add();
     }
@@ -159,7 +161,7 @@ void Multiply(const PanelProduct& p) {
           .b_step = p.b_step == 0 ? kPanel : p.b_step,
           .panel_step = p.b_step == 0 ? std::max(a.columns, p.packed_rows) * kPanel : kPanel,
           .c_step = p.c_step,
-          .prefetcher = {p.next, strips * CeilDiv(a.columns / 2, kPrefetchPeriod / 2)}};
+          .prefetcher = {p.next, strips * a.columns}};
   for (int64_t k = 0; k == 0 || k < a.columns; k += kProductLeaf) {
     s.depth = std::min(kProductLeaf, a.columns - k);
     for (int64_t column = 0; column < p.columns; column += kColumns) {
@@ -178,7 +180,7 @@ void Multiply(const PanelProduct& p) {
         const int64_t height = left > kStripRows && left < 2 * kStripRows
                                    ? (left + 1) / 2
                                    : std::min(left, kStripRows);
-        if (p.next.first != 0) PrefetchResults(s, row, height);
+        if (p.next.count > 0) PrefetchResults(s, row, height);
         kStrips[(height - 1) * kVectors + (s.columns - 1) / kLanes](
             s, a.first + row * a.row_step + k * a.column_step, row);
         row += height;

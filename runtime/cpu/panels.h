@@ -49,12 +49,12 @@ inline void Transpose(const StridedMatrix& m, float* to, int64_t to_step) {
   CopyToRows({m.first, m.columns, m.rows, m.column_step, m.row_step}, to, to_step);
 }
 
-// Describes `runs` ranges of memory that are `step` bytes apart. They need not exist.
-struct Prefetch {
-  uintptr_t first = 0;
-  int64_t runs = 0;
-  int64_t run_bytes = 0;
-  int64_t step = 0;
+// Describes `count` ranges of memory that are `step` bytes apart. They need not exist.
+struct Runs {
+  uintptr_t first;
+  int64_t count;
+  int64_t bytes;
+  int64_t step;
 };
 
 // Describes c = a b, where c has dense rows and is not empty. Sums are in the order of sum_order.h.
@@ -78,8 +78,8 @@ struct PanelProduct {
   int64_t packed_rows = 0;
   // Those that are set are added to the result, one after the other.
   std::array<Addend, kMaxAddends> addends{};
-  // If this is set, it is brought into the cache during the product, and so are c and the addends.
-  Prefetch next{};
+  // Unless this is empty, it is prefetched during the product, and so are c and the addends.
+  Runs next{};
 };
 
 void MultiplyPanels(const PanelProduct& product);
