@@ -3,6 +3,7 @@
 #include <string>
 
 #include "plait/runtime/kernel/signature.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait::internal {
 
@@ -94,7 +95,7 @@ struct DescentKernel {
 // Takes dense floats of any shapes, and gives the f32 sum of the squares in each chunk of each
 // input.
 struct SquaresKernel {
-  static constexpr int64_t kChunk = 1 << 15;
+  static constexpr int64_t kChunk = kSquaresLeaf;
   static constexpr int kMaxInputs = 112;  // A GPU kernel's arguments have room for this many.
 
   static std::string_view name() { return "squares"; }

@@ -22,8 +22,12 @@ inline constexpr int64_t kSumLanes = 16;
 inline constexpr int64_t kProductLeaf = 384;
 
 // A kernel that sums over rows while it works on them, as for a norm's gamma, adds a leaf's rows
-// one after another. The leaves are then the terms of a reduction.
+// one after another. The leaves are then the terms of a reduction. The gradient of a gather has one
+// leaf for each id, of any length.
 inline constexpr int64_t kRowLeaf = 32;
+
+// The norm that clips gradients reduces each part of a tensor, and then the parts' sums.
+inline constexpr int64_t kSquaresLeaf = 32 * kSumLeaf;
 
 // A loss that never holds all its logits folds them in parts, which it merges first to last. The
 // contrastive loss has square tiles, and the loss of a linear layer has chunks of classes.

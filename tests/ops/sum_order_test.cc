@@ -195,7 +195,7 @@ struct Model {
 };
 
 constexpr int64_t kTokens = 67;
-constexpr int64_t kFeatures = 96;
+constexpr int64_t kFeatures = 160;
 
 // Returns a layer like MiniLM's, with pooling. "y" and "dx" have a row for each sentence.
 Model Encoder(DType dtype, bool prepacks) {
@@ -203,7 +203,7 @@ Model Encoder(DType dtype, bool prepacks) {
   const Var x = m.graph.Input("x", dtype, {"batch", kTokens, kFeatures});
   std::array<Var, 3> heads;
   for (Var& head : heads) {
-    head = transpose(reshape(m.Linear(x, kFeatures, kFeatures), {"batch", kTokens, 3, 32}),
+    head = transpose(reshape(m.Linear(x, kFeatures, kFeatures), {"batch", kTokens, 5, 32}),
                      {0, 2, 1, 3});
   }
   const Var scores = softmax(matmul(heads[0], heads[1], {.transpose_b = true}), {.scale = 0.2});
@@ -238,10 +238,10 @@ TEST_CASE("an encoder gives the same bits on AVX2 and AVX-512") {
 }
 
 void CheckRowsAlone(const Model& model, const Tensor& x) {
-  const TensorMap all = model.Run(3, x);
+  const TensorMap all = model.Run(2, x);
   const int64_t rows = x.shape()[0];
   for (const auto& [begin, end] : {std::array<int64_t, 2>{0, 1}, {rows - 1, rows}, {2, 7}}) {
-    const TensorMap few = model.Run(2, Ok(x.Slice(0, begin, end)));
+    const TensorMap few = model.Run(3, Ok(x.Slice(0, begin, end)));
     for (const char* name : {"y", "dx"}) {
       INFO(name << " from row " << begin);
       CHECK(SameBits(few.at(name), Ok(all.at(name).Slice(0, begin, end))));
@@ -290,7 +290,7 @@ TEST_CASE("a step that clips an embedding's gradient does not depend on the thre
   const auto train = [](int threads) {
     Model m{DType::kF32, /*prepacks=*/true};
     const Var ids = constant(m.graph, Random({3000}, 1, 0, 2000).ToTensor(DType::kI64));
-    const Var loss = mean(sin(m.Norm(gather(m.Weight({2000, 70}), ids), 70)));
+    const Var loss = mean(sin(m.Norm(gather(m.Weight({2000, 300}), ids), 300)));
     m.graph.Output("norm", adamw(loss, m.weights, {.lr = 0.01, .clip_norm = 1e-3}));
     const Session session = Ok(Compile(m.graph, {.devices = {"cpu"}, .threads = threads}));
     TensorMap results = Ok(session.Run({}));
