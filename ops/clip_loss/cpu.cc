@@ -5,7 +5,6 @@
 
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.h"
-#include "plait/runtime/base/status.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "plait/ops/clip_loss/cpu.cc"
@@ -184,9 +183,8 @@ int64_t ClipFoldKernel::ScratchBytes(const Signature& signature) {
   return LogitTiles::ScratchBytes(signature, LogitTiles::kForward);
 }
 
-absl::StatusOr<KernelFn> ClipFoldKernel::ForCpu(const Signature& signature) {
-  ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
-                        LogitTiles::Create(signature, LogitTiles::kForward));
+KernelFn ClipFoldKernel::ForCpu(const Signature& signature) {
+  const LogitTiles tiles = LogitTiles::Create(signature, LogitTiles::kForward);
   const cpu::LogitBlock block(signature, signature.outputs[kDots],
                               signature.outputs[kDiagonal].size() > 0);
   return [tiles, block](const KernelContext& context) {
@@ -212,9 +210,8 @@ int64_t ClipGradKernel::ScratchBytes(const Signature& signature) {
   return LogitTiles::ScratchBytes(signature, LogitTiles::kBackward);
 }
 
-absl::StatusOr<KernelFn> ClipGradKernel::ForCpu(const Signature& signature) const {
-  ABSL_ASSIGN_OR_RETURN(const LogitTiles tiles,
-                        LogitTiles::Create(signature, LogitTiles::kBackward));
+KernelFn ClipGradKernel::ForCpu(const Signature& signature) const {
+  const LogitTiles tiles = LogitTiles::Create(signature, LogitTiles::kBackward);
   const cpu::LogitBlock block(signature, signature.inputs[kDots], on_diagonal);
   return
       [tiles, block, wants_dscale = signature.outputs[2].size() > 0](const KernelContext& context) {

@@ -19,7 +19,7 @@ struct ClipFoldKernel {
 
   static std::string_view name() { return "clip_fold"; }
   static int64_t ScratchBytes(const Signature& signature);
-  static absl::StatusOr<KernelFn> ForCpu(const Signature& signature);
+  static KernelFn ForCpu(const Signature& signature);
   static cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup);
 };
 
@@ -53,7 +53,7 @@ struct ClipGradKernel {
 
   static std::string_view name() { return "clip_grad"; }
   static int64_t ScratchBytes(const Signature& signature);
-  absl::StatusOr<KernelFn> ForCpu(const Signature& signature) const;
+  KernelFn ForCpu(const Signature& signature) const;
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "plait/ops/clip_loss/kernels.h"
-#include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/machine.h"
 #include "plait/runtime/cpu/wavefront.h"
 #include "plait/runtime/kernel/sum_order.h"
@@ -65,13 +64,11 @@ int64_t LogitTiles::ScratchBytes(const Signature& signature, Pass pass) {
   return tiles.tile_bytes() + most;
 }
 
-absl::StatusOr<LogitTiles> LogitTiles::Create(const Signature& signature, Pass pass) {
+LogitTiles LogitTiles::Create(const Signature& signature, Pass pass) {
   LogitTiles tiles(signature, pass);
   for (int kind = 0; kind < Count(tiles.gemms_); ++kind) {
     for (int product = 0; const std::optional<Gemm::Problem>& problem : tiles.ProblemsFor(kind)) {
-      if (problem) {
-        tiles.gemms_[kind][product] = Gemm(*problem);
-      }
+      if (problem) tiles.gemms_[kind][product] = Gemm(*problem);
       ++product;
     }
   }

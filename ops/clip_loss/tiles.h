@@ -35,7 +35,7 @@ class LogitTiles {
   enum Pass : uint8_t { kForward, kBackward };
 
   static int64_t ScratchBytes(const Signature& signature, Pass pass);
-  static absl::StatusOr<LogitTiles> Create(const Signature& signature, Pass pass);
+  static LogitTiles Create(const Signature& signature, Pass pass);
 
   // Concurrent tiles share neither rows nor columns, and the tiles of each row and column are
   // visited first to last. A visitor may therefore update both without locks, and its sums do not
