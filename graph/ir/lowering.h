@@ -19,6 +19,7 @@ struct Lowering {
   std::vector<const Pieces*> inputs;
   std::vector<Pieces*> outputs;
   std::vector<bool> needed;  // An output that nothing reads may be left without pieces.
+  bool spend_memory = true;  // If this is not set, an operator keeps nothing that it can recompute.
 
   // Returns a `Piece` for each mesh position that holds the first output.
   std::vector<Piece> pieces();

@@ -38,15 +38,24 @@ PerRank Ring::Each(absl::FunctionRef<Operand(Piece&)> make) {
   return operands;
 }
 
-std::vector<PerRank> Ring::Circulate(const std::vector<PerRank>& chunks,
-                                     absl::FunctionRef<std::vector<Operand>(Piece&, int)> start,
-                                     absl::FunctionRef<void(const Visit&)> visit) {
+Ring::Visit Ring::VisitOf(int rank, int owner, const std::vector<PerRank>& chunks,
+                          const std::vector<PerRank>& results) {
+  return {rank, owner, PartsAt(rank, chunks), PartsAt(rank, results)};
+}
+
+std::vector<PerRank> Ring::Start(Starter start, int distance) {
   std::vector<PerRank> results;
   for (int rank = 0; rank < size(); ++rank) {
-    const std::vector<Operand> started = start(pieces_[rank], (rank + 1) % size());
+    const std::vector<Operand> started = start(pieces_[rank], (rank + distance) % size());
     results.resize(started.size());
     for (int i = 0; i < Count(started); ++i) results[i].push_back(started[i]);
   }
+  return results;
+}
+
+std::vector<PerRank> Ring::Circulate(const std::vector<PerRank>& chunks, Starter start,
+                                     absl::FunctionRef<void(const Visit&)> visit) {
+  std::vector<PerRank> results = Start(start, /*distance=*/1);
 
   // A visit is a kernel, and for each part and each result a copy, a wait and a record.
   const auto is_filled = [](const Operand& part) { return part.layout.size() > 0; };
@@ -64,7 +73,7 @@ std::vector<PerRank> Ring::Circulate(const std::vector<PerRank>& chunks,
     if (distance > first) results = Shifted(plan(), std::move(results));
     const std::vector<PerRank> here = std::exchange(arriving, fetch(arriving, distance + 1));
     for (int rank = 0; rank < size(); ++rank) {
-      visit({rank, (rank + distance) % size(), PartsAt(rank, here), PartsAt(rank, results)});
+      visit(VisitOf(rank, (rank + distance) % size(), here, results));
     }
   }
   return results;

@@ -23,6 +23,11 @@ class Ring {
     std::vector<Operand> results;
   };
 
+  using Starter = absl::FunctionRef<std::vector<Operand>(Piece&, int owner)>;
+
+  static Visit VisitOf(int rank, int owner, const std::vector<PerRank>& chunks,
+                       const std::vector<PerRank>& results);
+
   // Returns the groups of the node's positions that differ only along the mesh axes `over`.
   static std::vector<Ring> Along(Lowering& node, MeshAxes over);
 
@@ -32,14 +37,16 @@ class Ring {
 
   PerRank Each(absl::FunctionRef<Operand(Piece&)> make);
 
+  // Has each position make the results for the owner that is `distance` ahead of it.
+  std::vector<PerRank> Start(Starter start, int distance);
+
   // Passes every chunk to every position. `chunks` lists the read-only parts of each chunk. They
   // are sent on before a position uses them, so the copy overlaps the kernel.
   //
   // `start` makes the results that travel with the chunk of an owner, at the first position that
   // it visits. If there are any, each chunk reaches its owner last, and they are returned there.
   // Otherwise each position starts with its own chunk.
-  std::vector<PerRank> Circulate(const std::vector<PerRank>& chunks,
-                                 absl::FunctionRef<std::vector<Operand>(Piece&, int owner)> start,
+  std::vector<PerRank> Circulate(const std::vector<PerRank>& chunks, Starter start,
                                  absl::FunctionRef<void(const Visit&)> visit);
 
  private:

@@ -13,7 +13,9 @@ class Match;
 struct Optimisations {
   bool fuse = true;
   bool join_kernels = true;
-  bool pack_weights = true;  // Packing keeps a second copy of the weights.
+  // A plan may spend memory to save time: on a packed copy of the weights, or on values that it
+  // could compute again.
+  bool spend_memory = true;
 };
 
 // Reports the mistakes that show before any dim has a size.

@@ -39,7 +39,16 @@ absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& ta
   Topology whole = target.topology;
   whole.processes = 1;
   whole.rank = 0;
-  return Schedule(program, target.mesh, whole, target.threads, {}, target.optimisations);
+  Optimisations optimisations = target.optimisations;
+  ABSL_ASSIGN_OR_RETURN(Scheduled scheduled,
+                        Schedule(program, target.mesh, whole, target.threads, {}, optimisations));
+  // A run keeps no value that it could recompute if that would pass the memory limit.
+  if (target.max_memory == 0 ||
+      MemoryUsageOf(scheduled, target.mesh)[Device()] <= target.max_memory) {
+    return scheduled;
+  }
+  optimisations.spend_memory = false;
+  return Schedule(program, target.mesh, whole, target.threads, {}, optimisations);
 }
 
 // A listing has a line for each item, so a name must not start another.

@@ -54,9 +54,9 @@ class Scheduler {
       ABSL_ASSIGN_OR_RETURN(const Pieces held, EmitInput(plan_, mesh_, {}, Declare(var), true));
       ports.params.push_back(PortOf(program_.vars[var].name, held));
     }
-    if (optimisations.pack_weights) MarkWeights();
+    if (optimisations.spend_memory) MarkWeights();
     for (const Node& node : program_.nodes) {
-      Lower(node);
+      Lower(node, optimisations.spend_memory);
       ABSL_RETURN_IF_ERROR(plan_.status());
     }
     for (const auto& [name, var] : program_.outputs) {
@@ -181,8 +181,8 @@ class Scheduler {
     }
   }
 
-  void Lower(const Node& node) {
-    Lowering lowering{plan_, mesh_};
+  void Lower(const Node& node, bool spend_memory) {
+    Lowering lowering{.plan = plan_, .mesh = mesh_, .spend_memory = spend_memory};
     for (const VarId input : node.inputs) lowering.inputs.push_back(&values_[input]);
     const bool from_gradient = node.backward || std::ranges::any_of(node.inputs, [&](VarId input) {
                                  return from_gradient_[input];

@@ -100,7 +100,6 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
       target_(std::move(target)),
       comp_nodes_(std::move(comp_nodes)),
       coordinator_(Coordinator::For(options.processes)),
-      max_memory_(options.max_memory),
       cache_bytes_(CacheBytes(options, target_.topology)),
       log_(options.log),
       threads_(target_.threads),
@@ -129,8 +128,8 @@ absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& neede
     ABSL_ASSIGN_OR_RETURN(const DeviceInfo info, Describe(device));
     // The host holds the whole inputs and outputs even if it is not one of the session's devices.
     const bool bounded =
-        max_memory_ > 0 && std::ranges::count(target_.topology.devices, device) > 0;
-    const int64_t limit = bounded ? max_memory_ : info.memory_bytes;
+        target_.max_memory > 0 && std::ranges::count(target_.topology.devices, device) > 0;
+    const int64_t limit = bounded ? target_.max_memory : info.memory_bytes;
     if (bytes <= limit) continue;
     return PastLimit(what, " ", FormatBytes(bytes), " on ", info.name,
                      ", past the memory limit of ", FormatBytes(limit),
@@ -159,14 +158,15 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
   };
   ABSL_ASSIGN_OR_RETURN(Scheduled scheduled, schedule());
   MemoryUsage usage = MemoryUsageOf(scheduled, mesh());
-  if (!scheduled.plan.prepacked.empty() && !CheckMemory("", usage).ok()) {
-    Log(LogLevel::kWarning,
-        "there is no room for a packed copy of the weights, so products will be slower");
-    optimisations.pack_weights = false;
+  if (!CheckMemory("", usage).ok()) {
+    optimisations.spend_memory = false;
     ABSL_ASSIGN_OR_RETURN(scheduled, schedule());
     usage = MemoryUsageOf(scheduled, mesh());
+    ABSL_RETURN_IF_ERROR(CheckMemory("a run needs", usage));
+    Log(LogLevel::kWarning,
+        "there is no room for a packed copy of the weights or for kept logits, so runs will be "
+        "slower");
   }
-  ABSL_RETURN_IF_ERROR(CheckMemory("a run needs", usage));
 
   const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
   Log(LogLevel::kInfo, absl::StrCat("planned a run of ", FormatBytes(Total(usage)), " for {",

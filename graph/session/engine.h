@@ -71,7 +71,6 @@ class Engine {
   const Target target_;
   const CompNodes comp_nodes_;
   const std::shared_ptr<Coordinator> coordinator_;
-  const int64_t max_memory_;
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
   int id_ = 0;

@@ -62,7 +62,8 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   return Target{std::move(mesh),
                 std::move(topology),
                 options.threads > 0 ? options.threads : fair_share,
-                {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels}};
+                {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels},
+                options.max_memory};
 }
 
 absl::StatusOr<std::string> ShareNcclId([[maybe_unused]] const Topology& topology,

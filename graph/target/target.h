@@ -16,6 +16,7 @@ struct Target {
   Topology topology;
   int threads;
   Optimisations optimisations;
+  int64_t max_memory;
 };
 
 // Checks that every process can use its GPUs, and returns the unique id with which they all join

@@ -28,37 +28,52 @@ class AttentionRules : public Operator, protected AttentionInput, protected Atte
   AttentionForm options;
 
  protected:
-  // Each of the first three axes of the queries is its own label.
-  static Labels QueryLabels() { return {kBatch, kHeads, kSequence, kWhole}; }
-
-  // Returns a rule with no outputs, in which the keys' sequence has the label `key`.
-  AxisRule RuleFor(const ShardingContext& node, int key) const {
+  // Returns a rule with no outputs. The batch and the heads are their own labels, and the two
+  // sequences have the labels `query` and `key`.
+  AxisRule RuleFor(const ShardingContext& node, int query, int key) const {
     const Shape& q = node.in[kQueries].shape;
     const Shape& k = node.in[kKeys].shape;
     // A single key head serves any share of the heads.
     const bool shared = k[kHeads] != q[kHeads] && (k[kHeads] == 1 || q[kHeads] == 0);
-    AxisRule rule{std::vector(node.in.size(), QueryLabels())};
+    AxisRule rule{std::vector(node.in.size(), Labels{kBatch, kHeads, query, kWhole})};
     rule.inputs[kKeys] = rule.inputs[kValues] = {kBatch, shared ? kWhole : kHeads, key, kWhole};
     if (HasMask(node.in.size())) {
-      rule.inputs.back() = BroadcastLabels(node.in[node.in.size() - 1].shape,
-                                           {q[kBatch], q[kHeads], q[kSequence], k[kSequence]},
-                                           {kBatch, kHeads, kSequence, key});
+      const Shape& mask = node.in[node.in.size() - 1].shape;
+      const Labels scores = {kBatch, kHeads, query, key};
+      Labels& labels = rule.inputs.back() = {scores.end() - Count(mask), scores.end()};
+      for (int axis = 0; axis < Count(mask); ++axis) {
+        if (mask[axis] == 1) labels[axis] = kWhole;
+      }
     }
     if (options.causal != Causal::kNone) rule.coupled = {kSequence};
     return rule;
   }
 
-  // Every query needs every key. Where the queries' sequence is split, keys that are split too go
-  // round a ring instead of being gathered. So do causal ones, since the ring balances their work.
-  absl::StatusOr<ShardingChoice> FollowWithRing(const ShardingContext& node,
-                                                const AxisRule& rule) const {
+  // Every query needs every key. One side therefore stays as it is split, and the rule asks for all
+  // of the other. If that side is split too, it goes round a ring instead of being gathered. Causal
+  // keys always do, since the ring balances their work. Output i is placed like input `likes[i]`.
+  absl::StatusOr<ShardingChoice> PlaceOnRing(const ShardingContext& node,
+                                             const std::vector<int>& likes) const {
+    const auto held = [&](int input) { return node.in[input].distribution.splits[kSequence]; };
+    const bool few = HasFewQueries(options, node.in[kQueries].shape, node.in[kKeys].shape);
+    const bool keys_stay = few && held(kKeys).over != 0;
+    AxisRule rule = keys_stay ? RuleFor(node, kWhole, kSequence) : RuleFor(node, kSequence, kWhole);
+    for (const int like : likes) rule.outputs.push_back(rule.inputs[like]);
     ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, node.Follow(rule));
-    const MeshAxes ring = placed.inputs[kQueries].splits[kSequence].over;
-    const Split& held = node.in[kKeys].distribution.splits[kSequence];
-    if (ring != 0 && (held.over != 0 || options.causal != Causal::kNone)) {
-      placed.inputs[kKeys].splits[kSequence] = placed.inputs[kValues].splits[kSequence] =
-          held.over == ring ? held : Split::Even(node.mesh, ring, held.length());
-    }
+
+    const MeshAxes ring = placed.inputs[keys_stay ? kKeys : kQueries].splits[kSequence].over;
+    const bool balances = options.causal != Causal::kNone && !few;
+    if (ring == 0 || (held(kKeys).over == 0 && !balances)) return placed;
+    Split chunks = held(keys_stay ? kQueries : kKeys);
+    if (chunks.over != ring) chunks = Split::Even(node.mesh, ring, chunks.length());
+    const auto place = [&](const Labels& labels, Distribution& distribution) {
+      if (labels[kSequence] != kWhole) return;
+      distribution.splits[kSequence] = chunks;
+      distribution.partial &= ~ring;  // A chunk's results come home already summed.
+    };
+    const int unmasked = node.in.size() - (HasMask(node.in.size()) ? 1 : 0);
+    for (int i = 0; i < unmasked; ++i) place(rule.inputs[i], placed.inputs[i]);
+    for (int i = 0; i < Count(likes); ++i) place(rule.outputs[i], placed.outputs[i]);
     return placed;
   }
 };
@@ -73,16 +88,7 @@ class AttentionGrad final : public Cloneable<AttentionGrad, AttentionRules> {
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    AxisRule rule = RuleFor(node, kWhole);
-    rule.outputs = {rule.inputs[kQueries], rule.inputs[kKeys], rule.inputs[kValues]};
-    ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, FollowWithRing(node, rule));
-    // A ring brings each chunk's gradient home, already summed.
-    for (const int i : {kKeys, kValues}) {
-      const Split& chunks = placed.outputs[i].splits[kSequence] =
-          placed.inputs[i].splits[kSequence];
-      placed.outputs[i].partial &= ~chunks.over;
-    }
-    return placed;
+    return PlaceOnRing(node, {kQueries, kKeys, kValues});
   }
 
   void Lower(Lowering& node) const override { EmitAttentionGrad(options, node); }
@@ -99,7 +105,7 @@ class AttentionBiasGrad final : public Cloneable<AttentionBiasGrad, AttentionRul
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    AxisRule rule = RuleFor(node, kLast);
+    AxisRule rule = RuleFor(node, kSequence, kLast);
     rule.outputs = {rule.inputs.back()};
     return node.Follow(rule);
   }
@@ -139,9 +145,7 @@ class Attention final : public Cloneable<Attention, AttentionRules> {
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    AxisRule rule = RuleFor(node, kWhole);
-    rule.outputs = {QueryLabels(), QueryLabels()};
-    return FollowWithRing(node, rule);
+    return PlaceOnRing(node, {kQueries, kQueries});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -210,6 +214,13 @@ double ScaleOf(const AttentionOptions& options, int64_t features) {
   return options.scale.value_or(1 / std::sqrt(std::max(static_cast<double>(features), 1.0)));
 }
 
+bool HasFewQueries(const AttentionOptions& options, const Shape& q, const Shape& k) {
+  const auto rows = [](const Shape& x) {
+    return x[AttentionAxis::kHeads] * x[AttentionAxis::kSequence];
+  };
+  return options.causal != Causal::kTopLeft && rows(q) <= rows(k) / 4;
+}
+
 Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask) {
   const auto op = With<Attention>(form);
   return mask ? Apply(op, {q, k, v, mask}) : Apply(op, {q, k, v});
@@ -218,6 +229,7 @@ Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask) {
 void RegisterAttention(Builtins& builtins) {
   builtins.operators.Add(Attention());
   builtins.patterns.push_back(FuseAttention);
+  builtins.patterns.push_back(UnrepeatMask);
 }
 
 }  // namespace internal

@@ -65,15 +65,14 @@ class ScoreGradients {
     if (weights.rows == 0) return {weights, gradients};
     Multiply(scores.values().Rows(0, weights.rows).Matrix(),
              transposed_dy_.Columns(strip, weights.columns), gradients);
-    const Vec zero = hn::Zero(kFloats);
     for (int64_t j = 0; j < weights.columns; j += kLanes) {
       const Vec largest = folds_.Get(kLargest, strip + j);
       const Vec delta = folds_.Get(kDelta, strip + j);
       const Vec factor = hn::Div(Splat(1), folds_.Get(kSum, strip + j));
-      const Mask sees_keys = hn::Ne(folds_.Get(kSum, strip + j), zero);
+      const Mask sees_keys = Differs(folds_.Get(kSum, strip + j), 0);
       for (int64_t i = 0; i < weights.rows; ++i) {
         const Vec score = weights.Get(i, j);
-        const Mask seen = hn::And(sees_keys, hn::Ne(score, Splat(-kInfinity)));
+        const Mask seen = hn::And(sees_keys, Differs(score, -kInfinity));
         const Vec weight = hn::MaskedMul(seen, ExpBelow(score, largest), factor);
         weights.Set(i, j, weight);
         gradients.Set(i, j, hn::MaskedMul(seen, weight, hn::Sub(gradients.Get(i, j), delta)));

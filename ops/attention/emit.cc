@@ -1,7 +1,8 @@
-// Emits attention's kernels. The queries stay at their position, and the chunks of keys and values
-// go round a ring, which has one position unless the keys' sequence is split.
+// Emits attention's kernels. Where the keys' sequence is split, either the queries or the keys and
+// values go round a ring, and the others stay. Otherwise the ring has one position.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "plait/ops/attention/kernels.h"
 #include "plait/ops/attention/operators.h"
@@ -44,9 +45,12 @@ class RingAttention : AttentionPiece {
         node_(node),
         ring_(ring),
         whole_(ParametersOf(form, ring[0])),
-        striped_(ring.size() > 1 && whole_.diagonal),
+        queries_travel_(ring.size() > 1 && HasFewQueries(form, ring[0].whole_input(kQueries),
+                                                         ring[0].whole_input(kKeys))),
+        striped_(ring.size() > 1 && !queries_travel_ && whole_.diagonal),
         q_(Rows(kQueries)),
-        chunks_{Rows(kKeys), Rows(kValues)},
+        k_(Rows(kKeys)),
+        v_(Rows(kValues)),
         masks_(ring.Each(MaskAt)) {
     const Shape mask = node.inputs.back()->distribution.shape();
     if (striped_ && masked() && mask.size() > 1 && mask.end()[-2] > 1) {
@@ -55,65 +59,82 @@ class RingAttention : AttentionPiece {
   }
 
   void Forward() {
-    PlanBuilder& plan = ring_.plan();
-    const auto has_keys = [](const Operand& chunk) { return chunk.shape()[kSequence] > 0; };
-    const int64_t launches = std::ranges::count_if(chunks_[0], has_keys);
-    PerRank y, sums, folds;
-    for (int r = 0; r < ring_.size(); ++r) {
-      const int64_t features = chunks_[1][r].shape()[kLast];
-      y.push_back(NewLike(q_[r], ring_[r], q_[r].dtype(), features));
-      const bool widens = launches > 1 && IsHalf(y[r].dtype());
-      sums.push_back(widens ? NewLike(q_[r], ring_[r], DType::kF32, features) : y[r]);
-      folds.push_back(launches > 1 || node_.needed[1] ? NewLike(q_[r], ring_[r], DType::kF32, 2)
-                                                      : Nothing(ring_[r]));
-      if (launches > 0) continue;
-      plan.Fill(y[r], 0);
-      plan.Fill(folds[r], 0);
-    }
-
+    enum : uint8_t { kY, kSums, kRowFolds };
+    const int64_t launches = std::ranges::count_if(k_, HasRows);
+    const auto start = [&](Piece& piece, int owner) {
+      const auto make = [&](DType dtype, int64_t features) {
+        // What travels must be written before it is sent.
+        return NewLike(q_[owner], piece, dtype, features, launches == 0 || queries_travel_);
+      };
+      const Operand y = make(q_[owner].dtype(), v_[0].shape()[kLast]);
+      return std::vector{
+          y, launches > 1 && IsHalf(y.dtype()) ? make(DType::kF32, y.shape()[kLast]) : y,
+          launches > 1 || node_.needed[1] ? make(DType::kF32, 2) : Nothing(piece)};
+    };
+    const auto nothing = [](Piece& /*piece*/, int /*owner*/) { return std::vector<Operand>(); };
+    Side queries{{q_}, start};
+    Side keys{{k_, v_}, nothing};
     std::vector<int64_t> done(ring_.size());
-    const auto no_results = [](Piece& /*piece*/, int /*owner*/) { return std::vector<Operand>(); };
-    ring_.Circulate(chunks_, no_results, [&](const Ring::Visit& at) {
-      const int r = at.rank;
-      if (!HasRows(q_[r]) || !has_keys(at.chunk[0])) return;
-      const bool resumes = done[r] > 0;
-      const bool finishes = ++done[r] == launches;
-      std::vector inputs = {q_[r], at.chunk[0], at.chunk[1], MaskFor(at)};
-      if (resumes) inputs.insert(inputs.end(), {sums[r], folds[r]});
-      plan.Launch(AttentionKernel{ParametersFor(at), resumes, finishes, form_.empty_is_nan,
-                                  form_.clears_nan},
-                  inputs, {finishes ? y[r] : sums[r], folds[r]});
+    Meet(queries, keys, [&](const Ring::Visit& q, const Ring::Visit& k) {
+      const bool resumes = done[q.owner] > 0;
+      const bool finishes = ++done[q.owner] == launches;
+      std::vector inputs = {q.chunk[0], k.chunk[0], k.chunk[1], MaskFor(q, k)};
+      if (resumes) inputs.insert(inputs.end(), {q.results[kSums], q.results[kRowFolds]});
+      ring_.plan().Launch(AttentionKernel{ParametersFor(q, k), resumes, finishes,
+                                          form_.empty_is_nan, form_.clears_nan},
+                          inputs, {q.results[finishes ? kY : kSums], q.results[kRowFolds]});
     });
-    Deliver(y, 0, kQueries);
-    Deliver(folds, 1, kQueries);
+    Deliver(queries.results[kY], 0, kQueries);
+    Deliver(queries.results[kRowFolds], 1, kQueries);
   }
 
-  // The gradients of a chunk travel with it.
   void Backward() {
-    const PerRank y = Rows(kResult);
-    const PerRank folds = Rows(kFolds);
-    const PerRank dy = Rows(kResultGradient);
-    PerRank dq;
-    for (int r = 0; r < ring_.size(); ++r) dq.push_back(NewGradient(kQueries, q_[r], ring_[r]));
-    const auto start = [&](Piece& piece, int owner) {
-      return std::vector{NewGradient(kKeys, chunks_[0][owner], piece),
-                         NewGradient(kValues, chunks_[1][owner], piece)};
+    const auto start_queries = [&](Piece& piece, int owner) {
+      return std::vector{NewGradient(kQueries, q_[owner], piece)};
     };
-    const std::vector<PerRank> dkv = ring_.Circulate(chunks_, start, [&](const Ring::Visit& at) {
-      const int r = at.rank;
-      if (!HasRows(q_[r]) || !HasRows(at.chunk[0])) return;
-      const AttentionGradKernel kernel{ParametersFor(at), Accumulates()};
-      const std::vector outputs = {dq[r], at.results[0], at.results[1]};
-      std::vector inputs = {q_[r], at.chunk[0], at.chunk[1], MaskFor(at), y[r], folds[r], dy[r]};
+    const auto start_keys = [&](Piece& piece, int owner) {
+      return std::vector{NewGradient(kKeys, k_[owner], piece),
+                         NewGradient(kValues, v_[owner], piece)};
+    };
+    Side queries{{q_, Rows(kResult), Rows(kFolds), Rows(kResultGradient)}, start_queries};
+    Side keys{{k_, v_}, start_keys};
+    Meet(queries, keys, [&](const Ring::Visit& q, const Ring::Visit& k) {
+      const AttentionGradKernel kernel{ParametersFor(q, k), Accumulates()};
+      const std::vector outputs = {q.results[0], k.results[0], k.results[1]};
+      std::vector inputs = q.chunk;
+      inputs.insert(inputs.begin() + 1, {k.chunk[0], k.chunk[1], MaskFor(q, k)});
       if (kernel.accumulates) inputs.insert(inputs.end(), outputs.begin(), outputs.end());
       ring_.plan().Launch(kernel, inputs, outputs);
     });
-    Deliver(dq, kQueries, kQueries);
-    Deliver(dkv[0], kKeys, kKeys);
-    Deliver(dkv[1], kValues, kValues);
+    Deliver(queries.results[0], kQueries, kQueries);
+    Deliver(keys.results[0], kKeys, kKeys);
+    Deliver(keys.results[1], kValues, kValues);
   }
 
  private:
+  // This holds the tensors that have a row for each query, or those that have one for each key.
+  struct Side {
+    std::vector<PerRank> inputs;
+    Ring::Starter start;
+    std::vector<PerRank> results;
+  };
+
+  // Brings each piece of the queries to one position with each piece of the keys, unless either is
+  // empty. The results of both sides end at their owners.
+  void Meet(Side& queries, Side& keys,
+            absl::FunctionRef<void(const Ring::Visit&, const Ring::Visit&)> visit) const {
+    Side& staying = queries_travel_ ? keys : queries;
+    Side& travelling = queries_travel_ ? queries : keys;
+    staying.results = ring_.Start(staying.start, /*distance=*/0);
+    travelling.results =
+        ring_.Circulate(travelling.inputs, travelling.start, [&](const Ring::Visit& guest) {
+          const Ring::Visit host =
+              Ring::VisitOf(guest.rank, guest.rank, staying.inputs, staying.results);
+          if (!HasRows(guest.chunk[0]) || !HasRows(host.chunk[0])) return;
+          queries_travel_ ? visit(guest, host) : visit(host, guest);
+        });
+  }
+
   bool masked() const { return HasMask(Count(node_.inputs)); }
 
   const Split& SplitOf(int input) const {
@@ -134,59 +155,65 @@ class RingAttention : AttentionPiece {
     for (int r = 0; r < ring_.size(); ++r) ring_[r].ConvertToOutput(results[r], output);
   }
 
-  AttentionParameters ParametersFor(const Ring::Visit& at) const {
-    if (!whole_.diagonal) return whole_;
-    // Query i of this stripe sees key j of that one if owner + N j <= rank + N i + diagonal.
-    const int64_t lead = at.rank - at.owner + *whole_.diagonal;
-    return {whole_.scale, lead >= 0 ? lead / ring_.size() : -CeilDiv(-lead, ring_.size())};
+  // Returns where the owner's rows start in the whole sequence of an input.
+  int64_t FirstRow(int input, int owner) const {
+    return striped_ ? owner : ring_[owner].input_box(input).begin[kSequence];
   }
 
-  Operand MaskFor(const Ring::Visit& at) const {
-    if (!masked()) return masks_[at.rank];
-    const Split& keys = SplitOf(kKeys);
-    Shape scores = q_[at.rank].shape();
-    scores[kLast] = keys.length();
-    const Operand all = masks_[at.rank].Broadcast(scores);
-    return striped_ ? EveryNth(all, kLast, at.owner, ring_.size())
-                    : all.Slice(kLast, keys.bounds[at.owner], keys.SizeOf(at.owner));
+  int64_t RowStep() const { return striped_ ? ring_.size() : 1; }
+
+  AttentionParameters ParametersFor(const Ring::Visit& q, const Ring::Visit& k) const {
+    if (!whole_.diagonal) return whole_;
+    // Query i sees key j if first key + step j <= first query + step i + diagonal.
+    const int64_t lead = FirstRow(kQueries, q.owner) - FirstRow(kKeys, k.owner) + *whole_.diagonal;
+    return {whole_.scale, lead >= 0 ? lead / RowStep() : -CeilDiv(-lead, RowStep())};
+  }
+
+  // A position has the mask for its own rows of the side that stays, and for all of the other's.
+  Operand MaskFor(const Ring::Visit& q, const Ring::Visit& k) const {
+    if (!masked()) return masks_[q.rank];
+    const int input = queries_travel_ ? kQueries : kKeys;
+    const int axis = queries_travel_ ? kSequence : kLast;
+    Shape scores = q.chunk[0].shape();
+    scores[kLast] = k.chunk[0].shape()[kSequence];
+    const int64_t count = std::exchange(scores[axis], SplitOf(input).length());
+    const int64_t first = FirstRow(input, (queries_travel_ ? q : k).owner);
+    return EveryNth(masks_[q.rank].Broadcast(scores), axis, first, RowStep()).Slice(axis, 0, count);
   }
 
   // Returns a tensor with the rows of `like`. If those are a view of [B, L, H, D], so are the new
   // ones, and merging their heads then needs no copy.
-  Operand NewLike(const Operand& like, const Piece& piece, DType dtype, int64_t features) const {
-    Shape shape = like.shape();
-    shape[kLast] = features;
-    if (ring_.size() > 1 || like.layout.strides[kHeads] >= like.layout.strides[kSequence]) {
-      return piece.Temporary(dtype, shape);
+  Operand NewLike(const Operand& like, const Piece& piece, DType dtype, int64_t features,
+                  bool zeroed) const {
+    std::array<int, kRank> order = {kBatch, kHeads, kSequence, kLast};
+    if (ring_.size() == 1 && like.layout.strides[kHeads] < like.layout.strides[kSequence]) {
+      std::swap(order[kHeads], order[kSequence]);
     }
-    std::swap(shape[kHeads], shape[kSequence]);
+    Shape shape = like.layout.Permute(order).shape;
+    shape[kLast] = features;
     const Operand stored = piece.Temporary(dtype, shape);
-    return stored.With(
-        stored.layout.Permute(std::array<int, kRank>{kBatch, kSequence, kHeads, kLast}));
+    if (zeroed) piece.plan().Fill(stored, 0);
+    return stored.With(stored.layout.Permute(order));
   }
 
   // Returns whether the gradients start at zero, because there is not exactly one launch.
-  bool Accumulates() const {
-    return ring_.size() > 1 || !HasRows(q_[0]) || !HasRows(chunks_[0][0]);
-  }
+  bool Accumulates() const { return ring_.size() > 1 || !HasRows(q_[0]) || !HasRows(k_[0]); }
 
   Operand NewGradient(int output, const Operand& like, const Piece& piece) const {
     if (!node_.needed[output]) return Nothing(piece);
     const bool narrow = !Accumulates() && piece.plan().OnGpu(piece.position()) &&
                         node_.outputs[kKeys]->distribution.partial == 0;
-    Operand gradient =
-        NewLike(like, piece, narrow ? like.dtype() : DType::kF32, like.shape()[kLast]);
-    if (Accumulates()) piece.plan().Fill(gradient, 0);
-    return gradient;
+    return NewLike(like, piece, narrow ? like.dtype() : DType::kF32, like.shape()[kLast],
+                   Accumulates());
   }
 
   const AttentionForm& form_;
   Lowering& node_;
   Ring& ring_;
   const AttentionParameters whole_;
+  const bool queries_travel_;
   const bool striped_;
-  const PerRank q_;
-  const std::vector<PerRank> chunks_;  // It holds the keys and the values.
+  const PerRank q_, k_, v_;
   PerRank masks_;
 };
 

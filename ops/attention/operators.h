@@ -27,11 +27,17 @@ struct AttentionAxis {
 
 double ScaleOf(const AttentionOptions& options, int64_t features);
 
+// Returns whether the queries are so much smaller than the keys that they are the ones to go round
+// a ring. Causal work is then nearly balanced as it is.
+bool HasFewQueries(const AttentionOptions& options, const Shape& q, const Shape& k);
+
 // `mask` may be null.
 Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask);
 
 // Matches the product of a softmax of scores with some values.
 Var FuseAttention(const Match& y);
+// Matches attention whose mask is expanded. A split could otherwise store all its repeats.
+Var UnrepeatMask(const Match& y);
 
 void EmitAttention(const AttentionForm& form, Lowering& node);
 void EmitAttentionGrad(const AttentionForm& form, Lowering& node);

@@ -19,6 +19,11 @@ bool IsFloatCast(const Match& x) { return Is(x, Kind::kCast) && IsFloat(x[0].dty
 
 Var CastIfNeeded(Var x, DType dtype) { return x.dtype() == dtype ? x : cast(x, dtype); }
 
+Var Unrepeated(Match x) {
+  while (Is(x, Kind::kBroadcast)) x = x[0];
+  return x.var();
+}
+
 // This is one thing that is done to the scores before their softmax.
 struct Masking {
   Match mask;
@@ -44,6 +49,7 @@ struct ScorePath {
       scores = scaled.x;
       return true;
     }
+    through_f16 = through_f16 || scores.dtype() == DType::kF16;
     if (IsFloatCast(scores)) return Take(0);
     if (factor) return false;
     if (Is(scores, Function::kMul) || Is(scores, Function::kDiv)) {
@@ -61,8 +67,10 @@ struct ScorePath {
     if (!Is(scores, Function::kWhere)) return false;
     const int filled = NumberOf(scores[1], scores.rank()) ? 1 : 2;
     const double fill = NumberOf(scores[filled], scores.rank()).value_or(0);
-    if (!(fill <= (scores.dtype() == DType::kF16 ? -6e4 : -0.99e9))) return false;
-    masks.push_back({scores[0], /*adds=*/false, /*inverted=*/filled == 2, std::isfinite(fill)});
+    constexpr double kLowestF16 = -65504;
+    if (!(fill <= (scores.dtype() == DType::kF16 ? kLowestF16 : -0.99e9))) return false;
+    const bool finite = through_f16 ? fill == kLowestF16 : std::isfinite(fill);
+    masks.push_back({scores[0], /*adds=*/false, /*inverted=*/filled == 2, finite});
     return Take(3 - filled);
   }
 
@@ -78,6 +86,7 @@ struct ScorePath {
   double scale;
   std::vector<Masking> masks;
   std::optional<RowFactor> factor;
+  bool through_f16 = false;
 };
 
 // Returns one mask that does the work of all, or null if there are none.
@@ -85,9 +94,7 @@ Var MergeMasks(const std::vector<Masking>& masks) {
   Var hidden;
   Var bias;
   for (const Masking& masking : masks) {
-    Match source = masking.mask;
-    while (Is(source, Kind::kBroadcast)) source = source[0];
-    Var mask = source.var();
+    Var mask = Unrepeated(masking.mask);
     if (masking.adds) {
       bias = bias ? CastIfNeeded(bias, DType::kF32) + CastIfNeeded(mask, DType::kF32) : mask;
     } else {
@@ -151,7 +158,7 @@ class LeadingAxes {
     Shape full = leading;
     full.insert(full.end(), own.end() - 2, own.end());
     if (full != own) x = expand(x, {full.begin(), full.end()});
-    if (TypeOf(x).shape.size() == AttentionAxis::kRank) return x;
+    if (rank_ == AttentionAxis::kRank && Count(TypeOf(x).shape) == rank_) return x;
     return reshape(
         x, {ElementCount(std::span(leading).first(first_head_)),
             ElementCount(std::span(leading).subspan(first_head_)), own.end()[-2], own.back()});
@@ -162,6 +169,30 @@ class LeadingAxes {
   bool grouped_;
   int first_head_;
 };
+
+Var ApplyAtAnyRank(const AttentionForm& form, const Shape& result, Var q, Var k, Var v, Var mask) {
+  const LeadingAxes axes(result, k, v);
+  const Var y =
+      ApplyAttention(form, axes.OfQueries(q), axes.OfKeys(k), axes.OfKeys(v), axes.OfMask(mask));
+  return result.size() == AttentionAxis::kRank ? y : reshape(y, {result.begin(), result.end()});
+}
+
+// If the whole batch shares its keys and values, its queries can be one sequence. Otherwise each
+// item would get a gradient of the keys to itself.
+Var ApplyToBatch(const AttentionForm& form, const Shape& result, Var q, Var k, Var v, Var mask) {
+  const auto is_shared = [](Var x) {
+    return TypeOf(x).shape.size() < AttentionAxis::kRank || TypeOf(x).shape[0] == 1;
+  };
+  if (result.size() != AttentionAxis::kRank || result[0] == 1 || !is_shared(k) || !is_shared(v) ||
+      mask || form.causal != Causal::kNone) {
+    return ApplyAtAnyRank(form, result, q, k, v, mask);
+  }
+  const Shape own = TypeOf(q).shape;
+  const Shape joined = {1, result[1], result[0] * result[2], result[3]};
+  q = reshape(transpose(q, {1, 0, 2, 3}), {1, own[1], joined[2], own[3]});
+  const Var y = ApplyAtAnyRank(form, joined, q, k, v, mask);
+  return transpose(reshape(y, {result[1], result[0], result[2], result[3]}), {1, 0, 2, 3});
+}
 
 bool IsMatrixProduct(const Match& x) {
   return Is(x, Kind::kMatMul) && x[0].rank() > 1 && x[1].rank() > 1;
@@ -197,7 +228,8 @@ Var FuseAttention(const Match& y) {
   const Shape result = y.shape();
   const ScaledFactors factors = UnscaleFactors(dots);
   const bool one_type = dots[0].dtype() == y.dtype() && y[1].dtype() == y.dtype();
-  const DType dtype = one_type ? y.dtype() : DType::kF32;
+  // In a half type, a factor could make the queries overflow where the scores do not.
+  const DType dtype = one_type && !path.factor ? y.dtype() : DType::kF32;
   Var q = CastIfNeeded(Oriented(factors.a, Transposes(dots, "transpose_a")), dtype);
   const Var k = CastIfNeeded(Oriented(factors.b, !Transposes(dots, "transpose_b")), dtype);
   const Var v = CastIfNeeded(Oriented(y[1].var(), Transposes(y, "transpose_b")), dtype);
@@ -214,12 +246,18 @@ Var FuseAttention(const Match& y) {
     mask = minimum(mask, sees);
   }
 
-  const LeadingAxes axes(result, k, v);
-  const Var fused = ApplyAttention(
-      {{path.scale * factors.scale, form->causal}, form->empty_is_nan, form->clears_nan},
-      axes.OfQueries(q), axes.OfKeys(k), axes.OfKeys(v), axes.OfMask(mask));
-  const bool reshaped = result.size() != AttentionAxis::kRank;
-  return CastIfNeeded(reshaped ? reshape(fused, {result.begin(), result.end()}) : fused, y.dtype());
+  const AttentionForm fused{
+      {path.scale * factors.scale, form->causal}, form->empty_is_nan, form->clears_nan};
+  return CastIfNeeded(ApplyToBatch(fused, result, q, k, v, mask), y.dtype());
+}
+
+Var UnrepeatMask(const Match& y) {
+  if (!Is(y, Kind::kAttention)) return {};
+  std::vector<Var> inputs = y.inputs();
+  const int last = Count(inputs) - 1;
+  if (!AttentionInput::HasMask(Count(inputs)) || !Is(y[last], Kind::kBroadcast)) return {};
+  inputs[last] = Unrepeated(y[last]);
+  return y.With(inputs);
 }
 
 }  // namespace plait::internal

@@ -183,9 +183,9 @@ class ScoreTiles {
       Mask changed = seen;
       for (int64_t i = 0; i < rows.rows; ++i) {
         Vec bias = rows.Get(i, j);
-        const Mask nonzero = hn::Ne(bias, hn::Zero(kFloats));
+        const Mask nonzero = Differs(bias, 0);
         if (hides) rows.Set(i, j, bias = hn::IfThenElseZero(nonzero, Splat(-kInfinity)));
-        seen = hn::Or(seen, hn::Ne(bias, Splat(-kInfinity)));
+        seen = hn::Or(seen, Differs(bias, -kInfinity));
         changed = hn::Or(changed, nonzero);
       }
       const Mask exist = hn::FirstN(kFloats, count - j);

@@ -86,6 +86,9 @@ struct RowRange {
 using InputRows = RowRange<const std::byte>;
 using OutputRows = RowRange<std::byte>;
 
+// Unlike Highway's Ne, this is true for NaN.
+HWY_INLINE Mask Differs(Vec x, float value) { return hn::Not(hn::Eq(x, Splat(value))); }
+
 inline void Fill(Tile tile, float value) {
   for (int64_t i = 0; i < tile.rows; ++i) {
     for (int64_t j = 0; j < tile.columns; j += kLanes) tile.Set(i, j, Splat(value));

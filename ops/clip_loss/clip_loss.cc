@@ -52,7 +52,8 @@ DimExpr KeptColumns(const DimExprs& features) {
 
 // Tensor cores recompute a logit in less time than a GPU takes to store it and load it again.
 bool CanKeepDots(const Lowering& node) {
-  return std::ranges::none_of(std::views::iota(0, node.mesh.size()),
+  return node.spend_memory &&
+         std::ranges::none_of(std::views::iota(0, node.mesh.size()),
                               [&](int position) { return node.plan.OnGpu(position); });
 }
 

@@ -144,6 +144,46 @@ TEST_CASE("a ring of uneven and empty pieces gives what one device does", "[anyw
   }
 }
 
+TEST_CASE("a few queries go round the ring, and the keys stay", "[anywhere]") {
+  const Shard keys{.axis = 2, .sizes = {0, 50, 0, 13}};
+  for (const Causal causal : {Causal::kNone, Causal::kBottomRight}) {
+    for (const int64_t queries : {1, 7}) {
+      const AttentionCase plain({2, 4, 2, queries, 63, 8, 5}, causal);
+      for (const AttentionCase& one : {plain, plain.Masked(KeyPadding({0, 55}, 63), DType::kBool),
+                                       plain.Masked(Random({4, queries, 63}, 5), DType::kF32)}) {
+        CheckAllClose(RunOnce(one.Build(4, {{"k", keys}, {"v", keys}}), one.inputs),
+                      RunDecomposed(one.Build(), one.inputs));
+      }
+    }
+  }
+}
+
+TEST_CASE("one causal query may be at any position, with a mask", "[anywhere]") {
+  const AttentionCase one = AttentionCase({1, 1, 1, 1, 3, 2, 2}, Causal::kTopLeft)
+                                .Masked(KeyPadding({2}, 3), DType::kBool);
+  const Shard last{.axis = 2, .sizes = {0, 1}};
+  CheckAllClose(RunOnce(one.Build(2, {{"q", last}, {"dy", last}}), one.inputs), one.Run());
+}
+
+TEST_CASE("a NaN that a query sees reaches its result and its gradients", "[anywhere]") {
+  const double nan = std::nan("");
+  const AttentionCase plain({1, 1, 1, 1, 2, 1, 1});
+  std::vector<AttentionCase> cases = {plain};
+  cases[0].inputs["q"] = Array{{1, 1, 1, 1}, {nan}}.ToTensor();
+  for (const std::vector<double>& bias :
+       {std::vector{nan, 0.0}, {0.5, nan}, {nan, nan}, {-kHiddenScore, 0}}) {
+    cases.push_back(plain.Masked({{2}, bias}, DType::kF32));
+  }
+  ForEachInstructionSet([&] {
+    for (const AttentionCase& one : cases) {
+      for (const auto& [name, got] : one.Run()) {
+        INFO(name);
+        CheckClose(got, {got.shape(), std::vector(got.size(), nan)});
+      }
+    }
+  });
+}
+
 TEST_CASE("what a mask hides has no effect, even if it is not finite", "[anywhere]") {
   const auto hides = [](int64_t query, int64_t key) { return query == 5 || key % 7 == 3; };
   const Array mask = Array::Tabulate({20, 150}, [&](const Index& i) { return hides(i[0], i[1]); });
@@ -193,6 +233,26 @@ TEST_CASE("attention over 65,536 tokens takes little workspace, and a share of i
     const PlanReport split = Ok(Explain(LongAttention(8, kTokens, kTokens, causal)));
     for (const PlanReport::Position& at : split.positions) CHECK(at.workspace_bytes < 64 << 20);
   }
+}
+
+TEST_CASE("one query does not move the keys of a long sequence") {
+  CHECK(Ok(Explain(LongAttention(8, 1, 1 << 16, Causal::kBottomRight))).moved_bytes < 1 << 16);
+}
+
+TEST_CASE("a causal ring does not store the repeats of an expanded mask") {
+  Graph graph({{"sp", 4}});
+  const Var x = graph.Input("x", DType::kF32, {1, 1, 1 << 14, 8}, {{"sp", Shard{2}}});
+  const Var mask = expand(graph.Input("padding", DType::kBool, {1 << 14}), {1 << 14, 1 << 14});
+  graph.Output("y", attention(x, x, x, mask, {.causal = Causal::kSquare}));
+  CHECK(Ok(Explain(graph)).workspace_bytes < 16 << 20);
+}
+
+TEST_CASE("keys that a whole batch shares get one gradient") {
+  Graph graph;
+  const Var q = graph.Input("q", DType::kF32, {256, 8, 4, 64});
+  const Var k = graph.Input("k", DType::kF32, {1, 8, 4096, 64});
+  graph.Output("dk", grad(sum(matmul(softmax(matmul(q, k, {.transpose_b = true})), k)), {k})[0]);
+  CHECK(Ok(Explain(graph, {.threads = 2})).workspace_bytes < 32 << 20);
 }
 
 // Returns how many scores each launch of a kernel sees, in the order of the plan.
@@ -317,10 +377,26 @@ TEST_CASE("spelled-out attention is fused whatever its leading axes", "[anywhere
                                          {{{}, {2, 3}, {3}}},
                                          {{{2, 3}, {1, 3}, {2, 1}}},
                                          {{{2, 2, 3}, {2, 2, 1}, {2, 1, 1}}},
-                                         {{{2, 2, 3}, {2, 2, 3}, {2, 1}}}}) {
+                                         {{{2, 2, 3}, {2, 2, 3}, {2, 1}}},
+                                         {{{2, 3}, {2, 2, 1}, {2, 3}}},
+                                         {{{2, 2, 1}, {2, 2, 1}, {2, 1}}}}) {
     CheckFusesToAttention(leading,
                           [](Var s, Var mask, Var bias) { return softmax(s + bias, mask); });
   }
+}
+
+TEST_CASE("spelled-out attention is fused when its batch shares the keys", "[anywhere]") {
+  for (const Shape& keys : {Shape{1, 3}, {3}, {}}) {
+    CheckFusesToAttention({{{2, 3}, keys, {}}}, [](Var s, Var, Var) { return softmax(s); });
+  }
+}
+
+TEST_CASE("a learnt scale does not make f16 queries overflow", "[anywhere]") {
+  Graph graph;
+  const auto f16 = [&](const Array& x) { return constant(graph, x.ToTensor(DType::kF16)); };
+  const Var scores = matmul(f16({{1, 1}, {700}}), f16({{1, 2}, {0.01, 0.02}}));
+  graph.Output("y", matmul(softmax(scores / f16({{1}, {0.01}})), f16({{2, 1}, {1, 5}})));
+  CheckClose(RunOnce(graph).at("y"), {{1, 1}, {5}});
 }
 
 TEST_CASE("spelled-out attention of a half type is fused, and stays in that type", "[anywhere]") {

@@ -310,6 +310,15 @@ TEST_CASE("clip_loss keeps its logits only if they are few and spare its gradien
   CHECK(workspace(8192, 63, true) < 16);
 }
 
+TEST_CASE("clip_loss computes its logits again if there is no room to keep them") {
+  const Graph graph = ContrastiveLoss(2048, 64);
+  const SessionOptions tight{.threads = 2, .max_memory = 12 * kMebibyte};
+  CHECK(Ok(Explain(graph, {.threads = 2})).memory_bytes > tight.max_memory);
+  CHECK(Ok(Explain(graph, tight)).memory_bytes <= tight.max_memory);
+  const TensorMap feeds = PairFeeds(2048, 64);
+  CheckSameBits(Ok(Ok(Compile(graph, tight)).Run(feeds)), RunOnce(graph, feeds));
+}
+
 TEST_CASE("clip_loss has the gradients of its decomposition when it keeps its logits") {
   const TensorMap feeds = PairFeeds(801, 131);
   const TensorMap want = Ok(Ok(Compile(ContrastiveLoss(801, 131), {.fuse = false})).Run(feeds));
