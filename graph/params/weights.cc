@@ -172,7 +172,7 @@ TensorParts PartsToRead(const Distribution& distribution, const Target& target) 
 absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
                                        const ParamSource& source, const Target& target,
                                        RunContext& context, ParamDigests& digests) {
-  const auto& [mesh, topology, threads, optimisations] = target;
+  const auto& [mesh, topology, threads, optimisations, max_memory] = target;
   const bool alone = topology.processes == 1;
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,

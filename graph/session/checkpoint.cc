@@ -54,7 +54,7 @@ struct ParamFetch {
 
 absl::Status BindParam(const Engine& engine, const Declaration& param, const DevicePieces& pieces,
                        ParamFetch& fetch) {
-  const auto& [mesh, topology, threads, optimisations] = engine.target();
+  const auto& [mesh, topology, threads, optimisations, max_memory] = engine.target();
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Tensor whole, Tensor::Allocate(param.dtype, shape));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,

@@ -45,9 +45,8 @@ Operand ScaleAt(Piece& piece) { return piece.plan().As(DType::kF32, piece.input(
 DimExpr KeptColumns(const DimExprs& features) {
   constexpr int64_t kMostPairs = 8192;  // Their logits take 256 MiB.
   constexpr int64_t kFewestFeatures = 64;
-  const bool pays = features[0].number().value_or(kMostPairs + 1) <= kMostPairs &&
-                    features[1].number().value_or(0) >= kFewestFeatures;
-  return pays ? features[0] : DimExpr(0);
+  return features[0] * IsLess(features[0], kMostPairs + 1) *
+         IsLess(kFewestFeatures - 1, features[1]);
 }
 
 // Tensor cores recompute a logit in less time than a GPU takes to store it and load it again.
