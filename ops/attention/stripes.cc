@@ -61,9 +61,8 @@ PerRank Unstripe(Ring& ring, const Split& split, const PerRank& stripes) {
     const int64_t length = split.SizeOf(rank);
     Shape padded = stripes[rank].shape();
     padded[kAxis] = RoundUp(length, ring.size());
-    Shape dealt = padded;
-    dealt[kAxis] = ring.size();
-    dealt.insert(dealt.begin() + kAxis, padded[kAxis] / ring.size());
+    const Shape dealt = {padded[0], padded[1], padded[kAxis] / ring.size(), ring.size(),
+                         padded.back()};
     const Operand all =
         ring.plan().Reshape(ring[rank].Temporary(stripes[rank].dtype(), dealt), padded);
     ring.plan().Fill(all.Slice(kAxis, length, padded[kAxis] - length), 0);
