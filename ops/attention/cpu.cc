@@ -95,7 +95,7 @@ class ForwardTiles {
         if (tiles_.narrow() && tiles_.finite_values()) {
           MultiplyNarrow(values, weights, own, tiles_.staging(), /*accumulate=*/true);
         } else {
-          AddWeighted(values.Transposed(), weights, own, tiles_.finite_values());
+          AddWeighted(values.Transposed(), weights, own, tiles_.finite_values(), tiles_.Upcoming());
         }
       }
     }
@@ -115,7 +115,7 @@ class ForwardTiles {
 KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
   const AttentionShapes shapes(kernel, signature);
   // Each thread should get several blocks. Their size does not change any sum.
-  const int64_t wanted = std::max(CeilDiv(shapes.queries, kBlockQueries),
+  const int64_t wanted = std::max(CeilDiv(shapes.queries, shapes.block),
                                   CeilDiv(int64_t{4} * signature.team, shapes.stacks));
   const int64_t size = RoundUp(CeilDiv(shapes.queries, wanted), kStripQueries);
   const int64_t blocks = CeilDiv(shapes.queries, size);

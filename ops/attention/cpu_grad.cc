@@ -109,8 +109,8 @@ class BackwardTiles {
 
   void Run(const KernelContext& context, bool accumulates, const TileBlock& block, int64_t row) {
     ScoreTiles& scores = tiles_.scores;
-    const int64_t begin = row * kBlockQueries;
-    const int64_t count = std::min(kBlockQueries, shapes_.queries - begin);
+    const int64_t begin = row * shapes_.block;
+    const int64_t count = std::min(shapes_.block, shapes_.queries - begin);
     const StoreMode mode = accumulates || row > 0 ? StoreMode::kAdd : StoreMode::kOverwrite;
     const bool resumes = accumulates || block.first_column > 0;
     const int64_t first = block.first_column * kTileKeys;
@@ -175,7 +175,7 @@ class BackwardTiles {
 KernelFn PrepareBackward(const AttentionGradKernel& kernel, const Signature& signature) {
   return [accumulates = kernel.accumulates,
           shapes = AttentionShapes(kernel, signature)](const KernelContext& context) {
-    Wavefront(context, shapes.stacks, CeilDiv(shapes.queries, kBlockQueries),
+    Wavefront(context, shapes.stacks, CeilDiv(shapes.queries, shapes.block),
               CeilDiv(shapes.keys, kTileKeys), [&](const TileBlock& block, int lane) {
                 TileArena arena(context.scratch<float>(lane));
                 BackwardTiles tiles(shapes, arena);
@@ -222,12 +222,12 @@ class BiasGradient {
  private:
   using Index = std::array<int64_t, 4>;
 
-  static constexpr Index kCell = {1, 1, kBlockQueries, 4 * kTileKeys};
+  static constexpr Index kCell = {1, 1, 4 * kStripQueries, 4 * kTileKeys};
 
   void AddCell(const KernelContext& context, const Index& first, ScoreGradients& tiles) const {
     const auto [item, head, begin, first_key] = first;
     const Shape& steps = sums_.strides;
-    const int64_t count = std::min(kBlockQueries, shapes_.queries - begin);
+    const int64_t count = std::min(kCell[2], shapes_.queries - begin);
     float* block = context.output<float>(0) + item * steps[0] + head * steps[1] + begin * steps[2];
     tiles.Start(context, item * scores_[1] + head, begin, count);
     for (int64_t key = first_key; key < first_key + kCell[3]; key += kTileKeys) {

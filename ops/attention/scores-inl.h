@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 
 #include "plait/ops/attention/kernels.h"
 #include "plait/ops/attention/tiles-inl.h"
@@ -21,7 +22,6 @@ namespace plait::internal::cpu::HWY_NAMESPACE {
 // loaded tile of keys.
 inline constexpr int64_t kTileKeys = kKeyLeaf;
 inline constexpr int64_t kStripQueries = kQueryLeaf;
-inline constexpr int64_t kBlockQueries = kQueryLeaves * kQueryLeaf;
 
 enum FoldRow : uint8_t { kLargest, kSum, kFoldRows };
 
@@ -37,11 +37,13 @@ struct AttentionShapes : AttentionParameters, Signature {
         queries(inputs[kQueries].shape[2] * heads),
         keys(inputs[kKeys].shape[2]),
         key_width(inputs[kKeys].shape[3]),
-        value_width(inputs[kValues].shape[3]) {}
+        value_width(inputs[kValues].shape[3]),
+        block(QueryBlockFor(std::max(key_width, value_width))) {}
 
   int64_t heads_per_key, heads, stacks;
   int64_t queries;  // It counts those of one stack.
   int64_t keys, key_width, value_width;
+  int64_t block;  // A block has at most this many queries.
 };
 
 class ScoreTiles {
@@ -50,7 +52,7 @@ class ScoreTiles {
 
   ScoreTiles(const AttentionShapes& shapes, TileArena& arena)
       : shapes_(shapes),
-        most_queries_(std::min(shapes.queries, kBlockQueries)),
+        most_queries_(std::min(shapes.queries, shapes.block)),
         most_keys_(std::min(shapes.keys, kTileKeys)),
         queries_(NewPerQuery(arena, shapes.key_width)),
         keys_(arena.New(most_keys_, shapes.key_width)),
@@ -121,12 +123,16 @@ class ScoreTiles {
       Transpose(keys_.Rows(0, count), transposed_keys_);
       MultiplyNarrow(transposed_keys_, queries_.Columns(strip, width), scores, staging_);
     } else {
-      Multiply(keys_.Rows(0, count).Matrix(), queries_.Columns(strip, width), scores);
+      Multiply(keys_.Rows(0, count).Matrix(), queries_.Columns(strip, width), scores,
+               /*accumulate=*/false, Upcoming());
     }
     if (biased) AddBias(scores);
     if (shapes_.diagonal) HideLaterKeys(key, strip, scores);
     return scores;
   }
+
+  // Hands out, one part for each product, the memory that will be needed after this tile of keys.
+  Runs Upcoming() { return handed_out_ < Count(upcoming_) ? upcoming_[handed_out_++] : Runs{}; }
 
   // Returns whether a stack has only a few queries, as it has while a model generates text.
   bool narrow() const { return shapes_.queries <= kLanes / 2; }
@@ -151,12 +157,22 @@ class ScoreTiles {
   void LoadKeys(int64_t key) {
     if (loaded_ == key) return;
     loaded_ = key;
-    const auto rows = [&](Input input) {
-      return KeysOf(shapes_.inputs[input], context_->input(input), key)
-          .Part(0, EndOfKeys(count_) - key);
+    const auto rows = [&](Input input, int64_t first) {
+      return KeysOf(shapes_.inputs[input], context_->input(input), first)
+          .Part(0, EndOfKeys(count_) - first);
     };
-    finite_keys_ = Load(rows(Input::kKeys), keys_, shapes_.scale);
-    finite_values_ = Load(rows(Input::kValues), values_);
+    finite_keys_ = Load(rows(Input::kKeys, key), keys_, shapes_.scale);
+    finite_values_ = Load(rows(Input::kValues, key), values_);
+
+    // After the last tile, the results are stored, and the thread most likely takes the next head.
+    const bool last = key + kTileKeys >= EndOfKeys(count_);
+    const int64_t next = last ? 0 : key + kTileKeys;
+    const bool is_forward = Count(shapes_.inputs) <= Input::kResultGradient;
+    upcoming_ = {rows(Input::kKeys, next).Memory(shapes_.key_width, last ? 1 : 0),
+                 rows(Input::kValues, next).Memory(shapes_.value_width, last ? 1 : 0),
+                 last ? BlockIn(Input::kQueries).Memory(shapes_.key_width, 1) : Runs{},
+                 last && is_forward ? BlockOut(0).Memory(shapes_.value_width, 0) : Runs{}};
+    handed_out_ = 0;
   }
 
   // Reads the mask as a bias, and returns how many of the keys are worth multiplying.
@@ -245,6 +261,8 @@ class ScoreTiles {
   const KernelContext* context_ = nullptr;
   int64_t item_ = 0, head_ = 0, begin_ = 0, count_ = 0;
   int64_t loaded_ = -1;  // This is the first key of the tile that `keys_` and `values_` hold.
+  std::array<Runs, 4> upcoming_{};
+  int handed_out_ = 0;
   bool finite_keys_ = true;
   bool finite_values_ = true;
 };

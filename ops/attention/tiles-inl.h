@@ -72,6 +72,12 @@ struct RowRange {
     return part;
   }
 
+  // Returns the memory of rows of `width` elements, in the head that is `ahead` further on.
+  Runs Memory(int64_t width, int64_t ahead) const {
+    return {reinterpret_cast<uintptr_t>(At(0)) + ahead * head_step, heads == 1 ? count : 0,
+            width * SizeOf(dtype), row_step};
+  }
+
   RowRange<const Byte> ForReading() const {
     return {dtype, first, heads, head_step, row_step, begin, count};
   }
@@ -155,12 +161,14 @@ inline void StoreTransposed(Tile from, OutputRows rows, Tile staging) {
   }
 }
 
-// Computes c = a b, or adds that to c.
-inline void Multiply(const StridedMatrix& a, Tile b, Tile c, bool accumulate = false) {
+// Computes c = a b, or adds that to c. It prefetches `next` meanwhile.
+inline void Multiply(const StridedMatrix& a, Tile b, Tile c, bool accumulate = false,
+                     const Runs& next = {}) {
   if (a.rows == 0 || c.columns == 0) return;
   if (a.columns == 0 && !accumulate) Fill(c, 0);
   if (a.columns == 0) return;
-  MultiplyPanels({a, b.first, RoundUp(c.columns, kLanes), c.first, c.step, accumulate, b.step});
+  MultiplyPanels(
+      {a, b.first, RoundUp(c.columns, kLanes), c.first, c.step, accumulate, b.step, 0, {}, next});
 }
 
 // Does the same, given the transpose of a, for a c of so few columns that most of its lanes would
@@ -177,8 +185,9 @@ inline void MultiplyNarrow(Tile transposed_a, Tile b, Tile c, Tile spare, bool a
 
 // Adds a b to c, where one side holds weights. A weight of 0 must hide even infinity and NaN, so
 // unless the other side is `finite`, a slower loop leaves such terms out of the same sums.
-inline void AddWeighted(const StridedMatrix& a, Tile b, Tile c, bool finite) {
-  if (finite) return Multiply(a, b, c, /*accumulate=*/true);
+inline void AddWeighted(const StridedMatrix& a, Tile b, Tile c, bool finite,
+                        const Runs& next = {}) {
+  if (finite) return Multiply(a, b, c, /*accumulate=*/true, next);
   for (int64_t i = 0; i < a.rows; ++i) {
     for (int64_t j = 0; j < c.columns; j += kLanes) {
       Vec sum = hn::Zero(kFloats);

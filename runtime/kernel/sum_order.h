@@ -35,11 +35,11 @@ inline constexpr int64_t kLogitLeaf = 256;
 inline constexpr int64_t kClassLeaf = 4096;
 
 // Attention sums a query's keys in leaves of kKeyLeaf, and rescales the running sum between leaves.
-// A key's gradients sum its queries in leaves of kQueryLeaf, which are first added kQueryLeaves at
-// a time. Each leaf is one chain in f32, to which a hidden entry adds exactly nothing.
+// A key's gradients sum its queries in leaves of kQueryLeaf, which are first added in blocks that
+// fit the cache. Each leaf is one chain in f32, to which a hidden entry adds exactly nothing.
 inline constexpr int64_t kKeyLeaf = 128;
 inline constexpr int64_t kQueryLeaf = 64;
-inline constexpr int64_t kQueryLeaves = 4;
+constexpr int64_t QueryBlockFor(int64_t features) { return (features <= 32 ? 8 : 4) * kQueryLeaf; }
 
 // The pieces of a partial tensor are added in the order of their positions, in teams of at most
 // this many where their number has such a factor. The teams' sums are added in the same way.

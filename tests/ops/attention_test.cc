@@ -84,6 +84,7 @@ std::vector<AttentionCase> CasesOfSeveralTiles() {
       {270, 300}, [](const Index& i) { return i[1] > i[0] || i[1] < i[0] - 20 ? 1 : 0; });
   return {
       AttentionCase({1, 1, 1, 530, 530, 17, 33}, Causal::kSquare),
+      AttentionCase({1, 2, 1, 300, 260, 8, 8}),
       AttentionCase({1, 6, 2, 101, 263, 8, 8}, Causal::kBottomRight),
       AttentionCase({1, 1, 1, 401, 129, 8, 8}, Causal::kBottomRight),
       AttentionCase({2, 3, 1, 1, 263, 40, 24}).Masked(KeyPadding({200, 7}, 263), DType::kU8),
