@@ -109,13 +109,44 @@ void AddRowCases(Peers& peers, std::vector<Case>& cases) {
   }
 }
 
+// Gives the last case a peer as a rival, if there are peers.
+void AddPeer(Peers* peers, std::vector<Case>& cases, const char* peer, const std::string& work,
+             double target) {
+  if (peers != nullptr) cases.back().rivals.push_back(peers->Doing(peer, work, target));
+}
+
+void AddProductCases(Peers* peers, std::vector<Case>& cases) {
+  cases.push_back({"clip_loss [8192, 512] with backward",
+                   Building(2, [](Graph& g) { ClipLoss(g, {8192, 512}); }),
+                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 8192 * 8192 * 512); })},
+                   9});
+  AddPeer(peers, cases, "PyTorch", "clip_loss", 1 / 1.7);
+  cases.push_back({"clip_loss [7001, 640] with backward",
+                   Building(1, [](Graph& g) { ClipLoss(g, {7001, 640}); }),
+                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 7001 * 7001 * 640); })},
+                   9});
+  AddPeer(peers, cases, "PyTorch", "clip_loss", 1 / 1.2);
+  cases.push_back({"cross_entropy of [2048, 768] × [768, 50257] with backward",
+                   Building(1, LinearLoss),
+                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 2048 * 768 * 50257); })},
+                   3});
+  AddPeer(peers, cases, "PyTorch", "linear_loss", 1);
+  for (const Shape& shape : {Shape{2, 8, 2048, 64}, {3, 5, 1001, 40}, {1, 1, 8191, 128}}) {
+    // The limit is seven products over the visible half of the scores: two forward, five backward.
+    const auto flops = static_cast<double>(7 * ElementCount(shape) * shape[2]);
+    cases.push_back(
+        {absl::StrCat("causal attention ", ToString(shape), " with backward"),
+         Building(1, [=](Graph& g) { CausalAttention(g, {shape.begin(), shape.end()}); }),
+         {Limit(1.3, [=] { return MatMulLimit(flops); })},
+         9});
+    AddPeer(peers, cases, "PyTorch", "attention", 1 / 1.3);
+  }
+}
+
 }  // namespace
 
 std::vector<Case> OperatorCases(Peers* peers) {
   std::vector<Case> cases;
-  const auto also = [&](const char* peer, const std::string& work, double target) {
-    if (peers != nullptr) cases.back().rivals.push_back(peers->Doing(peer, work, target));
-  };
   const auto norm = [](bool backward) {
     return [=](Graph& g) { RmsNorm(g, {8192, 4096}, DType::kF32, backward); };
   };
@@ -132,41 +163,17 @@ std::vector<Case> OperatorCases(Peers* peers) {
     const auto build = [=](Graph& g) { OutputAll(g, {sum(Rows(g, "x", {8192, 4096}), {{axis}})}); };
     cases.push_back(
         {absl::StrCat("sum [8192, 4096] over axis ", axis), Building(1, build), {Passes(1, 1.1)}});
-    also("PyTorch", absl::StrCat("sum", axis), 1);
+    AddPeer(peers, cases, "PyTorch", absl::StrCat("sum", axis), 1);
   }
   cases.push_back({"all_gather of 2 × 32 MiB",
                    Building(2, [](Graph& g) { AllGather(g, 32 << 20); }),
                    {Passes(2, 1.1)}});
-  also("PyTorch", "all_gather", 1);
+  AddPeer(peers, cases, "PyTorch", "all_gather", 1);
   cases.push_back({"all_gather of 2 × 4 KiB",
                    Building(2, [](Graph& g) { AllGather(g, 4096); }),
                    {Budget(5e-6)}});
-  also("Gloo", "all_gather", 1.0 / 20);
-  cases.push_back({"clip_loss [8192, 512] with backward",
-                   Building(2, [](Graph& g) { ClipLoss(g, {8192, 512}); }),
-                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 8192 * 8192 * 512); })},
-                   9});
-  also("PyTorch", "clip_loss", 1 / 1.7);
-  cases.push_back({"clip_loss [7001, 640] with backward",
-                   Building(1, [](Graph& g) { ClipLoss(g, {7001, 640}); }),
-                   {Limit(1.2, [] { return MatMulLimit(3 * 2.0 * 7001 * 7001 * 640); })},
-                   9});
-  also("PyTorch", "clip_loss", 1 / 1.2);
-  cases.push_back({"cross_entropy of [2048, 768] × [768, 50257] with backward",
-                   Building(1, LinearLoss),
-                   {Limit(1.2, [] { return MatMulLimit(4 * 2.0 * 2048 * 768 * 50257); })},
-                   3});
-  also("PyTorch", "linear_loss", 1);
-  for (const Shape& shape : {Shape{2, 8, 2048, 64}, {3, 5, 1001, 40}, {1, 1, 8191, 128}}) {
-    // The limit is seven products over the visible half of the scores: two forward, five backward.
-    const auto flops = static_cast<double>(7 * ElementCount(shape) * shape[2]);
-    cases.push_back(
-        {absl::StrCat("causal attention ", ToString(shape), " with backward"),
-         Building(1, [=](Graph& g) { CausalAttention(g, {shape.begin(), shape.end()}); }),
-         {Limit(1.3, [=] { return MatMulLimit(flops); })},
-         9});
-    also("PyTorch", "attention", 1 / 1.3);
-  }
+  AddPeer(peers, cases, "Gloo", "all_gather", 1.0 / 20);
+  AddProductCases(peers, cases);
   cases.push_back({"planning 100,000 nodes",
                    Planning(100'000),
                    {Itself("10,000 nodes", 15, Planning(10'000))},
