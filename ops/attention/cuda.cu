@@ -77,7 +77,7 @@ __device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* fo
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ ForwardArguments a) {
   using Forward = Sweep<T, kWidth, Pass::kForward>;
-  using Sums = typename Forward::Sums;
+  using Sums = Forward::Sums;
   Forward::ForEachCorner(a.problem, a.tasks, [&](const Corner& corner) {
     Sums sums;
     Fold folds[Sums::kDown];

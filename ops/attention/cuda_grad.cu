@@ -47,11 +47,11 @@ __device__ auto Differentiate(const Sweep<T, kWidth, kPass>& sweep, bool careful
   const auto differentiate = [&](bool selects) {
     tile.weights.ForEach([&](int i, int j, float& weight) {
       const QueryTerms terms = sweep.Terms(i, j);
-      const float power = BoundedExp(weight - terms.largest);
+      const bool hidden = weight == -kInfinity || terms.inverse == 0;
       float& gradient = tile.gradients.at[i][j];
-      weight = power * (terms.inverse * kWeightLift<T>);
+      weight = BoundedExp(weight - terms.largest) * (terms.inverse * kWeightLift<T>);
       gradient = weight * (gradient - terms.mean);
-      if (selects && (power == 0 || terms.inverse == 0)) weight = gradient = 0;
+      if (selects && hidden) weight = gradient = 0;
     });
   };
   // Two calls keep the selection out of the usual loop.
@@ -102,7 +102,7 @@ template <class T, int kWidth, Pass kPass>
 __global__ void __launch_bounds__(kThreads, 2)
     AttendBackward(const __grid_constant__ GradArguments a) {
   using Backward = Sweep<T, kWidth, kPass>;
-  using Sums = typename Backward::Sums;
+  using Sums = Backward::Sums;
   constexpr bool kOwnsKeys = Backward::kOwnsKeys;
   const Problem& p = a.problem;
   Backward::ForEachCorner(p, a.tasks, [&](const Corner& corner) {

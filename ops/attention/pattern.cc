@@ -225,7 +225,7 @@ Var FuseAttention(const Match& y) {
   const bool fills = std::ranges::any_of(path.masks, &Masking::finite);
   if (fills && (path.masks.size() > 1 || form->causal != Causal::kNone)) return {};
 
-  const Shape result = y.shape();
+  const Shape result = TypeOf(y.var()).shape;
   const ScaledFactors factors = UnscaleFactors(dots);
   const bool one_type = dots[0].dtype() == y.dtype() && y[1].dtype() == y.dtype();
   // In a half type, a factor could make the queries overflow where the scores do not.

@@ -344,9 +344,13 @@ class Sweep {
           from += step;
         });
       };
-      p_.mask_bytes == 1   ? load(uint8_t())
-      : p_.mask_bytes == 2 ? load(uint16_t())
-                           : load(uint32_t());
+      if (p_.mask_bytes == 1) {
+        load(uint8_t{0});
+      } else if (p_.mask_bytes == 2) {
+        load(uint16_t{0});
+      } else {
+        load(uint32_t{0});
+      }
       Unrolled<kInFlight>([&](int n) {
         const float bias = BiasOf(bits[n], mask.dtype, p_.mask_bytes);
         const bool real = top + n * kDown < queries;

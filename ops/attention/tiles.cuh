@@ -322,8 +322,9 @@ struct Results {
     __syncthreads();
     const auto own = results.tile.From(Sums::Row(0), Sums::Column(0));
     sums.ForEach([&](int i, int j, float sum) { own[8 * i][Sums::Column(j, 0)] = sum; });
-    if (Lane() % kQuad == 0)
+    if (Lane() % kQuad == 0) {
       Sums::ForEachRow([&](int i) { results.factors[Sums::Row(i)] = factor(i); });
+    }
     __syncthreads();
     return results;
   }
@@ -356,8 +357,9 @@ struct Results {
       }
     };
     constexpr int kPack = kVectorBytes / sizeof(T);
-    if (out.packed && earlier.packed && columns % kPack == 0)
+    if (out.packed && earlier.packed && columns % kPack == 0) {
       return write.template operator()<kPack>();
+    }
     write.template operator()<1>();
   }
 

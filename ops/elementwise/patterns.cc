@@ -67,8 +67,9 @@ Var MatchSilu(const Match& x, const Match& gate) {
 }  // namespace
 
 std::optional<double> NumberOf(const Match& x, int most_axes) {
-  if (!Is(x, Kind::kLiteral) || x.rank() > most_axes || ElementCount(x.shape()) != 1)
+  if (!Is(x, Kind::kLiteral) || x.rank() > most_axes || ElementCount(x.shape()) != 1) {
     return std::nullopt;
+  }
   absl::StatusOr<Tensor> value = LiteralAs(x.dtype(), AttributeOf<Tensor>(*x.op(), "value"));
   if (value.ok()) value = Cast(*value, DType::kF32);
   if (!value.ok()) return std::nullopt;

@@ -203,8 +203,9 @@ Values Attention(NodeContext& n) {
       });
     }
     const std::optional<int64_t> width = q.size(3).number();
-    if (!options.scale && !width)
+    if (!options.scale && !width) {
       Refuse("with a softcap but no scale, the size of a head must be a number");
+    }
     const double scale =
         options.scale.value_or(1 / std::sqrt(static_cast<double>(width.value_or(1))));
     return CappedAttention(in, scale, cap, options.causal);

@@ -178,7 +178,8 @@ std::vector<Shape> ChainKernel::TileShapes() const {
   for (int axis = 0; axis < Count(tile_); ++axis) {
     const int64_t rest = whole()[axis] % tile_[axis];
     for (int kind = 0, longer = Count(kinds); rest != 0 && kind < longer; ++kind) {
-      kinds.emplace_back(Shape(kinds[kind]))[axis] = rest;
+      kinds.push_back(kinds[kind]);
+      kinds.back()[axis] = rest;
     }
   }
   return kinds;

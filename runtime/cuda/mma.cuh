@@ -57,8 +57,8 @@ __device__ void MultiplyMatrices(const FourMatrices& a, const std::array<uint32_
 #else
   const std::array<float, 4> sums = emulator::MultiplyMatrices(
       a, b, {top[0], top[1], bottom[0], bottom[1]}, std::is_same_v<T, __nv_bfloat16>);
-  std::copy_n(&sums[0], 2, top);
-  std::copy_n(&sums[2], 2, bottom);
+  std::copy_n(sums.data(), 2, top);
+  std::copy_n(sums.data() + 2, 2, bottom);
 #endif
 }
 

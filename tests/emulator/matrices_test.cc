@@ -89,7 +89,7 @@ TEST_CASE_METHOD(FreshMachine, "mma has the manual's layouts", "[emulated]") {
 
 TEST_CASE_METHOD(FreshMachine, "ldmatrix has the manual's layouts", "[emulated]") {
   for (const bool transposed : {false, true}) {
-    CHECK(HoldsForWarp([&] {
+    const bool holds = HoldsForWarp([&] {
       // The rows are scattered, and each element is the number of its row's lane and its column.
       const int lane = emulator::Lane();
       auto* own = reinterpret_cast<uint16_t*>(&plait_shared_memory[lane * 5 % 64]);
@@ -102,7 +102,8 @@ TEST_CASE_METHOD(FreshMachine, "ldmatrix has the manual's layouts", "[emulated]"
         }));
       }
       return emulator::LoadMatrices(own, transposed) == want;
-    }));
+    });
+    CHECK(holds);
   }
 }
 

@@ -270,8 +270,9 @@ TEST_CASE("a row's cross-entropy depends neither on the threads nor on the other
     for (const char* name : {"x", "labels", "dy"}) one_row[name] = row_of(feeds.at(name));
     ForEachInstructionSet([&] {
       const TensorMap want = RunOnce(LinearLossOn(feeds), feeds, 1);
-      for (const int threads : {2, 5})
+      for (const int threads : {2, 5}) {
         CheckSameBits(RunOnce(LinearLossOn(feeds), feeds, threads), want);
+      }
       CheckSameBits(RunOnce(LinearLossOn(one_row), one_row),
                     {{"loss", row_of(want.at("loss"))}, {"d0", row_of(want.at("d0"))}});
     });

@@ -139,8 +139,9 @@ TEST_CASE("a product of any shape, layout and type adds in the defined order") {
       Graph graph;
       TensorMap inputs;
       std::vector<Var> right_sides = {Stored(graph, b, dtype, 1, /*inputs=*/nullptr)};
-      for (const int layout : {0, 1, 2})
+      for (const int layout : {0, 1, 2}) {
         right_sides.push_back(Stored(graph, b, dtype, layout, &inputs));
+      }
       for (const int layout : {0, 1, 2}) {
         const Var left = Stored(graph, a, dtype, layout, &inputs);
         for (const Var& right : right_sides) {

@@ -1,4 +1,4 @@
-"""Attention and its gradients against PyTorch in f64, for every split, on CPUs and emulated GPUs."""
+"""Attention and its gradients against PyTorch in f64, in every split, on CPUs and emulated GPUs."""
 
 import json
 import subprocess
@@ -105,8 +105,8 @@ class Attention(unittest.TestCase):
             save_file(numbered(inputs), folder / "in.safetensors")
             for name, split in SPLITS.items():
                 (folder / "graph.json").write_text(json.dumps(graph_of(inputs, wanted, split)))
-                command = "run graph.json -i in.safetensors -o out.safetensors --devices".split()
-                command.append(devices if split else devices.split(",")[0])
+                command = ["run", "graph.json", "-i", "in.safetensors", "-o", "out.safetensors"]
+                command += ["--devices", devices if split else devices.split(",")[0]]
                 ran = subprocess.run([program, *command], cwd=folder, capture_output=True)
                 self.assertEqual(ran.returncode, 0, ran.stderr)
                 got = load_file(folder / "out.safetensors")

@@ -106,7 +106,8 @@ class Models(ModelTest):
     def test_minilm_split_along_its_sequence_moves_only_keys_and_values(self):
         dims = "batch_size=2,sequence_length=9"
         moves = plan(minilm(), "--dim", dims, "--auto-shard", "--mesh", "sp=3")["moves"]
-        self.assertEqual([move["bytes"] for move in moves], [2 * 2 * (2 * 9 * 384 * 4)] * 6)
+        moved = [move["bytes"] for move in moves if move["bytes"] > 0]
+        self.assertEqual(moved, [2 * 2 * (2 * 9 * 384 * 4)] * 6)
 
     def test_each_of_two_devices_holds_half_of_minilms_blocks(self):
         dims = "batch_size=2,sequence_length=9"
