@@ -112,7 +112,7 @@ struct ExpPass {
   float* work;
   int64_t visible;
   Vec largest;
-  LeafSum leaf{};
+  LeafSum leaf;
   double total = 0;
 };
 

@@ -106,7 +106,8 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
     const int64_t run = std::min(left, s.prefetcher.period());
     s.prefetcher.Advance();
     left -= run;
-    for (const float* end = b + run * b_step; b != end;) {
+    const float* end = b + run * b_step;
+    while (b != end) {
       add();
       add();
     }

@@ -4,8 +4,8 @@ import math
 import sys
 from html import escape
 
-PEERS = {"ONNX Runtime": "#1f77b4", "PyTorch": "#e8590c"}
-ROW, LABELS, BARS, TOP = 20, 300, 400, 56
+PEERS = {"ONNX Runtime": "#1f77b4", "PyTorch": "#e8590c", "OpenVINO": "#7048e8"}
+ROW, LABELS, BARS, TOP = 20, 400, 400, 56
 SLOWEST, FASTEST = 0.5, 16
 
 
@@ -28,8 +28,8 @@ def main() -> None:
         text(12, 24, "Plait's speed on 2 CPU cores, as a multiple of", 'font-weight="bold"')
     )
     for i, (peer, colour) in enumerate(PEERS.items()):
-        parts.append(f'<rect x="{360 + 130 * i}" y="14" width="12" height="12" fill="{colour}"/>')
-        parts.append(text(378 + 130 * i, 24, peer))
+        parts.append(f'<rect x="{360 + 120 * i}" y="14" width="12" height="12" fill="{colour}"/>')
+        parts.append(text(378 + 120 * i, 24, peer))
     for speed in [0.5, 1, 2, 4, 8, 16]:
         stroke = "#333" if speed == 1 else "#ddd"
         parts.append(f'<path d="M{x_of(speed)} {TOP - 12}V{bottom}" stroke="{stroke}"/>')
