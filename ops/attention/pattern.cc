@@ -29,7 +29,7 @@ struct Masking {
   Match mask;
   bool adds;  // Otherwise it hides the entries where it is nonzero, or zero if it is inverted.
   bool inverted = false;
-  bool finite = false;  // It hides with a number that is very low, but is not -inf.
+  bool finite = false;  // It hides with the lowest number of its type, and not with -inf.
 };
 
 // This is a var that is the same for all of a query's scores, such as a learnt temperature. It can
@@ -67,8 +67,10 @@ struct ScorePath {
     if (!Is(scores, Function::kWhere)) return false;
     const int filled = NumberOf(scores[1], scores.rank()) ? 1 : 2;
     const double fill = NumberOf(scores[filled], scores.rank()).value_or(0);
+    // A fill hides only if no score can be below it. The lowest f32 is within 1% of that of bf16.
     constexpr double kLowestF16 = -65504;
-    if (!(fill <= (scores.dtype() == DType::kF16 ? kLowestF16 : -0.99e9))) return false;
+    constexpr double kLowestBF16 = -0x1.FEp127;
+    if (!(fill <= (scores.dtype() == DType::kF16 ? kLowestF16 : kLowestBF16))) return false;
     const bool finite = through_f16 ? fill == kLowestF16 : std::isfinite(fill);
     masks.push_back({scores[0], /*adds=*/false, /*inverted=*/filled == 2, finite});
     return Take(3 - filled);
@@ -237,18 +239,17 @@ Var FuseAttention(const Match& y) {
     const Var factor = CastIfNeeded(path.factor->value, dtype);
     q = path.factor->divides ? q / factor : q * factor;
   }
-  Var mask = MergeMasks(path.masks);
-  if (fills) {
-    // A row that is all filled has equal scores. So has a query of zeros that sees every key.
-    const Var row = TypeOf(mask).shape.empty() ? AsColumn(mask) : mask;
-    const Var sees = max(logical_not(row), {.axes = {-1}, .keepdims = true});
-    q = where(sees, q, ScalarLike(q, 0));
-    mask = minimum(mask, sees);
-  }
-
+  const Var mask = MergeMasks(path.masks);
   const AttentionForm fused{
       {path.scale * factors.scale, form->causal}, form->empty_is_nan, form->clears_nan};
-  return CastIfNeeded(ApplyToBatch(fused, result, q, k, v, mask), y.dtype());
+  Var attended = ApplyToBatch(fused, result, q, k, v, mask);
+  if (fills) {
+    // A row that is all filled has equal scores, so it is the mean of the values.
+    const Var row = TypeOf(mask).shape.empty() ? AsColumn(mask) : mask;
+    const Var sees = max(logical_not(row), {.axes = {-1}, .keepdims = true});
+    attended = where(sees, attended, mean(v, {.axes = {-2}, .keepdims = true}));
+  }
+  return CastIfNeeded(attended, y.dtype());
 }
 
 Var UnrepeatMask(const Match& y) {

@@ -18,6 +18,7 @@ namespace plait::test {
 namespace {
 
 constexpr double kHiddenScore = -std::numeric_limits<double>::infinity();
+constexpr double kLowestScore = std::numeric_limits<float>::lowest();
 
 // Describes a graph with the output "y", and with "dq", "dk", "dv" and, for a bias, "dmask".
 struct AttentionCase {
@@ -357,7 +358,7 @@ TEST_CASE("spelled-out attention is fused however it masks its scores", "[anywhe
       [](Var s, Var mask, Var bias) { return softmax(where(mask, kHiddenScore, s + bias) + bias); },
       [](Var s, Var mask, Var bias) { return softmax(mean(bias, {{-1}, true}) * s, mask); },
       [](Var s, Var, Var bias) { return softmax(s / exp(mean(bias)) + bias); },
-      [](Var s, Var mask, Var) { return softmax(where(mask, -1e9, s / 2)); },
+      [](Var s, Var mask, Var) { return softmax(where(mask, kLowestScore, s / 2)); },
       [](Var s, Var mask, Var) { return softmax(where(logical_not(mask), s, -3.4e38)); }};
   for (const Spelling& spelling : spellings) {
     CheckFusesToAttention({{{2, 3}, {2, 3}, {2, 1}}}, spelling);
@@ -389,6 +390,22 @@ TEST_CASE("spelled-out attention is fused whatever its leading axes", "[anywhere
 TEST_CASE("spelled-out attention is fused when its batch shares the keys", "[anywhere]") {
   for (const Shape& keys : {Shape{1, 3}, {3}, {}}) {
     CheckFusesToAttention({{{2, 3}, keys, {}}}, [](Var s, Var, Var) { return softmax(s); });
+  }
+}
+
+TEST_CASE("a finite fill keeps its meaning beside a lower score or a NaN key", "[anywhere]") {
+  const auto attend = [](double fill, double last_key, double last_is_filled) {
+    Graph graph;
+    const auto f32 = [&](const Array& x) { return constant(graph, x.ToTensor()); };
+    const Var scores = matmul(f32({{1, 1}, {1}}), f32({{1, 2}, {0, last_key}}));
+    const Var mask = cast(f32({{2}, {1, last_is_filled}}), DType::kBool);
+    graph.Output("y", matmul(softmax(where(mask, fill, scores)), f32({{2, 1}, {1, 5}})));
+    return RunOnce(graph).at("y");
+  };
+  CheckClose(attend(-1e9, -2e9, 0), {{1, 1}, {1}});
+  CheckClose(attend(kLowestScore, -2e9, 0), {{1, 1}, {5}});
+  for (const double fill : {-1e9, kLowestScore}) {
+    CheckClose(attend(fill, std::nan(""), 1), {{1, 1}, {3}});
   }
 }
 
