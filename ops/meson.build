@@ -10,6 +10,7 @@ families = [
   'statistics',
   'gather',
   'matmul',
+  'quantize',
   'norm',
   'softmax',
   'attention',

@@ -114,6 +114,8 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
 }  // namespace
 
+Var ScatterRows(Var dy, Var ids, Var table) { return Apply(GatherGrad(), {dy, ids, table}); }
+
 void RegisterGather(Builtins& builtins) { builtins.operators.Add(Gather()); }
 
 }  // namespace internal

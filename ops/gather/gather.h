@@ -14,4 +14,11 @@ struct GatherOptions {
 // partial.
 Var gather(Arg table, Arg ids, GatherOptions options = {});
 
+namespace internal {
+
+// Returns the gradient of `table`, given that of `gather(table, ids)`. It does not read the table.
+Var ScatterRows(Var dy, Var ids, Var table);
+
+}  // namespace internal
+
 }  // namespace plait

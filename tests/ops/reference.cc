@@ -89,6 +89,31 @@ Array MatMul(Array a, Array b, MatMulOptions options) {
   return product;
 }
 
+Array Dequantize(const Array& values, const Array& scales, const Array& zero_points) {
+  const int64_t bits = values.shape[2];
+  const int64_t columns = values.shape[1] * 32;
+  return Array::Tabulate({values.shape[0] * 16, columns}, [&](const Index& i) {
+    const auto byte = static_cast<int>(
+        values[{i[0] / 16, i[1] / 32, i[1] % 32 * bits / 32, i[0] % 16, i[1] % 4}]);
+    const int value = bits == 8 ? byte : i[1] % 8 < 4 ? byte % 16 : byte / 16;
+    const Index block = {i[0] / 16, i[1] * scales.shape[1] / columns, i[0] % 16};
+    return (value - zero_points[block]) * scales[block];
+  });
+}
+
+// Which way a tie goes depends on rounding, so the steps are counted in f32.
+Array RoundByBlock(Array x) {
+  for (auto block = x.values.begin(); block != x.values.end(); block += 32) {
+    const auto magnitude = [](double value) { return std::abs(value); };
+    const double largest = std::abs(std::ranges::max(std::span(block, 32), {}, magnitude));
+    const auto factor = static_cast<float>(127 / largest);
+    for (double& value : std::span(block, 32)) {
+      if (value != 0) value = std::nearbyint(static_cast<float>(value) * factor) * largest / 127;
+    }
+  }
+  return x;
+}
+
 Array Softmax(const Arrays& in, SoftmaxOptions options) {
   const Array& x = in[0];
   const Array logits = Array::Tabulate(x.shape, [&](const Index& index) {

@@ -18,6 +18,11 @@ Array Reduce(Fold fold, const Array& x, const std::vector<int>& axes, bool keepd
 
 Array MatMul(Array a, Array b, MatMulOptions options = {});
 
+// Returns the matrix that these parts, in tiles, stand for.
+Array Dequantize(const Array& values, const Array& scales, const Array& zero_points);
+// Rounds each 32 elements to multiples of a 127th of their largest magnitude.
+Array RoundByBlock(Array x);
+
 // `in` is x and maybe a mask.
 Array Softmax(const Arrays& in, SoftmaxOptions options = {});
 

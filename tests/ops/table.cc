@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
 #include <numbers>
 
 namespace plait::test {
@@ -214,6 +215,52 @@ Table MatMulRows() {
   };
 }
 
+// The inputs are the first, and then the parts of a quantised matrix of `bands` by `tiles` tiles.
+std::vector<Input> WithQuantized(Input first, int64_t bands, int64_t tiles, int64_t bits,
+                                 int64_t blocks, bool one_zero_point = false) {
+  const Shape table = {bands, blocks, 16};
+  const auto levels = static_cast<double>(1 << bits);
+  return {std::move(first),
+          Ints({bands, tiles, bits, 16, 4}, 0, 256, DType::kU8),
+          {table, -1 / levels, 2 / levels},
+          Ints(one_zero_point ? Shape() : table, 0, levels, DType::kU8)};
+}
+
+Row QuantizedRow(const std::string& name, std::vector<Input> inputs, bool round_x = false) {
+  const auto product = [](const Array& left, const ref::Arrays& x) {
+    return ref::MatMul(left, ref::Dequantize(x[1], x[2], x[3]), {.transpose_b = true});
+  };
+  if (!round_x) {
+    return {"quantized_matmul " + name, std::move(inputs),
+            BUILD(quantized_matmul(x[0], {x[1], x[2], x[3]})), EXPECT(product(x[0], x))};
+  }
+  // The gradient passes straight through the rounding, as if that added a constant to x.
+  const auto errors = std::make_shared<Array>();
+  const auto sum = [](const Array& a, const Array& b, double sign) {
+    return ref::Map({a, b}, [=](const std::vector<double>& v) { return v[0] + sign * v[1]; });
+  };
+  return {"quantized_matmul " + name, std::move(inputs),
+          BUILD(quantized_matmul(x[0], {x[1], x[2], x[3]}, {.round_x = true})),
+          EXPECT(product(sum(x[0], *errors = sum(ref::RoundByBlock(x[0]), x[0], -1), 1), x)),
+          EXPECT(product(sum(x[0], *errors, 1), x))};
+}
+
+Table QuantizedRows() {
+  return {
+      {"dequantize", WithQuantized(Ints({}), 2, 2, 8, 1),
+       BUILD(dequantize({x[1], x[2], x[3]}, {x[2].dtype()})),
+       EXPECT(ref::Dequantize(x[1], x[2], x[3]))},
+      {"dequantize some rows", WithQuantized(Ints({3, 2}, -48, 48), 3, 2, 4, 4),
+       BUILD(dequantize({x[1], x[2], x[3]}, x[0], {x[2].dtype()})),
+       EXPECT(ref::Gather(ref::Dequantize(x[1], x[2], x[3]), x[0], 0))},
+      QuantizedRow("of a vector", WithQuantized({{64}}, 3, 2, 8, 1, true)),
+      QuantizedRow("in blocks of 16", WithQuantized({{2, 9, 64}}, 1, 2, 4, 4)),
+      QuantizedRow("over nothing", WithQuantized({{3, 0}}, 1, 0, 4, 0)),
+      QuantizedRow("with x rounded", WithQuantized({{7, 96}}, 2, 3, 8, 1, true), true),
+      QuantizedRow("of 4 bits with x rounded", WithQuantized({{2, 128}}, 3, 4, 4, 2), true),
+  };
+}
+
 Row SoftmaxRow(const std::string& name, std::vector<Input> inputs, SoftmaxOptions options = {}) {
   return {"softmax " + name, std::move(inputs),
           BUILD(x.size() == 1 ? softmax(x[0], options) : softmax(x[0], x[1], options)),
@@ -420,8 +467,9 @@ Table OtherRows() {
 
 std::vector<Row> OperatorTable() {
   Table all;
-  for (const Table& rows : {ElementwiseRows(), MathFunctionRows(), ReductionRows(), MatMulRows(),
-                            AttentionRows(), FusedRows(), ArrangementRows(), OtherRows()}) {
+  for (const Table& rows :
+       {ElementwiseRows(), MathFunctionRows(), ReductionRows(), MatMulRows(), QuantizedRows(),
+        AttentionRows(), FusedRows(), ArrangementRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

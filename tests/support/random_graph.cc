@@ -116,7 +116,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(17)) {
+    switch (Pick(18)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -171,6 +171,8 @@ class Grower {
       }
       case 15:
         return Attend(x);
+      case 16:
+        return MultiplyQuantized(x);
       default: {
         const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
         const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
@@ -197,6 +199,20 @@ class Grower {
     const Var mask = Pick(2) == 0 ? NewInput(masked).var
                                   : Feed(Random(masked, structure_(), 0, 1.6), DType::kU8);
     return {attention(q, k.var, v, mask, options), shape};
+  }
+
+  // The matrix is padded to tiles. x is not rounded, since a mesh could tip that either way.
+  Value MultiplyQuantized(Value x) {
+    const int64_t bits = Pick(2) == 0 ? 4 : 8;
+    const Shape table = {1, 1 + Pick(2), 16};
+    const Quantized<Var> w{
+        Feed(Random({1, 1, bits, 16, 4}, structure_(), 0, 256), DType::kU8),
+        NewInput(table).var / (1 << bits),
+        Feed(Random(Pick(2) == 0 ? table : Shape(), structure_(), 0, 16), DType::kU8),
+        {1 + Pick(6), 1 + Pick(32)}};
+    x.var = matmul(x.var, NewInput({x.shape.back(), w.shape[1]}).var);
+    x.shape.back() = w.shape[0];
+    return {quantized_matmul(x.var, w), x.shape};
   }
 
   Shape Refactor(int64_t count) {
