@@ -99,7 +99,9 @@ layers += static_library(
   'api',
   'tools/api/c_api.cc',
   'tools/api/dlpack.cc',
+  'tools/api/generator.cc',
   'tools/api/plait.cc',
+  'tools/api/sampler.cc',
   dependencies: [headers, dlpack],
   override_options: unity,
 )

@@ -14,6 +14,8 @@ families = [
   'norm',
   'softmax',
   'attention',
+  'rotary',
+  'cache',
   'cross_entropy',
   'clip_loss',
   'optimiser',

@@ -189,20 +189,23 @@ void ShardSequence(Program::Sources& inputs, AxisFamilies& families) {
 }
 
 void ShardWeights(Program& program, AxisFamilies& families) {
-  // This groups the axes of params by family, in the order in which the params first show the
+  // This groups the axes of params and states by family, in the order in which they first show the
   // families.
   using Member = std::pair<Declaration*, int>;
   std::vector<std::pair<const AxisFamilies::Family*, std::vector<Member>>> found;
   std::map<const AxisFamilies::Family*, size_t> index;
-  for (int i = 0; Declaration& param : program.params.declared) {
-    for (int axis = 0; axis < Count(param.shape); ++axis) {
-      const AxisFamilies::Family& family = families.Of(program.params.vars[i], axis);
-      if (family.needed_whole || !family.made || !family.summed || family.blocks < 2) continue;
-      const auto [at, added] = index.try_emplace(&family, found.size());
-      if (added) found.emplace_back().first = &family;
-      found[at->second].second.emplace_back(&param, axis);
+  for (Program::Sources* sources : {&program.params, &program.states}) {
+    for (int i = 0; Declaration& param : sources->declared) {
+      for (int axis = 0; axis < Count(param.shape); ++axis) {
+        const AxisFamilies::Family& family = families.Of(sources->vars[i], axis);
+        if (family.needed_whole || !family.made || !family.summed || family.blocks < 2) continue;
+        if (param.shape[axis].named()) continue;
+        const auto [at, added] = index.try_emplace(&family, found.size());
+        if (added) found.emplace_back().first = &family;
+        found[at->second].second.emplace_back(&param, axis);
+      }
+      ++i;
     }
-    ++i;
   }
   for (const auto& [family, members] : found) {
     const auto is_free = [](const Member& member) { return IsFreeOn("tp", *member.first); };

@@ -32,6 +32,7 @@ class Reader {
     const Json* dims = file.Find("dims");
     const std::span<const Json> inputs = file.List("inputs");
     const std::span<const Json> params = file.List("params");
+    const std::span<const Json> states = file.List("states");
     graph_.program().optional_inputs = file.Names("optional_inputs");
     const Json* folded = file.Find("folded");
     const std::span<const Json> nodes = file.List("nodes");
@@ -46,6 +47,7 @@ class Reader {
     ABSL_RETURN_IF_ERROR(ReadEach("mesh", mesh, &Reader::ReadMeshAxis));
     ABSL_RETURN_IF_ERROR(ReadEach("inputs", inputs, &Reader::ReadInput));
     ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
+    ABSL_RETURN_IF_ERROR(ReadEach("states", states, &Reader::ReadState));
     ABSL_RETURN_IF_ERROR(ReadEach("nodes", nodes, &Reader::ReadNode));
     ABSL_RETURN_IF_ERROR(ReadEach("outputs", outputs, &Reader::ReadOutput));
     if (updates != nullptr) ABSL_RETURN_IF_ERROR(Annotate("updates", ReadUpdates(*updates)));
@@ -98,7 +100,7 @@ class Reader {
     return fields.Finish();
   }
 
-  // Reads the keys that inputs and params share, except the shape.
+  // Reads the keys that all declarations share, except the shape.
   Declaration ReadDeclaration(Fields& fields, std::string_view kind) {
     kind_ = kind;
     Declaration declared{};
@@ -109,13 +111,17 @@ class Reader {
     return declared;
   }
 
-  absl::Status ReadInput(const Json& json) {
+  absl::Status ReadInput(const Json& json) { return ReadInto(graph_.program().inputs, json); }
+  absl::Status ReadState(const Json& json) { return ReadInto(graph_.program().states, json); }
+
+  absl::Status ReadInto(Program::Sources& sources, const Json& json) {
+    Program& program = graph_.program();
     Fields fields(json);
-    Declaration input = ReadDeclaration(fields, "input");
-    fields.Read({"shape", &input.shape, kRequired});
+    Declaration declared = ReadDeclaration(fields, program.RoleOf(sources));
+    fields.Read({"shape", &declared.shape, kRequired});
     ABSL_RETURN_IF_ERROR(fields.Finish());
-    return Define(name_, graph_.Input(name_, input.dtype, std::move(input.shape),
-                                      std::move(input.placement)));
+    declared.name = name_;
+    return Define(name_, {&program, program.Declare(sources, std::move(declared))});
   }
 
   absl::Status ReadParam(const Json& json) {

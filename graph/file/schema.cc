@@ -149,6 +149,8 @@ std::string GraphFileSchema(const Registry& registry) {
   for (const char* sources : {"inputs", "params"}) {
     keys[sources]["items"]["properties"]["shape"]["maxItems"] = kMaxRank;
   }
+  keys["states"] = keys["inputs"];
+  keys["states"]["description"] = "Vars that stay on their devices between runs.";
   for (uint8_t dtype = 0; IsGraphType(DType{dtype}); ++dtype) {
     schema["definitions"]["dtype"]["enum"].push_back(Name(DType{dtype}));
   }

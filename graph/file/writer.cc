@@ -21,8 +21,8 @@ class Writer {
  public:
   Writer(const Program& program, const Registry& registry)
       : program_(program), registry_(registry), names_(program.vars.size()) {
-    // Inputs and params keep their names. Other vars keep theirs unless they are taken.
-    for (const Program::Sources* sources : {&program.inputs, &program.params}) {
+    // Declared vars keep their names. Other vars keep theirs unless they are taken.
+    for (const Program::Sources* sources : program.AllSources()) {
       for (const VarId var : sources->vars) Claim(var, program.vars[var].name);
     }
     for (VarId var = 0; var < Count(program.vars); ++var) {
@@ -58,13 +58,14 @@ class Writer {
     }
 
     JsonObject file;
-    file.reserve(12);  // Growing would copy every member.
+    file.reserve(13);  // Growing would copy every member.
     file["plait"] = kFormatVersion;
     if (!mesh.empty()) file["mesh"] = std::move(mesh);
     if (!dims.empty()) file["dims"] = std::move(dims);
     if (!program_.weights.empty()) file["weights"] = WeightsFrom(path);
     file["inputs"] = WriteSources(program_.inputs.declared);
     if (!program_.params.vars.empty()) file["params"] = WriteSources(Params());
+    if (!program_.states.vars.empty()) file["states"] = WriteSources(program_.states.declared);
     if (!program_.optional_inputs.empty()) file["optional_inputs"] = program_.optional_inputs;
     if (!folded.empty()) file["folded"] = std::move(folded);
     file["nodes"] = std::move(nodes);

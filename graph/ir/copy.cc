@@ -29,6 +29,7 @@ class GraphCopier {
     // Whatever `replace` declares comes after these, so the params keep their indices.
     Declare(from_.inputs, to.inputs);
     Declare(from_.params, to.params);
+    Declare(from_.states, to.states);
     for (const VarId var : from_.inputs.vars) Replace(var);
     for (const VarId var : from_.params.vars) Replace(var);
     for (const Node& node : from_.nodes) {

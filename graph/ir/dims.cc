@@ -35,8 +35,10 @@ std::string BoundFrom(const DimExpr& gap, const std::string& name) {
 
 std::set<std::string> DimNames(const Program& program) {
   std::set<std::string> names;
-  for (const Declaration& input : program.inputs.declared) {
-    for (const Dim& dim : input.shape) names.insert(dim.name);
+  for (const Program::Sources* sources : {&program.inputs, &program.states}) {
+    for (const Declaration& declared : sources->declared) {
+      for (const Dim& dim : declared.shape) names.insert(dim.name);
+    }
   }
   for (const Node& node : program.nodes) {
     for (const Dim* dim : DimsOf(AttributesOf(*node.op))) {
@@ -121,10 +123,12 @@ absl::Status BindDims(Node& node, absl::FunctionRef<absl::StatusOr<Dim>(const Di
 }
 
 absl::StatusOr<Assumptions> Substitute(Program& program, DimExpr::Lookup lookup) {
-  for (const VarId input : program.inputs.vars) {
-    DimExprs shape = *program.vars[input].symbolic_shape;
-    for (DimExpr& size : shape) size = size.Substitute(lookup);
-    program.vars[input].symbolic_shape = std::make_shared<const DimExprs>(std::move(shape));
+  for (const Program::Sources* sources : {&program.inputs, &program.states}) {
+    for (const VarId var : sources->vars) {
+      DimExprs shape = *program.vars[var].symbolic_shape;
+      for (DimExpr& size : shape) size = size.Substitute(lookup);
+      program.vars[var].symbolic_shape = std::make_shared<const DimExprs>(std::move(shape));
+    }
   }
   Assumptions assumed;
   for (Node& node : program.nodes) {

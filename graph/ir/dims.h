@@ -9,7 +9,7 @@
 
 namespace plait::internal {
 
-// Returns the names in the inputs' shapes and in the operators' attributes.
+// Returns the names in the shapes of the inputs and states, and in the operators' attributes.
 std::set<std::string> DimNames(const Program& program);
 
 // Returns an error if `sizes` has a dim that the program lacks.

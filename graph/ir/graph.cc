@@ -34,8 +34,8 @@ std::vector<Dim> Var::shape() const {
 }
 
 Var Var::Named(std::string name) const {
-  if (program_ != nullptr && !std::ranges::binary_search(program_->inputs.vars, id_) &&
-      !std::ranges::binary_search(program_->params.vars, id_)) {
+  const auto declares = [&](const Program::Sources* sources) { return sources->Has(id_); };
+  if (program_ != nullptr && std::ranges::none_of(program_->AllSources(), declares)) {
     program_->vars[id_].name = std::move(name);
   }
   return *this;
@@ -66,6 +66,12 @@ Var Graph::Param(std::string name, DType dtype, const Shape& shape, ParamOptions
                     std::move(key),
                     std::move(options.value)};
   return {program_.get(), program_->Declare(program_->params, std::move(param))};
+}
+
+Var Graph::State(std::string name, DType dtype, std::vector<Dim> shape, Placement placement) {
+  return {program_.get(),
+          program_->Declare(program_->states,
+                            {std::move(name), dtype, std::move(shape), std::move(placement)})};
 }
 
 void Graph::Output(std::string name, Var var) {
@@ -124,7 +130,7 @@ void Graph::SetMeshAxis(const std::string& name, int64_t size) {
 
 void Graph::SetPlacement(std::string_view name, Placement placement) {
   std::vector<std::string_view> known;
-  for (Program::Sources* sources : {&program_->inputs, &program_->params}) {
+  for (Program::Sources* sources : program_->AllSources()) {
     for (Declaration& declaration : sources->declared) {
       if (known.emplace_back(declaration.name) != name) continue;
       declaration.placement = std::move(placement);
@@ -135,7 +141,7 @@ void Graph::SetPlacement(std::string_view name, Placement placement) {
 }
 
 void Graph::EditPlacements(const std::function<void(const std::string&, Placement&)>& edit) {
-  for (Program::Sources* sources : {&program_->inputs, &program_->params}) {
+  for (Program::Sources* sources : program_->AllSources()) {
     for (Declaration& declared : sources->declared) edit(declared.name, declared.placement);
   }
 }
@@ -185,6 +191,7 @@ const std::vector<MeshAxis>& Graph::mesh() const { return program_->mesh; }
 const std::string& Graph::weights() const { return program_->weights; }
 const std::vector<Declaration>& Graph::inputs() const { return program_->inputs.declared; }
 const std::vector<Declaration>& Graph::params() const { return program_->params.declared; }
+const std::vector<Declaration>& Graph::states() const { return program_->states.declared; }
 const std::vector<std::string>& Graph::optional_inputs() const { return program_->optional_inputs; }
 std::vector<std::string> Graph::outputs() const { return program_->OutputNames(); }
 

@@ -35,8 +35,8 @@ class Var {
   DType dtype() const;
   std::vector<Dim> shape() const;
 
-  // Gives the var the name that messages, traces and graph files use. Inputs and params keep
-  // their own.
+  // Gives the var the name that messages, traces and graph files use. Declared vars keep their
+  // own.
   Var Named(std::string name) const;
 
   // The name is empty if the var has none.
@@ -68,7 +68,7 @@ struct ParamOptions {
   std::optional<Tensor> value;  // A scalar fills the param. See `Graph::SetWeights`.
 };
 
-// An input or a param.
+// An input, a param or a state.
 struct Declaration {
   std::string name;
   DType dtype;
@@ -93,8 +93,8 @@ struct CopyOptions {
   bool unsharded = false;  // The copy has no mesh, and everything is placed on its one device.
   bool in_f32 = false;     // The copy has f32 wherever the graph has f16 or bf16.
   bool results = true;     // If this is false, the copy has no outputs, updates or optimisers.
-  // This is called for each var as soon as `copy` has it, and may add to `copy`. The rest of the
-  // copy reads the var that it returns in place of `copied`.
+  // This is called for each var but the states as soon as `copy` has it, and may add to `copy`. The
+  // rest of the copy reads the var that it returns in place of `copied`.
   std::function<Var(Graph& copy, Var original, Var copied)> replace;
 };
 
@@ -114,6 +114,9 @@ class Graph {
   Var Input(std::string name, DType dtype, std::vector<Dim> shape, Placement placement = {});
   // A param is loaded once.
   Var Param(std::string name, DType dtype, const Shape& shape, ParamOptions options = {});
+  // A state stays on its devices between runs, and starts as zeros. An `append` to it writes in
+  // place, and must be its only reader. `Session::NewState` makes a copy for each conversation.
+  Var State(std::string name, DType dtype, std::vector<Dim> shape, Placement placement = {});
   void Output(std::string name, Var var);
   // After each run that succeeds, the param has this var's value.
   void Update(Var param, Var value);
@@ -127,9 +130,9 @@ class Graph {
   void SetWeights(std::string path);
   // Resizes the axis, or adds it after the others.
   void SetMeshAxis(const std::string& name, int64_t size);
-  // Changes how an input or a param is placed.
+  // Changes how an input, a param or a state is placed.
   void SetPlacement(std::string_view name, Placement placement);
-  // Calls `edit` with the name and the placement of each input and param.
+  // Calls `edit` with the name and the placement of each input, param and state.
   void EditPlacements(const std::function<void(const std::string&, Placement&)>& edit);
   // An optional input, such as one with an initializer in an ONNX model, is a param that holds its
   // default. This makes these optional inputs ones that every run is fed.
@@ -141,6 +144,7 @@ class Graph {
   const std::string& weights() const;
   const std::vector<Declaration>& inputs() const;
   const std::vector<Declaration>& params() const;
+  const std::vector<Declaration>& states() const;
   const std::vector<std::string>& optional_inputs() const;
   std::vector<std::string> outputs() const;
   std::vector<Var> output_vars() const;

@@ -20,6 +20,7 @@ struct Lowering {
   std::vector<Pieces*> outputs;
   std::vector<bool> needed;  // An output that nothing reads may be left without pieces.
   bool spend_memory = true;  // If this is not set, an operator keeps nothing that it can recompute.
+  bool in_place = false;     // The first input is state, and the first output must be its memory.
 
   // Returns a `Piece` for each mesh position that holds the first output.
   std::vector<Piece> pieces();

@@ -33,6 +33,7 @@ enum class Kind : uint8_t {
   kBroadcast,  // The result repeats x.
   kSlice,      // The result is a run of x along `axis`, from `start`.
   kConcat,     // The result is the inputs side by side along `axis`.
+  kAppend,     // The result is the first input with some rows replaced, in place if that is state.
   kGather,     // The result is the entries of a table at some ids, along `axis`.
   kPick,       // Each element of the result is some element of x.
   kMatMul,     // The result is a product of two tensors, summed over the axis that it lacks.

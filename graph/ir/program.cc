@@ -54,6 +54,15 @@ int Program::ParamOf(VarId var) const {
                                                      : kNone;
 }
 
+std::string_view Program::RoleOf(const Sources& sources) const {
+  return &sources == &inputs ? "input" : &sources == &params ? "param" : "state";
+}
+
+bool Program::WritesState(const Node& node) const {
+  return !node.inputs.empty() && states.Has(node.inputs[0]) &&
+         node.op->info().kind == Kind::kAppend;
+}
+
 std::vector<std::string> Program::OutputNames() const {
   std::vector<std::string> names(outputs.size());
   std::ranges::transform(outputs, names.begin(), &Output::name);
@@ -66,6 +75,9 @@ std::vector<VarId> Program::Results() const {
   for (const Output& output : outputs) results.push_back(output.var);
   for (const Update& update : updates) {
     if (applies_updates) results.push_back(update.var);
+  }
+  for (const Node& node : nodes) {
+    if (WritesState(node)) results.push_back(node.outputs[0]);
   }
   return results;
 }

@@ -1,6 +1,8 @@
 // A program is what a graph holds and what the passes work on. It is a plain value.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <map>
 #include <memory>
 #include <source_location>
@@ -51,8 +53,10 @@ struct Node {
 struct Program {
   static constexpr int kMaxNodes = 1'000'000;
 
-  // Inputs or params, and their vars.
+  // Inputs, params or states, and their vars.
   struct Sources {
+    bool Has(VarId var) const { return std::ranges::binary_search(vars, var); }
+
     std::vector<Declaration> declared;
     std::vector<VarId> vars;
   };
@@ -81,6 +85,7 @@ struct Program {
   DimSizes max_sizes;
   Sources inputs;
   Sources params;
+  Sources states;
   // These inputs have a default. Each is a param or was folded into the nodes.
   std::vector<std::string> optional_inputs;
   // These initializers of an imported model became part of the nodes, so weights cannot change
@@ -106,12 +111,18 @@ struct Program {
   VarId Declare(Sources& sources, Declaration declaration);
   // Returns the var's index among the params, or kNone.
   int ParamOf(VarId var) const;
+  std::array<Sources*, 3> AllSources() { return {&inputs, &params, &states}; }
+  std::array<const Sources*, 3> AllSources() const { return {&inputs, &params, &states}; }
+  // Returns "input", "param" or "state".
+  std::string_view RoleOf(const Sources& sources) const;
+  // Returns whether the node changes its first input in place. Every run computes such a node.
+  bool WritesState(const Node& node) const;
 
   // Counts the params that the graph itself declares, without the optimisers' state.
   int own_params() const { return Count(params.vars) - optimiser_params; }
 
   std::vector<std::string> OutputNames() const;
-  // Returns the vars that a run computes: the outputs, then the updates.
+  // Returns the vars that a run computes: the outputs, the updates and the new states.
   std::vector<VarId> Results() const;
   // Returns, for each var, whether some result depends on it.
   std::vector<bool> LiveVars() const;

@@ -78,14 +78,15 @@ absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mes
 
 absl::Status CheckSourcesAndOutputs(const Program& program, const Mesh& mesh) {
   std::set<std::string_view> names;
-  for (const Program::Sources* sources : {&program.inputs, &program.params}) {
+  for (const Program::Sources* sources : program.AllSources()) {
     for (const Declaration& declared : sources->declared) {
       if (declared.name.empty()) return BadInput("an input or a param has no name");
       if (!names.insert(declared.name).second) {
         return BadInput("\"", declared.name, "\" is defined twice");
       }
-      const char* kind = sources == &program.inputs ? " (input)" : " (param)";
-      ABSL_RETURN_IF_ERROR(Annotate(declared.name + kind, CheckDeclaration(declared, mesh)));
+      ABSL_RETURN_IF_ERROR(
+          Annotate(absl::StrCat(declared.name, " (", program.RoleOf(*sources), ")"),
+                   CheckDeclaration(declared, mesh)));
     }
   }
   if (program.outputs.empty()) return BadInput("the graph has no outputs");
@@ -95,6 +96,17 @@ absl::Status CheckSourcesAndOutputs(const Program& program, const Mesh& mesh) {
     if (!names.insert(output.name).second) {
       return BadInput("output \"", output.name, "\" is listed twice");
     }
+  }
+  return absl::OkStatus();
+}
+
+// A second reader of a state would see the old value or the new one, depending on the plan's order.
+absl::Status CheckStates(const Program& program) {
+  const std::vector<int> reads = program.CountReads(program.Results());
+  for (const Node& node : program.nodes) {
+    if (!program.WritesState(node) || reads[node.inputs[0]] == 1) continue;
+    return BadInput(program.NameOf(node.inputs[0]), " (state): ", program.Label(node),
+                    " writes it in place, so nothing else may read it; read that result instead");
   }
   return absl::OkStatus();
 }
@@ -122,6 +134,7 @@ absl::Status CheckDeclarations(const Program& program) {
     const absl::Status checked = CheckNode(program, node, mesh, live);
     if (!checked.ok()) return Annotate(program.Label(node), checked);
   }
+  ABSL_RETURN_IF_ERROR(CheckStates(program));
   std::set<int> updated;
   for (const Program::Update& update : program.updates) {
     if (!updated.insert(update.param).second) {

@@ -13,7 +13,7 @@ class Partitioner {
  public:
   Partitioner(Program& program, const Mesh& mesh) : program_(program), mesh_(mesh) {}
 
-  absl::Status PlaceSources(const Program::Sources& sources, std::string_view kind) {
+  absl::Status PlaceSources(const Program::Sources& sources) {
     for (int i = 0; i < Count(sources.vars); ++i) {
       VarNode& var = program_.vars[sources.vars[i]];
       if (const auto fed = program_.fed_as.find(sources.vars[i]); fed != program_.fed_as.end()) {
@@ -22,7 +22,7 @@ class Partitioner {
       }
       ABSL_ASSIGN_OR_RETURN(
           var.distribution,
-          Annotate(absl::StrCat(var.name, " (", kind, ")"),
+          Annotate(absl::StrCat(var.name, " (", program_.RoleOf(sources), ")"),
                    Distribution::Resolve(sources.declared[i].placement, mesh_, var.shape)));
     }
     return absl::OkStatus();
@@ -89,8 +89,9 @@ class Partitioner {
 
 absl::StatusOr<Program> Partition(Program program, const Mesh& mesh) {
   Partitioner partitioner(program, mesh);
-  ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.inputs, "input"));
-  ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(program.params, "param"));
+  for (const Program::Sources* sources : program.AllSources()) {
+    ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(*sources));
+  }
   Forecast forecast(program, mesh);
   std::vector<Node> unplaced = std::exchange(program.nodes, {});
   program.nodes.reserve(unplaced.size());

@@ -111,7 +111,7 @@ absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
     }
   }
   program.specialised = true;
-  for (const Program::Sources* sources : {&program.inputs, &program.params}) {
+  for (const Program::Sources* sources : program.AllSources()) {
     for (int i = 0; i < Count(sources->vars); ++i) {
       const Declaration& declared = sources->declared[i];
       ABSL_ASSIGN_OR_RETURN(program.vars[sources->vars[i]].shape,

@@ -15,15 +15,16 @@ void Grow(int64_t& total, int64_t bytes) {
   if (__builtin_add_overflow(total, bytes, &total)) total = std::numeric_limits<int64_t>::max();
 }
 
-MemoryUsage DistinctPieces(DType dtype, const Distribution& sharding, const Mesh& mesh,
-                           const Topology& topology) {
+// If the pieces are `shared`, equal ones on one device count once.
+MemoryUsage OfPieces(DType dtype, const Distribution& sharding, const Mesh& mesh,
+                     const Topology& topology, bool shared = true) {
   MemoryUsage usage;
   std::set<std::pair<Device, Box>> seen;
   for (int position = 0; position < mesh.size(); ++position) {
     if (!sharding.Includes(position) || !topology.IsLocal(position)) continue;
     const Device device = topology.devices[position];
     const Box box = sharding.BoxAt(mesh, position);
-    if (seen.emplace(device, box).second) {
+    if (!shared || seen.emplace(device, box).second) {
       Grow(usage[device], ElementCount(box.shape) * SizeOf(dtype));
     }
   }
@@ -71,8 +72,11 @@ MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh) {
     const bool whole_counts = group != &ports.inputs || topology.processes == 1;
     for (const Port& port : *group) {
       Grow(total, port.host ? OnHost(port, *port.host, topology, whole_counts)
-                            : DistinctPieces(port.dtype, port.distribution, mesh, topology));
+                            : OfPieces(port.dtype, port.distribution, mesh, topology));
     }
+  }
+  for (const Port& port : ports.states) {
+    Grow(total, OfPieces(port.dtype, port.distribution, mesh, topology, /*shared=*/false));
   }
   return total;
 }
@@ -100,6 +104,7 @@ std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& schedul
   };
   add(scheduled.ports.params, &Position::param_bytes);
   add(scheduled.ports.updates, &Position::param_bytes);
+  add(scheduled.ports.states, &Position::param_bytes);
   add(scheduled.ports.inputs, &Position::input_bytes);
   add(scheduled.ports.outputs, &Position::output_bytes);
   return positions;
@@ -112,7 +117,7 @@ absl::StatusOr<MemoryUsage> MemoryUsageOfParams(const Program& program, const Ta
         const Distribution sharding,
         Annotate(param.name + " (param)",
                  Distribution::Resolve(param.placement, target.mesh, *ShapeOf(param.shape, {}))));
-    Grow(total, DistinctPieces(param.dtype, sharding, target.mesh, target.topology));
+    Grow(total, OfPieces(param.dtype, sharding, target.mesh, target.topology));
   }
   return total;
 }

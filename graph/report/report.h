@@ -32,7 +32,7 @@ struct PlanReport {
   struct Position {
     std::string device;
     int64_t workspace_bytes = 0;
-    int64_t param_bytes = 0;  // It includes the constants, and room for the updates.
+    int64_t param_bytes = 0;  // It includes the constants, the states and room for the updates.
     int64_t input_bytes = 0;
     int64_t output_bytes = 0;
 

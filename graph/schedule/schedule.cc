@@ -54,6 +54,7 @@ class Scheduler {
       ABSL_ASSIGN_OR_RETURN(const Pieces held, EmitInput(plan_, mesh_, {}, Declare(var), true));
       ports.params.push_back(PortOf(program_.vars[var].name, held));
     }
+    for (const VarId var : program_.states.vars) ports.states.push_back(State(var));
     if (optimisations.spend_memory) MarkWeights();
     for (const Node& node : program_.nodes) {
       Lower(node, optimisations.spend_memory);
@@ -122,6 +123,16 @@ class Scheduler {
     return port;
   }
 
+  Port State(VarId var) {
+    Pieces& state = Declare(var);
+    for (int position = 0; position < mesh_.size(); ++position) {
+      if (!state.distribution.Includes(position)) continue;
+      state.at[position] =
+          plan_.State(position, state.dtype, state.distribution.BoxAt(mesh_, position).shape);
+    }
+    return PortOf(program_.vars[var].name, state);
+  }
+
   absl::StatusOr<Port> Output(const std::string& name, VarId var, const IoLayout& layout) {
     plan_.Label(name + " (output)");
     ABSL_ASSIGN_OR_RETURN(const Pieces held, EmitOutput(plan_, mesh_, layout, values_[var]));
@@ -182,7 +193,10 @@ class Scheduler {
   }
 
   void Lower(const Node& node, bool spend_memory) {
-    Lowering lowering{.plan = plan_, .mesh = mesh_, .spend_memory = spend_memory};
+    Lowering lowering{.plan = plan_,
+                      .mesh = mesh_,
+                      .spend_memory = spend_memory,
+                      .in_place = program_.WritesState(node)};
     for (const VarId input : node.inputs) lowering.inputs.push_back(&values_[input]);
     const bool from_gradient = node.backward || std::ranges::any_of(node.inputs, [&](VarId input) {
                                  return from_gradient_[input];

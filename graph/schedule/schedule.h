@@ -13,7 +13,8 @@
 
 namespace plait::internal {
 
-// Describes an input, param or output, and the slots of the plan that its pieces are bound to.
+// Describes an input, param, state or output, and the slots of the plan that its pieces are bound
+// to.
 struct Port {
   std::string name;
   DType dtype;
@@ -26,6 +27,7 @@ struct Port {
 struct Ports {
   std::vector<Port> inputs;
   std::vector<Port> params;
+  std::vector<Port> states;  // Every position has memory of its own, even for equal pieces.
   std::vector<Port> outputs;
   // There is one for each update. Only one of the positions that share a param's piece has a slot.
   std::vector<Port> updates;

@@ -66,12 +66,26 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   return key;
 }
 
+// Returns `dims` together with the sizes that the states were made with.
+absl::StatusOr<DimSizes> WithDimsOf(const StateMemory* states, const Engine& engine,
+                                    DimSizes dims) {
+  if (states == nullptr) return dims;
+  if (states->engine.get() != &engine) return BadInput("the state belongs to another session");
+  for (const auto& [name, size] : states->sizes) {
+    const int64_t asked = dims.try_emplace(name, size).first->second;
+    if (asked != size)
+      return BadInput("dim \"", name, "\" is ", size, " in the state, not ", asked);
+  }
+  return dims;
+}
+
 }  // namespace
 
 Binding::~Binding() {
   MakeIdle({}).IgnoreError();
-  // The GPU work that remains of an interrupted run matters only if it uses the caller's memory.
-  if (!slots_.callers_gpus.empty() && result_) Wait({}).IgnoreError();
+  // The GPU work that remains of an interrupted run matters only if it uses the caller's memory or
+  // state.
+  if ((!slots_.callers_gpus.empty() || states_ != nullptr) && result_) Wait({}).IgnoreError();
   slots_ = {};
   engine_->contexts().Return(std::move(context_));
 }
@@ -87,9 +101,13 @@ absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
   return CompareRuns(CatchExceptions([&]() -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(inputs_, outputs == nullptr ? Converted(program, inputs) : inputs);
     if (outputs != nullptr) outputs_ = *outputs;
-    ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs_, outputs, dims, measured));
+    ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, WithDimsOf(states_.get(), *engine_, dims));
+    ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs_, outputs, sizes, measured));
     key_.updates = updates_ != Updates::kLeftOut;
     ABSL_ASSIGN_OR_RETURN(compiled_, engine_->CompileFor(key_));
+    if (states_ == nullptr && !program.states.vars.empty()) {
+      ABSL_ASSIGN_OR_RETURN(states_, StateMemory::Allocate(engine_, key_.sizes));
+    }
     absl::Status status = BindAll();
     if (!absl::IsResourceExhausted(status)) return status;
 
@@ -120,6 +138,7 @@ absl::Status Binding::BindAll() {
   }
   const ParamStore::Snapshot snapshot(engine_->params());
   for (int i = 0; i < Count(ports.params); ++i) BindPieces(ports.params[i], snapshot.params()[i]);
+  for (int i = 0; i < Count(ports.states); ++i) BindPieces(ports.states[i], states_->pieces[i]);
   for (int i = 0; const Plan::PrepackedWeight& weight : compiled_->executable->plan().prepacked) {
     slots_.frame.slots[weight.slot] = ports.prepacked[i++].get();
   }

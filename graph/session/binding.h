@@ -11,6 +11,7 @@
 
 #include "plait/graph/io/host_tensor.h"
 #include "plait/graph/session/engine.h"
+#include "plait/graph/session/state_memory.h"
 
 namespace plait::internal {
 
@@ -20,8 +21,11 @@ class Binding final : ThreadPool::Job {
  public:
   enum class Updates : uint8_t { kLeftOut, kDiscarded, kApplied };
 
-  explicit Binding(std::shared_ptr<Engine> engine)
-      : engine_(std::move(engine)), context_(engine_->contexts().Take()) {}
+  // If `states` is null, the binding makes its own.
+  Binding(std::shared_ptr<Engine> engine, std::shared_ptr<const StateMemory> states)
+      : engine_(std::move(engine)),
+        states_(std::move(states)),
+        context_(engine_->contexts().Take()) {}
   ~Binding();
 
   const Engine& engine() const { return *engine_; }
@@ -76,6 +80,7 @@ class Binding final : ThreadPool::Job {
   void Work() noexcept override;
 
   std::shared_ptr<Engine> engine_;
+  std::shared_ptr<const StateMemory> states_;
   std::unique_ptr<RunContext> context_;
   Updates updates_ = Updates::kLeftOut;
   TensorRefs inputs_;

@@ -49,6 +49,8 @@ class Engine {
   // Returns the plan for `key`, from the cache if it can. Other threads keep running meanwhile.
   absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const PlanKey& key);
 
+  absl::Status CheckMemory(std::string_view what, const MemoryUsage& needed) const;
+
   void Log(LogLevel level, std::string_view message) const {
     if (log_) log_(level, message);
   }
@@ -62,7 +64,6 @@ class Engine {
                                                        ParamDigests& digests);
   absl::StatusOr<Scheduled> PlanFor(const PlanKey& key) const;
   absl::StatusOr<std::shared_ptr<const Compiled>> Load(const PlanKey& key, Scheduled scheduled);
-  absl::Status CheckMemory(std::string_view what, const MemoryUsage& needed) const;
 
   const int forks_;
   const Program program_;

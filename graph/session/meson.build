@@ -7,4 +7,5 @@ layer_sources += files(
   'fingerprint.cc',
   'plan_cache.cc',
   'session.cc',
+  'state_memory.cc',
 )

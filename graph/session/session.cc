@@ -77,6 +77,12 @@ const std::vector<Declaration>& Session::inputs() const {
   return engine_->program().inputs.declared;
 }
 
+const std::vector<Declaration>& Session::states() const {
+  return engine_->program().states.declared;
+}
+
+std::set<std::string> Session::dim_names() const { return DimNames(engine_->program()); }
+
 std::vector<Declaration> Session::output_types() const {
   std::vector<Declaration> types;
   for (const auto& [name, id] : engine_->program().outputs) {
@@ -89,11 +95,12 @@ std::vector<Declaration> Session::output_types() const {
 std::vector<std::string> Session::outputs() const { return engine_->program().OutputNames(); }
 
 absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                         const DimSizes& dims, bool warm_up) const {
+                                         const DimSizes& dims, const State& state,
+                                         bool warm_up) const {
   using enum internal::Binding::Updates;
   return InThisProcess(*engine_, [&]() -> absl::StatusOr<BoundRun> {
     BoundRun run;
-    run.binding_.reset(new internal::Binding(engine_));
+    run.binding_.reset(new internal::Binding(engine_, state.memory_));
     ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims,
                                             read_only_ ? kLeftOut
                                             : warm_up  ? kDiscarded
@@ -108,8 +115,22 @@ absl::StatusOr<BoundRun> Session::Bind(const TensorMap& inputs) const {
 }
 
 absl::StatusOr<BoundRun> Session::Bind(const TensorRefs& inputs, const TensorRefs& outputs,
-                                       const DimSizes& dims) const {
-  return NewRun(inputs, &outputs, dims);
+                                       const DimSizes& dims, const State& state) const {
+  return NewRun(inputs, &outputs, dims, state);
+}
+
+absl::StatusOr<State> Session::NewState(const DimSizes& dims) const {
+  return InThisProcess(*engine_, [&]() -> absl::StatusOr<State> {
+    State state;
+    const absl::Status status = internal::CatchExceptions([&]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
+      ABSL_ASSIGN_OR_RETURN(state.memory_, internal::StateMemory::Allocate(engine_, sizes));
+      return absl::OkStatus();
+    });
+    const auto lock = engine_->coordinator().Lock();
+    ABSL_RETURN_IF_ERROR(engine_->coordinator().Agree("making a state", status));
+    return state;
+  });
 }
 
 absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, const RunOptions& options) const {
@@ -136,7 +157,7 @@ absl::Status Session::WarmUp(const DimSizes& dims) const {
       const auto lock = engine_->coordinator().Lock();
       return engine_->coordinator().Agree(internal::kBindingInputs, zeros.status());
     }
-    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, /*warm_up=*/true));
+    ABSL_ASSIGN_OR_RETURN(BoundRun run, NewRun(*zeros, nullptr, dims, {}, /*warm_up=*/true));
     // A step on zeros may fail to be finite, which says nothing about a step on real data.
     const absl::Status status = run.Run();
     return absl::IsAborted(status) ? absl::OkStatus() : status;

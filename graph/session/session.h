@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,7 +20,21 @@ namespace plait {
 namespace internal {
 class Engine;
 class Binding;
+struct StateMemory;
 }  // namespace internal
+
+// A handle to the memory of a graph's states, which its copies share. One run at a time may use it.
+// After a run on GPUs is interrupted, call that run's `Wait` before another run uses the state.
+class State {
+ public:
+  // A run that is bound without a state gets a new one of its own.
+  State() = default;
+
+ private:
+  friend class Session;
+
+  std::shared_ptr<const internal::StateMemory> memory_;
+};
 
 // A bound run has its inputs and outputs in place, and can be repeated. One thread at a time may
 // use it. It keeps what it needs of its session alive, and waits for its work when it is destroyed.
@@ -79,6 +94,8 @@ struct SaveOptions {
 class Session {
  public:
   const std::vector<Declaration>& inputs() const;
+  const std::vector<Declaration>& states() const;
+  std::set<std::string> dim_names() const;
   std::vector<std::string> outputs() const;
   // Returns the name, the dtype and the shape of each output, as `Var::shape` gives it.
   std::vector<Declaration> output_types() const;
@@ -94,7 +111,11 @@ class Session {
   // Every run reads `inputs` anew, and computes only `outputs`. It copies them only where a piece
   // is needed on another device, or with other strides. `dims` sizes dims that no input has.
   absl::StatusOr<BoundRun> Bind(const TensorRefs& inputs, const TensorRefs& outputs,
-                                const DimSizes& dims = {}) const;
+                                const DimSizes& dims = {}, const State& state = {}) const;
+
+  // Returns a new copy of the graph's states, all zeros. `dims` sizes the dims of their shapes, for
+  // every run that uses the result.
+  absl::StatusOr<State> NewState(const DimSizes& dims = {}) const;
 
   // Returns the shapes, pieces and memory of a run with these sizes for the named dims.
   absl::StatusOr<PlanReport> Explain(const DimSizes& dims = {}) const;
@@ -122,7 +143,8 @@ class Session {
   explicit Session(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
 
   absl::StatusOr<BoundRun> NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
-                                  const DimSizes& dims, bool warm_up = false) const;
+                                  const DimSizes& dims, const State& state = {},
+                                  bool warm_up = false) const;
 
   std::shared_ptr<internal::Engine> engine_;
   bool read_only_ = false;

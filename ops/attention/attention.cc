@@ -221,6 +221,10 @@ bool HasFewQueries(const AttentionOptions& options, const Shape& q, const Shape&
   return options.causal != Causal::kTopLeft && rows(q) <= rows(k) / 4;
 }
 
+AttentionForm FormOfAttention(const Operator& op) {
+  return dynamic_cast<const AttentionRules&>(op).options;
+}
+
 Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask) {
   const auto op = With<Attention>(form);
   return mask ? Apply(op, {q, k, v, mask}) : Apply(op, {q, k, v});
@@ -229,7 +233,7 @@ Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask) {
 void RegisterAttention(Builtins& builtins) {
   builtins.operators.Add(Attention());
   builtins.patterns.push_back(FuseAttention);
-  builtins.patterns.push_back(UnrepeatMask);
+  builtins.patterns.push_back(UnrepeatInputs);
 }
 
 }  // namespace internal

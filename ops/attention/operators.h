@@ -31,13 +31,17 @@ double ScaleOf(const AttentionOptions& options, int64_t features);
 // a ring. Causal work is then nearly balanced as it is.
 bool HasFewQueries(const AttentionOptions& options, const Shape& q, const Shape& k);
 
+// The operator must be of `Kind::kAttention`.
+AttentionForm FormOfAttention(const Operator& op);
+
 // `mask` may be null.
 Var ApplyAttention(const AttentionForm& form, Var q, Var k, Var v, Var mask);
 
 // Matches the product of a softmax of scores with some values.
 Var FuseAttention(const Match& y);
-// Matches attention whose mask is expanded. A split could otherwise store all its repeats.
-Var UnrepeatMask(const Match& y);
+// Matches attention whose mask is expanded, or whose key heads are repeated for each head. The
+// repeats could otherwise be stored.
+Var UnrepeatInputs(const Match& y);
 
 void EmitAttention(const AttentionForm& form, Lowering& node);
 void EmitAttentionGrad(const AttentionForm& form, Lowering& node);

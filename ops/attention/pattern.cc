@@ -24,6 +24,50 @@ Var Unrepeated(Match x) {
   return x.var();
 }
 
+// Returns what x is a transpose of, if that swaps just the last two of four axes.
+std::optional<Match> Unswapped(const Match& x) {
+  if (!Is(x, Kind::kPick)) return std::nullopt;
+  const Attributes attributes = AttributesOf(*x.op());
+  const bool swaps = std::ranges::count(attributes, "perm", &Attribute::name) > 0 &&
+                     AttributeOf<Shape>(*x.op(), "perm") == Shape{0, 1, 3, 2};
+  return swaps ? std::optional(x[0]) : std::nullopt;
+}
+
+// Matches [B, G, L, D] that is expanded to [B, G, R, L, D] and reshaped to [B, G * R, L, D].
+std::optional<Match> UnrepeatedHeads(const Match& x) {
+  if (!Is(x, Kind::kReshape) || !Is(x[0], Kind::kBroadcast) || !Is(x[0][0], Kind::kReshape)) {
+    return std::nullopt;
+  }
+  const Match heads = x[0][0][0];
+  if (heads.rank() != AttentionAxis::kRank || ElementCount(x.shape()) == 0) return std::nullopt;
+  const auto with_repeats = [&](int64_t count) {
+    Shape shape = heads.shape();
+    shape.insert(shape.begin() + AttentionAxis::kSequence, count);
+    return shape;
+  };
+  const int64_t repeats = ElementCount(x.shape()) / ElementCount(heads.shape());
+  Shape merged = heads.shape();
+  merged[AttentionAxis::kHeads] *= repeats;
+  const bool matches = x[0][0].shape() == with_repeats(1) &&
+                       x[0].shape() == with_repeats(repeats) && x.shape() == merged;
+  return matches ? std::optional(heads) : std::nullopt;
+}
+
+struct KeyHeads {
+  Var k;
+  Var v;
+};
+
+// Returns the distinct heads of keys and values that are both repeated for each head of a group.
+std::optional<KeyHeads> GroupedHeads(const Match& keys, const Match& values) {
+  const std::optional<Match> k = UnrepeatedHeads(keys);
+  const std::optional<Match> v = UnrepeatedHeads(values);
+  const auto leading = [](const Match& x) { return Shape{x.shape()[0], x.shape()[1]}; };
+  if (!k || !v || leading(*k) != leading(*v) || leading(keys) != leading(values))
+    return std::nullopt;
+  return KeyHeads{k->var(), v->var()};
+}
+
 // This is one thing that is done to the scores before their softmax.
 struct Masking {
   Match mask;
@@ -204,6 +248,20 @@ bool Transposes(const Match& product, std::string_view attribute) {
   return AttributeOf<bool>(*product.op(), attribute);
 }
 
+// `y` is the product of the weights and the values, and `keys` is the second factor of `dots`.
+std::optional<KeyHeads> GroupedHeadsOf(const Match& y, const Match& dots, Var keys) {
+  std::optional<Match> k = keys.id() == dots[1].var().id() ? dots[1] : Unscale(dots[1]).x;
+  if (!Transposes(dots, "transpose_b")) k = Unswapped(*k);
+  const auto has_all_heads = [&](const Match& x) {
+    return x.rank() == y.rank() &&
+           std::equal(x.shape().begin(), x.shape().end() - 2, y.shape().begin());
+  };
+  if (!k || Transposes(y, "transpose_b") || !has_all_heads(dots[0]) || !has_all_heads(*k)) {
+    return std::nullopt;
+  }
+  return GroupedHeads(*k, y[1]);
+}
+
 }  // namespace
 
 Var FuseAttention(const Match& y) {
@@ -242,7 +300,10 @@ Var FuseAttention(const Match& y) {
   const Var mask = MergeMasks(path.masks);
   const AttentionForm fused{
       {path.scale * factors.scale, form->causal}, form->empty_is_nan, form->clears_nan};
-  Var attended = ApplyToBatch(fused, result, q, k, v, mask);
+  const std::optional<KeyHeads> grouped = GroupedHeadsOf(y, dots, factors.b);
+  Var attended = grouped ? ApplyAttention(fused, q, CastIfNeeded(grouped->k, dtype),
+                                          CastIfNeeded(grouped->v, dtype), mask)
+                         : ApplyToBatch(fused, result, q, k, v, mask);
   if (fills) {
     // A row that is all filled has equal scores, so it is the mean of the values.
     const Var row = TypeOf(mask).shape.empty() ? AsColumn(mask) : mask;
@@ -252,13 +313,17 @@ Var FuseAttention(const Match& y) {
   return CastIfNeeded(attended, y.dtype());
 }
 
-Var UnrepeatMask(const Match& y) {
+Var UnrepeatInputs(const Match& y) {
   if (!Is(y, Kind::kAttention)) return {};
-  std::vector<Var> inputs = y.inputs();
+  const std::vector<Var> given = y.inputs();
+  std::vector<Var> inputs = given;
   const int last = Count(inputs) - 1;
-  if (!AttentionInput::HasMask(Count(inputs)) || !Is(y[last], Kind::kBroadcast)) return {};
-  inputs[last] = Unrepeated(y[last]);
-  return y.With(inputs);
+  if (AttentionInput::HasMask(Count(inputs))) inputs[last] = Unrepeated(y[last]);
+  if (const auto grouped = GroupedHeads(y[AttentionInput::kKeys], y[AttentionInput::kValues])) {
+    inputs[AttentionInput::kKeys] = grouped->k;
+    inputs[AttentionInput::kValues] = grouped->v;
+  }
+  return std::ranges::equal(inputs, given, {}, &Var::id, &Var::id) ? Var() : y.With(inputs);
 }
 
 }  // namespace plait::internal

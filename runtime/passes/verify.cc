@@ -71,7 +71,11 @@ class Verifier {
         finished_(plan.topology.queues(), std::vector<int>(plan.topology.queues(), kNone)),
         records_(plan.topology.queues()),
         histories_(plan.buffers.size()),
-        arenas_(plan.topology.size()) {}
+        arenas_(plan.topology.size()) {
+    for (int id = 0; id < Count(plan.buffers); ++id) {
+      if (plan.buffers[id].state) histories_[id].written = ElementCount(plan.buffers[id].shape);
+    }
+  }
 
   absl::Status Run() {
     for (const std::span all = plan_.instructions; now_ < Count(all);) {
@@ -182,6 +186,7 @@ class Verifier {
     std::vector<int> owners(plan_.slots, kNone);
     for (int id = 0; id < Count(plan_.buffers); ++id) {
       const Buffer& buffer = plan_.buffers[id];
+      if (buffer.state && buffer.in_arena()) return Unsound("state b", id, " is in an arena");
       if (buffer.in_arena() || !plan_.topology.IsLocal(buffer.comp_node)) continue;
       if (buffer.slot < plan_.topology.size() || std::exchange(owners[buffer.slot], id) != kNone) {
         return Unsound("buffer b", id, " does not have slot ", buffer.slot, " to itself");
@@ -209,6 +214,9 @@ class Verifier {
       return Fault("uses another comp node's memory other than as a copy's source");
     }
     if (writes && buffer.given) return Fault("writes an input");
+    if (writes && buffer.state && std::ranges::count(instruction.inputs, operand) == 0) {
+      return Fault("overwrites state, which may only be updated");
+    }
     if (writes && Repeats(view)) return Fault("writes an element twice");
 
     int part = kAll;

@@ -33,6 +33,12 @@ Operand PlanBuilder::Given(int comp_node, DType dtype, Shape shape) {
   return operand;
 }
 
+Operand PlanBuilder::State(int comp_node, DType dtype, Shape shape) {
+  Operand operand = Expose(New(comp_node, dtype, std::move(shape)));
+  plan_.buffers[operand.buffer].state = true;
+  return operand;
+}
+
 Operand PlanBuilder::Expose(const Operand& operand) {
   const Buffer& held = plan_.buffers[operand.buffer];
   const bool whole =

@@ -45,6 +45,8 @@ class PlanBuilder {
 
   // Returns a dense buffer in a slot of its own, which the caller of a run fills.
   Operand Given(int comp_node, DType dtype, Shape shape);
+  // Returns the same, except that kernels may update it, for later runs to read.
+  Operand State(int comp_node, DType dtype, Shape shape);
   // Returns the same elements in a slot of their own, for the caller of a run to read. An operand
   // that is a whole buffer just leaves the arena; any other is copied.
   Operand Expose(const Operand& operand);

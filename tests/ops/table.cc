@@ -416,6 +416,43 @@ Table ArrangementRows() {
   };
 }
 
+Array Appended(const ref::Arrays& x, int axis) {
+  const auto begin = static_cast<int64_t>(x[2].values[0]);
+  const int64_t end = begin + x[1].shape[axis];
+  return ref::Concat(
+      {ref::Slice(x[0], axis, 0, begin), x[1], ref::Slice(x[0], axis, end, x[0].shape[axis])},
+      axis);
+}
+
+Array Rotated(const ref::Arrays& x) {
+  return Array::Tabulate(x[0].shape, [&, half = x[0].shape.back() / 2](const Index& at) {
+    Index other = at;
+    other.back() = (at.back() + half) % (2 * half);
+    return x[0][at] * x[1][at] + (at.back() < half ? -1 : 1) * x[0][other] * x[2][at];
+  });
+}
+
+Table DecoderRows() {
+  return {
+      {"append",
+       {{{2, 9, 5}}, {{2, 3, 5}}, Ints({}, 2, 7)},
+       BUILD(append(x[0], x[1], x[2], {1})),
+       EXPECT(Appended(x, 1))},
+      {"append integers up to the end",
+       {Ints({3, 6}), Ints({3, 2}), Ints({}, 4, 5, DType::kI32)},
+       BUILD(append(x[0], x[1], x[2], {-1})),
+       EXPECT(Appended(x, 1))},
+      {"append nothing",
+       {{{4, 3}}, {{0, 3}}, Ints({}, 4, 5)},
+       BUILD(append(x[0], x[1], x[2])),
+       EXPECT(x[0])},
+      {"rotary",
+       {{{2, 3, 5, 38}}, {{2, 1, 5, 38}}, {{5, 38}}},
+       BUILD(rotary(x[0], x[1], x[2])),
+       EXPECT(Rotated(x))},
+  };
+}
+
 // A param of norm 5, for the optimisers. tests/graph/training_test.cc checks their updates.
 Var W(Graph& graph) {
   if (const absl::StatusOr<Var> known = graph.Find("w"); known.ok()) return *known;
@@ -469,7 +506,7 @@ std::vector<Row> OperatorTable() {
   Table all;
   for (const Table& rows :
        {ElementwiseRows(), MathFunctionRows(), ReductionRows(), MatMulRows(), QuantizedRows(),
-        AttentionRows(), FusedRows(), ArrangementRows(), OtherRows()}) {
+        AttentionRows(), FusedRows(), ArrangementRows(), DecoderRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

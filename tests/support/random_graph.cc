@@ -116,7 +116,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(18)) {
+    switch (Pick(20)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -173,12 +173,27 @@ class Grower {
         return Attend(x);
       case 16:
         return MultiplyQuantized(x);
+      case 17:
+        return Append(x, axis);
+      case 18:
+        shape.back() *= 2;
+        return {rotary(concat({x.var, sin(x.var)}, -1), NewInput(shape).var,
+                       NewInput({shape.back()}).var),
+                shape};
       default: {
         const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
         const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
         return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
       }
     }
+  }
+
+  Value Append(const Value& rows, int64_t axis) {
+    Shape shape = rows.shape;
+    const int64_t spare = Pick(4);
+    shape[axis] += spare;
+    const Var length = Feed({{}, {static_cast<double>(Pick(spare + 1))}}, DType::kI32);
+    return {append(NewInput(shape).var, rows.var, length, {axis}), shape};
   }
 
   // The queries are x. The keys and values are x too, or new inputs with fewer heads.

@@ -10,6 +10,7 @@
 #include "plait/tools/cli/check.h"
 #include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/format.h"
+#include "plait/tools/cli/generate.h"
 #include "plait/tools/cli/import.h"
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/plan_text.h"
@@ -138,6 +139,7 @@ std::string Devices() {
 absl::StatusOr<std::string> TextOf(const Options& options) {
   if (options.command == "run") return Run(options);
   if (options.command == "bench") return Bench(options);
+  if (options.command == "generate") return Generate(options, RunOptionsOf(options));
   if (options.command == "plan") return Plan(options);
   if (options.command == "import") return Import(options);
   if (options.command == "serve") return Serve(options);

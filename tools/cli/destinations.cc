@@ -95,7 +95,8 @@ absl::Status CheckNames(const Options& options) {
 
 std::vector<Written> WrittenBy(const Job& job, const Options& options) {
   using enum Destination;
-  const bool folder = options.command == "run" && !IsSafetensors(options.output);
+  const bool generates = options.command == "generate";
+  const bool folder = (options.command == "run" || generates) && !IsSafetensors(options.output);
   std::vector<Written> written = {
       {"-o", options.output, folder ? kFolder : kFile},
       {"--trace", options.trace, kFile},
@@ -105,7 +106,8 @@ std::vector<Written> WrittenBy(const Job& job, const Options& options) {
       {"--log", options.log, kStream}};
   std::erase_if(written, [](const Written& file) { return file.path.empty(); });
   if (std::error_code error; folder && fs::is_directory(options.output, error)) {
-    for (const std::string& name : job.graph().outputs()) {
+    for (const std::string& name :
+         generates ? std::vector<std::string>{"tokens"} : job.graph().outputs()) {
       written.push_back({"-o", fs::path(options.output) / TensorWriter::NpyName(name), kFile});
     }
   }

@@ -33,6 +33,8 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   Job job;
   const ReadFiles read;
   ABSL_ASSIGN_OR_RETURN(job.graph_, LoadGraph(options.graph));
+  const bool generates = options.command == "generate";
+  if (generates) ABSL_RETURN_IF_ERROR(ConvertForGeneration(job.graph_));
   ABSL_RETURN_IF_ERROR(ApplyOverrides(options, job.graph_));
   ABSL_ASSIGN_OR_RETURN(job.feeds_, OpenFeeds(options.inputs, job.graph_));
   // Opening these finds their shards. If one is faulty, the code that needs it reports that.
@@ -53,6 +55,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
     ABSL_ASSIGN_OR_RETURN(job.batches_, Batches::Of(job.graph_, options.batch, shapes, dims));
     job.batches_->CutToFirst(shapes);
   }
+  if (generates) shapes.clear();  // The prompt's length is not that of any run.
   ABSL_ASSIGN_OR_RETURN(dims, job.graph_.InferDims(shapes, std::move(dims)));
   job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
   job.settings_.cuda = options.cuda;

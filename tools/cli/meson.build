@@ -18,6 +18,7 @@ cli = static_library(
   'destinations.cc',
   'feeds.cc',
   'format.cc',
+  'generate.cc',
   'ignored_options.cc',
   'import.cc',
   'interrupts.cc',

@@ -21,6 +21,7 @@ constexpr const char* kFooter = R"(Examples:
   plait run model.onnx -i inputs.npz --mesh tp=2 --auto-shard
   plait run train.json -i pairs.safetensors --batch 256 --save checkpoint.safetensors
   mpirun -n 4 plait --mpi run graph.json -i inputs.npz --mesh dp=4
+  plait generate model.onnx -i input_ids=prompt.npy --new-tokens 64
   plait bench graph.json --random 0 --dim batch=8
   plait plan graph.json --dim batch=8 --mesh dp=64
 
@@ -222,6 +223,39 @@ void AddWorkCommands(CLI::App& app, Options& options) {
   }
 }
 
+void AddGenerateCommand(CLI::App& app, Options& options) {
+  CLI::App& command =
+      AddGraphCommand(app, "generate", "Continue a prompt with a language model", options);
+  GenerateOptions& generation = options.generation;
+  Sampling& sampling = generation.sampling;
+  command.add_option("--new-tokens", generation.new_tokens, "Make at most so many tokens")
+      ->required()
+      ->check(NotNegative())
+      ->option_text("N");
+  command.add_option("--stop-token", generation.stop_tokens, "End after this token; repeatable")
+      ->allow_extra_args(false)
+      ->check(NotNegative())
+      ->option_text("ID");
+  command
+      .add_option("--temperature", sampling.temperature,
+                  "Sample at this temperature (default: take the likeliest token)")
+      ->option_text("T");
+  command.add_option("--top-k", sampling.top_k, "Sample from the K likeliest tokens")
+      ->option_text("K");
+  command
+      .add_option("--top-p", sampling.top_p, "Sample from the likeliest tokens that add up to P")
+      ->option_text("P");
+  command.add_option("--seed", sampling.seed, "The seed for sampling (default: 0)")
+      ->option_text("N");
+  command
+      .add_option("--chunk", options.chunk, "Read the prompt so many tokens a run (default: 256)")
+      ->check(Positive())
+      ->option_text("N");
+  AddPath(command, "-o,--output", options.output, "OUT",
+          "Save the new tokens to a .safetensors file, or as tokens.npy in a folder");
+  command.add_flag("--json", options.json, "Print the tokens and the rates as JSON");
+}
+
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version) {
@@ -232,6 +266,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   app.require_subcommand(0, 1);
 
   AddWorkCommands(app, options);
+  AddGenerateCommand(app, options);
   CLI::App& server = AddGraphCommand(app, "serve", "Serve a graph over HTTP", options);
   server.remove_option(server.get_option("--input"));
   serve::AddFlags(server, options.server, InBytes);

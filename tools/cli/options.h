@@ -45,6 +45,9 @@ struct Options {
   std::string resume;
   std::string log;
 
+  GenerateOptions generation;
+  int64_t chunk = GeneratorOptions().chunk;
+
   std::string output;
   std::string trace;
   std::string svg;
