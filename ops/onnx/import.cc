@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <stdexcept>
-#include <unordered_map>
 #include <utility>
 
 #include <absl/strings/match.h>
@@ -26,7 +25,9 @@ constexpr int64_t kLastOpset = 25;
 const Rules& AllRules() {
   static const Rules kAll = [] {
     Rules all;
-    for (const auto some : {MathRules, ShapeRules, IndexRules, LayerRules}) all.merge(some());
+    for (const auto some :
+         {MathRules, ShapeRules, IndexRules, LayerRules, AttentionRules, QuantizeRules})
+      all.merge(some());
     return all;
   }();
   return kAll;
@@ -47,42 +48,38 @@ void At(const std::string& name, std::string_view kind, const Body& body) {
 
 class Importer {
  public:
-  Importer(const Model& model, const std::string& path) : model_(model), path_(path) {}
+  Importer(const Model& model, const std::string& path)
+      : model_(model), scope_{model.opset, path} {}
 
   Graph Import() && {
     CheckSupport();
     const Initializers initializers(model_);
     for (const StoredValue& stored : model_.initializers) {
-      At(stored.name, "initializer", [&] {
-        const Tensor tensor = TensorOf(stored, path_);
-        const bool is_weight = initializers.IsWeight(stored.name, tensor);
-        Define(stored.name, Value::Stored(graph_, stored.name, tensor, is_weight));
-        if (!is_weight && tensor.size() <= kLongestConstant) {
-          graph_.program().folded[stored.name] = tensor;
-        }
-      });
+      At(stored.name, "initializer", [&] { Store(stored, initializers); });
     }
     for (const ModelInput& input : model_.inputs) {
-      if (values_.contains(input.name)) {
+      if (scope_.values.contains(input.name)) {
         graph_.program().optional_inputs.push_back(input.name);
       } else {
         At(input.name, "input", [&] { Declare(input); });
       }
     }
     for (const ModelNode& node : model_.nodes) {
-      for (const std::string& input : node.inputs) readers_[input] += node.op == "Shape" ? 0 : 1;
+      for (const std::string& input : node.inputs)
+        scope_.readers[input] += node.op == "Shape" ? 0 : 1;
     }
-    for (const std::string& output : model_.outputs) ++readers_[output];
+    for (const std::string& output : model_.outputs) ++scope_.readers[output];
     for (const ModelNode& node : model_.nodes) {
       At(node.outputs.empty() ? "a node" : node.outputs[0], node.op, [&] { Translate(node); });
     }
     for (const std::string& name : model_.outputs) {
-      At(name, "output", [&] { graph_.Output(name, Find(name).var()); });
+      At(name, "output", [&] { graph_.Output(name, scope_.Find(name).var()); });
     }
     Program& program = graph_.program();
     Must(program.status);
     for (Node& node : program.nodes) node.where = {};
     DropUnused(program);
+    ListPacked();
     return std::move(graph_);
   }
 
@@ -98,6 +95,25 @@ class Importer {
     if (model_.opset < kFirstOpset || model_.opset > kLastOpset) {
       Refuse("it has opset ", model_.opset, ", and Plait reads ", kFirstOpset, " to ", kLastOpset);
     }
+  }
+
+  void Store(const StoredValue& stored, const Initializers& initializers) {
+    const std::optional<DType> widening = WideningOfCode(stored.type);
+    const Tensor tensor =
+        widening ? WidenedTensorOf(stored, *widening, scope_.path) : TensorOf(stored, scope_.path);
+    const bool is_weight = initializers.IsWeight(stored.name, tensor);
+    const Value value = Value::Stored(graph_, stored.name, tensor, is_weight);
+    Define(stored.name, widening ? value.InFourBits() : value);
+    if (!is_weight && tensor.size() <= kLongestConstant) {
+      graph_.program().folded[stored.name] = tensor;
+    }
+  }
+
+  // A weights file cannot replace an initializer that was packed. It is listed as a constant that
+  // has no elements, so that a file which tries is refused.
+  void ListPacked() {
+    for (const Declaration& param : graph_.params()) scope_.packings.erase(param.name);
+    for (const auto& [name, count] : scope_.packings) graph_.program().folded.try_emplace(name);
   }
 
   void Declare(const ModelInput& input) {
@@ -118,10 +134,7 @@ class Importer {
 
   void Translate(const ModelNode& node) {
     if (node.outputs.empty()) Refuse("it has no output");
-    NodeContext step{graph_, node, model_.opset, path_};
-    for (const std::string& name : node.inputs) {
-      step.inputs.push_back(name.empty() ? std::nullopt : std::optional(Find(name)));
-    }
+    NodeContext step(scope_, node);
     Program& program = graph_.program();
     const int first_node = Count(program.nodes);
     const int first_var = Count(program.vars);
@@ -141,19 +154,21 @@ class Importer {
       if (!step.wants(i)) continue;
       if (i >= Count(results)) Refuse("output ", i, " is not supported");
       const Value result = results[i].Rounded();
-      if (!result.elements() && !result.tensor() && result.var().id() >= first_var) {
+      if (!result.elements() && !result.tensor() && result.has_graph_type() &&
+          result.var().id() >= first_var) {
         result.var().Named(node.outputs[i]);
       }
       Define(node.outputs[i], result);
-      makers_[node.outputs[i]] = &node;
+      scope_.makers[node.outputs[i]] = &node;
     }
   }
 
   // Returns the node that makes a value, if it is of this kind and the value has one reader.
   const ModelNode* SoleUseOf(const std::string& name, std::string_view op) {
-    const auto maker = makers_.find(name);
-    return maker != makers_.end() && maker->second->op == op && readers_[name] == 1 ? maker->second
-                                                                                    : nullptr;
+    const auto maker = scope_.makers.find(name);
+    return maker != scope_.makers.end() && maker->second->op == op && scope_.readers[name] == 1
+               ? maker->second
+               : nullptr;
   }
 
   // GPT-2 makes its queries, keys and values with one matrix, and splits the product. No shard of
@@ -162,53 +177,46 @@ class Importer {
     const ModelNode* reshape = SoleUseOf(split.inputs[0], "Reshape");
     const ModelNode* gemm = reshape == nullptr ? nullptr : SoleUseOf(reshape->inputs[0], "Gemm");
     if (gemm == nullptr || gemm->inputs.size() != 3) return;
-    NodeContext step{graph_, *gemm, model_.opset, path_};
+    NodeContext step(scope_, *gemm);
     const auto is_own_weight = [&](const std::string& name, int rank) {
       // An optional input is fed in the shape that the model declares.
-      return std::ranges::count(graph_.optional_inputs(), name) == 0 && readers_[name] == 1 &&
-             !makers_.contains(name) && !name.empty() && Find(name).is_weight() &&
-             Find(name).rank() == rank;
+      return std::ranges::count(graph_.optional_inputs(), name) == 0 && scope_.readers[name] == 1 &&
+             !scope_.makers.contains(name) && !name.empty() && scope_.Find(name).is_weight() &&
+             scope_.Find(name).rank() == rank;
     };
     if (!is_own_weight(gemm->inputs[1], 2) || !is_own_weight(gemm->inputs[2], 1) ||
         step.Flag("transA") || step.Flag("transB") || step.Float("alpha", 1) != 1 ||
         step.Float("beta", 1) != 1) {
       return;
     }
-    const Value& weights = Find(gemm->inputs[1]);
-    const Value& biases = Find(gemm->inputs[2]);
+    const Value& weights = scope_.Find(gemm->inputs[1]);
+    const Value& biases = scope_.Find(gemm->inputs[2]);
     const int64_t count = Count(parts);
     const int64_t depth = weights.size(0).dim().size;
     const int64_t width = weights.size(1).dim().size / count;
     const auto is_share = [&](const Value& part) { return part.size(-1) == width; };
     if (count < 2 || !std::ranges::all_of(parts, is_share) || biases.size(0) != count * width ||
-        weights.size(1) != count * width || Find(split.inputs[0]).size(-1) != count * width) {
+        weights.size(1) != count * width ||
+        scope_.Find(split.inputs[0]).size(-1) != count * width) {
       return;
     }
     const Value matrices = weights.Redeclared({depth, count, width});
     const Value rows = biases.Redeclared({count, width});
     for (int64_t i = 0; i < count; ++i) {
       const Value matrix = Reshaped(Sliced(matrices, 1, i, i + 1), {depth, width});
-      parts[i] = Reshaped(Multiplied(Find(gemm->inputs[0]), matrix) + Sliced(rows, 0, i, i + 1),
-                          parts[i].shape());
+      parts[i] =
+          Reshaped(Multiplied(scope_.Find(gemm->inputs[0]), matrix) + Sliced(rows, 0, i, i + 1),
+                   parts[i].shape());
     }
   }
 
   void Define(const std::string& name, const Value& value) {
-    if (!values_.emplace(name, value).second) Refuse("\"", name, "\" is defined twice");
-  }
-
-  const Value& Find(const std::string& name) const {
-    const auto found = values_.find(name);
-    if (found == values_.end()) Refuse("it reads \"", name, "\", which nothing before it makes");
-    return found->second;
+    if (!scope_.values.emplace(name, value).second) Refuse("\"", name, "\" is defined twice");
   }
 
   const Model& model_;
-  const std::string& path_;
-  Graph graph_;
-  std::unordered_map<std::string, Value> values_;
-  std::unordered_map<std::string, const ModelNode*> makers_;
-  std::unordered_map<std::string, int> readers_;
+  Scope scope_;
+  Graph& graph_ = scope_.graph;
 };
 
 absl::StatusOr<Graph> Import(const ByteSource& source, const std::string& path) {

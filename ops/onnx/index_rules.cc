@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plait/ops/onnx/packed.h"
 #include "plait/ops/onnx/rules.h"
 
 namespace plait::internal::onnx {
@@ -91,6 +92,12 @@ Value Picked(const Value& x, const Values& coordinates) {
   DimExprs rows(x.shape().begin() + Count(coordinates) - 1, x.shape().end());
   rows[0] = Product(x.shape(), 0, Count(coordinates));
   return Gathered(Reshaped(x, rows), flat.value_or(x));
+}
+
+Value Gather(NodeContext& n) {
+  const int64_t axis = n.Int("axis", 0);
+  const Value plain = Gathered(n[0], n[1], axis);
+  return n[0].Axis(axis) == 0 ? PackedRows(n).value_or(plain) : plain;
 }
 
 Value GatherElements(NodeContext& n) {
@@ -187,12 +194,9 @@ Value Resize(NodeContext& n) {
 
 Rules IndexRules() {
   return {
-      {"Gather", PLAIT_RULE(Gathered(n[0], n[1], n.Int("axis", 0)))},
-      {"GatherElements", PLAIT_RULE(GatherElements(n))},
-      {"GatherND", PLAIT_RULE(GatherNd(n))},
-      {"Resize", PLAIT_RULE(Resize(n))},
-      {"Slice", PLAIT_RULE(Slice(n))},
-      {"Split", Split},
+      {"Gather", PLAIT_RULE(Gather(n))},     {"GatherElements", PLAIT_RULE(GatherElements(n))},
+      {"GatherND", PLAIT_RULE(GatherNd(n))}, {"Resize", PLAIT_RULE(Resize(n))},
+      {"Slice", PLAIT_RULE(Slice(n))},       {"Split", Split},
       {"Trilu", PLAIT_RULE(Triangle(n))},
   };
 }

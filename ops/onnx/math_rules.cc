@@ -5,6 +5,7 @@
 
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/onnx/integers.h"
+#include "plait/ops/onnx/packed.h"
 #include "plait/ops/onnx/rules.h"
 
 namespace plait::internal::onnx {
@@ -207,7 +208,7 @@ Rules MathRules() {
       {"LessOrEqual", PLAIT_RULE(AtMost(n[0], n[1]))},
       {"Max", PLAIT_RULE(Folded(n, Maximum))},
       {"Min", PLAIT_RULE(Folded(n, Minimum))},
-      {"Mul", PLAIT_RULE(n[0] * n[1])},
+      {"Mul", PLAIT_RULE(ScaledIntegerProduct(n).value_or(n[0] * n[1]))},
       {"Neg", PLAIT_RULE(-n[0])},
       {"Not", PLAIT_RULE(Not(n[0]))},
       {"Or", PLAIT_RULE(Maximum(n[0], n[1]))},

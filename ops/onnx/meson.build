@@ -1,6 +1,7 @@
 # A model is translated only once, so the importer is optimised little.
 layers += static_library(
   'onnx',
+  'attention_rules.cc',
   'import.cc',
   'index_rules.cc',
   'initializers.cc',
@@ -8,6 +9,8 @@ layers += static_library(
   'layer_rules.cc',
   'math_rules.cc',
   'operations.cc',
+  'packed.cc',
+  'quantize_rules.cc',
   'rules.cc',
   'shape_rules.cc',
   'tensors.cc',

@@ -116,6 +116,8 @@ Value operator-(const Value& x) {
       [](const auto& in) { return neg(in[0]); });
 }
 
+Value Scaled(const Value& x, double scale) { return scale == 1 ? x : x * x.Scalar(scale); }
+
 Value Absolute(const Value& x) {
   return Pointwise(
       {x}, x.dtype(), Kind::kExact, [](const DimExprs& in) { return Larger(in[0], 0 - in[0]); },
@@ -147,15 +149,16 @@ Value Unary(Var (*function)(Arg), const Value& x) {
 }
 
 Value CastTo(DType dtype, const Value& x) {
-  if (dtype == x.dtype()) return x;
+  if (dtype == x.dtype() && !x.four_bits()) return x;
   if (!IsGraphType(dtype)) Refuse("it computes in ", dtype, ", which Plait does not");
   if (x.has_unrounded()) return CastTo(dtype, x.Wide());
   const auto folded = [&] {
     return Value::Stored(x.graph(), "", Must(Cast(x.Evaluate(), dtype)), false);
   };
   const bool between_integers = !IsFloat(x.dtype()) && !IsFloat(dtype) && dtype != DType::kBool;
-  if (!IsGraphType(x.dtype())) {
-    return x.is_weight() || between_integers ? CastTo(dtype, x.InGraphType()) : folded();
+  if (!x.has_graph_type()) {
+    const bool folds = x.tensor() && x.fixed() && !between_integers;
+    return folds ? folded() : CastTo(dtype, x.InGraphType());
   }
   if (IsKnown(x) && dtype == DType::kBool) return Not(Not(x));
   if (IsKnown(x) && IsTracked(dtype)) {
@@ -185,6 +188,19 @@ Value Reshaped(const Value& x, const DimExprs& shape) {
   }
   return Value::Exact({x}, [&](const auto& in) { return reshape(in[0], DimsOf(shape)); })
       .WithWhole(x.whole());
+}
+
+Value Required(std::string_view role, const Value& x, const DimExprs& shape) {
+  if (!ShapeContext(x.graph().program(), {}, nullptr).MayEqual(x.shape(), shape)) {
+    Refuse(role, " has shape ", ToString(x.shape()), " but needs ", ToString(shape));
+  }
+  return Reshaped(x, shape);  // This checks the sizes once named dims have theirs.
+}
+
+Value Rows(const Value& x, int axis) {
+  DimExprs shape(x.shape().begin(), x.shape().begin() + axis);
+  shape.push_back(Product(x.shape(), axis, x.rank()));
+  return Reshaped(x, shape);
 }
 
 Value Unsqueezed(const Value& x, int axis, int count) {
@@ -274,6 +290,10 @@ Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, b
   }
   return Value::Computed(
       {x}, [&](const auto& in) { return (how == Reduction::kSum ? sum : mean)(in[0], options); });
+}
+
+Value SoftmaxWith(SoftmaxOptions options, const Value& x) {
+  return Value::Computed({x}, [&](const auto& in) { return softmax(in[0], options); });
 }
 
 Value Multiplied(const Value& a, const Value& b, bool transpose_a, bool transpose_b) {

@@ -3,7 +3,10 @@
 // formulas in the graph.
 #pragma once
 
+#include <string_view>
+
 #include "plait/ops/onnx/value.h"
+#include "plait/ops/softmax/softmax.h"
 
 namespace plait::internal::onnx {
 
@@ -14,6 +17,7 @@ Value operator-(const Value& a, const Value& b);
 Value operator*(const Value& a, const Value& b);
 Value operator/(const Value& a, const Value& b);
 Value operator-(const Value& x);
+Value Scaled(const Value& x, double scale);
 Value Absolute(const Value& x);
 Value Clipped(const Value& x, const Value& low, const Value& high);
 Value Maximum(const Value& a, const Value& b);
@@ -26,6 +30,10 @@ Value Unary(Var (*function)(Arg), const Value& x);
 Value CastTo(DType dtype, const Value& x);
 
 Value Reshaped(const Value& x, const DimExprs& shape);
+// Returns x, or refuses it if it has another shape.
+Value Required(std::string_view role, const Value& x, const DimExprs& shape);
+// Merges the axes from `axis` on into one.
+Value Rows(const Value& x, int axis);
 Value Unsqueezed(const Value& x, int axis, int count = 1);
 Value Expanded(const Value& x, const DimExprs& shape);
 Value Transposed(const Value& x, const std::vector<int64_t>& perm);
@@ -37,6 +45,7 @@ Value Gathered(const Value& table, const Value& ids, int64_t axis = 0);
 
 enum class Reduction : uint8_t { kSum, kMean, kMax };
 Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims);
+Value SoftmaxWith(SoftmaxOptions options, const Value& x);
 Value Multiplied(const Value& a, const Value& b, bool transpose_a = false,
                  bool transpose_b = false);
 

@@ -33,7 +33,8 @@ StoredValue Take(TensorProto& tensor) {
                     {tensor.dims().begin(), tensor.dims().end()},
                     std::make_shared<std::string>(std::move(*tensor.mutable_raw_data()))};
   const auto is = [&](auto... types) { return ((value.type == types) || ...); };
-  const bool one_byte = is(TensorProto::BOOL, TensorProto::INT8, TensorProto::UINT8);
+  const bool one_byte = is(TensorProto::BOOL, TensorProto::INT8, TensorProto::UINT8,
+                           TensorProto::INT4, TensorProto::UINT4);
   AppendBytes(*value.bytes, tensor.float_data(), 4);
   AppendBytes(*value.bytes, tensor.double_data(), 8);
   AppendBytes(*value.bytes, tensor.int64_data(), 8);

@@ -6,6 +6,19 @@
 
 namespace plait::internal::onnx {
 
+const Value& Scope::Find(const std::string& name) const {
+  const auto found = values.find(name);
+  if (found == values.end()) Refuse("it reads \"", name, "\", which nothing before it makes");
+  return found->second;
+}
+
+NodeContext::NodeContext(Scope& scope, const ModelNode& node)
+    : scope(scope), graph(scope.graph), node(node), opset(scope.opset) {
+  for (const std::string& name : node.inputs) {
+    inputs.push_back(name.empty() ? std::nullopt : std::optional(scope.Find(name)));
+  }
+}
+
 const Value& NodeContext::operator[](int input) const {
   if (!has(input)) Refuse("it lacks input ", input);
   return inputs[input].value();  // NOLINT(*-optional-access)
@@ -15,6 +28,26 @@ Values NodeContext::all() const {
   Values values = {(*this)[0]};
   for (int input = 1; input < Count(inputs); ++input) values.push_back((*this)[input]);
   return values;
+}
+
+std::optional<NodeContext> NodeContext::Maker(int input, std::string_view op) const {
+  const auto maker = has(input) ? scope.makers.find(node.inputs[input]) : scope.makers.end();
+  if (maker == scope.makers.end() || maker->second->op != op) return std::nullopt;
+  return NodeContext(scope, *maker->second);
+}
+
+void NodeContext::RefuseInputs(int first, std::initializer_list<std::string_view> names) const {
+  for (int input = first; input < Count(inputs); ++input) {
+    if (!has(input)) continue;
+    if (input - first >= Count(names)) Refuse("input ", input, " is not supported");
+    Refuse("the input ", names.begin()[input - first], " is not supported");
+  }
+}
+
+void NodeContext::RequireDefault(std::string_view name, int64_t value) {
+  if (const int64_t given = Int(name, value); given != value) {
+    Refuse(name, " ", given, " is not supported (only ", value, ")");
+  }
 }
 
 int64_t NodeContext::Int(std::string_view name, std::optional<int64_t> fallback) {

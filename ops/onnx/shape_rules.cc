@@ -13,7 +13,7 @@ Value Literal(NodeContext& n) {
     return Value::Stored(n.graph, n.node.outputs.at(0), Must(Must(tensor).To(dtype)), false);
   };
   if (const auto value = n.Find<StoredValue>("value")) {
-    return stored(TensorOf(*value, n.path), DTypeOfCode(value->type));
+    return stored(TensorOf(*value, n.scope.path), DTypeOfCode(value->type));
   }
   if (const auto value = n.Find<int64_t>("value_int")) return Integer(n.graph, *value);
   if (const auto value = n.Find<double>("value_float")) {
@@ -30,7 +30,7 @@ Value Literal(NodeContext& n) {
 
 Value Filled(NodeContext& n) {
   const std::optional<StoredValue> given = n.Find<StoredValue>("value");
-  const Tensor value = given ? TensorOf(*given, n.path) : Must(Tensor::Of<float>({}, {0}));
+  const Tensor value = given ? TensorOf(*given, n.scope.path) : Must(Tensor::Of<float>({}, {0}));
   if (value.size() != 1) Refuse("its value must have one element");
   return Expanded(Value::Stored(n.graph, "", value.View(Layout::Dense(value.dtype(), {})), false),
                   n[0].ToSizes());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <span>
 
 #include <absl/strings/numbers.h>
 
@@ -60,6 +61,15 @@ Tensor ReadExternal(const StoredValue& stored, const Layout& layout,
   return tensor;
 }
 
+Tensor Read(const StoredValue& stored, const Layout& layout, const std::string& model_path) {
+  if (!stored.external.empty()) return ReadExternal(stored, layout, model_path);
+  if (std::ssize(*stored.bytes) != layout.bytes()) {
+    Refuse("it has ", stored.bytes->size(), " bytes, but ", layout.dtype, ToString(layout.shape),
+           " needs ", layout.bytes());
+  }
+  return Tensor::Share({stored.bytes, stored.bytes->data()}, layout);
+}
+
 }  // namespace
 
 DType DTypeOfCode(int64_t code) {
@@ -83,19 +93,42 @@ DType DTypeOfCode(int64_t code) {
   const char* name = code == 0                  ? "anything but a tensor"
                      : code == 8                ? "string"
                      : code == 14 || code == 15 ? "complex"
+                     : WideningOfCode(code)     ? "4-bit integer"
                                                 : "8-bit float or narrower";
   Refuse("its type (", name, ") is not supported");
 }
 
+std::optional<DType> WideningOfCode(int64_t code) {
+  if (code != 21 && code != 22) return std::nullopt;
+  return code == 21 ? DType::kU8 : DType::kI8;
+}
+
 Tensor TensorOf(const StoredValue& stored, const std::string& model_path) {
   Must(CheckShape(stored.shape));
-  const Layout layout = Layout::Dense(DTypeOfCode(stored.type), stored.shape);
-  if (!stored.external.empty()) return ReadExternal(stored, layout, model_path);
-  if (std::ssize(*stored.bytes) != layout.bytes()) {
-    Refuse("it has ", stored.bytes->size(), " bytes, but ", layout.dtype, ToString(layout.shape),
-           " needs ", layout.bytes());
+  return Read(stored, Layout::Dense(DTypeOfCode(stored.type), stored.shape), model_path);
+}
+
+Tensor WidenedTensorOf(const StoredValue& stored, DType dtype, const std::string& model_path) {
+  Must(CheckShape(stored.shape));
+  const int64_t count = ElementCount(stored.shape);
+  const Tensor pairs = Read(stored, Layout::Dense(DType::kU8, {1, CeilDiv(count, 2)}), model_path);
+  const Tensor fields = FieldsOf(pairs, 4, count);
+  if (dtype == DType::kI8) {
+    for (uint8_t& field : std::span(fields.data<uint8_t>(), count)) field = (field ^ 8) - 8;
   }
-  return Tensor::Share({stored.bytes, stored.bytes->data()}, layout);
+  return fields.View(Layout::Dense(dtype, stored.shape));
+}
+
+Tensor FieldsOf(const Tensor& rows, int bits, int64_t count) {
+  if (bits == 8) return Must(rows.Slice(1, 0, count));
+  Tensor fields = Must(Tensor::Allocate(DType::kU8, {rows.shape()[0], count}));
+  for (int64_t row = 0; count > 0 && row < rows.shape()[0]; ++row) {
+    const uint8_t* from = rows.data<uint8_t>() + row * rows.shape()[1];
+    uint8_t* to = fields.data<uint8_t>() + row * count;
+    for (int64_t i = 0; i < count; ++i)
+      to[i] = from[i * bits >> 3] >> (i * bits & 7) & ((1 << bits) - 1);
+  }
+  return fields;
 }
 
 }  // namespace plait::internal::onnx

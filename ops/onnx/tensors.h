@@ -1,6 +1,7 @@
 // The tensors that a model stores, in itself or in files beside it.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "plait/ops/onnx/model.h"
@@ -10,7 +11,17 @@ namespace plait::internal::onnx {
 
 DType DTypeOfCode(int64_t code);
 
+// Plait has no dtype for ONNX's 4-bit integers, so the importer holds one in each i8 or u8. This
+// returns that dtype if the code is one of theirs.
+std::optional<DType> WideningOfCode(int64_t code);
+
 // `model_path` is empty for a model that is in memory.
 Tensor TensorOf(const StoredValue& stored, const std::string& model_path);
+// The same for 4-bit integers.
+Tensor WidenedTensorOf(const StoredValue& stored, DType dtype, const std::string& model_path);
+
+// Each row of dense bytes holds fields of `bits`, the lowest first. This returns the first `count`
+// fields of each row, one to a byte.
+Tensor FieldsOf(const Tensor& rows, int bits, int64_t count);
 
 }  // namespace plait::internal::onnx

@@ -30,7 +30,12 @@ const DimExprs& ShapeOf(Var var) {
   Program& program = *var.program();
   Must(program.status);
   const std::shared_ptr<const DimExprs>& shape = program.vars[var.id()].symbolic_shape;
-  if (shape == nullptr) Must(InferTypes(program, program.nodes.back()));
+  if (shape == nullptr) {
+    const auto failed = [&](const Node& node) {
+      return program.vars[node.outputs[0]].symbolic_shape == nullptr;
+    };
+    Must(InferTypes(program, *std::ranges::find_if(program.nodes, failed)));
+  }
   return *shape;
 }
 
@@ -103,6 +108,13 @@ Value Value::Known(Graph& graph, DType dtype, DimExprs shape, DimExprs elements)
       {&graph, dtype, std::move(shape), NumbersOf(elements).has_value(), {}, std::move(elements)});
 }
 
+Value Value::Quantized(DType dtype, bool four_bits, const Value& levels) {
+  State state{&levels.graph(), dtype, levels.shape(), levels.fixed()};
+  state.four_bits = four_bits;
+  state.levels = std::make_shared<const Value>(levels);
+  return Value(std::move(state));
+}
+
 Value Value::Built(const Values& sources, const Build& build) {
   std::vector<Var> vars(sources.size());
   std::ranges::transform(sources, vars.begin(), &Value::var);
@@ -140,9 +152,15 @@ Var Value::var() const {
   return state_->var;
 }
 
+void Value::RefuseType() const {
+  Refuse("it computes in ", four_bits() ? "4-bit integers" : Name(dtype()),
+         ", which Plait does not");
+}
+
 Var Value::Materialise() const {
-  if (!IsGraphType(dtype())) Refuse("it computes in ", dtype(), ", which Plait does not");
+  if (!has_graph_type()) RefuseType();
   const State& state = *state_;
+  if (state.levels != nullptr) return cast(state.levels->var(), dtype());
   // A graph file could not tell the shape of an empty literal.
   if (std::ranges::count(shape(), 0) > 0) {
     return expand(constant(graph(), 0, dtype()), DimsOf(shape()));
@@ -201,13 +219,23 @@ Value Value::Wide() const {
   return CastNode(DType::kF32, *this);
 }
 
+Value Value::InFourBits() const {
+  State state = *state_;
+  state.four_bits = true;
+  return Value(std::move(state));
+}
+
 Value Value::InGraphType() const {
   const std::optional<Tensor>& stored = tensor();
-  if (IsGraphType(dtype()) || !stored) return *this;
+  if (has_graph_type()) return *this;
+  if (!stored) RefuseType();
   if (state_->in_graph_type == nullptr) {
-    const Tensor converted = Must(stored->To(IsFloat(dtype()) ? DType::kF32 : DType::kI64));
-    state_->in_graph_type =
-        std::make_shared<const Value>(Stored(graph(), state_->param, converted, is_weight()));
+    const DType wide = IsFloat(dtype()) ? DType::kF32 : DType::kI64;
+    // A weight of bytes is converted only as it loads, since a packed form may yet replace it.
+    const Tensor tensor = is_weight() && SizeOf(dtype()) == 1 ? *stored : Must(stored->To(wide));
+    const Value converted = Stored(graph(), state_->param, tensor, is_weight());
+    converted.state_->dtype = wide;
+    state_->in_graph_type = std::make_shared<const Value>(converted);
   }
   return *state_->in_graph_type;
 }
@@ -222,7 +250,7 @@ Tensor Value::Evaluate() const {
   }
   constexpr int64_t kMostBytes = 1 << 28;
   const Session session =
-      Must(Compile(AncestorsOf(state_->var), {.threads = 1, .max_memory = kMostBytes}));
+      Must(Compile(AncestorsOf(var()), {.threads = 1, .max_memory = kMostBytes}));
   return Must(session.Run({})).at("value");
 }
 
@@ -245,6 +273,15 @@ Value Value::Scalar(double value) const {
 Value Value::Redeclared(const Shape& shape) const {
   // NOLINTNEXTLINE(*-optional-access)
   return Stored(graph(), state_->param, tensor().value().View(Layout::Dense(dtype(), shape)), true);
+}
+
+void Value::FixSize(int axis, int64_t size) const {
+  Program& program = graph().program();
+  const auto input = std::ranges::find(program.inputs.vars, var().id());
+  if (input == program.inputs.vars.end() || shape()[axis].number()) return;
+  state_->shape[axis] = size;
+  program.inputs.declared[input - program.inputs.vars.begin()].shape[axis] = size;
+  program.vars[*input].symbolic_shape = std::make_shared<const DimExprs>(shape());
 }
 
 void DropUnused(Program& program) {

@@ -30,6 +30,8 @@ class Value {
   static Value Stored(Graph& graph, const std::string& name, const Tensor& tensor, bool is_weight);
   static Value Known(Graph& graph, DType dtype, DimExprs shape, DimExprs elements);
   static Value Arange(Graph& graph, const DimExpr& count);
+  // It holds integers of `dtype`, or of 4 bits, that were worked out as the f32 values `levels`.
+  static Value Quantized(DType dtype, bool four_bits, const Value& levels);
   // The remaining three take their type from the var that `build` returns.
   // This is for a node that moves, picks or compares elements, and so never rounds.
   static Value Exact(const Values& sources, const Build& build);
@@ -60,6 +62,12 @@ class Value {
   Value Wide() const;     // A half type becomes f32.
 
   bool is_weight() const { return tensor() && !fixed(); }
+  // The dtype is then i8 or u8.
+  bool four_bits() const { return state_->four_bits; }
+  Value InFourBits() const;
+  // It is null unless the value came from `Quantized`.
+  const Value* levels() const { return state_->levels.get(); }
+  bool has_graph_type() const { return IsGraphType(dtype()) && !four_bits(); }
   // Returns a stored tensor of a type that graphs lack as f32 or i64 under the same name.
   Value InGraphType() const;
 
@@ -75,6 +83,8 @@ class Value {
 
   // Returns a weight as a param of another shape. Nodes that read the old one must be dead.
   Value Redeclared(const Shape& shape) const;
+  // Declares a number as the size of an axis of an input, which no node may have read.
+  void FixSize(int axis, int64_t size) const;
 
  private:
   struct State {
@@ -87,10 +97,13 @@ class Value {
     std::optional<Tensor> tensor;
     std::string param;
     std::shared_ptr<const Value> in_graph_type;  // It is made when first needed.
+    bool four_bits = false;
+    std::shared_ptr<const Value> levels;
   };
 
   explicit Value(State state);
   Var Materialise() const;
+  [[noreturn]] void RefuseType() const;
 
   std::shared_ptr<State> state_;
   std::shared_ptr<const Value> unrounded_;

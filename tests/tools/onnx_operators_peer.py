@@ -273,5 +273,7 @@ class Operators(ModelTest):
             plait("plan", self.save([helper.make_node(op, [], [op]) for op in every], {}))
         unsupported = re.search("not supported: (.*)", str(refusal.exception))[1].split(", ")
         supported = every - set(unsupported)
-        self.assertEqual(supported, {instance.case.op for instance in INSTANCES})
+        # onnx_quantized_peer.py has the cases of these.
+        quantised = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
+        self.assertEqual(supported - quantised, {instance.case.op for instance in INSTANCES})
         self.assertEqual(supported, listed("In full") | listed("In part"))

@@ -73,6 +73,8 @@ def reference(model):
     """A function that runs the model as it is written, with no rewrites."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # ONNX Runtime 1.24 may put 8-bit values in a buffer that it sized for 4-bit ones.
+    options.enable_mem_reuse = False
     session = onnxruntime.InferenceSession(model, options)
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
@@ -98,3 +100,18 @@ class ModelTest(unittest.TestCase):
         path.parent.mkdir(exist_ok=True)
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
         return path
+
+    def write(self, nodes, inputs, stored=None, name="model.onnx"):
+        """A model of any domain with these inputs. Its outputs are the values that start with y."""
+        outputs = [output for node in nodes for output in node.output if output.startswith("y")]
+        model = model_of(nodes, inputs, outputs, stored or {}, 21)
+        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        onnx.save(model, self.folder / name)
+        return self.folder / name
+
+    def check_against_peer(self, model, inputs, tolerance, *options):
+        """Each output equals ONNX Runtime's, within a share of its largest value."""
+        got = run(model, inputs, *options)
+        for name, want in reference(model)(inputs).items():
+            limit = tolerance * np.abs(want).max()
+            np.testing.assert_allclose(got[name], want, 0, limit, err_msg=name, strict=True)
