@@ -78,7 +78,9 @@ class AxisFamilies {
     }
     // Views and casts of a weight are weights too.
     if (node.inputs.size() == 1) from_params_[node.outputs[0]] = from_params_[node.inputs[0]];
-    for (int i = 0; node.op->info().kind == Kind::kMatMul && i < Count(node.inputs); ++i) {
+    const Kind kind = node.op->info().kind;
+    const bool multiplies = kind == Kind::kMatMul || kind == Kind::kQuantizedMatMul;
+    for (int i = 0; multiplies && i < Count(node.inputs); ++i) {
       for (int axis = 0; from_params_[node.inputs[i]] && axis < Count(rule.inputs[i]); ++axis) {
         Family& family = Of(node.inputs[i], axis);
         (std::ranges::count(rule.outputs[0], rule.inputs[i][axis]) > 0 ? family.made

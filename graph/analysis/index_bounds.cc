@@ -49,8 +49,8 @@ MaybeBounds BoundsOf(const Program& program, const Node& node, std::span<const M
   const auto operands = std::span(node.inputs).subspan(kind == Kind::kSelect ? 1 : 0);
   MaybeBounds bounds = operands.empty() ? BoundsOfSource(program, node) : known[operands[0]];
   // Each element of their results is one of their first input's.
-  constexpr std::array kMoves = {Kind::kCast,  Kind::kReshape, Kind::kBroadcast,
-                                 Kind::kSlice, Kind::kGather,  Kind::kPick};
+  constexpr std::array kMoves = {Kind::kCast,   Kind::kReshape, Kind::kBroadcast, Kind::kSlice,
+                                 Kind::kGather, Kind::kPick,    Kind::kTranspose};
   if (operands.size() > 1 && kind != Kind::kGather) {
     for (const VarId var : operands.subspan(1)) bounds = BoundsOfPair(kind, bounds, known[var]);
   } else if (!operands.empty() && kind != Kind::kConcat && std::ranges::count(kMoves, kind) == 0) {

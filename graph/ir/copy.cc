@@ -76,6 +76,8 @@ class GraphCopier {
       // As in graph files, a number named `device` is a mesh position.
       const auto* number = std::get_if<int64_t*>(&attribute.field);
       if (options_.unsharded && number != nullptr && attribute.name == "device") **number = 0;
+      bool* const* flag = std::get_if<bool*>(&attribute.field);
+      if (options_.in_f32 && flag != nullptr && attribute.name == "round_x") **flag = false;
     }
     const int visible = Count(node.outputs) - op->info().saved_outputs;
     const std::vector<Var> outputs =

@@ -91,7 +91,7 @@ class Graph;
 
 struct CopyOptions {
   bool unsharded = false;  // The copy has no mesh, and everything is placed on its one device.
-  bool in_f32 = false;     // The copy has f32 wherever the graph has f16 or bf16.
+  bool in_f32 = false;     // The copy has f32 in place of f16, bf16 and `round_x`.
   bool results = true;     // If this is false, the copy has no outputs, updates or optimisers.
   // This is called for each var but the states as soon as `copy` has it, and may add to `copy`. The
   // rest of the copy reads the var that it returns in place of `copied`.

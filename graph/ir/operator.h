@@ -31,14 +31,16 @@ enum class Kind : uint8_t {
   kCast,       // The result is x in another dtype.
   kReshape,    // The result has the elements of x in the same row-major order.
   kBroadcast,  // The result repeats x.
+  kTranspose,  // Axis i of the result is axis `perm[i]` of x.
   kSlice,      // The result is a run of x along `axis`, from `start`.
   kConcat,     // The result is the inputs side by side along `axis`.
   kAppend,     // The result is the first input with some rows replaced, in place if that is state.
   kGather,     // The result is the entries of a table at some ids, along `axis`.
   kPick,       // Each element of the result is some element of x.
   kMatMul,     // The result is a product of two tensors, summed over the axis that it lacks.
-  kAttention,  // The first three inputs are [batch, heads, sequence, features].
-  kOptimiser,  // The node stands for updates of params, which `ExpandOptimisers` builds.
+  kQuantizedMatMul,  // The same, where the inputs after the first are the parts of a matrix.
+  kAttention,        // The first three inputs are [batch, heads, sequence, features].
+  kOptimiser,        // The node stands for updates of params, which `ExpandOptimisers` builds.
 };
 
 // An operator's name and traits. The name is for files and messages, and no pass compares it.

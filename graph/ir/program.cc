@@ -63,6 +63,14 @@ bool Program::WritesState(const Node& node) const {
          node.op->info().kind == Kind::kAppend;
 }
 
+void Program::RemoveParam(int index) {
+  std::erase(optional_inputs, std::exchange(vars[params.vars[index]].name, ""));
+  params.vars.erase(params.vars.begin() + index);
+  params.declared.erase(params.declared.begin() + index);
+  if (index < overridden_params) --overridden_params;
+  for (Update& update : updates) update.param -= update.param > index ? 1 : 0;
+}
+
 std::vector<std::string> Program::OutputNames() const {
   std::vector<std::string> names(outputs.size());
   std::ranges::transform(outputs, names.begin(), &Output::name);

@@ -111,6 +111,8 @@ struct Program {
   VarId Declare(Sources& sources, Declaration declaration);
   // Returns the var's index among the params, or kNone.
   int ParamOf(VarId var) const;
+  // Nothing may read or update the param.
+  void RemoveParam(int index);
   std::array<Sources*, 3> AllSources() { return {&inputs, &params, &states}; }
   std::array<const Sources*, 3> AllSources() const { return {&inputs, &params, &states}; }
   // Returns "input", "param" or "state".

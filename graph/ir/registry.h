@@ -1,6 +1,7 @@
 // The operators that a graph file may name, and the rewrites that come with them.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -33,6 +34,13 @@ using Pattern = Var (*)(const Match& y);
 // It runs before sizes are known, and may add params and updates.
 using Expansion = absl::StatusOr<Program> (*)(Program program);
 
+// Tells the pass that quantises weights how to do that, and where they are.
+struct QuantizeRequest {
+  int bits;
+  std::function<absl::StatusOr<Tensor>(int param)> read;  // The tensor is dense.
+  bool shapes_only;  // If this is set, the weights need not exist.
+};
+
 class Registry {
  public:
   // A new registry has only `grad`, which the passes implement.
@@ -55,6 +63,7 @@ struct Builtins {
   Registry operators;
   std::vector<Pattern> patterns;
   std::vector<Expansion> expansions;
+  absl::StatusOr<Graph> (*quantize)(const Graph& graph, const QuantizeRequest& request) = nullptr;
 };
 
 // ops/builtin.cc.in defines this function from the list of families.

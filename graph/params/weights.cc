@@ -68,16 +68,17 @@ class ParamSource {
     return BadInput("it has no value, and the graph names no weights file (Graph::SetWeights)");
   }
 
-  // Stored checkpoints of imported models lack the params that the importer took for constants.
+  // Stored checkpoints of imported models lack the params that the importer took for constants. A
+  // checkpoint may also have either the float or the quantised form of a matrix.
   bool PredatesParam(int index) const {
     if (!file_ || !resuming_ || InFile(index)) return false;
-    if (!file_->metadata().contains(kCheckpointKey)) return false;
     const Declaration& param = program_.params.declared[index];
+    if (options_.quantize != Quantization::kNone && !IsUpdated(index)) return true;
+    if (!file_->metadata().contains(kCheckpointKey)) return false;
     const bool was_constant =
         !IsFloat(param.dtype) ||
         std::ranges::all_of(param.shape, [](const Dim& dim) { return dim == 1; });
-    return was_constant &&
-           std::ranges::count(program_.updates, index, &Program::Update::param) == 0;
+    return was_constant && !IsUpdated(index);
   }
 
   // AdamW's first moment has the name of SGD's momentum, but another meaning.
@@ -131,6 +132,9 @@ class ParamSource {
   ParamSource(const Program& program, const SessionOptions& options, bool resuming)
       : program_(program), options_(options), resuming_(resuming) {}
 
+  bool IsUpdated(int index) const {
+    return std::ranges::count(program_.updates, index, &Program::Update::param) > 0;
+  }
   bool saved_by_plait() const { return !saved_names_.empty(); }
 
   // A file that Plait saved may hold a param elsewhere than under its key.
@@ -156,6 +160,37 @@ class ParamSource {
   std::vector<std::string> saved_names_;
 };
 
+// A session that resumes takes what its checkpoint lacks from the graph and its weights.
+struct ParamSources {
+  static absl::StatusOr<ParamSources> Open(const Program& program, const SessionOptions& options) {
+    ABSL_ASSIGN_OR_RETURN(ParamSource main,
+                          ParamSource::Open(program, options, !options.checkpoint.empty()));
+    return ParamSources{program, options, std::move(main)};
+  }
+
+  absl::StatusOr<const ParamSource*> For(int index) {
+    if (!main.PredatesParam(index)) return &main;
+    if (!afresh) {
+      ABSL_ASSIGN_OR_RETURN(const ParamSource opened,
+                            ParamSource::Open(program, options, /*resuming=*/false));
+      afresh.emplace(opened);
+    }
+    return &*afresh;
+  }
+
+  const Program& program;
+  const SessionOptions& options;
+  ParamSource main;
+  std::optional<ParamSource> afresh;
+};
+
+absl::StatusOr<Tensor> ReadWhole(const ParamSource& source, int index, const Shape& shape,
+                                 const TensorParts& parts) {
+  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, parts));
+  if (whole.shape() == shape) return whole;
+  return BadInput("it is declared as ", ToString(shape), " but given as ", ToString(whole.shape()));
+}
+
 // Of several processes, each reads only its own pieces and the next rank's, which it compares.
 TensorParts PartsToRead(const Distribution& distribution, const Target& target) {
   const Topology& topology = target.topology;
@@ -177,11 +212,8 @@ absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
                         Distribution::Resolve(param.placement, mesh, shape));
-  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, PartsToRead(distribution, target)));
-  if (whole.shape() != shape) {
-    return BadInput("it is declared as ", ToString(shape), " but given as ",
-                    ToString(whole.shape()));
-  }
+  ABSL_ASSIGN_OR_RETURN(Tensor whole,
+                        ReadWhole(source, index, shape, PartsToRead(distribution, target)));
   // The copies round floats as they go, but other conversions must be checked.
   if (!IsFloat(whole.dtype()) || !IsFloat(param.dtype)) {
     ABSL_ASSIGN_OR_RETURN(whole, AsDeclared(whole, param.dtype));
@@ -209,26 +241,42 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
                                                      RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests) {
-  ABSL_ASSIGN_OR_RETURN(const ParamSource source,
-                        ParamSource::Open(program, options, !options.checkpoint.empty()));
-  ABSL_RETURN_IF_ERROR(source.CheckSameOptimiser());
-  std::optional<ParamSource> afresh;
+  ABSL_ASSIGN_OR_RETURN(ParamSources sources, ParamSources::Open(program, options));
+  ABSL_RETURN_IF_ERROR(sources.main.CheckSameOptimiser());
   std::vector<DevicePieces> params;
   for (int index = 0; const Declaration& param : program.params.declared) {
-    const bool absent = source.PredatesParam(index);
-    if (absent && !afresh) {
-      ABSL_ASSIGN_OR_RETURN(const ParamSource opened,
-                            ParamSource::Open(program, options, /*resuming=*/false));
-      afresh.emplace(opened);
-    }
-    ABSL_ASSIGN_OR_RETURN(
-        params.emplace_back(),
-        Annotate(param.name + " (param)",
-                 LoadParam(param, index++, absent ? *afresh : source, target, context, digests)));
+    ABSL_ASSIGN_OR_RETURN(const ParamSource* source, sources.For(index));
+    ABSL_ASSIGN_OR_RETURN(params.emplace_back(),
+                          Annotate(param.name + " (param)",
+                                   LoadParam(param, index++, *source, target, context, digests)));
   }
-  ABSL_RETURN_IF_ERROR(source.CheckFolded());
-  ABSL_RETURN_IF_ERROR(source.CheckRelevant());
+  ABSL_RETURN_IF_ERROR(sources.main.CheckFolded());
+  ABSL_RETURN_IF_ERROR(sources.main.CheckRelevant());
   return params;
+}
+
+absl::StatusOr<ParamReader> ParamReader::Open(const Program& program,
+                                              const SessionOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(ParamSources sources, ParamSources::Open(program, options));
+  ABSL_RETURN_IF_ERROR(sources.main.CheckFolded());
+  ABSL_RETURN_IF_ERROR(sources.main.CheckRelevant());
+  return ParamReader{[&program, sources](int index) mutable -> absl::StatusOr<Tensor> {
+    const Declaration& param = program.params.declared[index];
+    const auto read = [&]() -> absl::StatusOr<Tensor> {
+      ABSL_ASSIGN_OR_RETURN(const ParamSource* source, sources.For(index));
+      ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
+      ABSL_ASSIGN_OR_RETURN(const Tensor whole, ReadWhole(*source, index, shape, std::nullopt));
+      return AsDeclared(whole, param.dtype);
+    };
+    ABSL_ASSIGN_OR_RETURN(const Tensor whole, Annotate(param.name + " (param)", read()));
+    return whole.To(param.dtype);
+  }};
+}
+
+bool ReadsWeights(const Program& program, const SessionOptions& options) {
+  const absl::StatusOr<ParamSource> source =
+      ParamSource::Open(program, options, /*resuming=*/false);
+  return !source.ok() || source->CheckRelevant().ok();
 }
 
 }  // namespace plait::internal

@@ -1,6 +1,7 @@
 // Loads params from their files.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "plait/graph/io/host_tensor.h"
@@ -17,5 +18,16 @@ absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, con
                                                      RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests);
+
+// Reads whole params to the host, each from where `LoadParams` would take it, as dense tensors of
+// their declared types. The program and the options must outlive it.
+struct ParamReader {
+  static absl::StatusOr<ParamReader> Open(const Program& program, const SessionOptions& options);
+
+  std::function<absl::StatusOr<Tensor>(int param)> read;
+};
+
+// Returns whether the program's weights file has a tensor for any of its params.
+bool ReadsWeights(const Program& program, const SessionOptions& options);
 
 }  // namespace plait::internal

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "plait/graph/params/quantize.h"
 #include "plait/graph/report/memory_usage.h"
 #include "plait/graph/report/plan_svg.h"
 #include "plait/graph/report/transfer_report.h"
@@ -94,17 +95,21 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
                                    Listings listings) {
   return internal::CatchExceptions([&]() -> absl::StatusOr<PlanReport> {
-    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
-    return Report(graph.program(), target, options.dims, listings);
+    ABSL_ASSIGN_OR_RETURN(const auto whole,
+                          internal::QuantizedProgram(graph, options, /*only_for_plan=*/true));
+    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(whole, options));
+    return Report(whole, target, options.dims, listings);
   });
 }
 
 absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
                              const std::string& path) {
   return internal::CatchExceptions([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(graph.program(), options));
-    ABSL_ASSIGN_OR_RETURN(const auto program, Prepare(graph.program(), options.dims, target.mesh,
-                                                      target.optimisations));
+    ABSL_ASSIGN_OR_RETURN(const auto whole,
+                          internal::QuantizedProgram(graph, options, /*only_for_plan=*/true));
+    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(whole, options));
+    ABSL_ASSIGN_OR_RETURN(const auto program,
+                          Prepare(whole, options.dims, target.mesh, target.optimisations));
     ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));
     return internal::WriteFile(path, RenderPlanSvg(scheduled.plan));
   });

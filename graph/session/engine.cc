@@ -10,6 +10,7 @@
 #include <absl/strings/str_join.h>
 
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/params/quantize.h"
 #include "plait/graph/params/weights.h"
 #include "plait/graph/session/fingerprint.h"
 #include "plait/runtime/base/status.h"
@@ -40,15 +41,17 @@ int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Program& program,
+absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Graph& graph,
                                                        const SessionOptions& options) {
-  absl::StatusOr<Target> target = Target::For(program, options);
+  const absl::StatusOr<Program> program =
+      CatchExceptions([&] { return QuantizedProgram(graph, options); });
+  absl::StatusOr<Target> target = program.ok() ? Target::For(*program, options) : program.status();
   absl::StatusOr<Program> expanded =
-      target.ok() ? CatchExceptions([&] { return ExpandOptimisers(program); }) : target.status();
+      target.ok() ? CatchExceptions([&] { return ExpandOptimisers(*program); }) : target.status();
   const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
   const auto lock = coordinator->Lock();
   ABSL_RETURN_IF_ERROR(coordinator->Compare("compiling a graph", expanded.status(), [&] {
-    return FingerprintOf(program, *target, options);
+    return FingerprintOf(*program, *target, options);
   }));
   ABSL_ASSIGN_OR_RETURN(const std::string unique_id, ShareNcclId(target->topology, *coordinator));
   ParamDigests digests;

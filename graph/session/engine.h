@@ -19,7 +19,7 @@ namespace plait::internal {
 
 class Engine {
  public:
-  static absl::StatusOr<std::shared_ptr<Engine>> Create(const Program& program,
+  static absl::StatusOr<std::shared_ptr<Engine>> Create(const Graph& graph,
                                                         const SessionOptions& options);
 
   // Returns whether this process is a fork of the engine's creator. A child has none of the

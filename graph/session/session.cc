@@ -187,7 +187,7 @@ absl::Status Session::Save(const std::string& path, const SaveOptions& options) 
 
 absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options) {
   return internal::CatchExceptions([&]() -> absl::StatusOr<Session> {
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Engine> engine, Engine::Create(graph.program(), options));
+    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Engine> engine, Engine::Create(graph, options));
     return Session(std::move(engine));
   });
 }

@@ -17,6 +17,8 @@ namespace plait {
 
 enum class LogLevel : uint8_t { kInfo, kWarning };
 
+enum class Quantization : uint8_t { kNone, kInt8, kInt4 };
+
 struct SessionOptions {
   // Each is "cpu" or "cuda:N", assigned to the mesh positions round-robin. The default is the CPU.
   std::vector<std::string> devices;
@@ -43,6 +45,8 @@ struct SessionOptions {
   std::function<void(LogLevel, std::string_view)> log;
   // False keeps the fused operators but runs each kernel by itself, so observers see every value.
   bool join_kernels = true;
+  // Quantises the weights of matrix products as they load, except those that the graph trains.
+  Quantization quantize = Quantization::kNone;
 };
 
 }  // namespace plait

@@ -15,6 +15,11 @@ inline constexpr int64_t kTileColumns = 32;
 inline constexpr int64_t kWordBytes = 4;
 inline constexpr int64_t kLineBytes = kTileRows * kWordBytes;
 
+// Returns the lowest bit of a word's value number `index`.
+constexpr int ShiftInWord(int64_t index) {
+  return static_cast<int>(index % kWordBytes * 8 + index / kWordBytes * 4);
+}
+
 // The products of this many pairs of bytes, less their zero points, have a sum that fits an i32.
 inline constexpr int64_t kLongestIntegerSum = 1 << 15;
 

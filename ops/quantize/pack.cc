@@ -1,13 +1,15 @@
-// Arranges a quantised matrix in tiles, and declares it in a graph.
+// Makes the parts of a quantised matrix, and declares them in a graph.
+#include "plait/ops/quantize/pack.h"
+
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
+#include "plait/ops/quantize/choose.h"
 #include "plait/ops/quantize/kernels.h"
-#include "plait/ops/quantize/quantize.h"
 #include "plait/ops/source/source.h"
 #include "plait/runtime/base/status.h"
+#include "plait/runtime/cpu/gemm.h"
 
 namespace plait {
 namespace internal {
@@ -54,8 +56,65 @@ absl::StatusOr<Tensor> InTiles(const Tensor& values, int bits, int64_t columns) 
   return tiles;
 }
 
+// Copies a band of a matrix's rows to a packed panel, which is left as it is past the last column.
+void ReadBand(const Tensor& matrix, int64_t row, std::vector<float>& panel) {
+  cpu::FloatMatrix whole = cpu::MatrixOf(matrix.layout());
+  whole.first = matrix.data();
+  const int64_t height = std::min(kTileRows, whole.rows - row);
+  cpu::PackPanels(whole.Block(row, 0, height, whole.columns).Transposed(), panel.data());
+}
+
 }  // namespace
+
+absl::StatusOr<Quantized<Tensor>> AllocateQuantized(const Shape& shape, int bits) {
+  const int64_t bands = CeilDiv(shape[0], kTileRows);
+  const int64_t tiles = CeilDiv(shape[1], kTileColumns);
+  const Shape table = {bands, bits == 8 ? 1 : tiles, kTileRows};
+  Quantized<Tensor> w{.shape = shape};
+  ABSL_ASSIGN_OR_RETURN(w.values,
+                        Tensor::Allocate(DType::kU8, {bands, tiles, bits, kTileRows, kWordBytes}));
+  ABSL_ASSIGN_OR_RETURN(w.scales, Tensor::Allocate(bits == 8 ? DType::kF32 : DType::kBF16, table));
+  ABSL_ASSIGN_OR_RETURN(w.zero_points, bits == 8 ? Tensor::Of<uint8_t>({}, {128})
+                                                 : Tensor::Allocate(DType::kU8, table));
+  return w;
+}
+
+bool AreEqualMatrices(const Tensor& a, const Tensor& b) {
+  std::vector<float> of_a(a.shape()[1] * kTileRows);
+  std::vector<float> of_b(of_a.size());
+  for (int64_t row = 0; row < a.shape()[0]; row += kTileRows) {
+    ReadBand(a, row, of_a);
+    ReadBand(b, row, of_b);
+    if (std::memcmp(of_a.data(), of_b.data(), of_a.size() * sizeof(float)) != 0) return false;
+  }
+  return true;
+}
+
 }  // namespace internal
+
+absl::StatusOr<Quantized<Tensor>> QuantizeMatrix(const Tensor& matrix, int bits) {
+  using internal::kTileRows;
+  if (bits != 8 && bits != 4) return internal::BadInput("values must have 8 or 4 bits, not ", bits);
+  if (!IsFloat(matrix.dtype()) || !IsGraphType(matrix.dtype()) || matrix.shape().size() != 2) {
+    return internal::BadInput("the weights must be a matrix of f32, f16 or bf16, not ",
+                              matrix.dtype(), " ", ToString(matrix.shape()));
+  }
+  ABSL_ASSIGN_OR_RETURN(Quantized<Tensor> w, internal::AllocateQuantized(matrix.shape(), bits));
+  const int64_t tiles = w.values.shape()[1];
+  std::vector<float> panel(tiles * internal::kTileColumns * kTileRows);
+  for (int64_t band = 0; band < w.values.shape()[0]; ++band) {
+    internal::ReadBand(matrix, band * kTileRows, panel);
+    uint8_t* values = w.values.data<uint8_t>() + band * w.values.strides()[0];
+    const int64_t block = band * w.scales.strides()[0];
+    if (bits == 8) {
+      internal::cpu::ChooseInt8(panel.data(), tiles, values, w.scales.data<float>() + block);
+    } else {
+      internal::cpu::ChooseInt4(panel.data(), tiles, values, w.scales.data<uint16_t>() + block,
+                                w.zero_points.data<uint8_t>() + block);
+    }
+  }
+  return w;
+}
 
 absl::StatusOr<Quantized<Tensor>> PackQuantized(const Tensor& values, const Tensor& scales,
                                                 const Tensor& zero_points, int bits,

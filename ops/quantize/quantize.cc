@@ -9,6 +9,7 @@
 #include "plait/ops/gather/gather.h"
 #include "plait/ops/matmul/matmul.h"
 #include "plait/ops/quantize/kernels.h"
+#include "plait/ops/quantize/pass.h"
 #include "plait/ops/shape/shape.h"
 #include "plait/ops/source/source.h"
 #include "plait/ops/statistics/statistics.h"
@@ -159,7 +160,7 @@ class QuantizedMatMul final : public Cloneable<QuantizedMatMul, ReadsQuantized<1
  public:
   OperatorInfo info() const override {
     return {"quantized_matmul", "x, values, scales, zero_points, x_scale?, x_zero_point?",
-            "The product of x and the transpose of a quantised matrix."};
+            "The product of x and the transpose of a quantised matrix.", Kind::kQuantizedMatMul};
   }
   Attributes attributes() override { return {{"round_x", &options.round_x}}; }
 
@@ -286,6 +287,7 @@ Arg PaddedFor(Arg x, const Quantized<Var>& w) {
 void RegisterQuantize(Builtins& builtins) {
   builtins.operators.Add(Dequantize());
   builtins.operators.Add(QuantizedMatMul());
+  builtins.quantize = QuantizeProducts;
 }
 
 }  // namespace internal

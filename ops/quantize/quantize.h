@@ -22,6 +22,9 @@ struct Quantized {
   Shape shape;       // If the matrix was padded to whole tiles, this is its own [N, K].
 };
 
+// Rounds a float matrix [N, K] to 8 bits with one block for each row, or to 4 bits in blocks of 32.
+absl::StatusOr<Quantized<Tensor>> QuantizeMatrix(const Tensor& matrix, int bits);
+
 // Arranges u8 values [N, K] of any strides in tiles, and pads them. The scales are
 // [N, ceil(K / block)], and the zero points have that shape or are a scalar.
 absl::StatusOr<Quantized<Tensor>> PackQuantized(const Tensor& values, const Tensor& scales,

@@ -341,7 +341,7 @@ HWY_FLATTEN void WidenWith(const QuantizedMatrix w, int64_t row, int64_t k, int6
           w.one_zero_point ? hn::Set(kInts, *w.zero_points) : ReadZeroPoints(w, scale);
       Unrolled<kRun>([&](int64_t i) PLAIT_SIMD {
         const Ints words = hn::BitCast(kInts, hn::LoadU(kBytes, line + i / kInLine * kLineBytes));
-        const auto shift = static_cast<int>(i % kWordBytes * 8 + i % kInLine / kWordBytes * 4);
+        const auto shift = ShiftInWord(i % kInLine);
         const Ints value =
             hn::And(hn::ShiftRightSame(words, shift), hn::Set(kInts, (1 << kBits) - 1));
         Write(hn::Mul(hn::ConvertTo(kFloats, hn::Sub(value, zero)), factor), to + i * kTileRows,

@@ -20,7 +20,7 @@ class Transpose final : public Cloneable<Transpose> {
   const std::vector<int64_t>& perm() const { return perm_; }
 
   OperatorInfo info() const override {
-    return {"transpose", "x", "Axis i of the result is axis perm[i] of x.", Kind::kPick};
+    return {"transpose", "x", "Axis i of the result is axis perm[i] of x.", Kind::kTranspose};
   }
   Attributes attributes() override { return {{"perm", &perm_, Attribute::kRequired}}; }
 

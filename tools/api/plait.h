@@ -15,6 +15,7 @@
 #include "plait/graph/analysis/row_axes.h"
 #include "plait/graph/ir/graph.h"
 #include "plait/graph/ir/registry.h"
+#include "plait/graph/params/quantize.h"
 #include "plait/graph/report/report.h"
 #include "plait/graph/session/session.h"
 #include "plait/ops.h"

@@ -60,6 +60,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
   job.settings_.cuda = options.cuda;
   job.settings_.fuse = !options.no_fuse;
+  job.settings_.quantize = options.quantize;
   job.settings_.join_kernels = !options.stop_at_nan;
   job.settings_.processes = options.processes;
   job.settings_.checkpoint = CheckpointOf(options);
@@ -73,8 +74,18 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
   WarnOfIgnoredOptions(options, job);
   const std::string seed = options.random_seed ? absl::StrCat(*options.random_seed) : "none";
-  ABSL_RETURN_IF_ERROR(job.Agree(absl::OkStatus(), {{"--random", seed}}));
+  // These commands go on to save or to edit the graph that a session would run.
+  const bool needs_graph = options.command == "import" || options.command == "check";
+  ABSL_RETURN_IF_ERROR(
+      job.Agree(needs_graph ? job.QuantizeNow() : absl::OkStatus(), {{"--random", seed}}));
   return job;
+}
+
+absl::Status Job::QuantizeNow() {
+  if (settings_.quantize == Quantization::kNone) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(graph_, Quantize(graph_, settings_));
+  settings_.quantize = Quantization::kNone;
+  return absl::OkStatus();
 }
 
 void Job::FillAtRandom(const Options& options, uint64_t seed) {

@@ -64,6 +64,7 @@ class Job {
   TensorParts OwnParts(const Declaration& input, const Shape& shape) const;
   void WarnOfIdleAxes() const;
   void ChooseDevices();
+  absl::Status QuantizeNow();
   void FillAtRandom(const Options& options, uint64_t seed);
 
   Graph graph_;

@@ -100,6 +100,17 @@ void AddGpuOptions(CLI::App& command, CudaOptions& cuda) {
       ->option_text("F,B");
 }
 
+void AddQuantizeOption(CLI::App& command, Quantization& quantize) {
+  const auto choose = [&quantize](const std::string& word) {
+    quantize = word == "int8" ? Quantization::kInt8 : Quantization::kInt4;
+  };
+  command
+      .add_option_function<std::string>("--quantize", choose,
+                                        "Quantise the weights of matrix products as they load")
+      ->check(CLI::IsMember({"int8", "int4"}))
+      ->option_text("int8|int4");
+}
+
 void AddMeshOptions(CLI::App& command, Options& options) {
   AddRepeatable(command, "--dim", options.dims, "NAME=N", "Give a named dim its size; repeatable")
       ->delimiter(',');
@@ -149,6 +160,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       ->transform(InBytes)
       ->option_text("BYTES");
   command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its decomposition");
+  AddQuantizeOption(command, options.quantize);
   AddGpuOptions(command, options.cuda);
   return command;
 }
@@ -282,6 +294,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
       ->option_text("GRAPH");
   import.add_flag("--overwrite", options.overwrite, "Replace a graph file that has been edited");
   AddMeshOptions(import, options);
+  AddQuantizeOption(import, options.quantize);
   import.get_option("--dim")->needs("--auto-shard");  // The graph file keeps its dims' names.
 
   app.add_subcommand("ops", "List the operators");

@@ -29,6 +29,7 @@ struct Options {
   std::vector<std::string> fetches;
   bool auto_shard = false;
   bool no_fuse = false;
+  Quantization quantize = Quantization::kNone;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;

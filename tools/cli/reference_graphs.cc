@@ -46,7 +46,10 @@ std::vector<DType> CoarsestTypes(const Graph& graph) {
     return std::max(behind[var.id()], IsHalf(var.dtype()) ? var.dtype() : DType::kF32);
   };
   for (const NodeDescription& node : graph.nodes()) {
-    DType dtype = DType::kF32;
+    // Activations that are rounded to 8 bits are about as coarse as bf16.
+    const bool rounds = node.op == "quantized_matmul" &&
+                        (node.attributes.at("round_x") == "true" || node.inputs.size() > 4);
+    DType dtype = rounds ? DType::kBF16 : DType::kF32;
     for (const Var& input : node.inputs) dtype = std::max(dtype, coarsest(input));
     for (const Var& output : node.outputs) behind[output.id()] = dtype;
   }

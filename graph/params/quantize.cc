@@ -1,0 +1,39 @@
+#include "plait/graph/params/quantize.h"
+
+#include <utility>
+
+#include "plait/graph/ir/registry.h"
+#include "plait/graph/params/weights.h"
+#include "plait/runtime/base/status.h"
+
+namespace plait {
+namespace internal {
+
+absl::StatusOr<Program> QuantizedProgram(const Graph& graph, const SessionOptions& options,
+                                         bool only_for_plan) {
+  if (options.quantize == Quantization::kNone) return graph.program();
+  ABSL_RETURN_IF_ERROR(CheckDeclarations(graph.program()));
+  const absl::StatusOr<ParamReader> reader = ParamReader::Open(graph.program(), options);
+  if (!only_for_plan) ABSL_RETURN_IF_ERROR(reader.status());
+  const QuantizeRequest request{
+      .bits = options.quantize == Quantization::kInt8 ? 8 : 4,
+      .read = [&](int param) { return reader.ok() ? reader->read(param) : reader.status(); },
+      .shapes_only = only_for_plan};
+  ABSL_ASSIGN_OR_RETURN(const Graph quantized, GetBuiltins().quantize(graph, request));
+  Program& program = quantized.program();
+  // Weights that fit none of the remaining params would be taken for the wrong file.
+  if (reader.ok() && !ReadsWeights(program, options)) program.weights.clear();
+  return std::move(program);
+}
+
+}  // namespace internal
+
+absl::StatusOr<Graph> Quantize(const Graph& graph, const SessionOptions& options) {
+  return internal::CatchExceptions([&]() -> absl::StatusOr<Graph> {
+    Graph quantized;
+    ABSL_ASSIGN_OR_RETURN(quantized.program(), internal::QuantizedProgram(graph, options));
+    return quantized;
+  });
+}
+
+}  // namespace plait
