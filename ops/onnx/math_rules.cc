@@ -217,7 +217,7 @@ Rules MathRules() {
       {"ReduceL2", PLAIT_RULE(Norm(n))},
       {"ReduceMax", PLAIT_RULE(Reduce(n, Reduction::kMax, n[0]))},
       {"ReduceMean", PLAIT_RULE(Mean(n))},
-      {"ReduceMin", PLAIT_RULE(Mirrored(Reduce(n, Reduction::kMax, Mirrored(n[0]))))},
+      {"ReduceMin", PLAIT_RULE(Reduce(n, Reduction::kMin, n[0]))},
       {"ReduceSum", PLAIT_RULE(Reduce(n, Reduction::kSum, n[0]))},
       {"Sub", PLAIT_RULE(n[0] - n[1])},
       {"Sum", PLAIT_RULE(Folded(n, operator+))},

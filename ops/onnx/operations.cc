@@ -285,8 +285,10 @@ Value Gathered(const Value& table, const Value& ids, int64_t axis) {
 Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims) {
   ReduceOptions options{axes, keepdims};
   if (!IsFloat(x.dtype())) options.dtype = x.dtype();
-  if (how == Reduction::kMax) {
-    return Value::Exact({x}, [&](const auto& in) { return MaxOrLowest(in[0], options); });
+  if (how == Reduction::kMax || how == Reduction::kMin) {
+    return Value::Exact({x}, [&](const auto& in) {
+      return (how == Reduction::kMax ? MaxOrLowest : MinOrHighest)(in[0], options);
+    });
   }
   return Value::Computed(
       {x}, [&](const auto& in) { return (how == Reduction::kSum ? sum : mean)(in[0], options); });

@@ -43,7 +43,7 @@ Value Sliced(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& 
 Value Joined(const Values& parts, int64_t axis);
 Value Gathered(const Value& table, const Value& ids, int64_t axis = 0);
 
-enum class Reduction : uint8_t { kSum, kMean, kMax };
+enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };
 Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims);
 Value SoftmaxWith(SoftmaxOptions options, const Value& x);
 Value Multiplied(const Value& a, const Value& b, bool transpose_a = false,

@@ -105,7 +105,7 @@ Values DynamicQuantizeLinear(NodeContext& n) {
   std::vector<int64_t> axes(x.rank());
   std::iota(axes.begin(), axes.end(), 0);
   const Value above = Maximum(Reduced(Reduction::kMax, x, axes, false), zero);
-  const Value below = Maximum(Reduced(Reduction::kMax, -x, axes, false), zero);
+  const Value below = Maximum(-Reduced(Reduction::kMin, x, axes, false), zero);
   const Value span = above + below;
   // The formula gives zeros no scale. ONNX Runtime gives them 1.
   const Value scale = Where(Equal(span, zero), x.Scalar(1), span / last);

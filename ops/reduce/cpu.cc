@@ -43,6 +43,7 @@ namespace {
 constexpr int64_t kLookAhead = 2048;
 
 Vec Plus(Vec a, Vec b) { return hn::Add(a, b); }
+Vec MinOrNaN(Vec a, Vec b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
 
 double SumBlock(const float* values, int64_t count) {
   return SumOf(count, [=](int64_t i, auto lanes) PLAIT_SIMD {
@@ -51,13 +52,34 @@ double SumBlock(const float* values, int64_t count) {
   });
 }
 
-double MaxBlock(const float* values, int64_t count) {
-  Vec largest = Splat(-kInfinity);
-  ForEachVector(0, count, [&](int64_t i, auto lanes) PLAIT_SIMD {
-    largest = MaxOrNaN(largest, Keep(Read(values + i, lanes), largest, lanes));
+// Several running extremes hide the instruction's latency. It drops NaN, which is noted apart.
+template <Fold kFold>
+double ExtremeOfBlock(const float* values, int64_t count) {
+  constexpr int64_t kAtOnce = 4;
+  const auto extreme = [](Vec a, Vec b) PLAIT_SIMD {
+    return kFold == Fold::kMax ? hn::Max(a, b) : hn::Min(a, b);
+  };
+  const Vec first = Splat(values[0]);
+  std::array<Vec, kAtOnce> best = {first, first, first, first};
+  Mask has_nan = hn::MaskFalse(kFloats);
+  int64_t i = 0;
+  for (; i + kAtOnce * kLanes <= count; i += kAtOnce * kLanes) {
+    Unrolled<kAtOnce / 2>([&](int64_t pair) PLAIT_SIMD {
+      const Vec a = Read(values + i + 2 * pair * kLanes, AllLanes{});
+      const Vec b = Read(values + i + (2 * pair + 1) * kLanes, AllLanes{});
+      best[2 * pair] = extreme(best[2 * pair], a);
+      best[2 * pair + 1] = extreme(best[2 * pair + 1], b);
+      has_nan = hn::Or(has_nan, hn::IsEitherNaN(a, b));
+    });
+  }
+  Vec all = extreme(extreme(best[0], best[1]), extreme(best[2], best[3]));
+  ForEachVector(i, count, [&](int64_t j, auto lanes) PLAIT_SIMD {
+    const Vec rest = Keep(Read(values + j, lanes), first, lanes);
+    all = extreme(all, rest);
+    has_nan = hn::Or(has_nan, hn::IsNaN(rest));
   });
-  if (!hn::AllFalse(kFloats, hn::IsNaN(largest))) return std::numeric_limits<double>::quiet_NaN();
-  return hn::ReduceMax(kFloats, largest);
+  if (!hn::AllFalse(kFloats, has_nan)) return std::numeric_limits<double>::quiet_NaN();
+  return kFold == Fold::kMax ? hn::ReduceMax(kFloats, all) : hn::ReduceMin(kFloats, all);
 }
 
 template <Vec (*kCombine)(Vec, Vec)>
@@ -78,10 +100,13 @@ void FoldRows(std::span<const float* const> rows, float* into, int64_t count) {
 
 double AddTotals(double a, double b) { return a + b; }
 double LargerTotal(double a, double b) { return a > b || a != a ? a : b; }
+double SmallerTotal(double a, double b) { return a < b || a != a ? a : b; }
 
 FoldLoops<float, double> FloatLoops(Fold fold) {
   if (fold == Fold::kSum) return {0, AddTotals, SumBlock, FoldRows<Plus>};
-  return {-kInfinity, LargerTotal, MaxBlock, FoldRows<MaxOrNaN>};
+  if (fold == Fold::kMax)
+    return {-kInfinity, LargerTotal, ExtremeOfBlock<Fold::kMax>, FoldRows<MaxOrNaN>};
+  return {kInfinity, SmallerTotal, ExtremeOfBlock<Fold::kMin>, FoldRows<MinOrNaN>};
 }
 
 }  // namespace
@@ -99,6 +124,7 @@ int64_t WrappingAdd(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) + b);
 }
 int64_t Larger(int64_t a, int64_t b) { return std::max(a, b); }
+int64_t Smaller(int64_t a, int64_t b) { return std::min(a, b); }
 
 template <int64_t kIdentity, int64_t (*kCombine)(int64_t, int64_t)>
 constexpr FoldLoops<int64_t, int64_t> kIntegerLoops = {
@@ -124,7 +150,8 @@ class Reducer {
   Reducer(const ReduceKernel& kernel, const Signature& signature, FoldLoops<Value, Total> loops)
       : loops_(loops),
         divisor_(std::is_integral_v<Value> ? 1 : kernel.divisor),
-        leaf_(kernel.of_chunks ? 1 : kSumLeaf),
+        leaf_(kernel.of_chunks && kernel.fold == Fold::kSum ? 1 : kSumLeaf),
+        chunk_(kernel.cpu_chunk()),
         outer_(signature.inputs[0].shape[0]),
         length_(signature.inputs[0].shape[1]),
         inner_(signature.inputs[0].shape[2]),
@@ -142,7 +169,7 @@ class Reducer {
   // A task is one chunk of one outer index, and a block of inner ones.
   void operator()(const KernelContext& context) const {
     const int64_t blocks = CeilDiv(inner_, width_);
-    const int64_t per_chunk = chunks_ == 1 ? length_ : kSumLeaf;
+    const int64_t per_chunk = chunks_ == 1 ? length_ : chunk_;
     const int64_t grain = GrainFor(per_chunk * std::min(inner_, width_));
     context.ParallelFor(
         outer_ * chunks_ * blocks, grain, [&](int64_t begin, int64_t end, int lane) {
@@ -223,7 +250,7 @@ class Reducer {
 
   FoldLoops<Value, Total> loops_;
   double divisor_;
-  int64_t leaf_;
+  int64_t leaf_, chunk_;
   int64_t outer_, length_, inner_, chunks_;
   int64_t width_;  // A block has this many columns.
   int64_t in_width_, out_width_;
@@ -235,10 +262,11 @@ KernelFn Prepare(const ReduceKernel& kernel, const Signature& signature) {
   if (IsFloat(signature.outputs[0].dtype)) {
     return Reducer(kernel, signature, HWY_DYNAMIC_DISPATCH(FloatLoops)(kernel.fold));
   }
-  constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
-  return Reducer(
-      kernel, signature,
-      kernel.fold == Fold::kSum ? kIntegerLoops<0, WrappingAdd> : kIntegerLoops<kLowest, Larger>);
+  using Limits = std::numeric_limits<int64_t>;
+  return Reducer(kernel, signature,
+                 kernel.fold == Fold::kSum   ? kIntegerLoops<0, WrappingAdd>
+                 : kernel.fold == Fold::kMax ? kIntegerLoops<Limits::min(), Larger>
+                                             : kIntegerLoops<Limits::max(), Smaller>);
 }
 
 }  // namespace

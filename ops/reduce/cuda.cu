@@ -32,12 +32,14 @@ struct Combiner {
   template <class Value>
   __device__ Value operator()(Value a, Value b) const {
     if constexpr (kFold == Fold::kMax) return a > b || a != a ? a : b;
+    if constexpr (kFold == Fold::kMin) return a < b || a != a ? a : b;
     return WrappingSum(a, b);
   }
 
   template <class Value>
   static __device__ Value Identity() {
     using Limits = std::numeric_limits<Value>;
+    if (kFold == Fold::kMin) return Limits::has_infinity ? Limits::infinity() : Limits::max();
     return kFold == Fold::kSum ? 0 : Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
   }
 };
@@ -48,7 +50,7 @@ struct Combiner {
 template <class T, int kWidth, int kResults, Fold kFold>
 __device__ void FoldChunk(const ReduceArguments& a, int64_t task, bool active) {
   using Value = std::conditional_t<std::is_integral_v<T>, int64_t, float>;
-  using Total = std::conditional_t<std::is_integral_v<T> || kFold == Fold::kMax, Value, double>;
+  using Total = std::conditional_t<std::is_integral_v<T> || kFold != Fold::kSum, Value, double>;
   const Combiner<kFold> combine;
   const int columns = 1 << a.column_bits;
   const int lane = static_cast<int>(threadIdx.x) >> a.column_bits;
@@ -111,7 +113,8 @@ __global__ void __launch_bounds__(kFoldThreads, 2)
     FoldChunks(const __grid_constant__ ReduceArguments a) {
   ForEachTask(a.tasks, [&](int64_t task, bool active) {
     if (a.fold == Fold::kSum) return FoldChunk<T, kWidth, kResults, Fold::kSum>(a, task, active);
-    FoldChunk<T, kWidth, kResults, Fold::kMax>(a, task, active);
+    if (a.fold == Fold::kMax) return FoldChunk<T, kWidth, kResults, Fold::kMax>(a, task, active);
+    FoldChunk<T, kWidth, kResults, Fold::kMin>(a, task, active);
   });
 }
 

@@ -3,16 +3,15 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/runtime/kernel/sum_order.h"
-
 namespace plait::internal {
 namespace {
 
-// Returns into how many chunks to cut `length`. The leaves of a few long folds are chunks, so that
+// Returns into how many chunks to cut `length`. A few long folds are cut, so that
 // they keep a team busy and can stop. That changes no bit of the result.
-int64_t ChunksFor(int64_t outer, int64_t length, int64_t inner, int team) {
+int64_t ChunksFor(const ReduceKernel& kernel, int64_t outer, int64_t length, int64_t inner,
+                  int team) {
   const bool shares = outer < int64_t{16} * team && length >= 2 * GrainFor(inner);
-  return shares ? CeilDiv(length, kSumLeaf) : 1;
+  return shares ? CeilDiv(length, kernel.cpu_chunk()) : 1;
 }
 
 // The same for a GPU, where a block of threads takes a chunk of up to 32 columns of 16 bytes. One
@@ -53,7 +52,7 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, Axi
 
     const int64_t chunks = plan.OnGpu(comp_node)
                                ? GpuChunksFor(outer, length, inner * SizeOf(values.dtype()))
-                               : ChunksFor(outer, length, inner, plan.team());
+                               : ChunksFor(kernel, outer, length, inner, plan.team());
     if (chunks > 1) {
       const Operand partial = plan.New(comp_node, running, {outer, chunks, inner});
       plan.Launch(ReduceKernel{kernel.fold}, {values}, {partial});

@@ -42,11 +42,13 @@ class Mean final : public Cloneable<Mean, Reduction> {
   }
 };
 
-class Max final : public Cloneable<Max, Reduction> {
+class Extreme final : public Cloneable<Extreme, Reduction> {
  public:
-  explicit Max(bool allow_empty = false) : allow_empty_(allow_empty) {}
+  explicit Extreme(Fold fold, bool allow_empty = false) : fold_(fold), allow_empty_(allow_empty) {}
 
   OperatorInfo info() const override {
+    if (fold_ == Fold::kMin)
+      return {"min", "x", "The smallest over some axes, or all.", Kind::kPick};
     return {"max", "x", "The largest over some axes, or all.", Kind::kPick};
   }
   Attributes attributes() override {
@@ -63,8 +65,8 @@ class Max final : public Cloneable<Max, Reduction> {
       may_have_elements &= !reduced[axis] || in.MayBeAtMost(1, in[0].shape[axis]);
     }
     if (may_have_elements) return types;
-    return BadInput("there is no largest of no elements, and ", in.NameOf(0), " has shape ",
-                    ToString(in[0].shape));
+    return BadInput("there is no ", fold_ == Fold::kMax ? "largest" : "smallest",
+                    " of no elements, and ", in.NameOf(0), " has shape ", ToString(in[0].shape));
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
@@ -76,14 +78,14 @@ class Max final : public Cloneable<Max, Reduction> {
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     const Var x = node.inputs[0];
     const ReduceOptions same{options.axes, options.keepdims};
-    const Var largest = Apply(With(same, Max(allow_empty_)), {x});
-    const Var chosen = cast(equal(x, Broadcast(largest, x, same)), DType::kF32);
+    const Var extreme = Apply(With(same, *this), {x});
+    const Var chosen = cast(equal(x, Broadcast(extreme, x, same)), DType::kF32);
     const Var share = cast(node.grads[0], DType::kF32) / sum(chosen, same);
     return Gradients{cast(chosen * Broadcast(share, x, same), x.dtype())};
   }
 
-  // Each position finds the maximum of its own piece. Where a reduced axis is split, the positions
-  // then all-gather those maxima, and each reduces them again.
+  // Each position finds the extreme of its own piece. Where a reduced axis is split, the positions
+  // then all-gather those, and each reduces them again.
   void Lower(Lowering& node) const override {
     const Pieces& x = *node.inputs[0];
     const Reduced reduced = For(x.distribution.shape());
@@ -96,34 +98,43 @@ class Max final : public Cloneable<Max, Reduction> {
       gathered.splits[axis] = Split::Whole(split.pieces());
     }
     for (const Piece& piece : node.pieces()) {
-      Operand& largest = own.at[piece.position()];
-      largest = piece.Temporary(x.dtype, reduced.WithOnes(piece.input(0).shape()));
+      Operand& extreme = own.at[piece.position()];
+      extreme = piece.Temporary(x.dtype, reduced.WithOnes(piece.input(0).shape()));
       if (piece.input(0).layout.size() == 0) {
-        node.plan.Fill(largest,
-                       x.dtype == DType::kBool ? 0 : -std::numeric_limits<double>::infinity());
+        node.plan.Fill(extreme, Identity(x.dtype));
       } else {
-        EmitReduction(node.plan, {Fold::kMax}, piece.input(0), reduced.axes(), largest);
+        EmitReduction(node.plan, {fold_}, piece.input(0), reduced.axes(), extreme);
       }
     }
     const Pieces all = Redistribute(node.plan, node.mesh, own, gathered);
     for (Piece& piece : node.pieces()) {
-      Operand largest = all.at[piece.position()];
+      Operand extreme = all.at[piece.position()];
       if (own.distribution != gathered) {
-        largest = piece.Temporary(x.dtype, piece.output_box(0).shape);
-        EmitReduction(node.plan, {Fold::kMax}, all.at[piece.position()], reduced.axes(), largest);
+        extreme = piece.Temporary(x.dtype, piece.output_box(0).shape);
+        EmitReduction(node.plan, {fold_}, all.at[piece.position()], reduced.axes(), extreme);
       }
-      piece.ConvertToOutput(node.plan.Reshape(largest, piece.output_box(0).shape));
+      piece.ConvertToOutput(node.plan.Reshape(extreme, piece.output_box(0).shape));
     }
   }
 
  private:
+  double Identity(DType dtype) const {
+    constexpr double kInfinite = std::numeric_limits<double>::infinity();
+    return fold_ == Fold::kMin ? kInfinite : dtype == DType::kBool ? 0 : -kInfinite;
+  }
+
+  Fold fold_;
   bool allow_empty_;
 };
 
 }  // namespace
 
 Var MaxOrLowest(Var x, ReduceOptions options) {
-  return Apply(With(std::move(options), Max(/*allow_empty=*/true)), {x});
+  return Apply(With(std::move(options), Extreme(Fold::kMax, /*allow_empty=*/true)), {x});
+}
+
+Var MinOrHighest(Var x, ReduceOptions options) {
+  return Apply(With(std::move(options), Extreme(Fold::kMin, /*allow_empty=*/true)), {x});
 }
 
 bool IsRowMean(const Match& y) {
@@ -137,7 +148,8 @@ bool IsRowMean(const Match& y) {
 
 void RegisterStatistics(Builtins& builtins) {
   builtins.operators.Add(Mean());
-  builtins.operators.Add(Max());
+  builtins.operators.Add(Extreme(Fold::kMax));
+  builtins.operators.Add(Extreme(Fold::kMin));
 }
 
 }  // namespace internal
@@ -147,7 +159,11 @@ Var mean(Arg x, ReduceOptions options) {
 }
 
 Var max(Arg x, ReduceOptions options) {
-  return Apply(internal::With<internal::Max>(std::move(options)), {x});
+  return Apply(With(std::move(options), internal::Extreme(internal::Fold::kMax)), {x});
+}
+
+Var min(Arg x, ReduceOptions options) {
+  return Apply(With(std::move(options), internal::Extreme(internal::Fold::kMin)), {x});
 }
 
 }  // namespace plait

@@ -10,13 +10,16 @@ Var mean(Arg x, ReduceOptions options = {});
 
 // Equal largest elements share the gradient.
 Var max(Arg x, ReduceOptions options = {});
+// So do equal smallest elements.
+Var min(Arg x, ReduceOptions options = {});
 
 namespace internal {
 
 class Match;
 
-// This is `max`, except that the largest of no elements is the lowest value of the dtype.
+// These are `max` and `min`, except that no elements give the other end of the dtype's range.
 Var MaxOrLowest(Var x, ReduceOptions options);
+Var MinOrHighest(Var x, ReduceOptions options);
 
 // Returns whether `y` is a mean over the last axis that keeps the rank and the dtype.
 bool IsRowMean(const Match& y);

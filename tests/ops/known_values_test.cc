@@ -270,6 +270,10 @@ TEST_CASE("a NaN spreads as in NumPy, and no further", "[anywhere]") {
     const Var two = constant(graph, 2);
     CheckClose(Evaluate(graph, max(x, {{0}})), {{2}, {3, kNaN}});
     CheckClose(Evaluate(graph, max(x, {{1}})), {{2}, {kNaN, 4}});
+    CheckClose(Evaluate(graph, min(x, {{0}})), {{2}, {1, kNaN}});
+    Array rows = Array::Tabulate({2, 200}, [](const Index& i) { return i[1] == 70 ? -5.0 : 1.0; });
+    rows.values[30] = kNaN;
+    CheckClose(Evaluate(graph, min(Given(graph, rows), {{1}})), {{2}, {kNaN, -5}});
     CheckClose(Evaluate(graph, maximum(x, two) + minimum(two, x)), {{2, 2}, {3, kNaN, 5, 6}});
     CheckClose(Evaluate(graph, where(less(x, two), x, two)), {{2, 2}, {1, 2, 2, 2}});
     CheckClose(Evaluate(graph, rms_norm(x, Given(graph, {{2}, {0, 0}}))),

@@ -51,10 +51,12 @@ Array Reduce(Fold fold, const Array& x, const std::vector<int>& axes, bool keepd
   Shape folded(x.rank(), 1);
   for (const int axis : axes) std::swap(kept[axis], folded[axis]);
   Array result = Array::Tabulate(kept, [&](Index index) {
-    double total = fold == Fold::kMax ? kMinusInfinity : 0;
+    double total = fold == Fold::kMax ? kMinusInfinity : fold == Fold::kMin ? -kMinusInfinity : 0;
     ForEachIndex(folded, [&](const Index& inner) {
       for (const int axis : axes) index[axis] = inner[axis];
-      total = fold == Fold::kMax ? std::max(total, x[index]) : total + x[index];
+      total = fold == Fold::kMax   ? std::max(total, x[index])
+              : fold == Fold::kMin ? std::min(total, x[index])
+                                   : total + x[index];
     });
     return fold == Fold::kMean ? total / static_cast<double>(ElementCount(folded)) : total;
   });

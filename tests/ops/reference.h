@@ -13,7 +13,7 @@ using Arrays = std::vector<Array>;
 // `function` of the arrays' elements, broadcast together.
 Array Map(const Arrays& in, const std::function<double(const std::vector<double>&)>& function);
 
-enum class Fold : uint8_t { kSum, kMean, kMax };
+enum class Fold : uint8_t { kSum, kMean, kMax, kMin };
 Array Reduce(Fold fold, const Array& x, const std::vector<int>& axes, bool keepdims = false);
 
 Array MatMul(Array a, Array b, MatMulOptions options = {});

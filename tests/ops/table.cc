@@ -184,6 +184,18 @@ Table ReductionRows() {
        {Bools({2, 9})},
        BUILD(max(x[0], {{0}})),
        EXPECT(ref::Reduce(Fold::kMax, x[0], {0}))},
+      {"min of rows",
+       {{{2, 83}, 1, 9}},
+       BUILD(min(x[0], {{1}})),
+       EXPECT(ref::Reduce(Fold::kMin, x[0], {1}))},
+      {"min of columns",
+       {{{7, 3}}},
+       BUILD(min(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kMin, x[0], {0}))},
+      {"min of integers",
+       {Ints({2, 5}, 1, 9, DType::kI32)},
+       BUILD(min(x[0], {{0}})),
+       EXPECT(ref::Reduce(Fold::kMin, x[0], {0}))},
   };
 }
 

@@ -105,7 +105,8 @@ class Grower {
 
   // The kinks are on an input, where no rounding can move a value across one.
   Var Gamma(int64_t length) {
-    return clip(abs(NewInput({length}).var), constant(graph_, 0.2), constant(graph_, 0.8));
+    return clip(abs(min(NewInput({length, 2}).var, {{1}})), constant(graph_, 0.2),
+                constant(graph_, 0.8));
   }
 
   Value Grow(const Value& x) {

@@ -76,10 +76,16 @@ class Nodes(ModelTest):
 
     def test_dynamic_quantisation_has_zero_in_its_range(self):
         nodes = [node("DynamicQuantizeLinear", ["x"], ["y", "y.scale", "y.zero_point"])]
-        for x in [normal(9, 70), 2 + scales(9, 70), -scales(9, 70), 0 * scales(9, 70)]:
+        for x in [
+            normal(9, 70),
+            2 + scales(9, 70),
+            -scales(9, 70),
+            0 * scales(9, 70),
+            normal(9, 9001),
+        ]:
             model = self.write(nodes, {"x": x})
             self.check_against_peer(model, {"x": x}, 0)
-        self.check_against_peer(model, {"x": normal(9, 70)}, 0, "--auto-shard", "--mesh", "dp=2")
+        self.check_against_peer(model, {"x": x}, 0, "--auto-shard", "--mesh", "dp=2")
 
     def test_integer_products_are_exact_past_the_digits_of_f32(self):
         inputs = {"a": integers("u1", 2, 3, 2001) | 192, "by_row": integers("u1", 2, 3, 1) & 7}
