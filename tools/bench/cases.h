@@ -37,6 +37,7 @@ struct Case {
 // If `peers` is null, no case has a peer as a rival, and the cases that need one are left out.
 std::vector<Case> OperatorCases(Peers* peers);
 std::vector<Case> ModelCases(Peers& peers);
+std::vector<Case> QuantizedCases(Peers& peers);
 
 inline Rival Limit(double target, std::function<absl::StatusOr<Timer>()> limit) {
   return {"the limit", target, [limit = std::move(limit)](const Trial&) { return limit(); }};

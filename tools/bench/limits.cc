@@ -43,6 +43,30 @@ absl::StatusOr<Timer> MemcpyLimit(int64_t traffic) {
   });
 }
 
+absl::StatusOr<Timer> ReadLimit(int64_t bytes) {
+  constexpr int64_t kPage = 4096;
+  const int64_t half = bytes / kThreads / 2 / kPage * kPage;
+  ABSL_ASSIGN_OR_RETURN(const Tensor ones, Ones(2 * half * kThreads / SizeOf(DType::kF32)));
+  const auto timing = [=](bool (*reads_all)(const std::byte*, int64_t)) {
+    return Repeating([=] {
+      std::atomic<bool> whole = true;
+      SecondsOnAllThreads([&](int64_t i) {
+        if (!reads_all(ones.data() + 2 * half * i, half)) whole = false;
+      });
+      return whole ? absl::OkStatus() : absl::InternalError("a read stopped early");
+    });
+  };
+  const Timer one = timing(
+      [](const std::byte* at, int64_t size) { return std::memchr(at, 1, 2 * size) == nullptr; });
+  const Timer two = timing(
+      [](const std::byte* at, int64_t size) { return std::memcmp(at, at + size, size) == 0; });
+  return [=]() -> absl::StatusOr<double> {
+    ABSL_ASSIGN_OR_RETURN(const double first, one());
+    ABSL_ASSIGN_OR_RETURN(const double second, two());
+    return std::min(first, second);
+  };
+}
+
 absl::StatusOr<Timer> MatMulLimit(double flops) {
   static constexpr int64_t kSize = 2048;
   static constexpr int64_t kRows = kSize / kThreads;

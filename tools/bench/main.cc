@@ -18,7 +18,8 @@
 namespace plait::bench {
 namespace {
 
-constexpr const char* kUsage = R"(usage: plait-bench cpu|avx2 [FILTER [CHECKOUT SCRATCH]]
+constexpr const char* kUsage =
+    R"(usage: plait-bench cpu|avx2 [FILTER [CHECKOUT SCRATCH [quantized]]]
        plait-bench cuda:N KIBIBYTES SECONDS [FILTER [SCRATCH PEERS_DEVICE PEER...]]
        plait-bench describe KIBIBYTES [FILTER]
        plait-bench stop
@@ -55,6 +56,7 @@ absl::Status OnCpu(const std::vector<std::string>& args) {
   absl::PrintF("%d threads in use; cpu: %s\n\n", kThreads, AvailableDevices()[0].description);
   if (args[2].empty()) return MeasureAll(OperatorCases(nullptr), args[1]);
   Peers peers(args[2], args[3]);
+  if (args[4] == "quantized") return MeasureAll(QuantizedCases(peers), args[1]);
   std::vector<Case> cases = OperatorCases(&peers);
   std::ranges::move(ModelCases(peers), std::back_inserter(cases));
   return MeasureAll(cases, args[1]);

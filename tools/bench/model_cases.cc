@@ -86,7 +86,97 @@ Case FirstResult(Peers& peers, const std::string& name, const std::string& figur
           figure == "bytes"};
 }
 
+constexpr int64_t kNewTokens = 128;
+constexpr int64_t kCapacity = 512;  // llama.cpp's peer has the same.
+
+// Each call starts a conversation afresh, reads the prompt, and chooses tokens greedily.
+Start Generation(Peers& peers, const std::string& model, int64_t length, int64_t new_tokens) {
+  return [=, &peers]() -> absl::StatusOr<Trial> {
+    ABSL_ASSIGN_OR_RETURN(Graph graph, Imported(peers, model));
+    ABSL_ASSIGN_OR_RETURN(TensorMap text, Text(graph, 1, length));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> prompt, text["input_ids"].Values<int64_t>());
+    ABSL_RETURN_IF_ERROR(ConvertForGeneration(graph));
+    ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, {.threads = kThreads}));
+    ABSL_ASSIGN_OR_RETURN(Generator made, Generator::Create(session, {.capacity = kCapacity}));
+    const auto generate = [=, generator = std::make_shared<Generator>(std::move(made))] {
+      generator->Truncate(0);
+      return generator->Generate(prompt, {.new_tokens = new_tokens});
+    };
+    ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> tokens, generate());
+    ABSL_ASSIGN_OR_RETURN(text["tokens"], Tensor::Of({std::ssize(tokens)}, tokens));
+    return Trial{Repeating([=] { return generate().status(); }), std::move(text)};
+  };
+}
+
+absl::StatusOr<int64_t> WeightBytes(Peers& peers, const std::string& model) {
+  ABSL_ASSIGN_OR_RETURN(const Graph graph, Imported(peers, model));
+  int64_t total = 0;
+  for (const Declaration& param : graph.params()) {
+    int64_t bytes = SizeOf(param.dtype);
+    for (const Dim& dim : param.shape) bytes *= dim.size;
+    total += bytes;
+  }
+  return total;
+}
+
+// Each new token reads every weight once.
+Rival ReadingWeights(Peers& peers, const std::string& model, std::optional<double> target) {
+  return {"the limit", target, [=, &peers](const Trial&) -> absl::StatusOr<Timer> {
+            ABSL_ASSIGN_OR_RETURN(const int64_t bytes, WeightBytes(peers, model));
+            ABSL_ASSIGN_OR_RETURN(const Timer once, ReadLimit(bytes));
+            return [=]() -> absl::StatusOr<double> {
+              ABSL_ASSIGN_OR_RETURN(const double seconds, once());
+              return seconds * kNewTokens;
+            };
+          }};
+}
+
+// The process is `plait generate`, which peer.py has fill a cache of kCapacity tokens.
+Case GenerationMemory(Peers& peers, const std::string& model) {
+  constexpr int64_t kCacheBytes = kCapacity * 30 * 2 * 3 * 64 * 4;
+  const auto needed = [=, &peers](const Trial&) -> absl::StatusOr<Timer> {
+    ABSL_ASSIGN_OR_RETURN(const int64_t bytes, WeightBytes(peers, model));
+    return [=] { return static_cast<double>(bytes + kCacheBytes); };
+  };
+  return {"SmolLM2 in int8, peak memory",
+          [=, &peers] { return Trial{peers.Asking("Processes", "bytes " + model)}; },
+          {{"its weights and cache", 1.5, needed}},
+          1,
+          true};
+}
+
 }  // namespace
+
+std::vector<Case> QuantizedCases(Peers& peers) {
+  std::vector<Case> cases;
+  for (const auto& [name, model, speed] :
+       {std::tuple{"the published int8 MiniLM", "minilm-int8", 1.15},
+        {"MiniLM in int8", "minilm:int8", 1.0}}) {
+    for (const auto& [batch, length] : {std::pair{1, 16}, {1, 128}, {8, 128}, {3, 37}, {2, 512}}) {
+      cases.push_back({absl::StrCat(name, " at ", batch, "×", length),
+                       Inference(peers, model, batch, length),
+                       {peers.Doing("ONNX Runtime", "minilm-int8", 1 / speed)}});
+    }
+  }
+  for (const auto& [name, model, kind] :
+       {std::tuple{"SmolLM2 in int8", "smollm2-optimum:int8", "Q8_0"},
+        {"SmolLM2 in int4", "smollm2-optimum:int4", "Q4_0"},
+        {"genai's int4 SmolLM2", "smollm2-genai-int4", "Q4_0"}}) {
+    Rival llama = peers.Doing("llama.cpp", kind, 1 / 1.25);
+    absl::StrAppend(&llama.name, " at ", kind);
+    const auto share = std::string_view(kind) == "Q8_0" ? std::optional(1 / 0.7) : std::nullopt;
+    cases.push_back({absl::StrCat(name, ", ", kNewTokens, " new tokens"),
+                     Generation(peers, model, 1, kNewTokens),
+                     {llama, ReadingWeights(peers, model, share)},
+                     7});
+    cases.push_back({absl::StrCat(name, ", a prompt of 256 tokens"),
+                     Generation(peers, model, 256, 1),
+                     {llama},
+                     9});
+  }
+  cases.push_back(GenerationMemory(peers, "smollm2-optimum:int8"));
+  return cases;
+}
 
 std::vector<Case> ModelCases(Peers& peers) {
   std::vector<Case> cases;

@@ -1,7 +1,8 @@
 """A peer of plait-bench: peer.py NAME SCRATCH [DEVICE]
 
 It answers each line of its input with one: `model NAME` with a path, `load WORK` once its results
-agree with Plait's, and `time` with seconds. "Processes" answers `seconds|bytes plait|onnxruntime`.
+agree with Plait's, and `time` with seconds. "Processes" answers `seconds|bytes PROGRAM`, where
+that is plait or onnxruntime on MiniLM, or the name of a model that Plait generates from.
 
 With a DEVICE it does the GPU cases there. A `load` may then answer `cannot WHY` or `differs HOW`,
 and `prepare WORK` compiles the work into a cache for a later process.
@@ -18,16 +19,33 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+PLAIT = str(ROOT / "build/plait")
 TURN = 0.05
 MODULES = {
     "PyTorch": "peer_pytorch",
     "Gloo": "peer_gloo",
     "ONNX Runtime": "peer_onnxruntime",
     "OpenVINO": "peer_openvino",
+    "llama.cpp": "peer_llama_cpp",
 }
 
 
+def exported(name: str, scratch: Path) -> Path:
+    """Returns a model of `tools/dev models`. NAME:int8 is that model after `plait import`."""
+    source, _, kind = name.partition(":")
+    path = Path(os.environ["PLAIT_MODELS"], source, "model.onnx")
+    if not kind:
+        return path if path.exists() else path.parent
+    imported = scratch / f"{source}-{kind}.json"
+    if not imported.exists():
+        command = [PLAIT, "import", str(path), "--quantize", kind, "-o", str(imported)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return imported
+
+
 def model(name: str, scratch: Path) -> str:
+    if "PLAIT_MODELS" in os.environ:
+        return str(exported(name, scratch))
     from huggingface_hub import hf_hub_download
 
     if name == "minilm":
@@ -56,7 +74,13 @@ def first_result(program: str, scratch: Path) -> dict[str, float]:
     minilm = model("minilm", scratch)
     if program == "plait":
         options = "--random 0 --dim batch_size=1,sequence_length=128 --threads 2 --devices cpu"
-        command = [str(ROOT / "build/plait"), "run", minilm, *options.split()]
+        command = [PLAIT, "run", minilm, *options.split()]
+    elif program != "onnxruntime":
+        prompt = scratch / "prompt.npy"
+        write = "import numpy, sys; numpy.save(sys.argv[1], numpy.arange(256)[None])"
+        subprocess.run([sys.executable, "-c", write, str(prompt)], check=True)
+        options = f"--new-tokens 256 --threads 2 --devices cpu -i input_ids={prompt}"
+        command = [PLAIT, "generate", model(program, scratch), *options.split(maxsplit=7)]
     else:
         command = [str(scratch / "first_result"), minilm]
         if not Path(command[0]).exists():

@@ -26,7 +26,9 @@ def small_model(work: str, tensors: dict[str, np.ndarray]) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def bound(model: str | bytes, tensors: dict[str, np.ndarray], threads: int) -> Callable[[], object]:
+def bound(
+    model: str | bytes, tensors: dict[str, np.ndarray], threads: int, quantised: bool = False
+) -> Callable[[], object]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -43,14 +45,16 @@ def bound(model: str | bytes, tensors: dict[str, np.ndarray], threads: int) -> C
         return result, tensors  # The binding does not keep them alive.
 
     run()
-    error = np.abs(result - tensors[name]).max()
-    assert error <= 2e-4 * np.abs(result).max(), f"{name} is off by {error}"
+    # Roundings to int8 fall differently on the two sides. accuracy.py measures what that costs.
+    order, tolerance = (2, 0.3) if quantised else (np.inf, 2e-4)
+    error = np.linalg.norm((result - tensors[name]).ravel(), order)
+    assert error <= tolerance * np.linalg.norm(result.ravel(), order), f"{name} is off by {error}"
     return run
 
 
 def load(work: str, trial: Path, model: Callable[[str], str]) -> list[Callable[[], object]]:
     """Small work may be faster on one thread."""
     tensors = load_file(trial)
-    if work in ["minilm", "distilgpt2"]:
-        return [bound(model(work), tensors, 2)]
+    if work in ["minilm", "minilm-int8", "distilgpt2"]:
+        return [bound(model(work), tensors, 2, quantised=work.endswith("int8"))]
     return [bound(small_model(work, tensors), tensors, threads) for threads in [1, 2]]

@@ -1,4 +1,4 @@
-// Runs PyTorch, Gloo, ONNX Runtime and OpenVINO, each in a process of peer.py.
+// Runs PyTorch, Gloo, ONNX Runtime, OpenVINO and llama.cpp, each in a process of peer.py.
 #pragma once
 
 #include <sys/types.h>
