@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "plait/ops/attention/cpu.cc"
 #include <hwy/foreach_target.h>
 
+#include "plait/ops/attention/few_queries-inl.h"
 #include "plait/ops/attention/scores-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -92,11 +93,7 @@ class ForwardTiles {
         const Tile own = sums.Columns(strip, weights.columns);
         Exponentiate(weights, folds.Columns(strip, weights.columns), own);
         const Tile values = tiles_.values().Rows(0, weights.rows);
-        if (tiles_.narrow() && tiles_.finite_values()) {
-          MultiplyNarrow(values, weights, own, tiles_.staging(), /*accumulate=*/true);
-        } else {
-          AddWeighted(values.Transposed(), weights, own, tiles_.finite_values(), tiles_.Upcoming());
-        }
+        AddWeighted(values.Transposed(), weights, own, tiles_.finite_values(), tiles_.Upcoming());
       }
     }
 
@@ -114,6 +111,7 @@ class ForwardTiles {
 
 KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
   const AttentionShapes shapes(kernel, signature);
+  if (shapes.queries <= kLanes / 2) return PrepareFewQueries(kernel, shapes);
   // Each thread should get several blocks. Their size does not change any sum.
   const int64_t wanted = std::max(CeilDiv(shapes.queries, shapes.block),
                                   CeilDiv(int64_t{4} * signature.team, shapes.stacks));
@@ -142,8 +140,10 @@ HWY_AFTER_NAMESPACE();
 namespace plait::internal {
 
 int64_t AttentionKernel::ScratchBytes(const Signature& signature) {
-  return BytesOf<cpu::HWY_NAMESPACE::ForwardTiles>(
-      cpu::HWY_NAMESPACE::AttentionShapes({}, signature));
+  // Which of the two runs depends on the instruction set.
+  const cpu::HWY_NAMESPACE::AttentionShapes shapes({}, signature);
+  return std::max(BytesOf<cpu::HWY_NAMESPACE::ForwardTiles>(shapes),
+                  BytesOf<cpu::HWY_NAMESPACE::FewQueries>(shapes));
 }
 
 PLAIT_DISPATCH_KERNEL_FN(AttentionKernel, PrepareForward)

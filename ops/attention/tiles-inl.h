@@ -171,18 +171,6 @@ inline void Multiply(const StridedMatrix& a, Tile b, Tile c, bool accumulate = f
       {a, b.first, RoundUp(c.columns, kLanes), c.first, c.step, accumulate, b.step, 0, {}, next});
 }
 
-// Does the same, given the transpose of a, for a c of so few columns that most of its lanes would
-// be idle. It computes the transpose of c in `spare`, by the same sums.
-inline void MultiplyNarrow(Tile transposed_a, Tile b, Tile c, Tile spare, bool accumulate = false) {
-  spare = spare.Rows(0, c.columns).Columns(0, c.rows);
-  Multiply(b.Rows(0, transposed_a.rows).Transposed(), transposed_a, spare);
-  for (int64_t j = 0; j < c.columns; ++j) {
-    for (int64_t i = 0; i < c.rows; ++i) {
-      c.Row(i)[j] = accumulate ? c.Row(i)[j] + spare.Row(j)[i] : spare.Row(j)[i];
-    }
-  }
-}
-
 // Adds a b to c, where one side holds weights. A weight of 0 must hide even infinity and NaN, so
 // unless the other side is `finite`, a slower loop leaves such terms out of the same sums.
 inline void AddWeighted(const StridedMatrix& a, Tile b, Tile c, bool finite,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "plait/runtime/base/shape.h"
@@ -13,7 +12,7 @@
 #include <hwy/foreach_target.h>  // IWYU pragma: keep
 #include <hwy/highway.h>
 
-#include "plait/runtime/cpu/simd-inl.h"
+#include "plait/runtime/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
@@ -188,28 +187,6 @@ void Multiply(const PanelProduct& p) {
       }
     }
   }
-}
-
-// Each round of shuffles moves one bit of a vector's index into the index of its lanes.
-HWY_INLINE void TransposeSquare(std::array<Vec, kLanes>& square) {
-  Unrolled<std::countr_zero(uint64_t{kLanes})>([&]([[maybe_unused]] int64_t round) PLAIT_SIMD {
-    std::array<Vec, kLanes> next;
-    Unrolled<kLanes / 2>([&](int64_t i) PLAIT_SIMD {
-      const Vec x = square[i];
-      const Vec y = square[i + kLanes / 2];
-      if constexpr (kLanes == 8) {
-        // AVX2 has no instruction that interleaves whole vectors.
-        next[2 * i] =
-            round == 0 ? hn::ConcatLowerLower(kFloats, y, x) : hn::InterleaveLower(kFloats, x, y);
-        next[2 * i + 1] =
-            round == 0 ? hn::ConcatUpperUpper(kFloats, y, x) : hn::InterleaveUpper(kFloats, x, y);
-      } else {
-        next[2 * i] = hn::InterleaveWholeLower(kFloats, x, y);
-        next[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, x, y);
-      }
-    });
-    Unrolled<kLanes>([&](int64_t i) PLAIT_SIMD { square[i] = next[i]; });
-  });
 }
 
 // Says where a copy of a matrix goes. The steps can describe rows as well as packed panels.
