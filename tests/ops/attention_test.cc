@@ -83,12 +83,18 @@ Array KeyPadding(const std::vector<int64_t>& lengths, int64_t keys, double hidde
 std::vector<AttentionCase> CasesOfSeveralTiles() {
   const Array window = Array::Tabulate(
       {270, 300}, [](const Index& i) { return i[1] > i[0] || i[1] < i[0] - 20 ? 1 : 0; });
+  // Whole tiles are hidden before, between and after the keys that the last query sees.
+  const Array islands = Array::Tabulate({3, 900}, [](const Index& i) {
+    return i[1] / 50 == 3 || (i[0] == 2 && i[1] == 600) ? 0.5 : kHiddenScore;
+  });
   return {
       AttentionCase({1, 1, 1, 530, 530, 17, 33}, Causal::kSquare),
       AttentionCase({1, 2, 1, 300, 260, 8, 8}),
       AttentionCase({1, 6, 2, 101, 263, 8, 8}, Causal::kBottomRight),
       AttentionCase({1, 1, 1, 401, 129, 8, 8}, Causal::kBottomRight),
       AttentionCase({2, 3, 1, 1, 263, 40, 24}).Masked(KeyPadding({200, 7}, 263), DType::kU8),
+      AttentionCase({1, 2, 1, 2, 129, 64, 83}, Causal::kBottomRight),
+      AttentionCase({1, 2, 2, 3, 900, 5, 8}).Masked(islands, DType::kF16),
       AttentionCase({1, 2, 1, 70, 300, 8, 8}, Causal::kTopLeft),
       AttentionCase({3, 2, 1, 33, 270, 8, 8}).Masked(KeyPadding({270, 0, 100}, 270), DType::kBool),
       AttentionCase({1, 1, 1, 270, 300, 8, 8}).Masked(window, DType::kU8),

@@ -83,6 +83,11 @@ class Docs(unittest.TestCase):
             for option in re.findall(r"--[a-z-]+", output_of("plait", command, "--help")):
                 self.assertIn(option, manual)
 
+    def test_every_option_of_generate_is_documented(self):
+        manual = (ROOT / "docs/cli.md").read_text() + (ROOT / "docs/generation.md").read_text()
+        for option in re.findall(r"--[a-z-]+", output_of("plait", "generate", "--help")):
+            self.assertIn(option, manual)
+
     def test_links_lead_somewhere(self):
         for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]:
             for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):

@@ -14,6 +14,38 @@
 #include "plait/runtime/base/status.h"
 #include "plait/tools/api/dlpack.h"
 
+namespace plait::internal {
+
+struct Cancellable {
+  absl::Status Begin(double timeout_seconds) {
+    if (!(timeout_seconds >= 0)) return BadInput("timeout_seconds cannot be ", timeout_seconds);
+    options.timeout.reset();
+    if (timeout_seconds > 0) options.timeout.emplace(timeout_seconds);
+    const std::scoped_lock lock(mutex);
+    options.stop = stop.get_token();
+    return absl::OkStatus();
+  }
+
+  // Resets the stop source if it cancelled this work, so that a cancellation applies only once.
+  absl::Status Ended(absl::Status status) {
+    const std::scoped_lock lock(mutex);
+    if (absl::IsCancelled(status)) stop = {};
+    return status;
+  }
+
+  void Cancel() {
+    const std::scoped_lock lock(mutex);
+    stop.request_stop();
+  }
+
+  std::mutex mutex;  // It guards `stop`.
+  std::stop_source stop;
+  // These are the last call's, kept so that a warm call does not allocate.
+  RunOptions options;
+};
+
+}  // namespace plait::internal
+
 // NOLINTBEGIN(readability-identifier-naming)
 struct plait_status {
   int code;
@@ -28,13 +60,13 @@ struct plait_session {
   std::vector<std::vector<plait_dim>> shapes;
 };
 
-struct plait_run {
-  std::mutex mutex;  // It guards `stop`, which is replaced once it has cancelled an execution.
-  std::stop_source stop;
+struct plait_run : plait::internal::Cancellable {
+  plait::BoundRun run;  // It is destroyed before the base, which its work may still use.
   bool queued = false;
-  // These are the last call's, kept so that a warm call does not allocate.
-  plait::RunOptions options;
-  plait::BoundRun run;  // It is destroyed first, since its work may still use the other members.
+};
+
+struct plait_generator : plait::internal::Cancellable {
+  plait::Generator generator;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -123,6 +155,8 @@ absl::Status Open(absl::StatusOr<Graph> graph, const plait_session_options* aske
   ABSL_ASSIGN_OR_RETURN(const std::span axes, NamedItems(given.mesh, given.mesh_count));
   for (const plait_dim& axis : axes) graph->SetMeshAxis(axis.name, axis.size);
   if (given.weights != nullptr) graph->SetWeights(given.weights);
+  if (given.for_generation != 0) ABSL_RETURN_IF_ERROR(ConvertForGeneration(*graph));
+  if (given.auto_shard != 0) ABSL_RETURN_IF_ERROR(AutoShard(*graph));
   ABSL_ASSIGN_OR_RETURN(const Session session, Compile(*graph, options));
 
   auto handle = std::make_unique<plait_session>(session, options.devices, session.outputs());
@@ -190,22 +224,8 @@ absl::Status SetStreams(plait_run& run, const int* gpus, void* const* streams, s
 
 absl::Status SetOptions(plait_run& run, const plait_run_options* asked) {
   ABSL_ASSIGN_OR_RETURN(const plait_run_options given, ReadOptions(asked));
-  if (!(given.timeout_seconds >= 0)) {
-    return BadInput("timeout_seconds cannot be ", given.timeout_seconds);
-  }
-  run.options.timeout.reset();
-  if (given.timeout_seconds > 0) run.options.timeout.emplace(given.timeout_seconds);
-  ABSL_RETURN_IF_ERROR(SetStreams(run, given.gpus, given.streams, given.stream_count));
-  const std::scoped_lock lock(run.mutex);
-  run.options.stop = run.stop.get_token();
-  return absl::OkStatus();
-}
-
-// Resets the stop source if it cancelled this execution, so that a cancellation applies only once.
-absl::Status Ended(plait_run& run, absl::Status status) {
-  const std::scoped_lock lock(run.mutex);
-  if (absl::IsCancelled(status)) run.stop = {};
-  return status;
+  ABSL_RETURN_IF_ERROR(run.Begin(given.timeout_seconds));
+  return SetStreams(run, given.gpus, given.streams, given.stream_count);
 }
 
 }  // namespace
@@ -282,7 +302,7 @@ plait_status* plait_run_bind(const plait_session* session, const plait_binding* 
     ABSL_ASSIGN_OR_RETURN(const plait_bind_options given, ReadOptions(options));
     ABSL_ASSIGN_OR_RETURN(const plait::DimSizes sizes, SizesOf(given.dims, given.dim_count));
     ABSL_ASSIGN_OR_RETURN(plait::BoundRun bound, session->session.Bind(read, written, sizes));
-    *run = new plait_run{.run = std::move(bound)};
+    *run = new plait_run{{}, std::move(bound)};
     return absl::OkStatus();
   });
 }
@@ -292,7 +312,7 @@ void plait_run_free(plait_run* run) { delete run; }
 plait_status* plait_run_execute(plait_run* run, const plait_run_options* options) {
   return Boundary(__func__, {run}, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(SetOptions(*run, options));
-    return Ended(*run, run->run.Run(run->options));
+    return run->Ended(run->run.Run(run->options));
   });
 }
 
@@ -301,7 +321,7 @@ plait_status* plait_run_start(plait_run* run, const plait_run_options* options,
   return Boundary(__func__, {run}, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(SetOptions(*run, options));
     return run->run.Start(run->options, [=](const absl::Status& status) {
-      Ended(*run, status).IgnoreError();
+      run->Ended(status).IgnoreError();
       if (on_done != nullptr) on_done(data, status.raw_code());
     });
   });
@@ -320,14 +340,12 @@ plait_status* plait_run_wait(plait_run* run, const plait_run_options* options) {
   return Boundary(__func__, {run}, [&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(SetOptions(*run, options));
     const absl::Status status = run->run.Wait(run->options);
-    return std::exchange(run->queued, false) ? Ended(*run, status) : status;
+    return std::exchange(run->queued, false) ? run->Ended(status) : status;
   });
 }
 
 void plait_run_cancel(plait_run* run) {
-  if (run == nullptr) return;
-  const std::scoped_lock lock(run->mutex);
-  run->stop.request_stop();
+  if (run != nullptr) run->Cancel();
 }
 
 plait_status* plait_run_output(plait_run* run, const char* name,
@@ -338,4 +356,52 @@ plait_status* plait_run_output(plait_run* run, const char* name,
     *tensor = ToDLPack(output);
     return absl::OkStatus();
   });
+}
+
+plait_status* plait_generator_new(const plait_session* session,
+                                  const plait_generator_options* options,
+                                  plait_generator** generator) {
+  return Boundary(__func__, {session, static_cast<void*>(generator)}, [&]() -> absl::Status {
+    *generator = nullptr;
+    ABSL_ASSIGN_OR_RETURN(const plait_generator_options given, ReadOptions(options));
+    plait::GeneratorOptions sizes;
+    if (given.capacity != 0) sizes.capacity = given.capacity;
+    if (given.chunk != 0) sizes.chunk = given.chunk;
+    ABSL_ASSIGN_OR_RETURN(plait::Generator made, plait::Generator::Create(session->session, sizes));
+    *generator = new plait_generator{{}, std::move(made)};
+    return absl::OkStatus();
+  });
+}
+
+void plait_generator_free(plait_generator* generator) { delete generator; }
+
+plait_status* plait_generator_append(plait_generator* generator, const int64_t* tokens,
+                                     size_t count) {
+  return Boundary(__func__, {generator}, [&] {
+    if (tokens == nullptr && count > 0) return BadInput("a list of ", count, " tokens is null");
+    return generator->generator.Append({tokens, count});
+  });
+}
+
+plait_status* plait_generator_next(plait_generator* generator, const plait_next_options* options,
+                                   int64_t* token) {
+  return Boundary(__func__, {generator, token}, [&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const plait_next_options given, ReadOptions(options));
+    ABSL_RETURN_IF_ERROR(generator->Begin(given.timeout_seconds));
+    const absl::StatusOr<int64_t> next = generator->generator.Next(
+        {given.temperature, given.top_k, given.top_p == 0 ? 1 : given.top_p, given.seed},
+        generator->options);
+    if (next.ok()) *token = *next;
+    return generator->Ended(next.status());
+  });
+}
+
+void plait_generator_cancel(plait_generator* generator) {
+  if (generator != nullptr) generator->Cancel();
+}
+
+void plait_generator_truncate(plait_generator* generator, size_t count) {
+  if (generator == nullptr) return;
+  const size_t kept = std::min(count, generator->generator.tokens().size());
+  generator->generator.Truncate(static_cast<int64_t>(kept));
 }

@@ -18,6 +18,7 @@ extern "C" {
 typedef struct plait_status plait_status;
 typedef struct plait_session plait_session;
 typedef struct plait_run plait_run;
+typedef struct plait_generator plait_generator;
 
 const char* plait_version(void);
 
@@ -65,6 +66,8 @@ typedef struct {
   int32_t backward_sm_margin;
   void (*log)(void* log_data, int level, const char* message);
   void* log_data;
+  int32_t for_generation; /* If this is set, the graph goes through plait::ConvertForGeneration. */
+  int32_t auto_shard;     /* If this is set, it goes through plait::AutoShard. */
 } plait_session_options;
 
 /* `options` may be NULL. The text's weights are named relative to the working folder. */
@@ -147,6 +150,41 @@ void plait_run_cancel(plait_run* run);
 /* Gets an output that Plait allocated, on the host. Call its deleter, before or after freeing the
  * run. The run's next execution overwrites it. */
 plait_status* plait_run_output(plait_run* run, const char* name, DLManagedTensorVersioned** tensor);
+
+typedef struct {
+  size_t struct_size;
+  int64_t capacity; /* The cache has room for this many tokens. The default is 2,048. */
+  int64_t chunk;    /* One run takes at most this many tokens of a prompt. The default is 256. */
+} plait_generator_options;
+
+/* Starts a conversation with a session that was opened `for_generation`, and may outlive it.
+ * `options` may be NULL. The functions are those of plait::Generator. */
+plait_status* plait_generator_new(const plait_session* session,
+                                  const plait_generator_options* options,
+                                  plait_generator** generator);
+void plait_generator_free(plait_generator* generator);
+
+plait_status* plait_generator_append(plait_generator* generator, const int64_t* tokens,
+                                     size_t count);
+
+/* A field means what its namesake in plait::Sampling does, except that a top_p of 0 means 1. */
+typedef struct {
+  size_t struct_size;
+  double timeout_seconds;
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  uint64_t seed;
+} plait_next_options;
+
+/* Chooses the next token, and adds it to the conversation. `options` may be NULL. */
+plait_status* plait_generator_next(plait_generator* generator, const plait_next_options* options,
+                                   int64_t* token);
+/* Cancels the call of plait_generator_next that is under way or else comes next. Any thread may
+ * call it. */
+void plait_generator_cancel(plait_generator* generator);
+/* Forgets all but the first `count` tokens. */
+void plait_generator_truncate(plait_generator* generator, size_t count);
 
 #ifdef __cplusplus
 }

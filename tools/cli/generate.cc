@@ -12,6 +12,7 @@
 #include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/ignored_options.h"
 #include "plait/tools/cli/job.h"
+#include "plait/tools/cli/profile.h"
 #include "plait/tools/cli/results.h"
 #include "plait/tools/cli/terminal.h"
 
@@ -81,8 +82,11 @@ absl::StatusOr<std::string> Generate(const Options& options, const RunOptions& r
   job.Announce("generating");
 
   TokenTimes times;
+  Profile prompt_profile, step_profile;
+  if (options.profile) generation.run.observers = {&prompt_profile};
   generation.on_token = [&, separator = ""](int64_t token) mutable {
     times.NoteToken();
+    if (options.profile) generation.run.observers = {&step_profile};
     if (options.json) return true;
     std::printf("%s%" PRId64, std::exchange(separator, " "), token);
     return std::fflush(stdout) == 0 || !options.output.empty();
@@ -91,6 +95,11 @@ absl::StatusOr<std::string> Generate(const Options& options, const RunOptions& r
   ABSL_ASSIGN_OR_RETURN(const Tensor row, Tensor::Of({1, std::ssize(tokens)}, tokens));
   ABSL_ASSIGN_OR_RETURN(Results results, Results::Whole(options.output, {{"tokens", row}}));
   ABSL_RETURN_IF_ERROR(std::move(results).Commit({"tokens"}).status());
+  if (options.profile) {
+    const auto steps = static_cast<int>(std::ssize(tokens) - 1);
+    return absl::StrCat("\n\nthe prompt\n", prompt_profile.Format(1), "\neach later token\n",
+                        step_profile.Format(steps));
+  }
   if (!options.json) return "\n";
   const nlohmann::json report = {{"tokens", tokens},
                                  {"prompt_tokens_per_s", times.PromptRate(std::ssize(prompt))},

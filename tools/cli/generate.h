@@ -9,7 +9,7 @@
 
 namespace plait::cli {
 
-// Unless JSON is asked for, this prints each token as it comes, and returns only the line's end.
+// Unless JSON is asked for, this prints each token as it comes, and returns what follows them.
 absl::StatusOr<std::string> Generate(const Options& options, const RunOptions& run);
 
 }  // namespace plait::cli

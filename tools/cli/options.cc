@@ -265,7 +265,8 @@ void AddGenerateCommand(CLI::App& app, Options& options) {
       ->option_text("N");
   AddPath(command, "-o,--output", options.output, "OUT",
           "Save the new tokens to a .safetensors file, or as tokens.npy in a folder");
-  command.add_flag("--json", options.json, "Print the tokens and the rates as JSON");
+  command.add_flag("--profile", options.profile, "Show the time of each operator too")
+      ->excludes(command.add_flag("--json", options.json, "Print the tokens and rates as JSON"));
 }
 
 }  // namespace
