@@ -26,10 +26,8 @@ Var Unrepeated(Match x) {
 
 // Returns what x is a transpose of, if that swaps just the last two of four axes.
 std::optional<Match> Unswapped(const Match& x) {
-  if (!Is(x, Kind::kPick)) return std::nullopt;
-  const Attributes attributes = AttributesOf(*x.op());
-  const bool swaps = std::ranges::count(attributes, "perm", &Attribute::name) > 0 &&
-                     AttributeOf<Shape>(*x.op(), "perm") == Shape{0, 1, 3, 2};
+  const bool swaps =
+      Is(x, Kind::kTranspose) && AttributeOf<Shape>(*x.op(), "perm") == Shape{0, 1, 3, 2};
   return swaps ? std::optional(x[0]) : std::nullopt;
 }
 
