@@ -1,5 +1,7 @@
 #include "plait/ops/gather/gather.h"
 
+#include <algorithm>
+
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/ops/gather/kernels.h"
@@ -34,13 +36,12 @@ class Lookup : public Operator {
     return labels;
   }
 
-  // Launches a kernel between a piece of the table, which covers `box`, and the rows that the ids
-  // select.
+  // Launches a kernel between a piece of the table, which covers `box`, and what the ids select
+  // along `axis`.
   template <class Direction>
-  void Launch(const Piece& piece, const Box& box, const Shape& table, const Operand& from,
-              const Operand& to) const {
+  static void Launch(const Piece& piece, const Box& box, const Shape& table, int axis,
+                     const Operand& from, const Operand& to) {
     PlanBuilder& plan = piece.plan();
-    const int axis = AxisOf(table);
     const int64_t outer = ElementCount(std::span(box.shape).first(axis));
     const int64_t inner = ElementCount(std::span(box.shape).subspan(axis + 1));
     if (to.layout.size() == 0) return;
@@ -74,7 +75,8 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
     const Operand dy = typed ? piece.input(0) : piece.plan().As(DType::kF32, piece.input(0));
     const Operand sums =
         typed ? piece.NewOutput() : piece.Temporary(DType::kF32, piece.output_box(0).shape);
-    Launch<GatherGradKernel>(piece, piece.output_box(0), piece.whole_output(0), dy, sums);
+    Launch<GatherGradKernel>(piece, piece.output_box(0), piece.whole_output(0),
+                             AxisOf(piece.whole_output(0)), dy, sums);
     piece.ConvertToOutput(sums);
   }
 };
@@ -104,11 +106,31 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
   void LowerPiece(Piece& piece) const override {
     const Operand& table = piece.input(0);
+    const int axis = AxisOf(table.shape());
+    if (table.layout.rank() == 2 && axis == 0 && !table.layout.IsDense() &&
+        table.layout.Transposed().IsDense() && piece.input(1).layout.size() < table.shape()[0]) {
+      return GatherColumns(piece);
+    }
     const Operand rows = piece.plan().OnGpu(piece.position())
                              ? piece.Temporary(table.dtype(), piece.output_box(0).shape)
                              : piece.NewOutput();
-    Launch<GatherKernel>(piece, piece.input_box(0), piece.whole_input(0), table, rows);
+    Launch<GatherKernel>(piece, piece.input_box(0), piece.whole_input(0), axis, table, rows);
     piece.ConvertToOutput(rows);
+  }
+
+ private:
+  // A model may store its embeddings only as the transposed matrix of its head. Picking columns of
+  // that saves a copy of the whole table in every run.
+  static void GatherColumns(Piece& piece) {
+    const auto transposed = [](const Operand& x) { return x.With(x.layout.Transposed()); };
+    const Operand matrix = transposed(piece.input(0));
+    const Operand columns =
+        piece.Temporary(matrix.dtype(), {matrix.shape()[0], piece.input(1).layout.size()});
+    Box box = piece.input_box(0);
+    Shape whole = piece.whole_input(0);
+    for (Shape* sizes : {&box.begin, &box.shape, &whole}) std::ranges::reverse(*sizes);
+    Launch<GatherKernel>(piece, box, whole, 1, matrix, columns);
+    piece.ConvertToOutput(piece.plan().Reshape(transposed(columns), piece.output_box(0).shape));
   }
 };
 
