@@ -132,6 +132,9 @@ Value RotaryEmbedding(NodeContext& n) {
   return AsGiven(Rotated(x, table(1), table(2), n.Flag("interleaved")), n[0]);
 }
 
+// ONNX Runtime takes any other value than 1 for false.
+bool ContribFlag(NodeContext& n, std::string_view name) { return n.Int(name, 0) == 1; }
+
 // ONNX Runtime's form has its inputs in another order. One position is that of the first token.
 Value ContribRotaryEmbedding(NodeContext& n) {
   n.RefuseInputs(4, {});
@@ -146,7 +149,7 @@ Value ContribRotaryEmbedding(NodeContext& n) {
   const Value positions = n[1].rank() < 2 ? Required("position_ids", Rows(n[1], 0), {1}) +
                                                 Unsqueezed(Value::Arange(n.graph, x.size(2)), 0)
                                           : Required("position_ids", n[1], {x.size(0), x.size(2)});
-  return AsGiven(RotatedAt(x, cosines, n[3], positions, n.Flag("interleaved")), n[0]);
+  return AsGiven(RotatedAt(x, cosines, n[3], positions, ContribFlag(n, "interleaved")), n[0]);
 }
 
 // In ONNX Runtime's operators, a scale of 0 stands for the default.
@@ -191,7 +194,7 @@ Values MultiHeadAttention(NodeContext& n) {
   };
   Values in = {in_heads(0), in_heads(1), in_heads(2)};
   AttentionOptions options{ContribScale(n)};
-  if (n.Flag("unidirectional")) {
+  if (ContribFlag(n, "unidirectional")) {
     options.causal = Causal::kBottomRight;
     in[1] = Required("a unidirectional key", in[1], in[0].shape());
   }
@@ -272,7 +275,7 @@ Values GroupQueryAttention(NodeContext& n) {
                      "q_norm_weight", "k_norm_weight", "query_seqlens"});
   for (const char* name : {"qk_output", "sliding_window_cache"}) n.RequireDefault(name);
   n.RequireDefault("causal", 1);
-  if (n.Int("smooth_softmax", 0) == 1) Refuse("smooth_softmax is not supported");
+  if (ContribFlag(n, "smooth_softmax")) Refuse("smooth_softmax is not supported");
   if (n[0].rank() != 3) Refuse("the query needs three axes");
   if (n.has(3) != n.has(4)) Refuse("it needs both past_key and past_value, or neither");
   Values in = GroupedHeads(n);
@@ -284,8 +287,8 @@ Values GroupQueryAttention(NodeContext& n) {
   const Sequences rows{n.has(3) ? n[3].size(2) : 0, fresh, filled, length};
   const Value positions = filled + Value::Arange(n.graph, fresh);
 
-  const bool interleaved = n.Flag("rotary_interleaved");
-  if (n.Flag("do_rotary")) {
+  const bool interleaved = ContribFlag(n, "rotary_interleaved");
+  if (ContribFlag(n, "do_rotary")) {
     for (const int i : {0, 1}) in[i] = RotatedAt(in[i], n[7], n[8], positions, interleaved);
   }
   // Keys are rounded before they join a cache of their own type.

@@ -89,7 +89,8 @@ Values SkipNormalisation(NodeContext& n, bool centered) {
   n.RefuseInputs(bias + 1, {});
   if (n.wants(1) || n.wants(2)) Refuse("the outputs mean and inv_std_var are not supported");
   const double eps = n.Float("epsilon", 1e-12F);
-  const Value sum = n.has(bias) ? n[0] + n[1] + n[bias] : n[0] + n[1];
+  const Value sum = Required("the input plus the skip",
+                             n.has(bias) ? n[0] + n[1] + n[bias] : n[0] + n[1], n[0].shape());
   const Value beta = centered && n.has(3) ? n[3] : Expanded(sum.Scalar(0), {sum.size(-1)});
   const Value y = Value::Computed({sum, n[2], beta}, [&](const auto& in) {
     return centered ? layer_norm(in[0], in[1], in[2], {eps}) : rms_norm(in[0], in[1], {eps});

@@ -3,8 +3,9 @@
 import itertools
 
 import numpy as np
+import onnx
 from onnx import helper
-from onnx_support import ModelTest, Refused, error_of, plan, reference, run
+from onnx_support import ModelTest, Refused, error_of, operators, plan, reference, run
 
 RANDOM = np.random.default_rng(0)
 ROUNDING = 1e-5
@@ -101,7 +102,10 @@ class Contrib(ModelTest):
             self.check_node("GroupQueryAttention", inputs, OUTPUTS, ["total"], **heads, **options)
 
     def grouped_model(self, inputs, *more, outputs=OUTPUTS, **options):
-        names = [*inputs, *more]
+        """It takes from `inputs` what the model is not fed."""
+        names = [*("" if x is None else name for name, x in inputs.items()), *more]
+        for name in [name for name, x in inputs.items() if x is None]:
+            del inputs[name]
         attention = contrib(
             "GroupQueryAttention", names, outputs, num_heads=4, kv_num_heads=2, **options
         )
@@ -116,6 +120,26 @@ class Contrib(ModelTest):
             np.where(real, y["y"], 0) for y in [run(model, inputs), reference(model)(inputs)]
         )
         self.assertLess(error_of({"y": got}, {"y": want}), ROUNDING)
+
+    def test_half_precision_is_as_near_to_f32_as_its_rounding_allows(self):
+        inputs = self.grouped(3, 4, [7], packed=True, pairs=8)
+        halves = {
+            k: x.astype("f2") if x.dtype == "f4" else x for k, x in inputs.items() if x is not None
+        }
+        wide = {k: halves[k].astype(x.dtype) if k in halves else x for k, x in inputs.items()}
+        want = reference(self.grouped_model(wide, do_rotary=1))(wide)
+        halves = inputs | halves
+        got = run(self.grouped_model(halves, do_rotary=1), halves)
+        self.assertEqual({x.dtype.name for x in got.values()}, {"float16"})
+        self.assertLess(error_of(got, want), 2**-9)
+
+    def test_the_named_size_of_a_cached_head_needs_no_value(self):
+        path = self.grouped_model(self.grouped(1, 3, [4]))
+        model = onnx.load(path)
+        for past in model.graph.input[3:5]:
+            past.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+        onnx.save(model, path)
+        self.assertEqual(operators(path)["attention"], 1)
 
     def test_a_length_that_the_past_cannot_have_fails_the_run(self):
         inputs = self.grouped(1, 3, [9])

@@ -33,7 +33,7 @@ class Decoders(ModelTest):
             inputs = inputs_of(model, tokens, np.ones((2, total), "i8"), want, head_size)
             want = expect(inputs)
             errors += [error_of(run(model, inputs, *mesh), want) for mesh in meshes]
-        print(f"{name}: off by {max(errors):.1e} of the largest output")
+        print(f"{model.parent.name}: off by {max(errors):.1e} of the largest output")
         self.assertLessEqual(max(errors), tolerance)
 
     def test_f32_exports_match(self):
@@ -47,9 +47,10 @@ class Decoders(ModelTest):
             for attribute in (x for node in model.graph.node for x in node.attribute):
                 if attribute.name == "accuracy_level":
                     attribute.i = 0
-            (self.folder / name).mkdir()
-            onnx.save(model, self.folder / name / "model.onnx")
-            self.compare(self.folder / name, head_size, 2e-4, MESHES)
+            folder = self.folder / f"{name}-genai-int4-unrounded"
+            folder.mkdir()
+            onnx.save(model, folder / "model.onnx")
+            self.compare(folder, head_size, 2e-4, MESHES)
 
     def test_int4_exports_stay_packed_and_near_onnx_runtime(self):
         # Both sides round activations to int8, and one that falls differently spreads.
