@@ -33,6 +33,7 @@ suite_sources = {
     'ops/known_values_test.cc',
     'ops/large_test.cc',
     'ops/losses_test.cc',
+    'ops/quantize_test.cc',
     'ops/sum_order_test.cc',
     'ops/table.cc',
     'ops/table_test.cc',

@@ -44,11 +44,10 @@ struct Labelled {
   Labels labels;
 };
 
-// An f32 weight is packed once for all runs, unless the copy would be mostly padding. A packed copy
-// of a half weight would be twice its size.
+// A weight is packed once for all runs, unless the copy would be mostly padding.
 bool PaysToPrepack(const PlanBuilder& plan, const Operand& b) {
   const bool mostly_padding = b.shape().back() < cpu::kPanel / 2 && b.layout.size() > GrainFor(1);
-  return plan.IsWeight(b) && b.dtype() == DType::kF32 && b.layout.size() > 0 && !mostly_padding;
+  return plan.IsWeight(b) && IsFloat(b.dtype()) && b.layout.size() > 0 && !mostly_padding;
 }
 
 // What a batch only repeats is packed once.
@@ -64,7 +63,7 @@ Operand Packed(PlanBuilder& plan, const Operand& b) {
   const int rank = Count(shape) - static_cast<int>(ones);
   return plan
       .Prepack(PackKernel{}, b.With(distinct.Permute(Consecutive(rank, Count(shape) - rank))),
-               DType::kF32, {shape.end() - rank, shape.end()})
+               b.dtype(), {shape.end() - rank, shape.end()})
       .Slice(rank - 2, 0, b.shape().back())
       .Broadcast(b.layout.Transposed().shape);
 }

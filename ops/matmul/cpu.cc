@@ -79,6 +79,23 @@ KernelFn IntegerProduct(const Walk& batch, const Gemm::Problem& p) {
   };
 }
 
+// A half type goes by way of f32, which holds each of its values.
+void PackInOwnType(const cpu::FloatMatrix& b, std::byte* packed) {
+  if (b.dtype == DType::kF32) return PackPanels(b, reinterpret_cast<float*>(packed));
+  constexpr int64_t kRows = 64;
+  std::array<float, kRows * cpu::kPanel> wide;
+  const cpu::Converter narrow = cpu::Casting(DType::kF32, b.dtype);
+  const int64_t size = SizeOf(b.dtype);
+  for (int64_t k = 0; k < b.rows; k += kRows) {
+    const int64_t rows = std::min(kRows, b.rows - k);
+    for (int64_t column = 0; column < b.columns; column += cpu::kPanel) {
+      PackPanels(b.Block(k, column, rows, std::min(cpu::kPanel, b.columns - column)), wide.data());
+      narrow(reinterpret_cast<const std::byte*>(wide.data()), sizeof(float),
+             packed + (column * b.rows + k * cpu::kPanel) * size, size, rows * cpu::kPanel);
+    }
+  }
+}
+
 }  // namespace
 
 int64_t MatMulKernel::ScratchBytes(const Signature& signature) const {
@@ -137,8 +154,8 @@ KernelFn PackKernel::ForCpu(const Signature& signature) {
         b.first = context.input(0) + at[0];
         const int64_t column = first * cpu::kStripColumns;
         const int64_t width = std::min(last * cpu::kStripColumns, b.columns) - column;
-        PackPanels(b.Block(0, column, b.rows, width),
-                   reinterpret_cast<float*>(context.output(0) + at[1]) + column * b.rows);
+        PackInOwnType(b.Block(0, column, b.rows, width),
+                      context.output(0) + at[1] + column * b.rows * SizeOf(b.dtype));
       });
     };
     context.ParallelFor(batch.size() * strips, GrainFor(shape.rows * cpu::kStripColumns), pack);

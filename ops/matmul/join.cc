@@ -1,43 +1,52 @@
 // The epilogues of a matrix product: the work that it absorbs as it writes its result.
+#include "plait/ops/matmul/join.h"
+
 #include <algorithm>
 
 #include "plait/ops/elementwise/kernels.h"
 #include "plait/ops/matmul/kernels.h"
 #include "plait/runtime/cuda/product.h"
-#include "plait/runtime/passes/join_launches.h"
 
 namespace plait::internal {
-namespace {
 
-// cuBLASLt is told that a bias, and an addend, are as aligned as the start of a buffer.
-bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) {
+std::optional<Operand> TermAddedToProduct(const KernelPair& pair) {
   const Operand& product = pair.producer.outputs[0];
   const Operand& sum = pair.consumer.outputs[0];
   const std::vector<int> addends = AddendsOf(pair.consumer);
-  if (addends.size() != 2 || !IsFloat(product.dtype())) return false;
+  if (addends.size() != 2 || !IsFloat(product.dtype())) return std::nullopt;
   const bool first = pair.consumer.inputs[addends[0]].buffer == product.buffer;
   const Operand& term = pair.consumer.inputs[addends[first ? 1 : 0]];
   const std::optional<Layout> view = term.layout.Reshape(product.shape());
   if (!InSameOrder(product, pair.consumer.inputs[addends[first ? 0 : 1]]) ||
-      term.buffer == product.buffer || !view || view->offset != 0 || !sum.layout.IsDense() ||
-      sum.layout.offset != 0) {
-    return false;
+      term.buffer == product.buffer || !view || !sum.layout.IsDense() || sum.layout.offset != 0) {
+    return std::nullopt;
   }
+  // On a CPU the output holds unfinished sums, so it may not be a term.
+  if (!pair.on_gpu && term.buffer == sum.buffer) return std::nullopt;
+  return term.With(*view);
+}
 
-  const int rows = view->rank() - 1;
+namespace {
+
+// cuBLASLt is told that a bias, and an addend, are as aligned as the start of a buffer.
+bool AddTerm(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) {
+  const std::optional<Operand> term = TermAddedToProduct(pair);
+  if (!term || term->layout.offset != 0) return false;
+  const Layout& view = term->layout;
+  const int rows = view.rank() - 1;
   const bool is_row =
-      view->IsDense(rows) && (view->Leading(rows).size() == 1 ||
-                              MergeAxes(std::array{view->Leading(rows)})[0].strides == Shape{0});
+      view.IsDense(rows) && (view.Leading(rows).size() == 1 ||
+                             MergeAxes(std::array{view.Leading(rows)})[0].strides == Shape{0});
   if (is_row && !kernel.has_bias) {
     kernel.has_bias = true;
-    joined.inputs.insert(joined.inputs.begin() + 2, term.With(*view));
-  } else if (view->IsDense() && !kernel.has_addend) {
+    joined.inputs.insert(joined.inputs.begin() + 2, *term);
+  } else if (view.IsDense() && !kernel.has_addend) {
     kernel.has_addend = true;
-    joined.inputs.push_back(term.With(*view));
+    joined.inputs.push_back(*term);
   } else {
     return false;
   }
-  joined.outputs = {sum.With(product.layout)};
+  joined.outputs = {pair.consumer.outputs[0].With(pair.producer.outputs[0].layout)};
   return true;
 }
 
@@ -67,25 +76,32 @@ bool ReorderRows(const KernelPair& pair, Instruction& joined) {
   return to.layout.IsDense() && moved.IsDense(moved.rank() - 1);
 }
 
-// To round only once, ONNX's Gemm widens a half bias, adds it to a product in f32, and narrows the
-// sum. cuBLASLt does the same with half operands, so the next two functions absorb those casts.
-bool WidenBias(const KernelPair& pair, Instruction& joined) {
-  const auto* kernel = pair.consumer.kernel.As<MatMulKernel>();
+// Makes a product read the half operand that a cast would widen for its input number `index`.
+bool ReadUnwidened(const KernelPair& pair, int index, Instruction& joined) {
   const Operand& narrow = pair.producer.inputs[0];
   const Operand& wide = pair.producer.outputs[0];
-  if (kernel == nullptr || !kernel->has_bias || pair.consumer.inputs[2].buffer != wide.buffer ||
+  if (pair.consumer.inputs[index].buffer != wide.buffer ||
       std::ranges::count(pair.consumer.inputs, wide.buffer, &Operand::buffer) > 1 ||
       pair.needed(wide) || !IsHalf(narrow.dtype()) || wide.dtype() != DType::kF32 ||
       !narrow.layout.IsDense() || narrow.layout.offset != 0 || !wide.layout.IsDense() ||
       wide.layout.offset != 0) {
     return false;
   }
-  joined.kernel = *kernel;
+  joined.kernel = pair.consumer.kernel;
   joined.inputs = pair.consumer.inputs;
-  joined.inputs[2].buffer = narrow.buffer;
-  joined.inputs[2].layout.dtype = narrow.dtype();
+  joined.inputs[index].buffer = narrow.buffer;
+  joined.inputs[index].layout.dtype = narrow.dtype();
   joined.outputs = pair.consumer.outputs;
   return true;
+}
+
+// A CPU widens the right side as it multiplies. To round only once, ONNX's Gemm widens a half bias,
+// adds it to a product in f32, and narrows the sum. cuBLASLt does the same with half operands, so
+// on a GPU this function and the next absorb those casts.
+bool AbsorbWidening(const KernelPair& pair, Instruction& joined) {
+  const auto* kernel = pair.consumer.kernel.As<MatMulKernel>();
+  return kernel != nullptr && (!pair.on_gpu || kernel->has_bias) &&
+         ReadUnwidened(pair, pair.on_gpu ? 2 : 1, joined);
 }
 
 bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instruction& joined) {
@@ -99,12 +115,9 @@ bool NarrowResult(const KernelPair& pair, const MatMulKernel& kernel, Instructio
          to.layout.offset == narrow.offset;
 }
 
-// On a CPU, joining changes no bit. So each term is added in f32 and in its turn, and since the
-// output holds unfinished sums, it may not be a term.
+// On a CPU, joining changes no bit. So each term is added in f32 and in its turn.
 bool AddTermExactly(const KernelPair& pair, MatMulKernel& kernel, Instruction& joined) {
-  const Operand& sum = pair.consumer.outputs[0];
   return pair.producer.outputs[0].dtype() == DType::kF32 && !kernel.has_addend &&
-         std::ranges::count(pair.consumer.inputs, sum.buffer, &Operand::buffer) == 0 &&
          AddTerm(pair, kernel, joined);
 }
 
@@ -113,7 +126,7 @@ bool IsCast(const Instruction& launch) { return launch.kernel.As<ConvertKernel>(
 }  // namespace
 
 bool MatMulKernel::Join(const KernelPair& pair, Instruction& joined) {
-  if (IsCast(pair.producer)) return pair.on_gpu && WidenBias(pair, joined);
+  if (IsCast(pair.producer)) return AbsorbWidening(pair, joined);
   const auto* product = pair.producer.kernel.As<MatMulKernel>();
   if (product == nullptr || pair.needed(pair.producer.outputs[0])) return false;
   MatMulKernel kernel = *product;

@@ -29,8 +29,8 @@ struct MatMulKernel {
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
-// Packs matrices for the CPU: [..., K, N] -> f32 [..., N, K]. N is rounded up to whole panels,
-// whose layout runtime/cpu/panels.h describes.
+// Packs matrices for the CPU: [..., K, N] -> [..., N, K], in the same dtype. N is rounded up to
+// whole panels, whose layout runtime/cpu/panels.h describes.
 struct PackKernel {
   static std::string_view name() { return "pack"; }
   static KernelFn ForCpu(const Signature& signature);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "plait/ops/matmul/join.h"
 #include "plait/ops/quantize/kernels.h"
 #include "plait/ops/quantize/strips.h"
 #include "plait/runtime/base/status.h"
@@ -15,27 +16,35 @@ constexpr int64_t kBandBytes = kProductLeaf * kTileRows * sizeof(float);
 
 // A product is cut into tasks, each of which rounds its own rows of x.
 struct ProductTasks {
-  ProductTasks(const Signature& signature, int64_t depth) {
-    constexpr int64_t kMostRows = 144;
+  explicit ProductTasks(const Signature& signature) {
+    // Reading the matrix from memory takes as long as multiplying this many rows by it.
+    constexpr int64_t kRowsInRead = 16;
+    // Rounding a row of x again costs as much as reading this many rows of the matrix again.
+    constexpr int64_t kCostOfRow = 24;
+    constexpr int64_t kLeastSharedWork = 1 << 20;
+    // More tasks let a fast core make up for a slow one, but each starts with no data in flight.
+    constexpr int64_t kWorkForOneMore = 1 << 22;
+    constexpr int64_t kMostEach = 4;
+    constexpr int64_t kMostResults = 1 << 16;
     constexpr int64_t kMostColumns = 2048;
-    constexpr int64_t kTasksEach = 4;
-    constexpr int64_t kLeastSharedWork = 1 << 19;
     const Shape& whole = signature.outputs[0].shape;
-    const int64_t enough = signature.team == 1 ? 1 : signature.team * kTasksEach;
-    int64_t row_cuts = CeilDiv(whole[0], kMostRows);
-    int64_t column_cuts = CeilDiv(whole[1], kMostColumns);
-    while (true) {
-      rows = std::min(RoundUp(CeilDiv(whole[0], row_cuts), cpu::kStripRows), whole[0]);
-      columns = RoundUp(CeilDiv(whole[1], column_cuts), 2 * kTileRows);
+    const int64_t team = signature.team;
+    const int64_t work = (whole[0] + kRowsInRead) * whole[1] * signature.inputs[0].shape[1];
+    const int64_t enough =
+        team == 1
+            ? 1
+            : std::min(team * std::clamp<int64_t>(work / team / kWorkForOneMore, 1, kMostEach),
+                       work / kLeastSharedWork * 2);
+    for (int64_t down = 1, parts = CeilDiv(whole[1], kMostColumns);;) {
+      rows = CeilDiv(whole[0], down);
+      columns = RoundUp(CeilDiv(whole[1], parts), 2 * kTileRows);
       across = CeilDiv(whole[1], columns);
       count = CeilDiv(whole[0], rows) * across;
-      // Reading the matrix costs as much as multiplying a few rows by it.
-      const int64_t work = (rows + cpu::kStripRows) * columns * depth;
-      if (count >= enough || work < kLeastSharedWork) return;
-      // Rounding a row again costs more than reading a row of the matrix again.
-      const bool by_rows = rows > cpu::kStripRows && 16 * rows > columns;
+      const bool even = count % team == 0 || count > kMostEach * team || enough < team;
+      const bool by_rows = rows > 2 * kRowsInRead && rows * kCostOfRow > columns;
+      if (count >= enough && even && rows * columns <= kMostResults) return;
       if (!by_rows && columns == 2 * kTileRows) return;
-      ++(by_rows ? row_cuts : column_cuts);
+      ++(by_rows ? down : parts);
     }
   }
 
@@ -53,12 +62,17 @@ void MultiplyUnrounded(const cpu::QuantizedProduct& p) {
       for (int64_t j = 0; j < width; j += kTileRows) {
         cpu::WidenBand(p.w, column + j, k, depth, panels + j * depth);
       }
-      cpu::MultiplyPanels({.a = {p.x.first + k, p.x.rows, depth, p.x.row_step, 1},
-                           .b = panels,
-                           .columns = width,
-                           .c = p.y + column,
-                           .c_step = p.y_step,
-                           .accumulate = k > 0});
+      cpu::PanelProduct part{.a = {p.x.first + k, p.x.rows, depth, p.x.row_step, 1},
+                             .b = panels,
+                             .columns = width,
+                             .c = p.y + column,
+                             .c_step = p.y_step,
+                             .accumulate = k > 0};
+      for (int i = 0; const auto [first, step] : p.addends) {
+        if (first != nullptr && k + depth == p.w.columns)
+          part.addends[i++] = {first + column, step};
+      }
+      cpu::MultiplyPanels(part);
     }
   }
 }
@@ -76,47 +90,71 @@ void WidenRows(const QuantizedMatrix& w, int64_t row, int64_t count, float* pane
 
 int64_t QuantizedMatMulKernel::ScratchBytes(const Signature& signature) const {
   if (rounding == Rounding::kNone) return cpu::kStripColumns / kTileRows * kBandBytes;
-  const int64_t depth = signature.inputs[0].shape[1];
-  return cpu::QuantizedProduct::ScratchBytes(ProductTasks(signature, depth).rows, depth);
+  return cpu::QuantizedProduct::ScratchBytes(ProductTasks(signature).rows,
+                                             signature.inputs[0].shape[1]);
 }
 
+bool QuantizedMatMulKernel::Join(const KernelPair& pair, Instruction& joined) {
+  const auto* product = pair.producer.kernel.As<QuantizedMatMulKernel>();
+  if (pair.on_gpu || product == nullptr || product->addends == cpu::PanelProduct::kMaxAddends ||
+      pair.needed(pair.producer.outputs[0])) {
+    return false;
+  }
+  const std::optional<Operand> term = TermAddedToProduct(pair);
+  if (!term || term->dtype() != DType::kF32 || !term->layout.IsDense(1)) return false;
+  joined.kernel = QuantizedMatMulKernel{product->bits, product->rounding, product->addends + 1};
+  joined.inputs = pair.producer.inputs;
+  joined.inputs.push_back(*term);
+  joined.outputs = {pair.consumer.outputs[0].With(pair.producer.outputs[0].layout)};
+  return true;
+}
+
+// A chain's tiles are the product's own tasks.
 std::optional<Tiling> QuantizedMatMulKernel::TilingFor(const Signature& signature) const {
-  const Shape& result = signature.outputs[0].shape;
-  const bool few_rows = result[0] <= 4 * cpu::kStripRows;
+  const ProductTasks tasks(signature);
   Tiling tiling{.inputs = {{0, Tiling::kAll}},
-                .units = {4 * cpu::kStripRows, few_rows ? cpu::kStripColumns : 512},
-                .work = 2 + signature.inputs[0].shape[1] / (rounding == Rounding::kNone ? 16 : 64),
-                .needs_columns = true};
+                .units = {tasks.rows, RoundUp(tasks.columns, cpu::kStripColumns)},
+                .work = CeilDiv(signature.inputs[0].shape[1], 16) + 1};
   for (const Layout& part : std::span(signature.inputs).subspan(1)) {
     tiling.inputs.push_back(part.rank() == 0 ? std::vector<int>() : std::vector{1, Tiling::kAll});
   }
+  std::fill(tiling.inputs.end() - addends, tiling.inputs.end(), std::vector{0, 1});
   return tiling;
 }
 
 KernelFn QuantizedMatMulKernel::ForCpu(const Signature& signature) const {
-  const QuantizedMatrix w = QuantizedMatrix::Of(std::span(signature.inputs).subspan(1), bits);
-  return [*this, w, tasks = ProductTasks(signature, w.columns), rows = signature.inputs[0].shape[0],
-          x_step = signature.inputs[0].strides[0],
-          y_step = signature.outputs[0].strides[0]](const KernelContext& context) {
-    const bool given = rounding == Rounding::kGiven;
-    context.ParallelFor(tasks.count, 1, [&](int64_t task, int64_t /*end*/, int lane) {
-      const int64_t row = task / tasks.across * tasks.rows;
-      const int64_t column = task % tasks.across * tasks.columns;
-      const cpu::QuantizedProduct product{
-          .x = {context.input<float>(0) + row * x_step, std::min(tasks.rows, rows - row), w.columns,
-                x_step, 1},
-          .w = w.At(context, 1),
-          .begin = column,
-          .end = std::min(column + tasks.columns, w.rows),
-          .y = context.output<float>(0) + row * y_step,
-          .y_step = y_step,
-          .rounding = rounding,
-          .x_scale = given ? *context.input<float>(4) : 1,
-          .x_zero_point = given ? *context.input<uint8_t>(5) : 0,
-          .scratch = context.scratch(lane)};
-      (rounding == Rounding::kNone ? MultiplyUnrounded : cpu::MultiplyRounded)(product);
-    });
-  };
+  cpu::QuantizedProduct whole{
+      .x = {nullptr, signature.inputs[0].shape[0], signature.inputs[0].shape[1],
+            signature.inputs[0].strides[0], 1},
+      .w = QuantizedMatrix::Of(std::span(signature.inputs).subspan(1), bits),
+      .y_step = signature.outputs[0].strides[0],
+      .rounding = rounding};
+  const int first_addend = Count(signature.inputs) - addends;
+  for (int i = 0; i < addends; ++i) {
+    whole.addends[i].step = signature.inputs[first_addend + i].strides[0];
+  }
+  return
+      [*this, whole, first_addend, tasks = ProductTasks(signature)](const KernelContext& context) {
+        context.ParallelFor(tasks.count, 1, [&](int64_t task, int64_t /*end*/, int lane) {
+          const int64_t row = task / tasks.across * tasks.rows;
+          cpu::QuantizedProduct p = whole;
+          p.x.first = context.input<float>(0) + row * p.x.row_step;
+          p.x.rows = std::min(tasks.rows, p.x.rows - row);
+          p.w = p.w.At(context, 1);
+          p.begin = task % tasks.across * tasks.columns;
+          p.end = std::min(p.begin + tasks.columns, p.w.rows);
+          p.y = context.output<float>(0) + row * p.y_step;
+          p.scratch = context.scratch(lane);
+          if (rounding == Rounding::kGiven) {
+            p.x_scale = *context.input<float>(4);
+            p.x_zero_point = *context.input<uint8_t>(5);
+          }
+          for (int i = 0; i < addends; ++i) {
+            p.addends[i].first = context.input<float>(first_addend + i) + row * p.addends[i].step;
+          }
+          (rounding == Rounding::kNone ? MultiplyUnrounded : cpu::MultiplyRounded)(p);
+        });
+      };
 }
 
 int64_t DequantizeKernel::ScratchBytes(const Signature& /*signature*/) { return kBandBytes; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 
@@ -81,8 +82,14 @@ inline constexpr float kLeastMagnitude = 0x1p-119F;
 struct QuantizedMatMulKernel {
   int bits;
   Rounding rounding;
+  // On a CPU, up to two more inputs of the result's shape are added to it in turn.
+  int addends = 0;
 
-  static std::string_view name() { return "quantized_matmul"; }
+  std::string_view name() const {
+    return std::array{"quantized_matmul", "quantized_matmul+add",
+                      "quantized_matmul+add+add"}[addends];
+  }
+  static bool Join(const KernelPair& pair, Instruction& joined);
   int64_t ScratchBytes(const Signature& signature) const;
   std::optional<Tiling> TilingFor(const Signature& signature) const;
   KernelFn ForCpu(const Signature& signature) const;

@@ -31,7 +31,7 @@ using Ints = hn::Vec<decltype(kInts)>;
 constexpr bool kHasVnni = HWY_TARGET == HWY_AVX3_DL;
 
 // A strip of the result has up to kMostRows rows of kWidth vectors, and stays in registers.
-constexpr int64_t kMostRows = kLanes == kPanel ? kStripRows : kStripRows;
+constexpr int64_t kMostRows = kLanes == kPanel ? kStripRows : 4;
 constexpr int64_t kWidth = 2;
 
 // Without VNNI, x86 adds the products of two pairs of bytes in 16 bits, where they could saturate.
@@ -53,6 +53,14 @@ struct RoundedTile {
 };
 
 using TileOfInts = std::array<Ints, kTileColumns / kLanes>;
+
+// Returns the nearest integer to a small number, plus `offset`. From 2^23 on, the last bit of an
+// f32 stands for 1.
+HWY_INLINE Ints Nearest(Vec steps, int32_t offset = 0) {
+  constexpr float kLifter = 0x1.8p23F;
+  return hn::Add(hn::BitCast(kInts, hn::Add(steps, Splat(kLifter))),
+                 hn::Set(kInts, offset - std::bit_cast<int32_t>(kLifter)));
+}
 
 // Stores elements that fit a signed byte, and returns partial sums of them.
 template <int kBits>
@@ -77,7 +85,8 @@ HWY_INLINE Ints StoreTile(const TileOfInts& elements, RoundedTile<kBits>& tile) 
 // The bits of magnitudes are ordered as the magnitudes are, with NaN above infinity. Either of
 // those makes the scale NaN, and with it the whole row of the result.
 template <int kBits>
-void RoundByBlock(const float* x, int64_t tiles, int32_t zero_point, RoundedTile<kBits>* to) {
+HWY_FLATTEN void RoundByBlock(const float* x, int64_t tiles, int32_t zero_point,
+                              RoundedTile<kBits>* to) {
   for (int64_t t = 0; t < tiles; ++t, x += kTileColumns, to += kMostRows) {
     const auto read = [&](int64_t v) PLAIT_SIMD { return Read(x + v * kLanes, AllLanes{}); };
     Ints most = hn::BitCast(kInts, Splat(kLeastMagnitude));
@@ -87,7 +96,7 @@ void RoundByBlock(const float* x, int64_t tiles, int32_t zero_point, RoundedTile
     const Vec factor = Splat(127 / largest);
     TileOfInts elements;
     Unrolled<kTileColumns / kLanes>(
-        [&](int64_t v) PLAIT_SIMD { elements[v] = hn::NearestInt(hn::Mul(read(v), factor)); });
+        [&](int64_t v) PLAIT_SIMD { elements[v] = Nearest(hn::Mul(read(v), factor)); });
     const Ints sums = StoreTile(elements, *to);
     to->scale = largest * (1.0F / 127) + largest * 0;
     to->offset = largest < kInfinity ? -hn::ReduceSum(kInts, sums) * zero_point : 0;
@@ -95,20 +104,20 @@ void RoundByBlock(const float* x, int64_t tiles, int32_t zero_point, RoundedTile
 }
 
 // The row is one run. Its bytes are stored less 128, so that they are signed.
-void RoundAsGiven(const QuantizedProduct& p, const float* x, int32_t zero_point,
-                  RoundedTile<8>* to) {
+HWY_FLATTEN void RoundAsGiven(const QuantizedProduct& p, const float* x, int32_t zero_point,
+                              RoundedTile<8>* to) {
   const int32_t shift = p.x_zero_point - 128;
+  const Vec scale = Splat(p.x_scale);
   const Vec lowest = Splat(static_cast<float>(-p.x_zero_point));
   const Vec highest = Splat(static_cast<float>(255 - p.x_zero_point));
   Ints sums = hn::Zero(kInts);
   Mask has_nan = hn::MaskFalse(kFloats);
-  for (int64_t t = 0; t < p.w.tiles(); ++t, x += kTileColumns) {
+  for (int64_t t = 0, tiles = p.w.tiles(); t < tiles; ++t, x += kTileColumns) {
     TileOfInts elements;
     Unrolled<kTileColumns / kLanes>([&](int64_t v) PLAIT_SIMD {
-      const Vec steps = hn::Div(Read(x + v * kLanes, AllLanes{}), Splat(p.x_scale));
+      const Vec steps = hn::Div(Read(x + v * kLanes, AllLanes{}), scale);
       has_nan = hn::Or(has_nan, hn::IsNaN(steps));
-      elements[v] =
-          hn::Add(hn::NearestInt(hn::Clamp(steps, lowest, highest)), hn::Set(kInts, shift));
+      elements[v] = Nearest(hn::Clamp(steps, lowest, highest), shift);
     });
     sums = hn::Add(sums, StoreTile(elements, to[t * kMostRows]));
   }
@@ -132,14 +141,18 @@ HWY_INLINE auto Unpack(const uint8_t* tile, int64_t index) {
   }
 }
 
+// Multiplies the 16-bit halves of the lanes, and adds each lane's two products.
+HWY_INLINE Ints MulShorts(Ints a, Ints b) {
+  return hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, a), hn::BitCast(kShorts, b));
+}
+
 template <int kBits>
 HWY_INLINE Ints AddProducts(hn::Vec<decltype(kPairs)> w, Ints x, Ints sum) {
   if constexpr (kHasVnni) {
     sum = hn::SumOfMulQuadAccumulate(kInts, hn::BitCast(kBytes, w), hn::BitCast(kSignedBytes, x),
                                      sum);
   } else if constexpr (kInShorts<kBits>) {
-    sum = hn::Add(sum,
-                  hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, w), hn::BitCast(kShorts, x)));
+    sum = hn::Add(sum, MulShorts(hn::BitCast(kInts, w), x));
   } else {
     const auto pairs =
         hn::SatWidenMulPairwiseAdd(kShorts, hn::BitCast(kBytes, w), hn::BitCast(kSignedBytes, x));
@@ -165,11 +178,6 @@ HWY_INLINE void AddTile(const RoundedTile<kBits>* x, const uint8_t* w, int64_t w
       });
     });
   });
-  if constexpr (!kHasVnni && kBits == 4) {
-    for (Ints& sum : sums) {
-      sum = hn::WidenMulPairwiseAdd(kInts, hn::BitCast(kShorts, sum), hn::Set(kShorts, 1));
-    }
-  }
 }
 
 HWY_INLINE Vec ReadScales(const QuantizedMatrix& w, int64_t index) {
@@ -191,72 +199,142 @@ struct Columns {
   int64_t value_step;
   int64_t first_scale;
   int64_t scale_step;
-  int64_t y_step;
+  int64_t first;
+  int64_t column_step;
   int64_t tiles_in_block;
   // These are the factors that apply to a whole sum, and the terms due to x's zero point.
   std::array<Vec, kWidth> factors;
   std::array<Ints, kWidth> offsets;
-  // With each tile, a strip prefetches this many bytes of the values that come later.
+  // With each tile, a strip prefetches this many bytes of the next columns, from `ahead` on. It is
+  // 0 if the columns have only one strip.
   int64_t prefetched_bytes;
   int64_t ahead;
 };
 
+// A lone strip waits for memory, which is fastest if each band is prefetched this far ahead.
+constexpr int64_t kLeadBytes = kLanes == kTileRows ? 2048 : 4096;
+
+HWY_INLINE void PrefetchBytes(const void* first, int64_t begin, int64_t count) {
+  for (int64_t at = begin; at < begin + count; at += kAlignment) PrefetchAt(first, at);
+}
+
+// `left` counts the tiles from `values` to the end of the band.
+template <int kBits>
+HWY_INLINE void PrefetchValues(const Columns& c, const uint8_t* values, int64_t left,
+                               int64_t& ahead) {
+  if (c.prefetched_bytes > 0) {
+    PrefetchBytes(c.w.values, ahead, c.prefetched_bytes);
+    ahead += c.prefetched_bytes;
+    return;
+  }
+  constexpr bool kTwoBands = kLanes == kTileRows;
+  const bool wraps = kTwoBands && left * kBits * kLineBytes <= kLeadBytes;
+  const int64_t lead = kLeadBytes + (wraps ? c.value_step : 0);
+  Unrolled<kBits>([&](int64_t line) PLAIT_SIMD {
+    PrefetchAt<kNearestCache>(values, lead + line * kLineBytes);
+    if (kTwoBands) PrefetchAt<kNearestCache>(values, lead + line * kLineBytes + c.value_step);
+  });
+}
+
+// Prefetches the scales and the zero points of a strip of columns.
+HWY_INLINE void PrefetchBlocks(const QuantizedMatrix& w, int64_t column) {
+  const int64_t size = w.scale_type == DType::kF32 ? 4 : 2;
+  const int64_t count = kWidth * kLanes * w.blocks;
+  PrefetchBytes(w.scales, column * w.blocks * size, count * size);
+  if (!w.one_zero_point) PrefetchBytes(w.zero_points, column * w.blocks, count);
+}
+
+// Calls `visit(index, row, vector)` for each sum of a strip.
+template <int64_t kHeight, class Visit>
+HWY_INLINE void ForEachSum(const Visit& visit) {
+  Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { visit(i, i / kWidth, i % kWidth); });
+}
+
+// Adds what the zero points of the block at `scale` contribute to a run.
+template <bool kOneRun, int64_t kHeight, class Tile>
+HWY_INLINE void AddOffsets(const Columns& c, int64_t scale, const Tile* run,
+                           std::array<Ints, kHeight * kWidth>& sums) {
+  if (c.w.one_zero_point) {
+    return ForEachSum<kHeight>([&](int64_t i, int64_t r, int64_t) PLAIT_SIMD {
+      sums[i] = hn::Add(sums[i], hn::Set(kInts, run[r].offset));
+    });
+  }
+  const std::array zeros = {ReadZeroPoints(c.w, scale), ReadZeroPoints(c.w, scale + c.scale_step)};
+  ForEachSum<kHeight>([&](int64_t i, int64_t r, int64_t v) PLAIT_SIMD {
+    // The sum of one tile fits 16 bits, whose products are quicker.
+    const Ints offset = hn::Set(kInts, run[r].offset);
+    sums[i] = hn::Add(sums[i], kOneRun ? hn::Mul(zeros[v], offset) : MulShorts(zeros[v], offset));
+  });
+}
+
+template <int64_t kHeight>
+HWY_INLINE void WriteStrip(const QuantizedProduct& p, const Columns& c, int64_t row,
+                           std::array<Vec, kHeight * kWidth>& totals) {
+  const auto for_each_total = [&](auto* matrix, int64_t row_step, const auto& visit) PLAIT_SIMD {
+    auto* corner = matrix + row * row_step + c.first;
+    ForEachSum<kHeight>([&, step = c.column_step](int64_t i, int64_t r, int64_t v)
+                            PLAIT_SIMD { visit(totals[i], corner + r * row_step + v * step); });
+  };
+  ForEachSum<kHeight>([&](int64_t i, int64_t, int64_t v)
+                          PLAIT_SIMD { totals[i] = hn::Mul(totals[i], c.factors[v]); });
+  for (const auto [first, step] : p.addends) {
+    if (first == nullptr) break;
+    for_each_total(first, step, [](Vec& total, const float* at) PLAIT_SIMD {
+      total = hn::Add(total, Read(at, AllLanes{}));
+    });
+  }
+  for_each_total(p.y, p.y_step,
+                 [](Vec& total, float* at) PLAIT_SIMD { Write(total, at, AllLanes{}); });
+}
+
 // If `kOneRun` is set, all of a row shares its scales. Otherwise each tile has its own.
 template <int kBits, bool kOneRun, int64_t kHeight>
-HWY_FLATTEN void MultiplyStrip(Columns& c, const RoundedTile<kBits>* x, float* y, int64_t y_step) {
-  const QuantizedMatrix w = c.w;
-  const auto for_each_sum = [](const auto& visit) PLAIT_SIMD {
-    Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { visit(i, i / kWidth, i % kWidth); });
-  };
+HWY_FLATTEN void MultiplyStrip(const QuantizedProduct& p, Columns& columns,
+                               const RoundedTile<kBits>* x, int64_t row) {
+  constexpr bool kSumsInShorts = kBits == 4 && !kHasVnni;
+  const Columns& c = columns;
   std::array<Vec, kHeight * kWidth> totals;
-  for_each_sum([&](int64_t i, int64_t, int64_t) PLAIT_SIMD { totals[i] = hn::Zero(kFloats); });
-
+  Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { totals[i] = hn::Zero(kFloats); });
   const uint8_t* values = c.values;
   int64_t scale = c.first_scale;
   int64_t ahead = c.ahead;
-  for (int64_t left = w.tiles(), in_block = c.tiles_in_block; left > 0;) {
+  for (int64_t left = c.w.tiles(), in_block = c.tiles_in_block; left > 0;) {
     const RoundedTile<kBits>* run = x;
     std::array<Ints, kHeight * kWidth> sums;
-    for_each_sum([&](int64_t i, int64_t, int64_t v)
-                     PLAIT_SIMD { sums[i] = kOneRun ? c.offsets[v] : hn::Zero(kInts); });
+    ForEachSum<kHeight>([&](int64_t i, int64_t, int64_t v)
+                            PLAIT_SIMD { sums[i] = kOneRun ? c.offsets[v] : hn::Zero(kInts); });
+    if (!kSumsInShorts) AddOffsets<kOneRun, kHeight>(c, scale, run, sums);
     do {
-      for (const int64_t end = ahead + c.prefetched_bytes; ahead < end; ahead += kAlignment) {
-        PrefetchAt(w.values, ahead);
-      }
+      PrefetchValues<kBits>(c, values, left, ahead);
       AddTile<kBits, kHeight>(x, values, c.value_step, sums);
       x += kMostRows;
       values += kBits * kLineBytes;
     } while (--left > 0 && kOneRun);
-
-    if (w.one_zero_point) {
-      for_each_sum([&](int64_t i, int64_t r, int64_t)
-                       PLAIT_SIMD { sums[i] = hn::Add(sums[i], hn::Set(kInts, run[r].offset)); });
-    } else {
-      const std::array zeros = {ReadZeroPoints(w, scale), ReadZeroPoints(w, scale + c.scale_step)};
-      for_each_sum([&](int64_t i, int64_t r, int64_t v) PLAIT_SIMD {
-        sums[i] = hn::MulAdd(zeros[v], hn::Set(kInts, run[r].offset), sums[i]);
+    if (kSumsInShorts) {
+      ForEachSum<kHeight>([&](int64_t i, int64_t, int64_t) PLAIT_SIMD {
+        sums[i] = MulShorts(sums[i], hn::Set(kInts, 0x00010001));
       });
+      AddOffsets<kOneRun, kHeight>(c, scale, run, sums);
     }
+
     const auto add = [&](const auto& factor) PLAIT_SIMD {
-      for_each_sum([&](int64_t i, int64_t r, int64_t v) PLAIT_SIMD {
+      ForEachSum<kHeight>([&](int64_t i, int64_t r, int64_t v) PLAIT_SIMD {
         totals[i] = hn::MulAdd(hn::ConvertTo(kFloats, sums[i]), factor(r, v), totals[i]);
       });
     };
-    if (kOneRun || w.blocks == 1) {
+    if (kOneRun || (kBits == 8 && c.w.blocks == 1)) {
       add([&](int64_t r, int64_t) PLAIT_SIMD { return Splat(run[r].scale); });
       continue;
     }
-    const std::array scales = {ReadScales(w, scale), ReadScales(w, scale + c.scale_step)};
+    const std::array scales = {ReadScales(c.w, scale), ReadScales(c.w, scale + c.scale_step)};
     add([&](int64_t r, int64_t v) PLAIT_SIMD { return hn::Mul(scales[v], Splat(run[r].scale)); });
     if (--in_block == 0) {
       in_block = c.tiles_in_block;
       scale += kTileRows;
     }
   }
-  c.ahead = ahead;
-  for_each_sum([&](int64_t i, int64_t r, int64_t v) PLAIT_SIMD {
-    Write(hn::Mul(totals[i], c.factors[v]), y + r * y_step + v * c.y_step, AllLanes{});
-  });
+  columns.ahead = ahead;
+  WriteStrip<kHeight>(p, c, row, totals);
 }
 
 // Sets the offsets to -(x's zero point - 128) times the sum of each column's values.
@@ -274,28 +352,56 @@ HWY_FLATTEN void OffsetForZeroPoint(int32_t zero_point, Columns& c) {
   }
 }
 
+// Cuts the rows of x into strips of nearly equal heights, and holds their rounded tiles.
+template <int kBits>
+struct RoundedRows {
+  explicit RoundedRows(const QuantizedProduct& p)
+      : strips(CeilDiv(p.x.rows, kMostRows)),
+        least_height(p.x.rows / strips),
+        taller(p.x.rows % strips),
+        strip_step(kMostRows * p.w.tiles()),
+        first(reinterpret_cast<RoundedTile<kBits>*>(p.scratch)) {}
+
+  // Calls `visit(tiles, row, height)` for each strip.
+  template <class Visit>
+  HWY_INLINE void ForEachStrip(const Visit& visit) const {
+    for (int64_t strip = 0, row = 0; strip < strips; ++strip) {
+      const int64_t height = least_height + (strip < taller ? 1 : 0);
+      visit(first + strip * strip_step, std::exchange(row, row + height), height);
+    }
+  }
+
+  int64_t strips, least_height, taller, strip_step;
+  RoundedTile<kBits>* first;
+};
+
 template <int kBits, bool kOneRun>
 void MultiplyWith(const QuantizedProduct& p) {
   static constexpr auto kStrips = []<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>) {
     return std::array{&MultiplyStrip<kBits, kOneRun, kIndex + 1>...};
   }(std::make_integer_sequence<int64_t, kMostRows>());
   const QuantizedMatrix& w = p.w;
-  const auto tiles_of = [&](int64_t row) {
-    return reinterpret_cast<RoundedTile<kBits>*>(p.scratch) + (row - row % kMostRows) * w.tiles() +
-           row % kMostRows;
-  };
+  PrefetchBlocks(w, p.begin);
+  PrefetchBytes(w.values, w.WordOf(p.begin), kLeadBytes);
+  PrefetchBytes(w.values, w.WordOf(p.begin + kTileRows), kLeadBytes);
+
   const int32_t zero_point = w.one_zero_point ? w.zero_points[0] : 1;
-  for (int64_t row = 0; row < p.x.rows; ++row) {
-    const float* x = p.x.first + row * p.x.row_step;
-    if constexpr (kOneRun) {
-      RoundAsGiven(p, x, zero_point, tiles_of(row));
-    } else {
-      RoundByBlock(x, w.tiles(), zero_point, tiles_of(row));
+  const RoundedRows<kBits> rows(p);
+  rows.ForEachStrip([&](RoundedTile<kBits>* tiles, int64_t row, int64_t height) {
+    for (int64_t r = 0; r < height; ++r) {
+      const float* x = p.x.first + (row + r) * p.x.row_step;
+      if constexpr (kOneRun) {
+        RoundAsGiven(p, x, zero_point, tiles + r);
+      } else {
+        RoundByBlock(x, w.tiles(), zero_point, tiles + r);
+      }
     }
-  }
+  });
 
   constexpr int64_t kColumns = kWidth * kLanes;
-  const int64_t lines = CeilDiv(kColumns * kBits, kTileRows * CeilDiv(p.x.rows, kMostRows));
+  const bool by_row = kBits == 8 && w.blocks == 1;
+  const int64_t tiles_in_block = w.tiles() / w.blocks;
+  const int64_t lines = rows.strips == 1 ? 0 : CeilDiv(kColumns * kBits, kTileRows * rows.strips);
   for (int64_t column = p.begin; column < p.end; column += kColumns) {
     const int64_t second = column + kLanes < p.end ? column + kLanes : column;
     Columns c{.w = w,
@@ -303,19 +409,20 @@ void MultiplyWith(const QuantizedProduct& p) {
               .value_step = w.WordOf(second) - w.WordOf(column),
               .first_scale = w.ScaleOf(column),
               .scale_step = w.ScaleOf(second) - w.ScaleOf(column),
-              .y_step = second - column,
-              .tiles_in_block = w.tiles() / w.blocks,
+              .first = column,
+              .column_step = second - column,
+              .tiles_in_block = tiles_in_block,
               .prefetched_bytes = lines * kAlignment,
               .ahead = (column + kColumns) * w.band_bytes() / kTileRows};
+    PrefetchBlocks(w, column + kColumns);
     for (int64_t v = 0; v < kWidth; ++v) {
-      c.factors[v] = w.blocks == 1 ? ReadScales(w, c.first_scale + v * c.scale_step) : Splat(1);
+      c.factors[v] = by_row ? ReadScales(w, c.first_scale + v * c.scale_step) : Splat(1);
       if (kOneRun) c.factors[v] = hn::Mul(c.factors[v], Splat(p.x_scale));
     }
     if (kOneRun) OffsetForZeroPoint(p.x_zero_point, c);
-    for (int64_t row = 0; row < p.x.rows; row += kMostRows) {
-      kStrips[std::min(p.x.rows - row, kMostRows) - 1](c, tiles_of(row),
-                                                       p.y + row * p.y_step + column, p.y_step);
-    }
+    rows.ForEachStrip([&](const RoundedTile<kBits>* tiles, int64_t row, int64_t height) {
+      kStrips[height - 1](p, c, tiles, row);
+    });
   }
 }
 

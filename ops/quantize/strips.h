@@ -10,7 +10,7 @@ namespace plait::internal::cpu {
 struct QuantizedProduct {
   // Returns the scratch that `MultiplyRounded` needs for this many rows of x.
   static int64_t ScratchBytes(int64_t rows, int64_t depth) {
-    return RoundUp(rows, kStripRows) * (2 * depth + depth / kTileColumns * 8);
+    return (rows + kStripRows) * (2 * depth + depth / kTileColumns * 8);
   }
 
   StridedMatrix x;  // Its rows are dense.
@@ -22,6 +22,8 @@ struct QuantizedProduct {
   float x_scale;
   int32_t x_zero_point;
   std::byte* scratch;
+  // Those that are set are added to y in turn. They start at its column 0.
+  std::array<PanelProduct::Addend, PanelProduct::kMaxAddends> addends;
 };
 
 // Rounds x and multiplies in integers. Every instruction set has the same exact sum for each run of

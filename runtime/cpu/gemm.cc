@@ -54,7 +54,7 @@ Gemm::Gemm(const Problem& problem)
   if (!HasF32Rows(a_) && !once) a_step_ = RoundUp(depth, kPanel);
   if (!HasF32Rows(c_)) c_step_ = RoundUp(tile_columns_, kPanel);
   const int64_t strip = std::min(RoundUp(tile_columns_, kPanel), kStripColumns);
-  a_at_ = packed_ ? 0 : depth * strip * kFloatBytes;
+  a_at_ = packed_ && b_.dtype == DType::kF32 ? 0 : depth * strip * kFloatBytes;
   c_at_ = a_at_ + tile_rows_ * a_step_ * kFloatBytes;
   scratch_bytes_ = c_at_ + tile_rows_ * c_step_ * kFloatBytes;
 }
@@ -68,7 +68,7 @@ void Gemm::CutIntoTiles(int64_t min_tiles) {
   // Several tiles for each thread let a fast core make up for a slow one.
   constexpr int64_t kTilesEach = 2;
   constexpr int64_t kTilesEachIfPacked = 4;
-  const int64_t most_rows = packed_ ? kMostRowsIfPacked : kMostRows;
+  const int64_t most_rows = packed_ && b_.dtype == DType::kF32 ? kMostRowsIfPacked : kMostRows;
   const int64_t enough =
       min_tiles == 1 ? 1 : min_tiles * (packed_ ? kTilesEachIfPacked : kTilesEach);
   const auto cut = [&](int64_t down, int64_t across) {
@@ -98,8 +98,9 @@ Runs Gemm::StripAt(const std::byte* b, int64_t k, int64_t column) const {
   // The processor prefetches long runs better, unless there is arithmetic to hide them behind.
   if (packed_ ? tile_rows_ <= kStripRows : tile_rows_ <= kFewRows && b_.column_step != 1) return {};
   if (packed_) {
-    return {reinterpret_cast<uintptr_t>(b) + (column * b_.rows + k * kPanel) * kFloatBytes,
-            kStripColumns / kPanel, depth * kPanel * kFloatBytes, b_.rows * kPanel * kFloatBytes};
+    const int64_t size = SizeOf(b_.dtype);
+    return {reinterpret_cast<uintptr_t>(b) + (column * b_.rows + k * kPanel) * size,
+            kStripColumns / kPanel, depth * kPanel * size, b_.rows * kPanel * size};
   }
   if (column >= b_.columns) return {};
   const int64_t width = std::min(kStripColumns, b_.columns - column);
@@ -123,22 +124,38 @@ Runs Gemm::StripAfter(const std::byte* b, int64_t row, int64_t k, int64_t column
 // Points `part` at its strip of b, which is packed now if that is needed.
 void Gemm::SetRightSide(const Matrices& matrices, int64_t k, int64_t column,
                         PanelProduct& part) const {
+  const int64_t depth = part.a.columns;
+  auto* copy = reinterpret_cast<float*>(matrices.scratch);
+  // Each strip of rows would widen a half b again, so many rows share one widened copy.
+  const bool in_registers =
+      b_.dtype == DType::kF32 || (tile_rows_ <= kFewRows && part.columns == kStripColumns);
   if (packed_) {
-    part.b = reinterpret_cast<const float*>(matrices.b) + column * b_.rows + k * kPanel;
-    part.packed_rows = b_.rows;
+    const FloatMatrix panels{matrices.b, 0, kPanel, kPanel, 1, b_.dtype};
+    const auto panel_at = [&](int64_t j) {
+      return panels.Block((column + j) / kPanel * b_.rows + k, 0, depth, kPanel);
+    };
+    if (in_registers) {
+      part.b = panel_at(0).first;
+      part.b_type = b_.dtype;
+      part.packed_rows = b_.rows;
+      return;
+    }
+    for (int64_t j = 0; j < part.columns; j += kPanel) PackPanels(panel_at(j), copy + j * depth);
+    part.b = copy;
     return;
   }
-  const FloatMatrix strip = Placed(b_, matrices.b).Block(k, column, part.a.columns, part.columns);
+  const FloatMatrix strip = Placed(b_, matrices.b).Block(k, column, depth, part.columns);
   // Rows that are far apart evict each other, which matters only if they are read several times.
   const bool stays = tile_rows_ <= kFewRows || b_.row_step <= kStripColumns;
-  if (HasF32Rows(b_) && b_.row_step != 0 && part.columns % kPanel == 0 && stays) {
-    part.b = static_cast<const float*>(strip.first);
+  if (in_registers && b_.column_step == 1 && b_.row_step != 0 && part.columns % kPanel == 0 &&
+      stays) {
+    part.b = strip.first;
+    part.b_type = b_.dtype;
     part.b_step = b_.row_step;
     return;
   }
-  auto* packed = reinterpret_cast<float*>(matrices.scratch);
-  PackPanels(strip, packed);
-  part.b = packed;
+  PackPanels(strip, copy);
+  part.b = copy;
 }
 
 void Gemm::RunTile(const KernelContext& context, int64_t tile, Matrices matrices) const {

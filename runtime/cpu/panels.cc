@@ -64,7 +64,7 @@ class Prefetcher {
 struct Strip {
   int64_t a_row_step;
   int64_t a_column_step;
-  const float* b;
+  const void* b;
   int64_t b_step;
   int64_t panel_step;
   int64_t depth;
@@ -78,7 +78,7 @@ struct Strip {
 };
 
 // `a` is the strip's first factor, and `row` its first row in c and the addends.
-template <int64_t kHeight, int64_t kWidth>
+template <class T, int64_t kHeight, int64_t kWidth>
 HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
   std::array<Vec, kHeight * kWidth> sums;
   Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { sums[i] = hn::Zero(kFloats); });
@@ -87,10 +87,10 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
   const int64_t a_row_step = s.a_row_step;
   const int64_t a_column_step = s.a_column_step;
   const int64_t b_step = s.b_step;
-  const float* b = s.b;
+  const T* b = static_cast<const T*>(s.b);
   const auto add = [&]() PLAIT_SIMD {
     std::array<Vec, kWidth> row_of_b;
-    Unrolled<kWidth>([&](int64_t v) PLAIT_SIMD { row_of_b[v] = hn::LoadU(kFloats, b + v * step); });
+    Unrolled<kWidth>([&](int64_t v) PLAIT_SIMD { row_of_b[v] = Read(b + v * step, AllLanes{}); });
     Unrolled<kHeight>([&](int64_t r) PLAIT_SIMD {
       const Vec factor = Splat(a[r * a_row_step]);
       Unrolled<kWidth>([&](int64_t v) PLAIT_SIMD {
@@ -105,7 +105,7 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
     const int64_t run = std::min(left, s.prefetcher.period());
     s.prefetcher.Advance();
     left -= run;
-    const float* end = b + run * b_step;
+    const T* end = b + run * b_step;
     while (b != end) {
       add();
       add();
@@ -130,13 +130,27 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
     for_each_sum(s.c, s.c_step,
                  [](Vec& sum, float* at, auto lanes) PLAIT_SIMD { Write(sum, at, lanes); });
   };
-  if (s.columns == kWidth * kLanes) return finish(AllLanes{});
-  finish(FirstLanes{static_cast<size_t>(s.columns % kLanes)});
+  if constexpr (std::is_same_v<T, float>) {
+    const FirstLanes last_lanes{static_cast<size_t>(s.columns % kLanes)};
+    if (last_lanes.count != 0) return finish(last_lanes);
+  }
+  finish(AllLanes{});
 }
 
 constexpr auto kStrips = []<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>) {
-  return std::array{&MultiplyStrip<kIndex / kVectors + 1, kIndex % kVectors + 1>...};
+  return std::array{&MultiplyStrip<float, kIndex / kVectors + 1, kIndex % kVectors + 1>...};
 }(std::make_integer_sequence<int64_t, kStripRows * kVectors>());
+
+template <class T>
+constexpr auto kWholeStrips = []<int64_t... kIndex>(std::integer_sequence<int64_t, kIndex...>) {
+  return std::array{&MultiplyStrip<T, kIndex + 1, kVectors>...};
+}(std::make_integer_sequence<int64_t, kStripRows>());
+
+auto StripFor(DType dtype, int64_t height, int64_t columns) {
+  if (dtype == DType::kF32) return kStrips[(height - 1) * kVectors + (columns - 1) / kLanes];
+  return (dtype == DType::kF16 ? kWholeStrips<hwy::float16_t>
+                               : kWholeStrips<hwy::bfloat16_t>)[height - 1];
+}
 
 // Prefetches what a strip touches only when it ends.
 void PrefetchResults(const Strip& s, int64_t row, int64_t height) {
@@ -156,6 +170,7 @@ void PrefetchResults(const Strip& s, int64_t row, int64_t height) {
 void Multiply(const PanelProduct& p) {
   const StridedMatrix& a = p.a;
   const int64_t strips = CeilDiv(a.rows, kStripRows) * CeilDiv(p.columns, kColumns);
+  const int64_t b_size = p.b_type == DType::kF32 ? 4 : 2;
   Strip s{.a_row_step = a.row_step,
           .a_column_step = a.column_step,
           .b_step = p.b_step == 0 ? kPanel : p.b_step,
@@ -165,7 +180,8 @@ void Multiply(const PanelProduct& p) {
   for (int64_t k = 0; k == 0 || k < a.columns; k += kProductLeaf) {
     s.depth = std::min(kProductLeaf, a.columns - k);
     for (int64_t column = 0; column < p.columns; column += kColumns) {
-      s.b = p.b + column / kPanel * s.panel_step + k * s.b_step + column % kPanel;
+      s.b = static_cast<const std::byte*>(p.b) +
+            (column / kPanel * s.panel_step + k * s.b_step + column % kPanel) * b_size;
       s.columns = std::min(kColumns, p.columns - column);
       s.c = p.c + column;
       s.addend_count = 0;
@@ -181,8 +197,8 @@ void Multiply(const PanelProduct& p) {
                                    ? (left + 1) / 2
                                    : std::min(left, kStripRows);
         if (p.next.count > 0) PrefetchResults(s, row, height);
-        kStrips[(height - 1) * kVectors + (s.columns - 1) / kLanes](
-            s, a.first + row * a.row_step + k * a.column_step, row);
+        StripFor(p.b_type, height, s.columns)(s, a.first + row * a.row_step + k * a.column_step,
+                                              row);
         row += height;
       }
     }

@@ -67,7 +67,7 @@ struct PanelProduct {
   static constexpr int kMaxAddends = 2;
 
   StridedMatrix a;
-  const float* b;
+  const void* b;
   int64_t columns;
   float* c;
   int64_t c_step;
@@ -80,6 +80,8 @@ struct PanelProduct {
   std::array<Addend, kMaxAddends> addends{};
   // Unless this is empty, it is prefetched during the product, and so are c and the addends.
   Runs next{};
+  // A half b is widened in registers. It must have a multiple of kStripColumns columns.
+  DType b_type = DType::kF32;
 };
 
 void MultiplyPanels(const PanelProduct& product);

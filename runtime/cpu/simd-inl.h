@@ -239,10 +239,12 @@ HWY_INLINE double SumOf(int64_t count, const Term& term) {
 
 // Prefetches the memory a little past `address`. The processor's own prefetcher stops at each page,
 // and has nothing to go on while a kernel makes its later passes over a row.
+inline constexpr int kNearestCache = 3;
+template <int kLocality = kNearestCache - 1>
 HWY_INLINE void PrefetchAt(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the sum may lie outside every object.
   const auto* ahead = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(address) + bytes_ahead);
-  __builtin_prefetch(ahead, /*rw=*/0, /*locality=*/2);
+  __builtin_prefetch(ahead, /*rw=*/0, kLocality);
 }
 
 // Returns c[0] + c[1] x + c[2] x^2 + ...
