@@ -97,7 +97,7 @@ Values Attention(NodeContext& n) {
 // Rotates pairs of the first features of x [batch, heads, seq, size]. The cosines and sines are
 // [batch, seq, pairs]. Halves are spelled as transformers does, which is the form that is fused.
 Value Rotated(const Value& x, const Value& cosines, const Value& sines, bool interleaved) {
-  const DimExpr half = cosines.size(-1);
+  const DimExpr& half = cosines.size(-1);
   const Value turning = Sliced(x, 3, 0, 2 * half);
   // Interleaved pairs get an axis of their own.
   const Value pairs =
@@ -244,8 +244,7 @@ Value UnseenKeys(const Sequences& rows, const Value& positions, int64_t window) 
   const Value past = Integer(graph, rows.past);
   const Value is_past = Less(index, past);
   const Value position = Where(is_past, index, index - past + rows.filled);
-  const Value padding =
-      Unsqueezed(Not(Less(position, Where(is_past, rows.filled, rows.length))), 1, 2);
+  Value padding = Unsqueezed(Not(Less(position, Where(is_past, rows.filled, rows.length))), 1, 2);
   if (window < 0) return padding;
   const Value distance = Unsqueezed(positions, 2) - Unsqueezed(position, 1);
   return Maximum(padding, Unsqueezed(Not(Less(distance, Integer(graph, window))), 1));

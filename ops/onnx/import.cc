@@ -26,8 +26,9 @@ const Rules& AllRules() {
   static const Rules kAll = [] {
     Rules all;
     for (const auto some :
-         {MathRules, ShapeRules, IndexRules, LayerRules, AttentionRules, QuantizeRules})
+         {MathRules, ShapeRules, IndexRules, LayerRules, AttentionRules, QuantizeRules}) {
       all.merge(some());
+    }
     return all;
   }();
   return kAll;
@@ -65,8 +66,9 @@ class Importer {
       }
     }
     for (const ModelNode& node : model_.nodes) {
-      for (const std::string& input : node.inputs)
+      for (const std::string& input : node.inputs) {
         scope_.readers[input] += node.op == "Shape" ? 0 : 1;
+      }
     }
     for (const std::string& output : model_.outputs) ++scope_.readers[output];
     for (const ModelNode& node : model_.nodes) {

@@ -34,8 +34,9 @@ std::optional<StoredInput> StoredAt(const NodeContext& n, int input) {
   }
   const std::optional<Tensor>& tensor = scope.Find(name).tensor();
   const std::optional<Shape> shape = NumbersOf(n[input].shape());
-  if (!tensor || !shape || std::ranges::count(n.graph.optional_inputs(), name) > 0)
+  if (!tensor || !shape || std::ranges::count(n.graph.optional_inputs(), name) > 0) {
     return std::nullopt;
+  }
   return StoredInput{name, tensor->View(Layout::Dense(tensor->dtype(), *shape))};
 }
 
@@ -71,8 +72,9 @@ Quantized<Var> Declared(Scope& scope, const StoredMatrix& stored, const std::str
   const auto& [values, scales, zero_points] = stored;
   const std::string key =
       absl::StrCat(values.name, "\n", scales.name, "\n", zero_points.name, "\n", form);
-  if (const auto found = scope.matrices.find(key); found != scope.matrices.end())
+  if (const auto found = scope.matrices.find(key); found != scope.matrices.end()) {
     return found->second;
+  }
   const int earlier = scope.packings[values.name]++;
   ++scope.packings[scales.name];
   if (!zero_points.name.empty()) ++scope.packings[zero_points.name];
@@ -138,8 +140,9 @@ std::optional<Quantized<Var>> DequantizedMatrix(const NodeContext& n, int input,
   const bool single = stored->scales.tensor.size() == 1 &&
                       (!maker->has(2) || stored->zero_points.tensor.size() == 1);
   // The scales must be one for each row, or for each block of a row.
-  if (!single && (values.Axis(maker->Int("axis", 1)) == row_axis) != (block == 0))
+  if (!single && (values.Axis(maker->Int("axis", 1)) == row_axis) != (block == 0)) {
     return std::nullopt;
+  }
   return PackLinear(n.scope, *stored, {row_axis, values.four_bits() ? 4 : 8, single ? 0 : block});
 }
 
@@ -188,11 +191,14 @@ std::optional<Value> DynamicProduct(const NodeContext& n, int sums) {
   if (!product) return std::nullopt;
   const std::optional<NodeContext> quantize = product->Maker(0, "DynamicQuantizeLinear");
   const std::optional<NodeContext> scales = n.Maker(1 - sums, "Mul");
-  if (!quantize || !scales || !product->has(2) || n[sums].dtype() != DType::kF32)
+  if (!quantize || !scales || !product->has(2) || n[sums].dtype() != DType::kF32) {
     return std::nullopt;
+  }
   const std::vector<std::string>& made = quantize->node.outputs;
-  if (made.size() != 3 || product->node.inputs[0] != made[0] || product->node.inputs[2] != made[2])
+  if (made.size() != 3 || product->node.inputs[0] != made[0] ||
+      product->node.inputs[2] != made[2]) {
     return std::nullopt;
+  }
   const int x_scale = scales->node.inputs[0] == made[1] ? 0 : 1;
   const std::optional<StoredMatrix> stored =
       StoredMatrixOf(StoredAt(*product, 1), StoredAt(*scales, 1 - x_scale), StoredAt(*product, 3));
@@ -219,8 +225,9 @@ Quantized<Var> PackBlocks(Scope& scope, const StoredMatrix& stored, const BlockF
   const auto& [rows, columns, bits, block] = form;
   const int64_t blocks = CeilDiv(columns, block);
   const auto as_rows = [&](std::string_view role, const Tensor& x, int64_t length, bool floats) {
-    if (floats ? !IsFloat(x.dtype()) : x.dtype() != DType::kU8)
+    if (floats ? !IsFloat(x.dtype()) : x.dtype() != DType::kU8) {
       Refuse("the ", role, " cannot be ", x.dtype());
+    }
     if (x.size() % form.rows != 0 || x.size() / form.rows != length) {
       Refuse("the ", role, " have shape ", ToString(x.shape()), " but need ", form.rows,
              " rows of ", length);
@@ -235,8 +242,9 @@ Quantized<Var> PackBlocks(Scope& scope, const StoredMatrix& stored, const BlockF
                       form.bits, blocks);
     }
     const absl::StatusOr<Tensor> whole = as_rows("zero points", given, blocks, true).To(DType::kU8);
-    if (!whole.ok())
+    if (!whole.ok()) {
       Refuse("zero points that are not whole numbers from 0 to 255 are not supported");
+    }
     return *whole;
   };
   return Declared(scope, stored, absl::StrCat(rows, " ", columns, " ", bits, " ", block), [&] {
@@ -261,8 +269,9 @@ StoredMatrix RequiredMatrix(const NodeContext& n, int values) {
 
 int BitsOf(NodeContext& n) {
   const int64_t bits = n.Int("bits", 4);
-  if (bits != 2 && bits != 4 && bits != 8)
+  if (bits != 2 && bits != 4 && bits != 8) {
     Refuse("bits ", bits, " is not supported (only 2, 4, 8)");
+  }
   return static_cast<int>(bits);
 }
 

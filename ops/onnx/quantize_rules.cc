@@ -124,8 +124,9 @@ Value MatMulInteger(const NodeContext& n) {
     if (!n.has(input + 2)) return numbers(n[input]);
     Value zero_point = numbers(n[input + 2]);
     // A vector has one zero point for each row of A, or for each column of B.
-    if (input == 0 && zero_point.rank() == 1 && n[0].rank() > 1)
+    if (input == 0 && zero_point.rank() == 1 && n[0].rank() > 1) {
       zero_point = Unsqueezed(zero_point, 1);
+    }
     return Required("an operand less its zero points", numbers(n[input]) - zero_point,
                     n[input].shape());
   };

@@ -125,8 +125,9 @@ Tensor FieldsOf(const Tensor& rows, int bits, int64_t count) {
   for (int64_t row = 0; count > 0 && row < rows.shape()[0]; ++row) {
     const uint8_t* from = rows.data<uint8_t>() + row * rows.shape()[1];
     uint8_t* to = fields.data<uint8_t>() + row * count;
-    for (int64_t i = 0; i < count; ++i)
+    for (int64_t i = 0; i < count; ++i) {
       to[i] = from[i * bits >> 3] >> (i * bits & 7) & ((1 << bits) - 1);
+    }
   }
   return fields;
 }

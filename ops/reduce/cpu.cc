@@ -104,8 +104,9 @@ double SmallerTotal(double a, double b) { return a < b || a != a ? a : b; }
 
 FoldLoops<float, double> FloatLoops(Fold fold) {
   if (fold == Fold::kSum) return {0, AddTotals, SumBlock, FoldRows<Plus>};
-  if (fold == Fold::kMax)
+  if (fold == Fold::kMax) {
     return {-kInfinity, LargerTotal, ExtremeOfBlock<Fold::kMax>, FoldRows<MaxOrNaN>};
+  }
   return {kInfinity, SmallerTotal, ExtremeOfBlock<Fold::kMin>, FoldRows<MinOrNaN>};
 }
 

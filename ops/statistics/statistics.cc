@@ -47,8 +47,9 @@ class Extreme final : public Cloneable<Extreme, Reduction> {
   explicit Extreme(Fold fold, bool allow_empty = false) : fold_(fold), allow_empty_(allow_empty) {}
 
   OperatorInfo info() const override {
-    if (fold_ == Fold::kMin)
+    if (fold_ == Fold::kMin) {
       return {"min", "x", "The smallest over some axes, or all.", Kind::kPick};
+    }
     return {"max", "x", "The largest over some axes, or all.", Kind::kPick};
   }
   Attributes attributes() override {

@@ -207,6 +207,9 @@ class Quantiser(ModelTest):
         for options in [[], ["--no-fuse"], ["--auto-shard", "--mesh", "dp=2,tp=2"]]:
             self.check_against_peer(self.model, self.inputs, tolerance, *options)
         self.assertEqual(operators(self.model)["quantized_matmul"], products)
+        imported = self.folder / "imported.json"
+        plait("import", self.model, "-o", imported)
+        self.assertEqual(error_of(run(imported, self.inputs), run(self.model, self.inputs)), 0)
 
     def test_dynamic(self):
         for weights, by_channel in itertools.product([QuantType.QInt8, QuantType.QUInt8], [0, 1]):
@@ -256,11 +259,10 @@ class Quantiser(ModelTest):
                 onnx.save(quantiser.model.model, self.model)
                 self.check_packed(1)
 
-    def test_an_import_runs_alike_trains_its_inputs_and_guards_its_packed_weights(self):
+    def test_an_import_guards_its_packed_weights_and_passes_gradients(self):
         quantization.quantize_dynamic(self.source, self.model, weight_type=QuantType.QUInt8)
         path = self.folder / "imported.json"
         plait("import", self.model, "-o", path)
-        self.assertEqual(error_of(run(path, self.inputs), run(self.model, self.inputs)), 0)
 
         weights = self.folder / "other.safetensors"
         own = load_file(path.with_suffix(".safetensors"))
