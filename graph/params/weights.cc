@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <ranges>
 #include <set>
 
 #include <absl/strings/strip.h>
@@ -14,14 +15,22 @@
 namespace plait::internal {
 namespace {
 
+// Says how a tensor from a file will be used.
+struct Use {
+  TensorParts parts;
+  bool in_place = false;  // The session's CPUs will read it where it is, in every run.
+};
+
 absl::StatusOr<Tensor> ReadStored(const TensorFile& weights, const std::string& key,
-                                  const Shape& shape, const TensorParts& parts) {
+                                  const Shape& shape, DType dtype, const Use& use) {
   ABSL_ASSIGN_OR_RETURN(const Shape stored, weights.ShapeOf(key));
   if (!SplitsAxes(stored, shape)) {
     return BadInput("it is declared as ", ToString(shape), " but \"", key, "\" is stored as ",
                     ToString(stored));
   }
-  if (stored == shape) return weights.Read(key, parts);
+  if (stored == shape) {
+    return use.in_place ? weights.ReadWeights(key, dtype) : weights.Read(key, use.parts);
+  }
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, weights.Read(key));
   ABSL_ASSIGN_OR_RETURN(tensor, tensor.To(tensor.dtype()));
   return tensor.View(Layout::Dense(tensor.dtype(), shape));
@@ -56,16 +65,20 @@ class ParamSource {
     return source;
   }
 
-  absl::StatusOr<Tensor> Find(int index, const Shape& shape, const TensorParts& parts) const {
+  absl::StatusOr<Tensor> Find(int index, const Shape& shape, const Use& use) const {
     const Declaration& param = program_.params.declared[index];
     const bool from_file = resuming_ || (InFile(index) && (!param.value || FileOverrides(index)));
     if (file_ && from_file) {
-      return ReadStored(*file_, KeyOf(index), shape, parts);
+      return ReadStored(*file_, KeyOf(index), shape, param.dtype, use);
     }
     if (param.value) return ValueOf(param, shape);
     if (options_.missing_param) return options_.missing_param(param);
     if (file_) return file_->ShapeOf(param.key).status();  // Its error suggests the nearest name.
     return BadInput("it has no value, and the graph names no weights file (Graph::SetWeights)");
+  }
+
+  bool IsUpdated(int index) const {
+    return std::ranges::count(program_.updates, index, &Program::Update::param) > 0;
   }
 
   // Stored checkpoints of imported models lack the params that the importer took for constants. A
@@ -132,9 +145,6 @@ class ParamSource {
   ParamSource(const Program& program, const SessionOptions& options, bool resuming)
       : program_(program), options_(options), resuming_(resuming) {}
 
-  bool IsUpdated(int index) const {
-    return std::ranges::count(program_.updates, index, &Program::Update::param) > 0;
-  }
   bool saved_by_plait() const { return !saved_names_.empty(); }
 
   // A file that Plait saved may hold a param elsewhere than under its key.
@@ -185,8 +195,8 @@ struct ParamSources {
 };
 
 absl::StatusOr<Tensor> ReadWhole(const ParamSource& source, int index, const Shape& shape,
-                                 const TensorParts& parts) {
-  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, parts));
+                                 const Use& use) {
+  ABSL_ASSIGN_OR_RETURN(Tensor whole, source.Find(index, shape, use));
   if (whole.shape() == shape) return whole;
   return BadInput("it is declared as ", ToString(shape), " but given as ", ToString(whole.shape()));
 }
@@ -212,8 +222,12 @@ absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Distribution distribution,
                         Distribution::Resolve(param.placement, mesh, shape));
-  ABSL_ASSIGN_OR_RETURN(Tensor whole,
-                        ReadWhole(source, index, shape, PartsToRead(distribution, target)));
+  const auto is_split = [](const Split& split) { return split.over != 0; };
+  const Use use{
+      .parts = PartsToRead(distribution, target),
+      .in_place = alone && topology.Gpus().empty() && !source.IsUpdated(index) &&
+                  std::ranges::none_of(distribution.splits | std::views::drop(1), is_split)};
+  ABSL_ASSIGN_OR_RETURN(Tensor whole, ReadWhole(source, index, shape, use));
   // The copies round floats as they go, but other conversions must be checked.
   if (!IsFloat(whole.dtype()) || !IsFloat(param.dtype)) {
     ABSL_ASSIGN_OR_RETURN(whole, AsDeclared(whole, param.dtype));
@@ -265,7 +279,7 @@ absl::StatusOr<ParamReader> ParamReader::Open(const Program& program,
     const auto read = [&]() -> absl::StatusOr<Tensor> {
       ABSL_ASSIGN_OR_RETURN(const ParamSource* source, sources.For(index));
       ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
-      ABSL_ASSIGN_OR_RETURN(const Tensor whole, ReadWhole(*source, index, shape, std::nullopt));
+      ABSL_ASSIGN_OR_RETURN(const Tensor whole, ReadWhole(*source, index, shape, {}));
       return AsDeclared(whole, param.dtype);
     };
     ABSL_ASSIGN_OR_RETURN(const Tensor whole, Annotate(param.name + " (param)", read()));

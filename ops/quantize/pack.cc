@@ -10,13 +10,14 @@
 #include "plait/ops/source/source.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/cpu/gemm.h"
+#include "plait/runtime/tensor/weight_memory.h"
 
 namespace plait {
 namespace internal {
 namespace {
 
 absl::StatusOr<Tensor> ZeroTensor(DType dtype, Shape shape) {
-  ABSL_ASSIGN_OR_RETURN(Tensor zeros, Tensor::Allocate(dtype, std::move(shape)));
+  ABSL_ASSIGN_OR_RETURN(Tensor zeros, AllocateWeights(dtype, std::move(shape)));
   std::memset(zeros.data(), 0, zeros.layout().bytes());
   return zeros;
 }
@@ -72,10 +73,10 @@ absl::StatusOr<Quantized<Tensor>> AllocateQuantized(const Shape& shape, int bits
   const Shape table = {bands, bits == 8 ? 1 : tiles, kTileRows};
   Quantized<Tensor> w{.shape = shape};
   ABSL_ASSIGN_OR_RETURN(w.values,
-                        Tensor::Allocate(DType::kU8, {bands, tiles, bits, kTileRows, kWordBytes}));
-  ABSL_ASSIGN_OR_RETURN(w.scales, Tensor::Allocate(bits == 8 ? DType::kF32 : DType::kBF16, table));
+                        AllocateWeights(DType::kU8, {bands, tiles, bits, kTileRows, kWordBytes}));
+  ABSL_ASSIGN_OR_RETURN(w.scales, AllocateWeights(bits == 8 ? DType::kF32 : DType::kBF16, table));
   ABSL_ASSIGN_OR_RETURN(w.zero_points, bits == 8 ? Tensor::Of<uint8_t>({}, {128})
-                                                 : Tensor::Allocate(DType::kU8, table));
+                                                 : AllocateWeights(DType::kU8, table));
   return w;
 }
 

@@ -109,6 +109,13 @@ HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
     while (b != end) {
       add();
       add();
+      // The processor's own prefetcher does not keep up with two loads from each line.
+      if constexpr (sizeof(T) == 2) {
+        constexpr int64_t kRowsAhead = 32;
+        Unrolled<CeilDiv(kWidth * kLanes, kPanel)>([&](int64_t v) PLAIT_SIMD {
+          PrefetchAt<kNearestCache>(b + v * step, b_step * kRowsAhead * 2);
+        });
+      }
     }
   }
 

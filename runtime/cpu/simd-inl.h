@@ -237,9 +237,10 @@ HWY_INLINE double SumOf(int64_t count, const Term& term) {
   return total;
 }
 
+inline constexpr int kNearestCache = 3;
+
 // Prefetches the memory a little past `address`. The processor's own prefetcher stops at each page,
 // and has nothing to go on while a kernel makes its later passes over a row.
-inline constexpr int kNearestCache = 3;
 template <int kLocality = kNearestCache - 1>
 HWY_INLINE void PrefetchAt(const void* address, int64_t bytes_ahead) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the sum may lie outside every object.

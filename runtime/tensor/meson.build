@@ -5,4 +5,5 @@ layer_sources += files(
   'tensor.cc',
   'tensor_file.cc',
   'tensor_writer.cc',
+  'weight_memory.cc',
 )

@@ -11,6 +11,7 @@
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/io/wrong_file_type.h"
 #include "plait/runtime/tensor/formats.h"
+#include "plait/runtime/tensor/weight_memory.h"
 
 namespace plait {
 namespace internal {
@@ -75,12 +76,14 @@ absl::StatusOr<Tensor> LoadBoxes(const StoredTensor& stored, Layout rows,
 }
 
 // Reads `part`, which is the stored layout or a range of its first axis.
-absl::StatusOr<Tensor> Load(const StoredTensor& stored, Layout part, const TensorParts& needed) {
+absl::StatusOr<Tensor> Load(const StoredTensor& stored, Layout part, const TensorParts& needed,
+                            bool as_weights = false) {
   if (needed && part.size() > 0 && stored.layout->IsDense() && stored.file->seekable() &&
       !stored.big_endian && !needed->contains(Box::Whole(part.shape))) {
     return LoadBoxes(stored, std::move(part), *needed);
   }
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(part.dtype, part.shape));
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor,
+                        (as_weights ? AllocateWeights : Tensor::Allocate)(part.dtype, part.shape));
   if (tensor.size() == 0 && stored.layout->size() > 0) return tensor;
   const int64_t width = SizeOf(part.dtype);
   const int64_t first = stored.offset + std::exchange(part.offset, 0) * width;
@@ -145,6 +148,13 @@ absl::StatusOr<Shape> TensorFile::ShapeOf(std::string_view name) const {
 absl::StatusOr<Tensor> TensorFile::Read(std::string_view name, const TensorParts& parts) const {
   ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
   return Annotate(stored->file->path(), internal::Load(*stored, *stored->layout, parts));
+}
+
+absl::StatusOr<Tensor> TensorFile::ReadWeights(std::string_view name, DType dtype) const {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensor* stored, Find(name));
+  const internal::Layout& layout = *stored->layout;
+  return Annotate(stored->file->path(),
+                  internal::Load(*stored, layout, {}, layout.dtype == dtype && layout.IsDense()));
 }
 
 absl::StatusOr<Tensor> TensorFile::ReadRows(std::string_view name, int64_t begin, int64_t end,

@@ -46,6 +46,8 @@ class TensorFile {
   absl::StatusOr<Shape> ShapeOf(std::string_view name) const;
   // Elements outside `parts` may be left as zeros, which cost neither reading nor memory.
   absl::StatusOr<Tensor> Read(std::string_view name, const TensorParts& parts = {}) const;
+  // This is internal. It reads a whole tensor that, if it has this dtype, will be kept as weights.
+  absl::StatusOr<Tensor> ReadWeights(std::string_view name, DType dtype) const;
   // Reads only the indices from `begin` up to `end` of its first axis. `parts` count from `begin`.
   absl::StatusOr<Tensor> ReadRows(std::string_view name, int64_t begin, int64_t end,
                                   const TensorParts& parts = {}) const;
