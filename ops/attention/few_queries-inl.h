@@ -20,82 +20,106 @@
 HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 
-// Prefetches the next `count` rows, and drops them from `rows`.
-HWY_INLINE void PrefetchRows(Runs& rows, int64_t count) {
-  for (; count > 0 && rows.count > 0; --count, --rows.count, rows.first += rows.step) {
-    const auto first = static_cast<int64_t>(rows.first);
-    for (int64_t i = 0; i < rows.bytes; i += kAlignment) PrefetchAt(nullptr, first + i);
+// The kernels work on this many queries at once. Those that do not exist are zeros.
+inline constexpr int64_t kQueriesAtOnce = 4;
+
+// These are a leaf's keys or values. A model's weights evict them from the processor's caches
+// between two tokens, so each load prefetches a later row.
+template <class T>
+struct StreamedRows {
+  static constexpr int64_t kAhead = 16;
+
+  // `rest` has the rows from the leaf's first to the last that will be read.
+  StreamedRows(InputRows rest, int64_t in_leaf)
+      : first(reinterpret_cast<const T*>(rest.At(0))),
+        step(rest.row_step / SizeOf(rest.dtype)),
+        count(in_leaf),
+        left(rest.count) {}
+
+  // Returns how many bytes ahead to prefetch while reading the rows before `end`.
+  int64_t AheadOf(int64_t end) const {
+    return std::clamp<int64_t>(left - end, 0, kAhead) * step * int64_t{sizeof(T)};
   }
-}
+
+  const T* first;
+  int64_t step, count, left;
+};
 
 // Sets row r of `scores` to the products of query r with the scaled keys.
 template <class T>
-HWY_FLATTEN void ScoreKeys(Tile queries, InputRows keys, float scale, Tile scores, Runs upcoming) {
-  const int64_t squares = CeilDiv(queries.columns, kLanes) * CeilDiv(keys.count, kLanes);
-  const int64_t pace = CeilDiv(upcoming.count, std::max<int64_t>(squares, 1));
-  const std::byte* const last = keys.At(keys.count - 1);
-  Fill(scores.Columns(0, keys.count), 0);
-  // The features are the outer loop, so that one square need not wait for the sums of the last.
-  ForEachVector(0, queries.columns, [&](int64_t feature, auto lanes) PLAIT_SIMD {
-    const std::byte* row = keys.At(0);
-    for (int64_t key = 0; key < keys.count; key += kLanes) {
-      PrefetchRows(upcoming, pace);
+HWY_FLATTEN void ScoreKeys(Tile queries, StreamedRows<T> keys, float scale, Tile scores) {
+  for (int64_t key = 0; key < keys.count; key += kLanes) {
+    const int64_t last = (std::min(kLanes, keys.count - key) - 1) * keys.step;
+    const int64_t ahead = keys.AheadOf(key + kLanes);
+    // A cache's rows have no gaps, so it is prefetched in the order of its addresses.
+    const T* later = keys.first + key * keys.step;
+    std::array<Vec, kQueriesAtOnce> sums;
+    Unrolled<kQueriesAtOnce>([&](int64_t r) PLAIT_SIMD { sums[r] = hn::Zero(kFloats); });
+    ForEachVector(0, queries.columns, [&](int64_t feature, auto lanes) PLAIT_SIMD {
+      const T* corner = keys.first + key * keys.step + feature;
       std::array<Vec, kLanes> square;
       Unrolled<kLanes>([&](int64_t i) PLAIT_SIMD {
-        square[i] = hn::Mul(Read(reinterpret_cast<const T*>(row) + feature, lanes), Splat(scale));
-        row = row == last ? row : row + keys.row_step;
+        PrefetchAt(later + i * kLanes, ahead);
+        square[i] = hn::Mul(Read(corner + std::min(i * keys.step, last), lanes), Splat(scale));
       });
+      later += kLanes * kLanes;
       TransposeSquare(square);
-      for (int64_t r = 0; r < queries.rows; ++r) {
-        const float* query = queries.Row(r) + feature;
-        Vec sum = scores.Get(r, key);
-        Unrolled<kLanes>([&](int64_t i)
-                             PLAIT_SIMD { sum = hn::MulAdd(square[i], Splat(query[i]), sum); });
-        scores.Set(r, key, sum);
-      }
-    }
-  });
+      Unrolled<kLanes>([&](int64_t i) PLAIT_SIMD {
+        Unrolled<kQueriesAtOnce>([&](int64_t r) PLAIT_SIMD {
+          sums[r] = hn::MulAdd(square[i], Splat(queries.Row(r)[feature + i]), sums[r]);
+        });
+      });
+    });
+    Unrolled<kQueriesAtOnce>([&](int64_t r) PLAIT_SIMD { scores.Set(r, key, sums[r]); });
+  }
 }
 
-// Sets `sums` to `shrink` times itself plus the weighted values, and returns the sum of the
-// weights. A weight of 0 hides even a value that is not finite.
-template <class T>
-HWY_FLATTEN float WeighValues(const float* weights, InputRows values, Vec shrink, Tile sums,
-                              Runs& upcoming, int64_t period) {
-  float total = 0;
-  const auto add = [&]<int64_t kVectors>(int64_t column, auto lanes) PLAIT_SIMD {
-    std::array<Vec, kVectors> leaf;
-    Unrolled<kVectors>([&](int64_t v) PLAIT_SIMD { leaf[v] = hn::Zero(kFloats); });
-    const std::byte* row = values.At(0);
-    total = 0;
-    for (int64_t key = 0, wait = 0; key < values.count; ++key, row += values.row_step) {
-      if (wait-- == 0) {
-        PrefetchRows(upcoming, 1);
-        wait = period - 1;
-      }
-      total += weights[key];
-      if (weights[key] == 0) continue;
-      Unrolled<kVectors>([&](int64_t v) PLAIT_SIMD {
-        const Vec value = Read(reinterpret_cast<const T*>(row) + column + v * kLanes, lanes);
-        leaf[v] = hn::MulAdd(value, Splat(weights[key]), leaf[v]);
-      });
-    }
+// Adds the weighted values to kVectors vectors of each row of `sums`. A weight of 0 must hide even
+// a value that is not finite. That is slower, so a wider strip gives up if it meets such a value,
+// and returns false.
+template <int64_t kVectors, class T, class Lanes>
+HWY_FLATTEN bool AddStrip(Tile weights, StreamedRows<T> values, int64_t column, Lanes lanes,
+                          Tile sums) {
+  constexpr int64_t kSums = kQueriesAtOnce * kVectors;
+  std::array<Vec, kSums> leaf;
+  Unrolled<kSums>([&](int64_t i) PLAIT_SIMD { leaf[i] = hn::Zero(kFloats); });
+  for (int64_t key = 0; key < values.count; ++key) {
+    const T* row = values.first + key * values.step + column;
+    std::array<Vec, kVectors> value;
     Unrolled<kVectors>([&](int64_t v) PLAIT_SIMD {
-      const int64_t at = column + v * kLanes;
-      sums.Set(0, at, hn::Add(hn::Mul(sums.Get(0, at), shrink), leaf[v]));
+      PrefetchAt(row + v * kLanes, values.AheadOf(key + 1));
+      value[v] = Read(row + v * kLanes, lanes);
     });
-  };
-  constexpr int64_t kWide = std::min<int64_t>(64 / kLanes, 8);
+    Unrolled<kSums>([&](int64_t i) PLAIT_SIMD {
+      const float weight = weights.Row(i / kVectors)[key];
+      if (kVectors > 1 || weight != 0)
+        leaf[i] = hn::MulAdd(value[i % kVectors], Splat(weight), leaf[i]);
+    });
+  }
+  // Any value that is not finite has reached the first query's sums.
+  Vec differences = hn::Zero(kFloats);
+  Unrolled<kVectors>(
+      [&](int64_t v) PLAIT_SIMD { differences = hn::Or(differences, hn::Sub(leaf[v], leaf[v])); });
+  if (kVectors > 1 && !hn::AllFalse(kFloats, hn::IsNaN(differences))) return false;
+  Unrolled<kSums>([&](int64_t i) PLAIT_SIMD {
+    const int64_t at = column + i % kVectors * kLanes;
+    sums.Set(i / kVectors, at, hn::Add(sums.Get(i / kVectors, at), leaf[i]));
+  });
+  return true;
+}
+
+template <class T>
+void AddWeightedValues(Tile weights, StreamedRows<T> values, Tile sums) {
+  constexpr int64_t kWide = kLanes == kPanel ? 4 : 2;
   int64_t column = 0;
-  for (; column + kWide * kLanes <= sums.columns; column += kWide * kLanes) {
-    add.template operator()<kWide>(column, AllLanes{});
+  while (column + kWide * kLanes <= sums.columns &&
+         AddStrip<kWide>(weights, values, column, AllLanes{}, sums)) {
+    column += kWide * kLanes;
   }
-  // Values without features still need the total.
-  for (; column < std::max<int64_t>(sums.columns, 1); column += kLanes) {
+  for (; column < sums.columns; column += kLanes) {
     const FirstLanes lanes{static_cast<size_t>(std::min(sums.columns - column, kLanes))};
-    add.template operator()<1>(column, lanes);
+    AddStrip<1>(weights, values, column, lanes, sums);
   }
-  return total;
 }
 
 class FewQueries : QueryBlock {
@@ -124,15 +148,13 @@ class FewQueries : QueryBlock {
 
   void Run(const AttentionKernel& kernel, const KernelContext& context, int64_t stack) {
     const int64_t end = Start(context, stack);
-    Runs first_keys = LeafOf(Input::kKeys, 0, end).Memory(shapes_.key_width, 0);
-    PrefetchRows(first_keys, kTileKeys);
+    for (const Input input : {Input::kKeys, Input::kValues}) PrefetchStart(input, end);
+    for (const Tile& tile : {queries_, sums_, folds_}) Fill(tile, 0);
     Load(BlockIn(Input::kQueries), queries_);
     if (kernel.resumes) {
       Load(BlockIn(Input::kResult), sums_);
       Load(BlockIn(Input::kFolds), folds_);
     } else {
-      Fill(sums_, 0);
-      Fill(folds_, 0);
       for (int64_t r = 0; r < count_; ++r) folds_.Row(r)[kLargest] = kLowest;
     }
     for (int64_t key = 0; key < end && !context.stopped(); key += kTileKeys) AddLeaf(key, end);
@@ -147,11 +169,21 @@ class FewQueries : QueryBlock {
   static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
   Tile NewPerQuery(TileArena& arena, int64_t columns) const {
-    return arena.New(std::min(shapes_.queries, kPanel), columns);
+    return arena.New(RoundUp(std::min(shapes_.queries, kPanel), kQueriesAtOnce), columns);
   }
 
-  InputRows LeafOf(Input input, int64_t key, int64_t end) const {
-    return KeysOf(shapes_.inputs[input], context_->input(input), key).Part(0, end - key);
+  InputRows RowsFrom(Input input, int64_t key, int64_t end) const {
+    InputRows rows = KeysOf(shapes_.inputs[input], context_->input(input), key);
+    rows.count = end - key;
+    return rows;
+  }
+
+  void PrefetchStart(Input input, int64_t end) const {
+    const InputRows rows = RowsFrom(input, 0, std::min(end, StreamedRows<float>::kAhead));
+    const int64_t bytes = shapes_.inputs[input].shape[3] * SizeOf(rows.dtype);
+    for (int64_t i = 0; i < rows.count; ++i) {
+      for (int64_t at = 0; at < bytes; at += kAlignment) PrefetchAt(rows.At(i), at);
+    }
   }
 
   // Returns whether the mask's tiles after the one at `key` are all equal to it. That finds the
@@ -168,52 +200,70 @@ class FewQueries : QueryBlock {
     return true;
   }
 
-  // A cache seldom stays in the processor's own from one token to the next, so each pass prefetches
-  // what the next one reads.
   void AddLeaf(int64_t key, int64_t end) {
     int64_t count = std::min(kTileKeys, end - key);
     bool biased = false;
     if (masked()) count = ReadMask(key, count, 0, count_, biased);
     if (count == 0) return;
-    const InputRows values = LeafOf(Input::kValues, key, key + count);
-    const int64_t next = std::min(key + kTileKeys, end);
-    Runs next_keys = LeafOf(Input::kKeys, next, end).Memory(shapes_.key_width, 0);
-    WithStorageType(values.dtype, [&]<class T>(T) HWY_ATTR {
-      ScoreKeys<T>(queries_, LeafOf(Input::kKeys, key, key + count), shapes_.scale, scores_,
-                   values.Memory(shapes_.value_width, 0));
-      for (int64_t r = 0; r < count_; ++r) {
-        const int64_t seen = std::min(count, EndOfKeys(r + 1) - key);
-        if (seen <= 0) continue;
-        float* fold = folds_.Row(r);
-        const Vec before = Splat(fold[kLargest]);
-        const Vec largest = Exponentiate(r, seen, biased, before);
-        const Vec shrink = ExpBelow(before, largest);
-        const float total = WeighValues<T>(scores_.Row(r), values.Part(0, seen), shrink,
-                                           sums_.Rows(r, 1), next_keys, count_);
-        fold[kLargest] = hn::GetLane(largest);
-        fold[kSum] = hn::GetLane(hn::MulAdd(Splat(fold[kSum]), shrink, Splat(total)));
+    WithStorageType(shapes_.inputs[Input::kKeys].dtype, [&]<class T>(T) HWY_ATTR {
+      const StreamedRows<T> keys(RowsFrom(Input::kKeys, key, end), count);
+      const StreamedRows<T> values(RowsFrom(Input::kValues, key, end), count);
+      for (int64_t first = 0; first < count_; first += kQueriesAtOnce) {
+        const auto own = [&](Tile tile) { return tile.Rows(first, kQueriesAtOnce); };
+        ScoreKeys(own(queries_), keys, shapes_.scale, own(scores_));
+        Exponentiate(first, key, count, biased);
+        AddWeightedValues(own(scores_), values, own(sums_));
       }
     });
   }
 
-  // Replaces a query's scores by exp(score - largest), and returns the largest one so far.
-  HWY_INLINE Vec Exponentiate(int64_t r, int64_t count, bool biased, Vec largest) const {
+  // Replaces the scores of the queries from `first` on by exp(score - largest), and folds them into
+  // their log-sum-exps. Their earlier sums shrink to match.
+  HWY_NOINLINE void Exponentiate(int64_t first, int64_t key, int64_t count, bool biased) const {
+    const int64_t end = std::min(first + kQueriesAtOnce, count_);
+    std::array<float, kQueriesAtOnce> shrinks{};
+    for (int64_t r = first; r < end; ++r) {
+      float* fold = folds_.Row(r);
+      const Vec before = Splat(fold[kLargest]);
+      const Vec largest = hn::Max(before, ApplyMasks(r, count, EndOfKeys(r + 1) - key, biased));
+      for (int64_t j = 0; j < count; j += kLanes) {
+        scores_.Set(r, j, ExpBelow(scores_.Get(r, j), largest));
+      }
+      const Vec shrink = ExpBelow(before, largest);
+      for (int64_t j = 0; j < sums_.columns; j += kLanes) {
+        sums_.Set(r, j, hn::Mul(sums_.Get(r, j), shrink));
+      }
+      fold[kLargest] = hn::GetLane(largest);
+      shrinks[r - first] = hn::GetLane(shrink);
+    }
+    std::array<float, kQueriesAtOnce> totals{};
+    for (int64_t j = 0; j < count; ++j) {
+      Unrolled<kQueriesAtOnce>([&](int64_t r)
+                                   PLAIT_SIMD { totals[r] += scores_.Row(first + r)[j]; });
+    }
+    for (int64_t r = first; r < end; ++r) {
+      float* fold = folds_.Row(r);
+      fold[kSum] = hn::GetLane(
+          hn::MulAdd(Splat(fold[kSum]), Splat(shrinks[r - first]), Splat(totals[r - first])));
+    }
+  }
+
+  // Applies the masks to a query's scores, of which it may see `seen`, and returns the largest.
+  HWY_INLINE Vec ApplyMasks(int64_t r, int64_t count, int64_t seen, bool biased) const {
     const Vec hidden = Splat(-kInfinity);
+    Vec largest = hidden;
     for (int64_t j = 0; j < count; j += kLanes) {
       Vec score = scores_.Get(r, j);
       if (biased) {
         const Vec bias = mask_rows_.Get(per_key_ ? 0 : r, j);
         score = hn::IfThenElse(hn::Eq(bias, hidden), bias, hn::Add(score, bias));
       }
-      score = hn::IfThenElse(hn::FirstN(kFloats, count - j), score, hidden);
+      const int64_t lanes = std::clamp<int64_t>(std::min(count, seen) - j, 0, kLanes);
+      score = hn::IfThenElse(hn::FirstN(kFloats, lanes), score, hidden);
       scores_.Set(r, j, score);
       largest = hn::Max(score, largest);
     }
-    largest = hn::MaxOfLanes(kFloats, largest);
-    for (int64_t j = 0; j < count; j += kLanes) {
-      scores_.Set(r, j, ExpBelow(scores_.Get(r, j), largest));
-    }
-    return largest;
+    return hn::MaxOfLanes(kFloats, largest);
   }
 
   // Returns the factor that turns a query's sums into its result.
