@@ -1,5 +1,6 @@
 #include "plait/graph/params/quantize.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "plait/graph/ir/registry.h"
@@ -21,6 +22,13 @@ absl::StatusOr<Program> QuantizedProgram(const Graph& graph, const SessionOption
       .shapes_only = only_for_plan};
   ABSL_ASSIGN_OR_RETURN(const Graph quantized, GetBuiltins().quantize(graph, request));
   Program& program = quantized.program();
+  const bool unchanged = std::ranges::equal(graph.params(), quantized.params(), {},
+                                            &Declaration::name, &Declaration::name);
+  if (unchanged && !only_for_plan && options.log) {
+    options.log(
+        LogLevel::kWarning,
+        "nothing was quantised: no product has a large enough matrix of frozen float weights");
+  }
   // Weights that fit none of the remaining params would be taken for the wrong file.
   if (reader.ok() && !ReadsWeights(program, options)) program.weights.clear();
   return std::move(program);

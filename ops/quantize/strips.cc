@@ -194,6 +194,17 @@ HWY_INLINE Ints ReadZeroPoints(const QuantizedMatrix& w, int64_t index) {
 
 // Describes a strip of columns of the result. If only one vector of them is left, the steps are 0.
 struct Columns {
+  // The strip's two vectors start at these columns.
+  HWY_INLINE void MoveTo(int64_t column, int64_t second) {
+    values = w.values + w.WordOf(column);
+    value_step = w.WordOf(second) - w.WordOf(column);
+    first_scale = w.ScaleOf(column);
+    scale_step = w.ScaleOf(second) - first_scale;
+    first = column;
+    column_step = second - column;
+    ahead = (column + kWidth * kLanes) * w.band_bytes() / kTileRows;
+  }
+
   const QuantizedMatrix& w;
   const uint8_t* values;
   int64_t value_step;
@@ -400,20 +411,10 @@ void MultiplyWith(const QuantizedProduct& p) {
 
   constexpr int64_t kColumns = kWidth * kLanes;
   const bool by_row = kBits == 8 && w.blocks == 1;
-  const int64_t tiles_in_block = w.tiles() / w.blocks;
   const int64_t lines = rows.strips == 1 ? 0 : CeilDiv(kColumns * kBits, kTileRows * rows.strips);
+  Columns c{.w = w, .tiles_in_block = w.tiles() / w.blocks, .prefetched_bytes = lines * kAlignment};
   for (int64_t column = p.begin; column < p.end; column += kColumns) {
-    const int64_t second = column + kLanes < p.end ? column + kLanes : column;
-    Columns c{.w = w,
-              .values = w.values + w.WordOf(column),
-              .value_step = w.WordOf(second) - w.WordOf(column),
-              .first_scale = w.ScaleOf(column),
-              .scale_step = w.ScaleOf(second) - w.ScaleOf(column),
-              .first = column,
-              .column_step = second - column,
-              .tiles_in_block = tiles_in_block,
-              .prefetched_bytes = lines * kAlignment,
-              .ahead = (column + kColumns) * w.band_bytes() / kTileRows};
+    c.MoveTo(column, column + kLanes < p.end ? column + kLanes : column);
     PrefetchBlocks(w, column + kColumns);
     for (int64_t v = 0; v < kWidth; ++v) {
       c.factors[v] = by_row ? ReadScales(w, c.first_scale + v * c.scale_step) : Splat(1);
@@ -438,11 +439,13 @@ HWY_FLATTEN void WidenWith(const QuantizedMatrix w, int64_t row, int64_t k, int6
   constexpr int64_t kRun = kTileColumns / 2;
   constexpr int64_t kInLine = kTileColumns / kBits;
   const int64_t block = w.columns / w.blocks;
+  if (k == 0) PrefetchBlocks(w, row + kStripColumns);
   for (int64_t lane = 0; lane < kTileRows; lane += kLanes) {
     const uint8_t* line = w.values + w.WordOf(row + lane) + k / kInLine * kLineBytes;
     int64_t scale = w.ScaleOf(row + lane) + k / block * kTileRows;
     float* to = panel + lane;
     for (int64_t at = 0, in_block = k % block; at < depth; at += kRun) {
+      PrefetchBytes(line, kStripColumns / kTileRows * w.band_bytes(), kRun / kInLine * kLineBytes);
       const Vec factor = ReadScales(w, scale);
       const Ints zero =
           w.one_zero_point ? hn::Set(kInts, *w.zero_points) : ReadZeroPoints(w, scale);

@@ -28,6 +28,14 @@ void ConvertFloats(DType from_type, const void* from, DType to_type, void* to, i
   });
 }
 
+// Quantised models convert many bytes.
+void WidenBytes(const uint8_t* from, float* to, int64_t count) {
+  constexpr hn::RebindToSigned<Floats> kInts;
+  ForEachVector(0, count, [&](int64_t i, auto lanes) PLAIT_SIMD {
+    Write(hn::ConvertTo(kFloats, hn::PromoteTo(kInts, LoadBits(from + i, lanes))), to + i, lanes);
+  });
+}
+
 void StreamVectors(const std::byte* from, std::byte* to, int64_t bytes) {
   constexpr hn::ScalableTag<uint8_t> kBytes;
   constexpr int64_t kVector = hn::MaxLanes(kBytes);
@@ -52,6 +60,7 @@ namespace plait::internal::cpu {
 namespace {
 
 HWY_EXPORT(ConvertFloats);
+HWY_EXPORT(WidenBytes);
 HWY_EXPORT(StreamVectors);
 
 using F16 = hwy::float16_t;
@@ -135,9 +144,13 @@ constexpr DType kVectorType = std::is_same_v<T, float>  ? DType::kF32
 template <class From, class To>
 void CastEach(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step,
               int64_t count) {
-  if constexpr (IsFloat(kVectorType<From>) && IsFloat(kVectorType<To>)) {
-    if (from_step == sizeof(From) && to_step == sizeof(To)) {
+  if (from_step == sizeof(From) && to_step == sizeof(To)) {
+    if constexpr (IsFloat(kVectorType<From>) && IsFloat(kVectorType<To>)) {
       HWY_DYNAMIC_DISPATCH(ConvertFloats)(kVectorType<From>, from, kVectorType<To>, to, count);
+      return;
+    } else if constexpr (std::is_same_v<From, uint8_t> && std::is_same_v<To, float>) {
+      HWY_DYNAMIC_DISPATCH(WidenBytes)(reinterpret_cast<const From*>(from),
+                                       reinterpret_cast<To*>(to), count);
       return;
     }
   }

@@ -68,6 +68,28 @@ class CommandLine(InAFolder):
         np.testing.assert_array_equal(outputs["y"], X @ W)
         np.testing.assert_array_equal(outputs["picked"], (X @ W)[[4, 0]])
 
+    def test_quantize_rounds_weights_or_says_that_it_found_none(self):
+        self.assertIn("nothing was quantised", self.plait("run", *FED, "--quantize", "int8").stderr)
+        w = np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32)
+        save_file({"w": w}, self.folder / "weights.safetensors")
+        np.save(self.folder / "x.npy", np.eye(64))
+        self.graph(
+            weights="weights.safetensors",
+            inputs=[{"name": "x", "dtype": "f32", "shape": [64, 64]}],
+            params=[{"name": "w", "dtype": "f32", "shape": [64, 16]}],
+            nodes=[{"op": "matmul", "in": ["x", "w"], "out": ["y"]}],
+            outputs=["y"],
+        )
+        self.plait("run", "graph.json", "-i", "x.npy", "--quantize", "int8", "-o", ".")
+        step = np.abs(w).max(axis=0) / 127
+        np.testing.assert_allclose(
+            np.load(self.folder / "y.npy"), np.round(w / step) * step, rtol=1e-6
+        )
+        self.assertIn("w.int4", self.plait("plan", "graph.json", "--quantize", "int4").stdout)
+        self.assertIn(
+            "int2", self.plait("plan", "graph.json", "--quantize", "int2", status=2).stderr
+        )
+
     def test_a_folder_gets_npy_files_and_keeps_its_others(self):
         self.plait("run", *FED, "-o", ".", "--mesh", "dp=3,tp=2", "--shard", "w*=tp:1/2")
         np.testing.assert_array_equal(np.load(self.folder / "y.npy"), X @ W)

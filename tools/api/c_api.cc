@@ -130,12 +130,16 @@ absl::StatusOr<SessionOptions> SessionOptionsOf(const plait_session_options& giv
     return BadInput("transport ", given.transport, " or capture ", given.capture,
                     " is not one of its constants");
   }
+  if (given.quantize < 0 || given.quantize > PLAIT_QUANTIZE_INT4) {
+    return BadInput("quantize ", given.quantize, " is not one of its constants");
+  }
   SessionOptions options{
       .devices = absl::StrSplit(absl::NullSafeStringView(given.devices), ',', absl::SkipEmpty()),
       .threads = given.threads,
       .max_memory = given.max_memory,
       .cuda = {static_cast<Transport>(given.transport), static_cast<Capture>(given.capture),
-               given.tf32 != 0, given.forward_sm_margin, given.backward_sm_margin}};
+               given.tf32 != 0, given.forward_sm_margin, given.backward_sm_margin},
+      .quantize = static_cast<Quantization>(given.quantize)};
   if (given.cache_bytes != 0) options.cache_bytes = std::max<int64_t>(given.cache_bytes, 0);
   if (given.log != nullptr) {
     options.log = [log = given.log, data = given.log_data](LogLevel level,

@@ -47,6 +47,7 @@ typedef struct {
 
 enum { PLAIT_TRANSPORT_AUTO, PLAIT_TRANSPORT_COPY, PLAIT_TRANSPORT_NCCL };
 enum { PLAIT_CAPTURE_WHEN_WARM, PLAIT_CAPTURE_AT_ONCE, PLAIT_CAPTURE_NEVER };
+enum { PLAIT_QUANTIZE_NONE, PLAIT_QUANTIZE_INT8, PLAIT_QUANTIZE_INT4 };
 enum { PLAIT_LOG_INFO, PLAIT_LOG_WARNING };
 
 /* A field means what its namesake in plait::SessionOptions or plait::CudaOptions does. */
@@ -68,6 +69,7 @@ typedef struct {
   void* log_data;
   int32_t for_generation; /* If this is set, the graph goes through plait::ConvertForGeneration. */
   int32_t auto_shard;     /* If this is set, it goes through plait::AutoShard. */
+  int32_t quantize;
 } plait_session_options;
 
 /* `options` may be NULL. The text's weights are named relative to the working folder. */
