@@ -27,8 +27,9 @@ class ReadsQuantized : public Operator {
   // Returns [N, K].
   absl::StatusOr<DimExprs> CheckMatrix(const ShapeContext& in) const {
     const auto& [values, scales, zeros] = std::tie(in[kFirst], in[kFirst + 1], in[kFirst + 2]);
-    const int64_t bits = values.rank() == 5 ? values.shape[2].number().value_or(0) : 0;
-    if (values.dtype != DType::kU8 || (bits != 8 && bits != 4) ||
+    // A product is 0 if either of its factors is.
+    if (values.dtype != DType::kU8 || values.rank() != 5 ||
+        !in.MayEqual((values.shape[2] - 8) * (values.shape[2] - 4), 0) ||
         !in.MayEqual(values.shape[3], kTileRows) || !in.MayEqual(values.shape[4], kWordBytes)) {
       return BadInput("the values are ", values.dtype, " ", ToString(values.shape),
                       ", but must be u8 [N / 16, K / 32, 8 or 4, 16, 4]");
@@ -39,10 +40,11 @@ class ReadsQuantized : public Operator {
       return BadInput("the scales are ", ToString(scales.shape), ", but must be [", values.shape[0],
                       ", blocks, 16]");
     }
-    const std::optional<int64_t> tiles = values.shape[1].number();
-    const std::optional<int64_t> blocks = scales.shape[1].number();
-    if (tiles && blocks && *blocks != 2 * *tiles && (*blocks == 0 || *tiles % *blocks != 0)) {
-      return BadInput("rows of ", *tiles * kTileColumns, " cannot have ", *blocks,
+    const DimExpr& tiles = values.shape[1];
+    const DimExpr& blocks = scales.shape[1];
+    const DimExpr left_over = tiles - tiles / Larger(blocks, 1) * blocks;
+    if (!in.MayEqual(left_over * (blocks - 2 * tiles), 0)) {
+      return BadInput("rows of ", tiles * kTileColumns, " cannot have ", blocks,
                       " blocks: a block has 16 elements or a multiple of 32");
     }
     if (zeros.dtype != DType::kU8 ||
