@@ -38,6 +38,23 @@ TEST_CASE_METHOD(FreshMachine, "a warm plan is captured once, and then replayed"
   CHECK(run_five_times(1, Capture::kAtOnce, {.observers = {&idle}}) == std::vector{0, 0});
 }
 
+TEST_CASE_METHOD(FreshMachine, "one CUDA graph serves a state at every length", "[emulated]") {
+  Graph graph;
+  const Var row = graph.Input("row", DType::kF32, {1});
+  const Var length = graph.Input("length", DType::kI64, {});
+  graph.Output("total", sum(append(graph.State("rows", DType::kF32, {6}), row, length)));
+  const Session session = Ok(Compile(graph, {.devices = SomeGpus(1)}));
+  const Tensor filled = Ok(Tensor::Of<int64_t>({}, {0}));
+  const TensorRefs inputs = {{"row", Ok(Tensor::Of<float>({1}, {2}))}, {"length", filled}};
+  BoundRun run = Ok(session.Bind(inputs, {{"total", {}}}, {}, Ok(session.NewState())));
+  for (int64_t& count = *filled.data<int64_t>(); count < 6; ++count) {
+    Ok(run.Run());
+    CheckClose(Ok(run.Output("total")), {{}, {2 * static_cast<double>(count + 1)}}, 0);
+  }
+  CheckError(run.Run(), {"the cache is full"});
+  CHECK(std::vector{tally().captures, tally().graph_launches} == std::vector{1, 6});
+}
+
 TEST_CASE_METHOD(FreshMachine, "a training loop replays, with the CPU's losses and params",
                  "[emulated]") {
   const auto [gpus, transport] =

@@ -9,6 +9,7 @@ import os
 import subprocess
 import unittest
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import exports
@@ -75,11 +76,16 @@ class Generation(ModelTest):
         return report["tokens"]
 
     def check_small(self, name, key_heads):
-        model = exports.small_model(exports.FAMILIES[name])
+        # With small weights, a model repeats a token or two whatever its cache holds.
+        family = exports.FAMILIES[name]
+        model = exports.small_model(
+            replace(family, small={**family.small, "initializer_range": 0.4})
+        )
         path = self.folder / "model.onnx"
         export_with_past(model, key_heads, path)
         prompt = np.random.default_rng(0).integers(0, 99, (1, 11))
         want = greedy(model, prompt, 40)
+        self.assertGreater(len(set(want)), 12)
         for options in [[], TP3, ["--chunk", 4], ["--no-fuse"]]:
             self.assertEqual(self.generate(path, prompt, 40, *options), want, options)
         if EMULATED.exists():

@@ -12,11 +12,13 @@ namespace {
 absl::StatusOr<int64_t> Likeliest(std::span<const float> logits) {
   int64_t best = 0;
   float largest = -std::numeric_limits<float>::infinity();
-  for (int64_t token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] <= largest) [[likely]] {
+  const float* const first = logits.data();
+  for (int64_t token = 0, count = std::ssize(logits); token < count; ++token) {
+    if (first[token] <= largest) [[likely]] {
       continue;
     }
-    largest = logits[best = token];
+    best = token;
+    largest = first[token];
     if (std::isnan(largest)) break;
   }
   if (std::isfinite(largest)) return best;
