@@ -26,6 +26,7 @@ struct ProductTasks {
     constexpr int64_t kWorkForOneMore = 1 << 22;
     constexpr int64_t kMostEach = 4;
     constexpr int64_t kMostResults = 1 << 16;
+    constexpr int64_t kMostRows = 144;  // Their rounded copy stays in the L2 cache.
     constexpr int64_t kMostColumns = 2048;
     const Shape& whole = signature.outputs[0].shape;
     const int64_t team = signature.team;
@@ -35,7 +36,7 @@ struct ProductTasks {
             ? 1
             : std::min(team * std::clamp<int64_t>(work / team / kWorkForOneMore, 1, kMostEach),
                        work / kLeastSharedWork * 2);
-    for (int64_t down = 1, parts = CeilDiv(whole[1], kMostColumns);;) {
+    for (int64_t down = CeilDiv(whole[0], kMostRows), parts = CeilDiv(whole[1], kMostColumns);;) {
       rows = CeilDiv(whole[0], down);
       columns = RoundUp(CeilDiv(whole[1], parts), 2 * kTileRows);
       across = CeilDiv(whole[1], columns);
@@ -69,8 +70,9 @@ void MultiplyUnrounded(const cpu::QuantizedProduct& p) {
                              .c_step = p.y_step,
                              .accumulate = k > 0};
       for (int i = 0; const auto [first, step] : p.addends) {
-        if (first != nullptr && k + depth == p.w.columns)
+        if (first != nullptr && k + depth == p.w.columns) {
           part.addends[i++] = {first + column, step};
+        }
       }
       cpu::MultiplyPanels(part);
     }

@@ -58,7 +58,7 @@ std::optional<Layout> ViewThrough(const Operator& op, const Layout& x, Var resul
 // between multiples of a tile's columns if they can be, so that one product's result is split as
 // the next needs it.
 Placement PlacementOfParts(const Declaration& param, const Layout& matrix) {
-  const Layout whole = Layout::Dense(param.dtype, *NumbersOf(param.shape));
+  const Layout whole = Layout::Dense(param.dtype, NumbersOf(param.shape).value_or(Shape()));
   Placement parts{};
   parts.device = param.placement.device;
   for (const auto& [name, how] : param.placement.axes) {
@@ -103,7 +103,8 @@ class Quantizer {
   // Finds the vars that are views of float params, and the params that training changes.
   void FindViews() {
     for (int i = 0; const Declaration& param : program_.params.declared) {
-      const ParamView whole{i, Layout::Dense(DType::kF32, *NumbersOf(param.shape))};
+      const ParamView whole{i,
+                            Layout::Dense(DType::kF32, NumbersOf(param.shape).value_or(Shape()))};
       if (IsFloat(param.dtype)) views_.emplace(program_.params.vars[i], whole);
       ++i;
     }

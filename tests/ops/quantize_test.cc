@@ -62,8 +62,9 @@ Array AsMultiplied(Array x, Activations how) {
   }
   for (double& value : x.values) {
     const double steps = std::nearbyint(static_cast<float>(value) / kGivenScale);
-    if (how == Activations::kGiven)
+    if (how == Activations::kGiven) {
       value = std::clamp<double>(steps, -kGivenZero, 255 - kGivenZero) * kGivenScale;
+    }
   }
   return x;
 }
