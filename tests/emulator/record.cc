@@ -64,7 +64,7 @@ absl::StatusOr<json> Record(const bench::GpuCase& work) {
     blocks.emplace_back(block, Release);
     ABSL_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::Borrow(block, input.dtype, shape));
     inputs[input.name] = {tensor, "cuda:0"};
-    if (IsFloat(input.dtype)) continue;
+    if (IsFloat(input.dtype) || input.dtype == DType::kU8) continue;
     ABSL_ASSIGN_OR_RETURN(const Tensor values, bench::RandomInput(work, input));
     record["integers"].push_back({reinterpret_cast<uintptr_t>(block), Hex(values.data(), bytes)});
   }

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include <absl/status/status_macros.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
 
 #include "plait/tools/bench/cases.h"
 
@@ -210,15 +212,35 @@ class CaseList {
         .flops = scores * 2 * width * (direction == kForward ? 2 : 7);
   }
 
-  void MiniLm() {
-    const int64_t batch = std::max<int64_t>(side_ / 2048, 1);
-    const int64_t tokens = std::max<int64_t>(side_ / 128, 16);
-    const auto build = []() -> absl::StatusOr<Graph> {
-      absl::StatusOr<Graph> graph = LoadGraph("examples/minilm/graph.json");
-      if (graph.ok()) graph->SetWeights("");
-      return graph;
+  // One row reads the whole matrix, as a step of generation does.
+  void QuantizedRow(int64_t bits) {
+    const int64_t columns = side_ / 2, bands = bytes_ * 8 / bits / columns / 16;
+    const Shape values = {bands, columns / 32, bits, 16, 4},
+                scales = {bands, bits == 8 ? 1 : columns / 32, 16};
+    const double passes =
+        1 + static_cast<double>(2 * ElementsOf(scales)) / static_cast<double>(bytes_);
+    Streaming(absl::StrCat("int", bits, " product of one row"), "", kF16, passes,
+              {{"x", {1, columns}},
+               {"values", values, DType::kU8},
+               {"scales", scales},
+               {"zero", {}, DType::kU8}},
+              [](const Vars& v) { return quantized_matmul(v[0], {v[1], v[2], v[3]}); })
+        .ids = 256;
+  }
+
+  // The graph file is in f32, and its constants take that type by default.
+  void MiniLm(DType dtype, int64_t batch, int64_t tokens) {
+    batch = std::max<int64_t>(batch * side_ / SideOf(kFullBytes), 1);
+    tokens = std::max<int64_t>(tokens * side_ / SideOf(kFullBytes), 16);
+    const auto build = [dtype]() -> absl::StatusOr<Graph> {
+      ABSL_ASSIGN_OR_RETURN(Graph graph, LoadGraph("examples/minilm/graph.json"));
+      graph.SetWeights("");
+      ABSL_ASSIGN_OR_RETURN(const std::string text, FormatGraph(graph));
+      return ParseGraph(absl::StrReplaceAll(
+          text, {{"f32", std::string(Name(dtype))},
+                 {R"("constant",)", absl::StrCat(R"("constant", "dtype": ")", dtype, "\",")}}));
     };
-    Add("MiniLM", absl::StrCat(" at ", batch, "×", tokens), kF32, build, batch * tokens * 384)
+    Add("MiniLM", absl::StrCat(" at ", batch, "×", tokens), dtype, build, batch * tokens * 384)
         .dims = {{"batch", batch}, {"seq", tokens}};
   }
 
@@ -288,7 +310,10 @@ std::vector<GpuCase> GpuCases(int64_t bytes) {
   list.Elementwise(kF16);
   list.Cast(kF32, kBF16);
   list.Cast(kBF16, kF32);
-  list.MiniLm();
+  for (const int bits : {8, 4}) list.QuantizedRow(bits);
+  list.MiniLm(kF32, 8, 128);
+  for (const auto& [batch, tokens] : {std::pair{1, 32}, {8, 128}, {64, 256}})
+    list.MiniLm(kF16, batch, tokens);
   return list.Take();
 }
 

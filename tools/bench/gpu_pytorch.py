@@ -102,6 +102,10 @@ def compile_(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return compiled
 
 
+def knows(name: str) -> bool:
+    return name in FUNCTIONS or name in ["AdamW step", "MiniLM"]
+
+
 def work_of(name: str, inputs: Tensors, params: Tensors, compiled: bool = False) -> Work:
     """Returns work whose results have the same names as Plait's."""
     if name == "AdamW step":

@@ -63,6 +63,8 @@ def prepare(description: str, device: str) -> None:
     if device.startswith("cuda"):
         torch.cuda.set_per_process_memory_fraction(1 / 16, device)
     case = json.loads(description)
+    if not gpu_pytorch.knows(case["work"]):
+        return
     inputs, params = draw(case, "inputs", device), draw(case, "params", device)
     gpu_pytorch.work_of(case["work"], inputs, params, compiled=True)()
 
@@ -71,7 +73,9 @@ def load(peer: str, description: str, device: str, trial: Path) -> list[Callable
     """Returns the ways to do the work CALLS times. gpu_timing.cc writes `description`."""
     case = json.loads(description)
     name = case["work"]
-    half = any(dtype.endswith("16") for dtype, _ in case["inputs"].values())
+    half = any(dtype.endswith("16") for dtype, _ in (case["inputs"] | case["params"]).values())
+    if not gpu_pytorch.knows(name):
+        raise NotImplementedError("it has no form for this")
     if peer == "ONNX Runtime":
         import gpu_onnxruntime
 
