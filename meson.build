@@ -125,7 +125,8 @@ if with_cuda
   architectures = get_option('gpu_architectures')
   gencodes = []
   foreach sm : architectures
-    gencodes += '-gencode=arch=compute_@0@,code=sm_@0@'.format(sm)
+    # Only the code that is specific to sm_90 may use wgmma.
+    gencodes += '-gencode=arch=compute_@0@,code=sm_@0@'.format(sm == '90' ? '90a' : sm)
   endforeach
   gencodes += '-gencode=arch=compute_@0@,code=compute_@0@'.format(architectures[-1])
   kernels = declare_dependency(
@@ -139,7 +140,7 @@ if with_cuda
     dependencies: cudart,
   )
 
-  # While a kernel is tuned, the report of counts needs only that file, and only its sm_90 code.
+  # The report of counts traces this code, which has no wgmma. A change compiles only its own file.
   static_library(
     'kernels-sm90',
     cuda_sources,

@@ -1,7 +1,7 @@
 #include "plait/ops/attention/sweep.cuh"
 
 namespace plait::internal {
-namespace cuda::attention {
+namespace cuda::tiled::attention {
 namespace {
 
 struct ForwardArguments {
@@ -24,20 +24,38 @@ __device__ Fold EarlierFold(const ForwardArguments& a, const Corner& corner, int
   return {fold[0], fold[1]};
 }
 
-// Turns a tile's scores into weights, relative to the largest score of each row so far. A thread's
+// Turns a band's scores into weights, relative to the largest score of each row so far. A thread's
 // total covers only its own columns. Like the sums, it is `kWeightLift` times too large.
 template <class T, class Scores, class Sums>
-__device__ void FoldScores(Scores& scores, Fold* folds, Sums& sums) {
-  Scores::ForEachRow([&](int i) {
-    float largest = folds[i].largest;
-    scores.ForEachIn(i, [&](float score) { largest = fmaxf(largest, score); });
-    largest = FoldLanes(largest, kQuad, Larger());
+__device__ void FoldBand(Scores& scores, int band, float scale, Fold* folds, Sums& sums) {
+  const auto for_each_row = [&](const auto& visit) {
+    Unrolled<2>([&](int n) { visit(band + n); });
+  };
+  bool moderate = true;
+  for_each_row([&](int i) {
+    float peak = -kInfinity;
+    scores.ForEachIn(i, [&](float score) { peak = fmaxf(peak, score); });
+    const float largest = fmaxf(folds[i].largest, FoldLanes(peak, kQuad, Larger()) * scale);
     const float decay = BoundedExp(folds[i].largest - largest);
-    float total = 0;
+    // An infinite sum stays so, however little it weighs.
+    const float factor = fmaxf(decay, std::numeric_limits<float>::denorm_min());
+    sums.ForEachIn(i, [&](float& sum) { sum *= factor; });
+    folds[i] = {largest, folds[i].total * decay};
+    moderate = moderate && fabsf(largest) <= kModerate<T>;
+  });
+  if (__any_sync(kAllLanes, !moderate)) {
+    for_each_row([&](int i) {
+      const bool shifts = fabsf(folds[i].largest) > kModerate<T>;
+      const float factor = shifts ? scale : 1, shift = shifts ? folds[i].largest : 0;
+      scores.ForEachIn(i, [&](float& score) { score = score * factor - shift; });
+    });
+  }
+  for_each_row([&](int i) {
+    const bool shifted = fabsf(folds[i].largest) > kModerate<T>;
+    const float slope = shifted ? kLog2E : scale * kLog2E;
+    const float offset = fmaf(shifted ? 0 : folds[i].largest, -kLog2E, kLiftBits<T>);
     scores.ForEachIn(
-        i, [&](float& score) { total += score = BoundedExp(score - largest) * kWeightLift<T>; });
-    sums.ForEachIn(i, [&](float& sum) { sum *= decay; });
-    folds[i] = {largest, fmaf(folds[i].total, decay, total)};
+        i, [&](float& score) { folds[i].total += score = Exp2(fmaf(score, slope, offset)); });
   });
 }
 
@@ -66,7 +84,7 @@ __device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* fo
   // The folds may replace the earlier ones, which every slice needs.
   if (corner.column + kWidth < a.problem.width || Lane() % kQuad != 0) return;
   Sums::ForEachRow([&](int i) {
-    if (const int64_t row = corner.row + Sums::Row(i); row < a.folds.rows) {
+    if (const int row = corner.row + Sums::Row(i); row < a.folds.rows) {
       float* fold = a.folds.At<float>({corner.batch, corner.head, row, 0});
       fold[0] = folds[i].largest;
       fold[1] = folds[i].total;
@@ -75,7 +93,8 @@ __device__ void Finish(const ForwardArguments& a, const Corner& corner, Fold* fo
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ ForwardArguments a) {
+__global__ void __launch_bounds__(kThreads, Sweep<T, kWidth, Pass::kForward>::kResidentBlocks)
+    Attend(const __grid_constant__ ForwardArguments a) {
   using Forward = Sweep<T, kWidth, Pass::kForward>;
   using Sums = Forward::Sums;
   Forward::ForEachCorner(a.problem, a.tasks, [&](const Corner& corner) {
@@ -85,10 +104,15 @@ __global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ Fo
       sums = {};
       Sums::ForEachRow([&](int i) { folds[i] = {}; });
       Forward sweep(a.problem, corner, careful);
-      sweep.Run(0, a.problem.keys, [&] {
-        typename Forward::Scores weights = sweep.MaskedScores();
-        FoldScores<T>(weights, folds, sums);
-        sweep.AddWeighted(weights, kCarrying, sums);
+      sweep.Run(0, a.problem.keys, [&](auto& weights) {
+        sweep.Score(weights);
+        sweep.TakeCare(
+            weights, [](float score) { return score == -kInfinity ? 0.0F : 1.0F; }, kCarrying,
+            sums);
+        const auto fold = [&](int i) {
+          FoldBand<T>(weights, i, a.problem.late_scale, folds, sums);
+        };
+        sweep.AddWeighted(weights, kCarrying, sums, fold, [] {});
       });
       return sums.IsFinite();
     });
@@ -96,10 +120,10 @@ __global__ void __launch_bounds__(kThreads, 2) Attend(const __grid_constant__ Fo
   });
 }
 
-KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
+KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature, Setup& setup) {
   constexpr int kEarlierSums = AttentionKernel::kMask + 1, kEarlierFolds = kEarlierSums + 1;
   ForwardArguments a{
-      .problem = Problem(kernel, signature),
+      .problem = Problem(kernel, signature, setup),
       .y = Operand(signature.outputs[0]),
       .folds = Operand(signature.outputs[1]),
       .earlier_sums = kernel.resumes ? Operand(signature.inputs[kEarlierSums]) : Operand(),
@@ -109,12 +133,12 @@ KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signatur
       .empty_value = kernel.empty_is_nan ? std::numeric_limits<float>::quiet_NaN() : 0};
   const auto [function, grid] = WithTiles(a.problem, [&]<class T, int kWidth>() {
     using Forward = Sweep<T, kWidth, Pass::kForward>;
-    a.tasks = Forward::TasksOf(a.problem);
-    return std::pair(&Attend<T, kWidth>, Forward::GridOf(a.problem, a.tasks));
+    a.tasks = Forward::TasksOf(a.problem, setup.gpu);
+    return std::pair(&Attend<T, kWidth>, Forward::GridOf(a.problem, a.tasks, setup.gpu));
   });
   return [=](const Stream& stream) {
     ForwardArguments bound = a;
-    bound.problem.Bind(stream);
+    bound.problem.Start(stream);
     bound.y.Bind(stream.output(0));
     bound.folds.Bind(stream.output(1));
     if (kernel.resumes) {
@@ -126,10 +150,10 @@ KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signatur
 }
 
 }  // namespace
-}  // namespace cuda::attention
+}  // namespace cuda::tiled::attention
 
-cuda::KernelFn AttentionKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
-  return cuda::attention::PrepareForward(*this, signature);
+cuda::KernelFn AttentionKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+  return cuda::tiled::attention::PrepareForward(*this, signature, setup);
 }
 
 }  // namespace plait::internal

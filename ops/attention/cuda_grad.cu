@@ -4,7 +4,7 @@
 #include "plait/ops/attention/sweep.cuh"
 
 namespace plait::internal {
-namespace cuda::attention {
+namespace cuda::tiled::attention {
 namespace {
 
 struct TermsArguments {
@@ -13,6 +13,7 @@ struct TermsArguments {
   AnyRows y, dy;
   const float* folds;
   Pack<float, 4>* terms;
+  float moderate, lift_bits;
 };
 
 constexpr int kLanesPerQuery = 8;
@@ -30,34 +31,69 @@ __global__ void FindQueryTerms(const __grid_constant__ TermsArguments a) {
     mean = FoldLanes(mean, kLanesPerQuery, Plus());
     if (!real || threadIdx.x != 0) return;
     const float largest = a.folds[starts[2]], total = a.folds[starts[2] + 1];
-    Store(a.terms + query, total == 0 ? Pack<float, 4>{{kInfinity}}
-                                      : Pack<float, 4>{{largest, Reciprocal(total), mean}});
+    const float offset = fabsf(largest) <= a.moderate
+                             ? fmaf(largest, -kLog2E, a.lift_bits - log2f(total))
+                             : std::numeric_limits<float>::quiet_NaN();
+    Store(a.terms + query, total == 0 ? Pack<float, 4>{{-kInfinity}}
+                                      : Pack<float, 4>{{offset, mean, largest, Reciprocal(total)}});
   });
 }
 
-// Holds a tile's p and ds, both times `kWeightLift`.
-template <class Scores>
-struct Differentiated {
-  Scores weights, gradients;
-};
+// A careful sweep gives a hidden entry the weight -0.
+__device__ bool IsHidden(float weight) { return __float_as_uint(weight) == __float_as_uint(-0.0F); }
 
-template <class T, int kWidth, Pass kPass>
-__device__ auto Differentiate(const Sweep<T, kWidth, kPass>& sweep, bool careful) {
-  Differentiated tile{sweep.MaskedScores(), sweep.Dots(kCarrying)};
-  const auto differentiate = [&](bool selects) {
-    tile.weights.ForEach([&](int i, int j, float& weight) {
-      const QueryTerms terms = sweep.Terms(i, j);
-      const bool hidden = weight == -kInfinity || terms.inverse == 0;
-      float& gradient = tile.gradients.at[i][j];
-      weight = BoundedExp(weight - terms.largest) * (terms.inverse * kWeightLift<T>);
-      gradient = weight * (gradient - terms.mean);
-      if (selects && hidden) weight = gradient = 0;
+// Finds a tile's p and ds, both times `kWeightLift`. Without care, a query that is not moderate
+// gives NaNs, which lead to a careful sweep. f32 has no moderate queries, so it always takes care
+// here.
+template <class T, class Backward>
+class Derivatives {
+ public:
+  using Scores = Backward::Scores;
+
+  __device__ Derivatives(const Backward& sweep, bool careful)
+      : sweep_(sweep), careful_(careful || !kIsHalf<T>) {}
+
+  // Turns q · k into p, and returns dy · v.
+  __device__ Scores Weigh(Scores& weights, float scale) const {
+    sweep_.Score(weights);
+    return sweep_.Dots(kCarrying, [&] {
+      ForEach(weights, [&](bool careful, int, int, const QueryTerms& terms, float& weight) {
+        const float score = weight;
+        weight = Exp2(fmaf(score, scale * kLog2E, terms.offset));
+        if (!careful) return;
+        const float exact =
+            BoundedExp(score * scale - terms.largest) * (terms.inverse * kWeightLift<T>);
+        weight = terms.offset != terms.offset ? exact : weight;
+        weight = score == -kInfinity || terms.inverse == 0 ? -0.0F : weight;
+      });
     });
-  };
-  // Two calls keep the selection out of the usual loop.
-  careful ? differentiate(true) : differentiate(false);
-  return tile;
-}
+  }
+
+  // Turns dy · v into ds.
+  __device__ void Differentiate(const Scores& weights, Scores& gradients) const {
+    ForEach(gradients, [&](bool careful, int i, int j, const QueryTerms& terms, float& gradient) {
+      const float weight = weights.at[i][j];
+      gradient = weight * (gradient - terms.mean);
+      if (careful && IsHidden(weight)) gradient = 0;
+    });
+  }
+
+ private:
+  // Two calls keep the selections out of the usual loop.
+  template <class Visit>
+  __device__ void ForEach(Scores& values, const Visit& visit) const {
+    const auto all = [&](bool careful) {
+      const QueryTerms* terms = sweep_.FirstTerms();
+      values.ForEach([&](int i, int j, float& value) {
+        visit(careful, i, j, terms[Backward::Query(i, j)], value);
+      });
+    };
+    careful_ ? all(true) : all(false);
+  }
+
+  const Backward& sweep_;
+  bool careful_;
+};
 
 // Holds sums of rows times ds. In f16, ds may overflow or underflow though the sums do not. So each
 // row of ds is divided by a power of two, which follows the row's largest magnitude so far.
@@ -99,7 +135,7 @@ struct GradArguments {
 };
 
 template <class T, int kWidth, Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Sweep<T, kWidth, kPass>::kResidentBlocks)
     AttendBackward(const __grid_constant__ GradArguments a) {
   using Backward = Sweep<T, kWidth, kPass>;
   using Sums = Backward::Sums;
@@ -111,15 +147,25 @@ __global__ void __launch_bounds__(kThreads, 2)
     WithCareIfNeeded([&](bool careful) {
       scoring = {};
       dv = {};
-      const int64_t heads = kOwnsKeys ? p.group : 1;
+      const int heads = kOwnsKeys ? p.group : 1;
       PLAIT_ROLLED
-      for (int64_t head = corner.head * heads; head < (corner.head + 1) * heads; ++head) {
+      for (int head = corner.head * heads; head < (corner.head + 1) * heads; ++head) {
         Backward sweep(p, {corner.batch, head, corner.row, corner.column}, careful);
-        sweep.Run(0, kOwnsKeys ? p.queries : p.keys, [&] {
-          auto tile = Differentiate(sweep, careful);
-          if constexpr (kOwnsKeys) sweep.AddWeighted(tile.weights, kCarrying, dv);
-          scoring.Rescale(tile.gradients);
-          sweep.AddWeighted(tile.gradients, kScoring, scoring.sums);
+        const Derivatives<T, Backward> derivatives(sweep, careful);
+        sweep.Run(0, kOwnsKeys ? p.queries : p.keys, [&](auto& weights) {
+          auto gradients = derivatives.Weigh(weights, p.late_scale);
+          const auto differentiate = [&] { derivatives.Differentiate(weights, gradients); };
+          if constexpr (kOwnsKeys) {
+            sweep.TakeCare(
+                weights, [](float weight) { return IsHidden(weight) ? 0.0F : 1.0F; }, kCarrying,
+                dv);
+            sweep.AddWeighted(weights, kCarrying, dv, [](int) {}, differentiate);
+          } else {
+            differentiate();
+          }
+          scoring.Rescale(gradients);
+          sweep.TakeCare(gradients, std::identity(), kScoring, scoring.sums);
+          sweep.AddWeighted(gradients, kScoring, scoring.sums, [](int) {}, [] {});
         });
       }
       return scoring.sums.IsFinite() && dv.IsFinite();
@@ -141,9 +187,8 @@ struct BiasGradArguments {
   Problem problem;
   Operand out;
   // Each result sums this many batches and heads, which is either 1 or all.
-  int64_t batches, heads;
-  int64_t key_tiles;
-  Divisor by_key_tiles;
+  int batches, heads;
+  int key_tiles;
   Tasks tasks;  // A block is a tile of the result.
 };
 
@@ -167,29 +212,30 @@ __device__ void WriteBiasGrad(const Operand& out, const Corner& corner,
 }
 
 template <class T>
-using BiasSweep = Sweep<T, kWidest<T>, Pass::kQueryGrad>;
+using BiasSweep = Sweep<T, kWidest<T>, Pass::kQueryGrad, /*kWgmma=*/false>;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     SumBiasGrad(const __grid_constant__ BiasGradArguments a) {
   constexpr int kOwn = BiasSweep<T>::kOwn, kStep = BiasSweep<T>::kStep;
   const Problem& p = a.problem;
-  ForEachBlockTask(a.tasks.count, [&](int64_t task) {
-    Corner corner = a.tasks[task];
-    const int64_t band = corner.row / a.by_key_tiles;
+  a.tasks.ForEach([&](Corner corner) {
+    const int band = corner.row / a.key_tiles;
     corner.column = (corner.row - band * a.key_tiles) * kStep;
     corner.row = band * kOwn;
-    const int64_t query_end = a.out.rows == 1 ? p.queries : corner.row + 1;
-    const int64_t key_end = a.out.columns == 1 ? p.keys : corner.column + 1;
+    const int query_end = a.out.rows == 1 ? p.queries : corner.row + 1;
+    const int key_end = a.out.columns == 1 ? p.keys : corner.column + 1;
     typename BiasSweep<T>::Scores sums;
-    for (int64_t batch = corner.batch; batch < corner.batch + a.batches; ++batch) {
-      for (int64_t head = corner.head; head < corner.head + a.heads; ++head) {
-        for (int64_t query = corner.row; query < query_end; query += kOwn) {
+    for (int batch = corner.batch; batch < corner.batch + a.batches; ++batch) {
+      for (int head = corner.head; head < corner.head + a.heads; ++head) {
+        for (int query = corner.row; query < query_end; query += kOwn) {
           BiasSweep<T> sweep(p, {batch, head, query, 0}, /*careful=*/false);
-          sweep.Run(corner.column, key_end, [&] {
-            Differentiate(sweep, /*careful=*/true).gradients.ForEach([&](int i, int j, float ds) {
-              sums.at[i][j] += ds / kWeightLift<T>;
-            });
+          const Derivatives<T, BiasSweep<T>> derivatives(sweep, /*careful=*/true);
+          sweep.Run(corner.column, key_end, [&](auto& weights) {
+            auto gradients = derivatives.Weigh(weights, p.late_scale);
+            derivatives.Differentiate(weights, gradients);
+            gradients.ForEach(
+                [&](int i, int j, float ds) { sums.at[i][j] += ds / kWeightLift<T>; });
           });
         }
       }
@@ -204,17 +250,20 @@ class GradProblem {
   using enum AttentionParameters::Input;
 
   GradProblem(const AttentionParameters& parameters, const Signature& signature, Setup& setup)
-      : problem_(parameters, signature) {
+      : problem_(parameters, signature, setup, TermsOf(signature).bytes()) {
     const Layout &y = signature.inputs[kResult], &dy = signature.inputs[kResultGradient];
-    const Layout terms =
-        Layout::Dense(DType::kF32, {problem_.batches, problem_.heads, problem_.queries, 4});
+    const Layout terms = TermsOf(signature);
     setup.NeedScratch(terms.bytes());
-    problem_.of_queries[kCarrying] = Operand(dy);
+    problem_.of_queries[kCarrying] = Factor(dy);
     problem_.terms = Operand(terms);
     terms_ = {
         terms.Leading(3).size(), y.shape[3],
         Indexer<3>(std::array{y.Leading(3), dy.Leading(3), signature.inputs[kFolds].Leading(3)}),
         AnyRows(y), AnyRows(dy)};
+    WithFloatType(y.dtype, [&]<class T>(T) {
+      terms_.moderate = kModerate<T>;
+      terms_.lift_bits = kLiftBits<T>;
+    });
   }
 
   const Problem& unbound() const { return problem_; }
@@ -231,13 +280,18 @@ class GradProblem {
                   {CeilDiv(terms.count, kQueriesPerBlock), kLanesPerQuery, kQueriesPerBlock},
                   terms);
     Problem bound = problem_;
-    bound.Bind(stream);
-    bound.of_queries[kCarrying].Bind(stream.input(kResultGradient));
+    bound.Start(stream);
+    bound.of_queries[kCarrying].Bind(stream, stream.input(kResultGradient));
     bound.terms.Bind(stream.scratch());
     return bound;
   }
 
  private:
+  static Layout TermsOf(const Signature& signature) {
+    const Shape& q = signature.inputs[kQueries].shape;
+    return Layout::Dense(DType::kF32, {q[0], q[1], q[2], 4});
+  }
+
   Problem problem_;
   TermsArguments terms_;
 };
@@ -245,15 +299,15 @@ class GradProblem {
 // Returns a function that launches one pass, unless nothing needs its outputs.
 template <Pass kPass>
 auto PreparePass(const AttentionGradKernel& kernel, const Signature& signature,
-                 const Problem& problem) {
+                 const Problem& problem, const Gpu& gpu) {
   constexpr int kFirst = kPass == Pass::kQueryGrad ? 0 : 1;
   constexpr int kOutputs = kPass == Pass::kQueryGrad ? 1 : 2;
   GradArguments a{.problem = problem, .accumulates = kernel.accumulates};
   for (int i = 0; i < kOutputs; ++i) a.outputs[i] = Operand(signature.outputs[kFirst + i]);
   const auto [function, grid] = WithTiles(problem, [&]<class T, int kWidth>() {
     using Backward = Sweep<T, kWidth, kPass>;
-    if (a.outputs[0].rows + a.outputs[1].rows > 0) a.tasks = Backward::TasksOf(problem);
-    return std::pair(&AttendBackward<T, kWidth, kPass>, Backward::GridOf(problem, a.tasks));
+    if (a.outputs[0].rows + a.outputs[1].rows > 0) a.tasks = Backward::TasksOf(problem, gpu);
+    return std::pair(&AttendBackward<T, kWidth, kPass>, Backward::GridOf(problem, a.tasks, gpu));
   });
   return [=](const Stream& stream, const Problem& started) {
     GradArguments bound = a;
@@ -268,11 +322,11 @@ KernelFn PrepareBiasGrad(const GradProblem& problem, const Layout& out) {
   BiasGradArguments a{p, Operand(out), out.shape[0] == 1 ? p.batches : 1,
                       out.shape[1] == 1 ? p.heads : 1};
   const auto [function, grid] = WithFloatType(p.of_queries[kScoring].dtype, [&]<class T>(T) {
-    a.key_tiles = CeilDiv(out.shape[3], BiasSweep<T>::kStep);
-    a.by_key_tiles = Divisor(a.key_tiles);
+    a.key_tiles = static_cast<int>(CeilDiv(out.shape[3], BiasSweep<T>::kStep));
     a.tasks =
         Tasks(out.shape[0], out.shape[1], CeilDiv(out.shape[2], BiasSweep<T>::kOwn) * a.key_tiles);
-    return std::pair(&SumBiasGrad<T>, BiasSweep<T>::GridOf(p, a.tasks));
+    return std::pair(&SumBiasGrad<T>,
+                     Grid{a.tasks.count, kThreads, 1, BiasSweep<T>::SharedBytes(p)});
   });
   return [=](const Stream& stream) {
     BiasGradArguments bound = a;
@@ -283,14 +337,16 @@ KernelFn PrepareBiasGrad(const GradProblem& problem, const Layout& out) {
 }
 
 }  // namespace
-}  // namespace cuda::attention
+}  // namespace cuda::tiled::attention
 
 cuda::KernelFn AttentionGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
-  namespace attention = cuda::attention;
+  namespace attention = cuda::tiled::attention;
   using enum attention::Pass;
   const attention::GradProblem problem(*this, signature, setup);
-  const auto queries = attention::PreparePass<kQueryGrad>(*this, signature, problem.unbound());
-  const auto keys = attention::PreparePass<kKeyGrad>(*this, signature, problem.unbound());
+  const auto queries =
+      attention::PreparePass<kQueryGrad>(*this, signature, problem.unbound(), setup.gpu);
+  const auto keys =
+      attention::PreparePass<kKeyGrad>(*this, signature, problem.unbound(), setup.gpu);
   return [=](const cuda::Stream& stream) {
     const attention::Problem started = problem.Start(stream);
     queries(stream, started);
@@ -300,7 +356,7 @@ cuda::KernelFn AttentionGradKernel::ForCuda(const Signature& signature, cuda::Se
 
 cuda::KernelFn AttentionBiasGradKernel::ForCuda(const Signature& signature,
                                                 cuda::Setup& setup) const {
-  return cuda::attention::PrepareBiasGrad({*this, signature, setup}, signature.outputs[0]);
+  return cuda::tiled::attention::PrepareBiasGrad({*this, signature, setup}, signature.outputs[0]);
 }
 
 }  // namespace plait::internal

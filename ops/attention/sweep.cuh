@@ -4,92 +4,113 @@
 #pragma once
 
 #include "plait/ops/attention/kernels.h"
-#include "plait/ops/attention/tiles.cuh"
-#include "plait/runtime/cuda/indexer.cuh"
+#include "plait/ops/attention/mask.cuh"
 
-namespace plait::internal::cuda::attention {
+namespace plait::internal::cuda::tiled::attention {
 
 enum class Pass : uint8_t { kForward, kQueryGrad, kKeyGrad };
 
 // Each side of the scores has two operands: q and dy for the queries, and k and v for the keys.
 enum Role : uint8_t { kScoring, kCarrying };
 
+// Weights are at most 1. In f16 they are multiplied by a power of two, so that small ones keep
+// their bits.
+template <class T>
+inline constexpr int kLiftBits = std::is_same_v<T, __half> ? 15 : 0;
+template <class T>
+inline constexpr float kWeightLift = 1 << kLiftBits<T>;
+
+// A weight is exp(score - largest). In half types, one multiply-add takes a dot product to that
+// exponent. Its rounding error grows with the row's largest score, so beyond this magnitude, and in
+// f32, the difference is taken first.
+template <class T>
+inline constexpr float kModerate = kIsHalf<T> ? 1024 : -1;
+
 // Holds what the gradients need to know of a query. One that takes no part has an `inverse` of 0.
 struct QueryTerms {
+  float
+      offset;  // A lifted weight is 2^(score log2(e) + offset). It is NaN if that is not moderate.
+  float mean;  // This is y · dy, the weighted mean of the gradients of the query's weights.
   float largest;
   float inverse;  // This is 1 / the sum of exp(score - largest).
-  float mean;     // This is y · dy, the weighted mean of the gradients of the query's weights.
 };
-
-// Weights are at most 1. In f16 they are multiplied by this, so that small ones keep their bits.
-template <class T>
-inline constexpr float kWeightLift = std::is_same_v<T, __half> ? 0x1p15F : 1;
 
 // Describes the inputs of a launch.
 struct Problem {
   using enum AttentionParameters::Input;
 
-  Problem(const AttentionParameters& parameters, const Signature& signature)
-      : of_queries{Operand(signature.inputs[kQueries])},
-        of_keys{Operand(signature.inputs[kKeys]), Operand(signature.inputs[kValues])},
-        mask(signature.inputs[kMask]),
-        mask_bytes(static_cast<int>(SizeOf(mask.dtype))),
-        batches(signature.inputs[kQueries].shape[0]),
-        heads(signature.inputs[kQueries].shape[1]),
-        queries(signature.inputs[kQueries].shape[2]),
-        keys(signature.inputs[kKeys].shape[2]),
-        group(heads / signature.inputs[kKeys].shape[1]),
+  // The scratch before `scratch_offset` is the caller's.
+  Problem(const AttentionParameters& parameters, const Signature& signature, Setup& setup,
+          int64_t scratch_offset = 0)
+      : of_queries{Factor(signature.inputs[kQueries])},
+        of_keys{Factor(signature.inputs[kKeys]), Factor(signature.inputs[kValues])},
+        mask(signature.inputs[kMask], setup, scratch_offset),
+        batches(static_cast<int>(signature.inputs[kQueries].shape[0])),
+        heads(static_cast<int>(signature.inputs[kQueries].shape[1])),
+        queries(static_cast<int>(signature.inputs[kQueries].shape[2])),
+        keys(static_cast<int>(signature.inputs[kKeys].shape[2])),
+        group(static_cast<int>(heads / signature.inputs[kKeys].shape[1])),
         by_group(group),
-        width(std::max({of_keys[kScoring].columns, of_keys[kCarrying].columns, int64_t{1}})),
-        diagonal(std::clamp(parameters.diagonal.value_or(keys), -queries, keys)),
-        scale(parameters.scale) {}
-
-  void Bind(const Stream& stream) {
-    of_queries[kScoring].Bind(stream.input(kQueries));
-    of_keys[kScoring].Bind(stream.input(kKeys));
-    of_keys[kCarrying].Bind(stream.input(kValues));
-    mask.Bind(stream.input(kMask));
+        width(std::max({of_keys[kScoring].columns, of_keys[kCarrying].columns, 1})),
+        diagonal(static_cast<int>(
+            std::clamp<int64_t>(parameters.diagonal.value_or(keys), -queries, keys))),
+        scale(parameters.scale) {
+    setup.LimitAxes(signature, kLongestAxis);
+    const bool adds = mask.elements.rows > 0 && IsFloat(mask.elements.dtype);
+    const bool defers = !adds && scale > 0 && scale <= 1;
+    early_scale = defers ? 1 : scale;
+    late_scale = defers ? scale : 1;
   }
 
-  std::array<Operand, 2> of_queries, of_keys;  // A Role indexes these.
-  Operand mask;
-  int mask_bytes;  // This is the size of an element.
-  Operand terms;   // These are the QueryTerms, padded to f32 [B, H, Lq, 4].
-  int64_t batches, heads, queries, keys;
-  int64_t group;  // This many heads share a key head.
+  void Start(const Stream& stream) {
+    of_queries[kScoring].Bind(stream, stream.input(kQueries));
+    of_keys[kScoring].Bind(stream, stream.input(kKeys));
+    of_keys[kCarrying].Bind(stream, stream.input(kValues));
+    mask.Start(stream, stream.input(kMask));
+  }
+
+  std::array<Factor, 2> of_queries, of_keys;  // A Role indexes these.
+  Mask mask;
+  Operand terms;  // These are the QueryTerms, as f32 [B, H, Lq, 4].
+  int batches, heads, queries, keys;
+  int group;  // This many heads share a key head.
   Divisor by_group;
-  int64_t width;  // This is the larger head size.
-  int64_t diagonal;
-  float scale;
+  int width;  // This is the larger head size.
+  int diagonal;
+  // A score is (dot product × early_scale + bias) × late_scale. One of the two is 1. Where it can,
+  // the scale comes late, as part of the exponent's multiply-add.
+  float scale, early_scale, late_scale;
 };
 
-// Returns what an element of a mask adds to its score. It selects, since branches would be longer.
-__device__ inline float BiasOf(uint32_t bits, DType dtype, int bytes) {
-  const float from_f16 = __half(__half_raw{static_cast<uint16_t>(bits)});
-  const float from_top = __uint_as_float(bits << (32 - 8 * bytes));
-  const float from_bool = bits == 0 ? 0 : -kInfinity;
-  return bytes == 1 ? from_bool : dtype == DType::kF16 ? from_f16 : from_top;
-}
-
-// Numbers the blocks of rows of all heads.
+// Numbers the blocks of rows of all heads. It takes `turns` heads at a time, with the first block
+// of each, then the second of each, and so on.
 struct Tasks {
   Tasks() = default;
-  Tasks(int64_t batches, int64_t head_count, int64_t block_count)
-      : count(batches * head_count * block_count),
+  Tasks(int64_t batch_count, int64_t head_count, int64_t block_count, int64_t most_turns = 1)
+      : batches(batch_count),
         heads(head_count),
         blocks(block_count),
+        turns(CeilDiv(batches * heads, CeilDiv(batches * heads, most_turns))),
+        count(RoundUp(batches * heads, turns) * blocks),
         by_heads(heads),
-        by_blocks(blocks) {}
+        by_blocks(blocks),
+        by_turns(turns) {}
 
-  // Returns a task's batch and head, with the number of its block as the row.
-  __device__ Corner operator[](int64_t task) const {
-    const int64_t matrix = task / by_blocks;
-    const int64_t batch = matrix / by_heads;
-    return {batch, matrix - batch * heads, task - matrix * blocks, 0};
+  // Calls `visit(corner)` with each of this block's tasks: a batch and a head, with the number of a
+  // block as the row.
+  template <class Visit>
+  __device__ void ForEach(const Visit& visit) const {
+    ForEachBlockTask(count, [&](int64_t task) {
+      const int64_t round = task / by_turns, group = round / by_blocks;
+      const int64_t matrix = task + (group - round) * turns, batch = matrix / by_heads;
+      if (batch >= batches) return;
+      visit(Corner{static_cast<int>(batch), static_cast<int>(matrix - batch * heads),
+                   static_cast<int>(round - group * blocks), 0});
+    });
   }
 
-  int64_t count = 0, heads = 0, blocks = 0;
-  Divisor by_heads, by_blocks;
+  int64_t batches = 0, heads = 0, blocks = 0, turns = 1, count = 0;
+  Divisor by_heads, by_blocks, by_turns;
 };
 
 // A tile's rows have 128 or 256 bytes, and narrower heads are padded with zeros. A wider head is
@@ -107,38 +128,52 @@ auto WithTiles(const Problem& problem, const Visit& visit) {
   });
 }
 
-template <class T, int kWidth, Pass kPass>
+template <class T, int kWidth, Pass kPass, bool kWgmma = kHasWgmma && kIsHalf<T>>
 class Sweep {
  public:
   static constexpr bool kOwnsKeys = kPass == Pass::kKeyGrad;
   static constexpr bool kMaySlice = kWidth == kWidest<T>;
   // The block owns `kOwn` rows, and visits `kStep` of the other side's at a time. More would take
-  // too many registers, or more than the 99 KiB of shared memory that some GPUs allow.
+  // too many registers or, without wgmma, more than the 99 KiB of shared memory that some GPUs
+  // allow.
   static constexpr int kOwn = kPass == Pass::kForward && kIsHalf<T> ? 128 : 64;
-  static constexpr int kStep = kMaySlice ? 32 : 64;
+  static constexpr int kStep = kMaySlice && !kWgmma ? 32 : 64;
+  // The registers of a multiprocessor should hold this many blocks.
+  static constexpr int kResidentBlocks = kWgmma && !kMaySlice && !kOwnsKeys ? 3 : 2;
 
   using Scores = Fragment<kOwn, kStep>;
   using Sums = Fragment<kOwn, kWidth>;
 
-  static Tasks TasksOf(const Problem& p) {
-    return kOwnsKeys ? Tasks(p.batches, p.heads / p.group, CeilDiv(p.keys, kOwn))
-                     : Tasks(p.batches, p.heads, CeilDiv(p.queries, kOwn));
+  // Under a causal mask, the blocks with the most work must start first, among as many heads as
+  // fill the GPU twice. More heads would push each other's rows out of the L2 cache.
+  static Tasks TasksOf(const Problem& p, const Gpu& gpu) {
+    const int64_t blocks = CeilDiv(kOwnsKeys ? p.keys : p.queries, kOwn);
+    const int64_t turns =
+        p.diagonal < p.keys ? CeilDiv(int64_t{4} * gpu.multiprocessors, blocks) : 1;
+    return {p.batches, kOwnsKeys ? p.heads / p.group : p.heads, blocks, turns};
   }
 
-  static Grid GridOf(const Problem& p, const Tasks& tasks) {
-    static_assert(sizeof(Buffers) <= 99 << 10);
-    const size_t unused = p.mask.strides[2] == 0 ? sizeof(Bias) / kQueries * (kQueries - 1) : 0;
-    const size_t bytes = std::max(sizeof(Buffers) - unused, sizeof(Results<kOwn, kWidth>));
-    return {tasks.count, kThreads, 1, static_cast<int64_t>(bytes)};
+  static int64_t SharedBytes(const Problem& p) {
+    static_assert(kWgmma || kBarrierBytes + sizeof(Buffers) <= 99 << 10);
+    const size_t used = p.width > kWidth ? sizeof(Buffers) : offsetof(Buffers, spare);
+    return kBarrierBytes + static_cast<int64_t>(std::max(used, sizeof(Results<kOwn, kWidth>)));
   }
 
-  // Calls `visit(corner)` for each tile of results that this block computes. Under a causal mask
-  // the last queries and the first keys have the most work, so they start first.
+  // Only sm_90 may run the code with wgmma, which needs at least as much shared memory.
+  static Grid GridOf(const Problem& p, const Tasks& tasks, const Gpu& gpu) {
+    const int64_t bytes = gpu.generation == 9 ? Sweep<T, kWidth, kPass, kIsHalf<T>>::SharedBytes(p)
+                                              : Sweep<T, kWidth, kPass, false>::SharedBytes(p);
+    return {tasks.count, kThreads, 1, bytes};
+  }
+
+  // Calls `visit(corner)` for each tile of results that this block computes. The last queries and
+  // the first keys come first.
   template <class Visit>
   __device__ static void ForEachCorner(const Problem& p, const Tasks& tasks, const Visit& visit) {
-    ForEachBlockTask(tasks.count, [&](int64_t task) {
-      Corner corner = tasks[task];
-      corner.row = (kOwnsKeys ? corner.row : tasks.blocks - 1 - corner.row) * kOwn;
+    InitTiles<kWgmma>();
+    tasks.ForEach([&](Corner corner) {
+      corner.row =
+          (kOwnsKeys ? corner.row : static_cast<int>(tasks.blocks) - 1 - corner.row) * kOwn;
       do {
         visit(corner);
         corner.column += kWidth;
@@ -149,114 +184,130 @@ class Sweep {
   // `own` has the head of the queries, even if the block owns keys. A careful sweep keeps the
   // NaNs and infinities of hidden entries out of the sums, and is slower.
   __device__ Sweep(const Problem& problem, const Corner& own, bool careful)
-      : p_(problem), own_(own), key_head_(own.head / problem.by_group), careful_(careful) {}
+      : p_(problem),
+        own_(own),
+        key_head_(static_cast<int>(own.head / problem.by_group)),
+        careful_(careful) {}
 
-  // Calls `visit()` for each tile of the other side that is not wholly hidden. The next tile
-  // arrives meanwhile. `begin` is a multiple of `kStep`.
+  // Calls `visit(dots)` with q · k for each tile of the other side that is not wholly hidden. The
+  // next tile arrives meanwhile. `begin` is a multiple of `kStep`.
   template <class Visit>
-  __device__ void Run(int64_t begin, int64_t end, const Visit& visit) {
+  __device__ void Run(int begin, int end, const Visit& visit) {
     if constexpr (kOwnsKeys) {
-      begin = std::max(begin, (own_.row - p_.diagonal) & -int64_t{kStep});
+      begin = std::max(begin, (own_.row - p_.diagonal) & -kStep);
     } else {
       end = std::min(end, std::min(own_.row + kOwn, p_.queries) + p_.diagonal);
     }
     if (begin >= end) return;
     __syncthreads();
+    Advance(begin, end);
+    if (next_.row >= end) return;
     PLAIT_ROLLED
     for (int role = 0; role < kOwnRoles && !sliced(); ++role) FetchOwn(role, 0);
     if constexpr (kPass == Pass::kQueryGrad) FetchTerms(own_.row, 0);
-    const T* next[2];
-    Unrolled<2>([&](int role) {
-      next[role] = OtherOperand(role).template At<T>(CornerOf(!kOwnsKeys, begin, own_.column));
-    });
-    // The first round only fetches.
     PLAIT_ROLLED
-    for (other_ = begin - kStep; other_ < end; other_ += kStep) {
-      if (other_ >= begin) AwaitTiles();
-      if (other_ + kStep < end) FetchOthers(other_ + kStep, next);
-      if (other_ < begin) continue;
-      if (p_.mask.rows > 0 && !(one_mask_row() ? ReadMask<1>() : ReadMask<8>())) continue;
-      // Slices and care take barriers, which all warps must reach.
-      if (sliced() || careful_ || __any_sync(kAllLanes, WarpSeesAny())) visit();
-    }
+    do {
+      current_ = next_;
+      AwaitTiles<kWgmma>();
+      Scores dots = Dots(kScoring, [&] { Advance(current_.row + kStep, end); });
+      visit(dots);
+    } while (next_.row < end);
   }
 
-  // The functions below are for `visit`.
+  // The functions below are for `visit`. fragments.cuh explains `prepare` and `meanwhile`.
 
   // Returns the dot products of the two sides' rows: q · k or dy · v.
-  __device__ Scores Dots(Role role) const {
+  template <class Meanwhile>
+  __device__ Scores Dots(Role role, const Meanwhile& meanwhile) const {
+    Buffers& b = buffers();
     Scores dots;
-    int64_t column = 0;
+    int column = 0;
+    PLAIT_ROLLED
     do {
       if (sliced()) {
         __syncthreads();
         FetchOwn(role, column);
-        buffers().others[kSpare].Fetch(OtherOperand(role), CornerOf(!kOwnsKeys, other_, column));
-        AwaitTiles();
+        Fetch<kWgmma>(b.spare, OtherOperand(role),
+                      CornerOf(!kOwnsKeys, current_.row, column).Opaque());
+        AwaitTiles<kWgmma>();
       }
-      AddDots(buffers().own[role], sliced() ? buffers().others[kSpare] : OtherTile(role), dots);
+      AddDots<kWgmma, !kMaySlice>(b.own[role], sliced() ? b.spare : OtherTile(role), dots, [&] {
+        if (column == 0) meanwhile();
+      });
       column += kWidth;
     } while (sliced() && column < p_.of_keys[role].columns);
     return dots;
   }
 
-  // Returns the scores, with -inf for those that are hidden or out of range.
-  __device__ Scores MaskedScores() const {
-    Scores scores = Dots(kScoring);
-    if (biased_) {
-      const int per_query = one_mask_row() ? 0 : 1;
-      const auto own = buffers().bias.From(FirstQuery() * per_query, FirstKey());
-      scores.ForEach([&](int i, int j, float& score) {
-        const float bias = own[Query(i, j) * per_query][Key(i, j)];
-        score = fmaf(bias == -kInfinity ? 0 : score, p_.scale, bias);
-      });
-    } else {
-      scores.ForEach([&](int, int, float& score) { score *= p_.scale; });
+  // Turns q · k into the scores over `late_scale`, with -inf for those hidden or out of range.
+  __device__ void Score(Scores& scores) const {
+    const Corner corner = CornerAt(current_.row);
+    if ((current_.summary & kChanges) != 0) {
+      p_.mask.Apply<kOwnsKeys>(corner.Opaque(), p_.early_scale, scores);
+    } else if (p_.early_scale != 1) {
+      scores.ForEach([&](int, int, float& score) { score *= p_.early_scale; });
     }
-    const Extent tile = extent();
-    if (tile.queries < kQueries || tile.keys < kKeys || tile.diagonal < kKeys - 1) {
-      // Counting from the lane's first column leaves a constant on one side of each comparison.
-      const int first = Scores::Column(0);
-      scores.ForEach([&](int i, int j, float& score) {
-        const int row = Scores::Row(i), column = Scores::Column(j, 0);
-        const int begin = kOwnsKeys ? row - tile.diagonal - first : 0;
-        const int end = kOwnsKeys ? (row < tile.keys ? tile.queries : 0) : tile.KeysSeenBy(row);
-        if (column < begin || column >= end - first) score = -kInfinity;
-      });
-    }
-    return scores;
+    const int queries = p_.queries - corner.row, keys = p_.keys - corner.column;
+    const int diagonal = p_.diagonal + corner.row - corner.column;
+    if (queries >= kQueries && keys >= kKeys && diagonal >= kKeys - 1) return;
+    const Extent tile{Clamp(queries, 0, kQueries), Clamp(keys, 0, kKeys),
+                      Clamp(diagonal, -kQueries, kKeys)};
+    // Counting from the lane's first column leaves a constant on one side of each comparison.
+    const int first = Scores::Column(0), top = Scores::Row(0);
+    scores.ForEach([&](int i, int j, float& score) {
+      const int row = Scores::Row(i, top), column = Scores::Column(j, 0);
+      const int begin = kOwnsKeys ? row - tile.diagonal - first : 0;
+      const int end = kOwnsKeys ? (row < tile.keys ? tile.queries : 0) : tile.KeysSeenBy(row);
+      if (column < begin || column >= end - first) score = -kInfinity;
+    });
   }
 
-  // Returns the terms of the query of a score.
-  __device__ QueryTerms Terms(int i, int j) const {
-    const auto own = buffers().terms[kOwnsKeys ? Stage(other_) : 0].From(FirstQuery(), 0);
-    const Pack<float, 4> terms = *PacksAt<float, 4>(own[Query(i, j)]);
-    return {terms[0], terms[1], terms[2]};
+  // Returns the terms of the query of the thread's first score.
+  __device__ const QueryTerms* FirstTerms() const {
+    const auto& terms = buffers().terms[kOwnsKeys ? current_.stage : 0];
+    return reinterpret_cast<const QueryTerms*>(
+        terms.at[kOwnsKeys ? Scores::Column(0) : Scores::Row(0)]);
+  }
+
+  // Returns the query of a score, counting from that of the thread's first.
+  __device__ static int Query(int i, int j) {
+    return kOwnsKeys ? Scores::Column(j, 0) : Scores::Row(i, 0);
+  }
+
+  // If the sweep is careful, this prepares for `AddWeighted` as `ExtractNonFinite` does.
+  template <class SignOf>
+  __device__ void TakeCare(const Scores& weights, const SignOf& sign_of, Role role,
+                           Sums& sums) const {
+    if (careful_) ExtractNonFinite(weights, sign_of, OtherTile(role), sums);
   }
 
   // Adds the other side's rows, times the weights, to the sums. It must follow the tile's `Dots`.
-  __device__ void AddWeighted(const Scores& weights, Role role, Sums& sums) const {
-    if (careful_) ExtractNonFinite(weights, OtherTile(role), sums);
-    AddProduct(weights, OtherTile(role), sums);
+  template <class Prepare, class Meanwhile>
+  __device__ void AddWeighted(const Scores& weights, Role role, Sums& sums, const Prepare& prepare,
+                              const Meanwhile& meanwhile) const {
+    AddProduct<kWgmma>(weights, OtherTile(role), sums, prepare, meanwhile);
   }
 
  private:
   static constexpr int kQueries = kOwnsKeys ? kStep : kOwn;
   static constexpr int kKeys = kOwnsKeys ? kOwn : kStep;
   static constexpr int kOwnRoles = kPass == Pass::kForward ? 1 : 2;
-  static constexpr int kSpare = kMaySlice ? 4 : 0;
-
-  using Bias = Tile<float, kQueries, kKeys, kOwnsKeys ? 4 : 8>;
 
   struct Buffers {
     Tile<T, kOwn, kWidth> own[kOwnRoles];
-    // There are two stages of both roles, and then a spare tile for slices.
-    Tile<T, kStep, kWidth> others[kMaySlice ? 5 : 4];
-    Tile<float, kPass == Pass::kForward ? 1 : kQueries, 4, 0> terms[2];
-    Bias bias;  // Only its first row exists if all queries have the same mask.
+    Tile<T, kStep, kWidth> others[2][2];  // A stage and a Role index these.
+    PaddedTile<float, kPass == Pass::kForward ? 1 : kQueries, 4, 0> terms[2];
+    Tile<T, kStep, kWidth> spare;  // It exists only for slices.
   };
 
-  // Describes the current tile of scores, counting from its corner.
+  // Describes a tile of the other side.
+  struct Stop {
+    int row;
+    unsigned summary;
+    int stage;
+  };
+
+  // Describes a tile of scores, counting from its corner.
   struct Extent {
     __device__ int KeysSeenBy(int query) const {
       return query < queries ? std::min(keys, query + diagonal + 1) : 0;
@@ -265,110 +316,53 @@ class Sweep {
     int queries, keys, diagonal;
   };
 
-  __device__ static Buffers& buffers() { return *Shared<Buffers>(); }
-  __device__ static int Stage(int64_t row) { return (row & kStep) == 0 ? 0 : 1; }
-
-  // These place a thread's first score in the tile, and its others relative to that.
-  __device__ static int FirstQuery() { return kOwnsKeys ? Scores::Column(0) : Scores::Row(0); }
-  __device__ static int FirstKey() { return kOwnsKeys ? Scores::Row(0) : Scores::Column(0); }
-  __device__ static int Query(int i, int j) { return kOwnsKeys ? Scores::Column(j, 0) : 8 * i; }
-  __device__ static int Key(int i, int j) { return kOwnsKeys ? 8 * i : Scores::Column(j, 0); }
+  __device__ static Buffers& buffers() { return *TileMemory<Buffers>(); }
 
   __device__ bool sliced() const { return kMaySlice && p_.width > kWidth; }
-  __device__ bool one_mask_row() const { return p_.mask.strides[2] == 0; }
-  __device__ int64_t top_query() const { return kOwnsKeys ? other_ : own_.row; }
-  __device__ int64_t left_key() const { return kOwnsKeys ? own_.row : other_; }
 
-  __device__ Extent extent() const {
-    return {Clamp(p_.queries - top_query(), 0, kQueries), Clamp(p_.keys - left_key(), 0, kKeys),
-            Clamp(p_.diagonal + top_query() - left_key(), -kQueries, kKeys)};
+  // Returns the first query and key of the scores with the other side's rows from `row` on.
+  __device__ Corner CornerAt(int row) const {
+    return {own_.batch, own_.head, kOwnsKeys ? row : own_.row, kOwnsKeys ? own_.row : row};
   }
-
-  __device__ bool WarpSeesAny() const {
-    const Extent tile = extent();
-    const int top = Warp() * Scores::kBand;
-    if (kOwnsKeys) return top < tile.KeysSeenBy(tile.queries - 1);
-    return top < tile.queries && top + Scores::kBand + tile.diagonal > 0;
-  }
-
-  __device__ Corner CornerOf(bool of_keys, int64_t row, int64_t column) const {
+  __device__ Corner CornerOf(bool of_keys, int row, int column) const {
     return {own_.batch, of_keys ? key_head_ : own_.head, row, column};
   }
-  __device__ const Operand& OtherOperand(int role) const {
+  __device__ const Factor& OtherOperand(int role) const {
     return (kOwnsKeys ? p_.of_queries : p_.of_keys)[role];
   }
-  __device__ auto& OtherTile(Role role) const { return buffers().others[2 * Stage(other_) + role]; }
+  __device__ auto& OtherTile(Role role) const { return buffers().others[current_.stage][role]; }
 
-  __device__ void FetchOwn(int role, int64_t column) const {
-    buffers().own[role].Fetch((kOwnsKeys ? p_.of_keys : p_.of_queries)[role],
-                              CornerOf(kOwnsKeys, own_.row, column));
+  __device__ void FetchOwn(int role, int column) const {
+    Fetch<kWgmma>(buffers().own[role], (kOwnsKeys ? p_.of_keys : p_.of_queries)[role],
+                  CornerOf(kOwnsKeys, own_.row, column).Opaque());
   }
 
-  __device__ void FetchTerms(int64_t row, int stage) const {
-    buffers().terms[stage].Fetch(p_.terms, CornerOf(false, row, 0));
+  __device__ void FetchTerms(int row, int stage) const {
+    CopyPacks(buffers().terms[stage], p_.terms, CornerOf(false, row, 0));
   }
 
-  // Fetches the other side's tiles from `row` on, and moves their addresses on to the next tiles.
-  __device__ void FetchOthers(int64_t row, const T** from) const {
-    const int rows = Clamp((kOwnsKeys ? p_.queries : p_.keys) - row, 0, kStep);
-    Unrolled<2>([&](int role) {
-      const Operand& operand = OtherOperand(role);
-      buffers().others[2 * Stage(row) + role].Fetch(
-          operand, from[role], rows, Clamp(operand.columns - own_.column, 0, kWidth));
-      from[role] += kStep * operand.strides[2];
-    });
-    if constexpr (kOwnsKeys) FetchTerms(row, Stage(row));
-  }
-
-  // Turns the tile's mask into a bias, and returns whether it leaves any entry visible. The tiles
-  // of a padding mask are nearly all either skipped or found to need no bias. A thread makes
-  // `kInFlight` loads before it waits for the first.
-  template <int kInFlight>
-  __device__ bool ReadMask() {
-    constexpr int kDown = kThreads / kKeys;
-    const Operand& mask = p_.mask;
-    const Extent tile = extent();
-    const auto key = static_cast<int>(Thread() % kKeys);
-    const int queries = key >= tile.keys ? 0 : kInFlight == 1 ? 1 : tile.queries;
-    auto top = static_cast<int>(Thread() / kKeys);
-    const int64_t step = kDown * mask.strides[2];
-    int64_t offset = mask.Offset(CornerOf(false, top_query() + top, left_key() + key));
-    bool visible = false, biased = false;
+  // Starts to fetch the first tile from `row` on that the mask does not hide, if there is one.
+  __device__ void Advance(int row, int end) {
     PLAIT_ROLLED
-    for (; top < queries; top += kInFlight * kDown, offset += kInFlight * step) {
-      uint32_t bits[kInFlight] = {};
-      const auto load = [&]<class Bits>(Bits) {
-        const Bits* from = reinterpret_cast<const Bits*>(mask.first) + offset;
-        Unrolled<kInFlight>([&](int n) {
-          if (top + n * kDown < queries) bits[n] = *from;
-          from += step;
-        });
-      };
-      if (p_.mask_bytes == 1) {
-        load(uint8_t{0});
-      } else if (p_.mask_bytes == 2) {
-        load(uint16_t{0});
-      } else {
-        load(uint32_t{0});
-      }
-      Unrolled<kInFlight>([&](int n) {
-        const float bias = BiasOf(bits[n], mask.dtype, p_.mask_bytes);
-        const bool real = top + n * kDown < queries;
-        if (real) buffers().bias.at[top + n * kDown][key] = bias;
-        visible |= real && bias != -kInfinity;
-        biased |= bias != 0;
-      });
+    for (; row < end; row += kStep) {
+      next_.summary = p_.mask.Summary<kQueries, kKeys>(CornerAt(row));
+      if ((next_.summary & kShows) != 0) break;
     }
-    biased_ = AnyInBlock(biased);
-    return !biased_ || AnyInBlock(visible);
+    next_.row = row;
+    if (row >= end) return;
+    next_.stage ^= 1;
+    Unrolled<2>([&](int role) {
+      Fetch<kWgmma>(buffers().others[next_.stage][role], OtherOperand(role),
+                    CornerOf(!kOwnsKeys, row, own_.column));
+    });
+    if constexpr (kOwnsKeys) FetchTerms(row, next_.stage);
   }
 
   const Problem& p_;
   Corner own_;
-  int64_t key_head_;
+  int key_head_;
   bool careful_;
-  int64_t other_ = 0;    // This is the first row of the current tile of the other side.
-  bool biased_ = false;  // The mask changes some score of the current tile.
+  Stop current_{}, next_{};
 };
 
 // Calls `attempt(careful)`, which returns whether the thread's sums are finite. If any are not, a
@@ -381,4 +375,4 @@ __device__ void WithCareIfNeeded(const Attempt& attempt) {
   }
 }
 
-}  // namespace plait::internal::cuda::attention
+}  // namespace plait::internal::cuda::tiled::attention

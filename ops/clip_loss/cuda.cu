@@ -2,10 +2,9 @@
 // For each strip of tiles, another kernel merges those folds into the running ones.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
-#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
-namespace cuda {
+namespace cuda::tiled::clip {
 namespace {
 
 // A log-sum-exp is held as its largest term and the sum of exp(logit - largest).
@@ -25,82 +24,50 @@ struct FoldedSide {
 };
 
 struct FoldArguments {
-  Tile tile;
+  LogitTile tile;
   FoldedSide rows;
   FoldedSide columns;
   float* diagonal;  // This is null unless the tile is on the diagonal.
 };
 
+// Folds `kCount` logits of each of some lanes. Four running folds take turns, so none waits for
+// another.
 template <int kCount, class Logit>
 __device__ LogitFold FoldLogits(int lanes, const Logit& logit) {
   const Pack<float, kCount> logits = PackOf<kCount>(logit);
-  const float largest = FoldLanes(fmaxf(FoldPack(logits, Larger()), kLowest), lanes, Larger());
-  const auto weights = PackOf<kCount>([&](int k) { return BoundedExp(logits[k] - largest); });
-  return {largest, FoldLanes(FoldPack(weights, Plus()), lanes, Plus())};
+  Pack<float, 4> peaks{{kLowest, kLowest, kLowest, kLowest}}, sums{};
+  Unrolled<kCount>([&](int k) { peaks[k % 4] = fmaxf(peaks[k % 4], logits[k]); });
+  const float largest = FoldLanes(FoldPack(peaks, Larger()), lanes, Larger());
+  Unrolled<kCount>([&](int k) { sums[k % 4] += BoundedExp(logits[k] - largest); });
+  return {largest, FoldLanes(FoldPack(sums, Plus()), lanes, Plus())};
 }
 
-__device__ void FoldPatch(const FoldArguments& a, const Patch& patch) {
-  const Tile& tile = a.tile;
-  const float scale = *tile.scale;
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
-  std::array<LaneRow, kWarpRows> logits = patch.Load(tile, 0);
-  const bool whole = patch.Has(tile, kWarpRows - 1, kLaneColumns - 1);
-  PLAIT_UNROLLED
-  for (int i = 0; i < kWarpRows; ++i) {
-    for (int k = 0; k < kLaneColumns; ++k) logits[i][k] *= scale;
-    if (whole) continue;
-    for (int k = 0; k < kLaneColumns; ++k) {
-      logits[i][k] = patch.Has(tile, i, k) ? logits[i][k] : -kInfinity;
-    }
-  }
-
-  LogitFold* row_parts =
-      a.rows.parts + (tile.first_column / kPatchColumns + patch.across) * tile.rows + patch.row;
-  PLAIT_UNROLLED
-  for (int i = 0; i < kWarpRows; ++i) {
-    const LogitFold fold = FoldLogits<kLaneColumns>(kWarp, [&](int k) { return logits[i][k]; });
-    if (lane == 0 && patch.row + i < tile.rows) row_parts[i] = fold;
-  }
-  // The diagonal takes the same rounded logits that were folded, so no loss is negative.
-  if (a.diagonal != nullptr && patch.row / kLaneColumns == patch.column / kLaneColumns) {
-    PLAIT_UNROLLED
-    for (int i = 0; i < kWarpRows; ++i) {
-      const float own = patch.row == patch.column ? logits[i][i] : logits[i][kWarpRows + i];
-      if (patch.row + i < tile.rows) a.diagonal[patch.row + i] = own;
-    }
-  }
-
-  // The warps' folds of each column are merged in shared memory, with one thread for each column.
-  static_assert(kLaneColumns == 2 * kWarpRows && kPatchWarps == kLaneColumns);
-  constexpr int kPitch = kWarp + 2;
-  auto* by_warp = Shared<LogitFold>();
-  const int warp = static_cast<int>(threadIdx.x) / kWarp;
-  PLAIT_UNROLLED
-  for (int k = 0; k < kLaneColumns; ++k) {
-    by_warp[(warp * kLaneColumns + k) * kPitch + lane] =
-        FoldLogits<kWarpRows>(1, [&](int i) { return logits[i][k]; });
-  }
-  __syncthreads();
-  const auto own = static_cast<int>(threadIdx.x);
-  const auto folds = PackOf<kPatchWarps>([&](int w) {
-    return by_warp[(w * kLaneColumns + own % kLaneColumns) * kPitch + own / kLaneColumns];
-  });
-  __syncthreads();
-  LogitFold fold{kLowest, 0};
-  for (int w = 0; w < kPatchWarps; ++w) fold.largest = fmaxf(fold.largest, folds[w].largest);
-  for (int w = 0; w < kPatchWarps; ++w) {
-    fold.sum = fmaf(folds[w].sum, BoundedExp(folds[w].largest - fold.largest), fold.sum);
-  }
-  if (const int column = patch.across * kPatchColumns + own; column < tile.columns) {
-    a.columns.parts[patch.down * a.columns.count + tile.first_column + column] = fold;
-  }
-}
-
-constexpr int64_t kFoldSharedBytes = sizeof(LogitFold) * kPatchWarps * kLaneColumns * (kWarp + 2);
-
-__global__ void __launch_bounds__(kPatchWarps* kWarp)
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
     FoldPatches(const __grid_constant__ FoldArguments a) {
-  ForEachPatch(a.tile, [&](const Patch& patch) { FoldPatch(a, patch); });
+  const LogitTile& tile = a.tile;
+  tile.ForEachPatch<T>([&](int /*index*/, int row, int column) {
+    Patch logits = tile.Dots<T>(row, column);
+    const float scale = *tile.scale;
+    logits.ForEach([&](int, int, float& logit) { logit *= scale; });
+    tile.ForEachOutside(row, column, logits, [](float& logit) { logit = -kInfinity; });
+
+    LogitFold* row_parts = a.rows.parts + int64_t{tile.first_column + column} / kPatch * tile.rows;
+    Patch::ForEachRow([&](int i) {
+      const LogitFold fold =
+          FoldLogits<Patch::kAcross>(kQuad, [&](int j) { return logits.at[i][j]; });
+      const int own = row + Patch::Row(i);
+      if (Lane() % kQuad == 0 && own < tile.rows) row_parts[own] = fold;
+    });
+
+    const auto& all = Results<kPatch, kPatch>::Of(logits, [](int) { return 0.0F; }).tile;
+    const auto own = static_cast<int>(Thread());
+    if (column + own >= tile.columns) return;
+    a.columns.parts[row / kPatch * a.columns.count + tile.first_column + column + own] =
+        FoldLogits<kPatch>(1, [&](int i) { return all.at[i][own]; });
+    // The diagonal takes the same rounded logits that were folded, so no loss is negative.
+    if (a.diagonal != nullptr && row == column) a.diagonal[row + own] = all.at[own][own];
+  });
 }
 
 constexpr int kMergingLanes = 8;
@@ -146,42 +113,44 @@ __global__ void FinishPairs(const __grid_constant__ PairLossArguments a) {
 }
 
 }  // namespace
-}  // namespace cuda
+}  // namespace cuda::tiled::clip
 
 cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
-  constexpr int64_t kFoldBytes = sizeof(cuda::LogitFold);
-  cuda::LogitTiles tiles(signature);
-  const int64_t across = CeilDiv(tiles.columns(), cuda::kPatchColumns);
-  const int64_t row_parts = tiles.TileBytes(DType::kF32);
+  using namespace cuda::tiled::clip;
+  constexpr int64_t kFoldBytes = sizeof(LogitFold);
+  LogitTiles tiles(signature, setup);
+  const int64_t across = CeilDiv(tiles.columns(), kPatch);
+  const int64_t row_parts = tiles.DotBytes();
   const int64_t column_parts = row_parts + across * tiles.tile_rows() * kFoldBytes;
-  const int64_t end =
-      column_parts + tiles.tile_rows() / cuda::kPatchRows * tiles.columns() * kFoldBytes;
+  const int64_t end = column_parts + tiles.tile_rows() / kPatch * tiles.columns() * kFoldBytes;
   tiles.PrepareKinds(setup, RoundUp(end, kGpuAlignment), [](const auto&...) {});
+  const auto kernel =
+      cuda::WithFloatType(signature.inputs[0].dtype, []<class T>(T) { return &FoldPatches<T>; });
   return [=, own = signature.outputs[2].size() > 0](const cuda::Stream& stream) {
     for (int64_t row = 0; row < tiles.rows(); row += tiles.tile_rows()) {
       const int64_t rows = std::min(tiles.tile_rows(), tiles.rows() - row);
       float* row_folds = stream.output<float>(0) + row;
       auto* column_folds = stream.output<float>(1);
-      cuda::FoldArguments a{.rows = {rows, across, stream.scratch<cuda::LogitFold>(row_parts),
-                                     row_folds, row_folds + tiles.rows()},
-                            .columns = {tiles.columns(), CeilDiv(rows, cuda::kPatchRows),
-                                        stream.scratch<cuda::LogitFold>(column_parts), column_folds,
-                                        column_folds + tiles.columns()}};
-      tiles.ForEachInStrip(stream, row, [&](const cuda::Tile& tile, const auto&...) {
+      FoldArguments a{.rows = {rows, across, stream.scratch<LogitFold>(row_parts), row_folds,
+                               row_folds + tiles.rows()},
+                      .columns = {tiles.columns(), CeilDiv(rows, kPatch),
+                                  stream.scratch<LogitFold>(column_parts), column_folds,
+                                  column_folds + tiles.columns()}};
+      tiles.ForEachInStrip(stream, row, [&](const LogitTile& tile, const auto&...) {
         a.tile = tile;
         a.diagonal = own && row == tile.first_column ? stream.output<float>(2) + row : nullptr;
-        stream.Launch(cuda::FoldPatches, tile.PatchGrid(cuda::kFoldSharedBytes), a);
+        stream.Launch(kernel, tile.PatchGrid(), a);
       });
       constexpr int kTeams = 32;
-      stream.Launch(cuda::MergePatches,
-                    {CeilDiv(rows + tiles.columns(), kTeams), cuda::kMergingLanes, kTeams}, a);
+      stream.Launch(MergePatches, {CeilDiv(rows + tiles.columns(), kTeams), kMergingLanes, kTeams},
+                    a);
     }
   };
 }
 
 cuda::KernelFn ClipFinishKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {
   return [count = signature.outputs[0].size()](const cuda::Stream& stream) {
-    stream.Launch(cuda::FinishPairs, cuda::GridFor(count),
+    stream.Launch(cuda::tiled::clip::FinishPairs, cuda::GridFor(count),
                   {count,
                    {stream.input<float>(0), stream.input<float>(1)},
                    stream.input<float>(2),

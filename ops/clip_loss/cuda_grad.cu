@@ -2,18 +2,26 @@
 // in the dtype of the features, so that both following products run on tensor cores for half types.
 #include "plait/ops/clip_loss/kernels.h"
 #include "plait/ops/clip_loss/tiles.cuh"
-#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
-namespace cuda {
+namespace cuda::tiled::clip {
 namespace {
 
+constexpr int kWarps = kThreads / kWarp;
 static_assert(ClipGradKernel::kGpuScaleTerms ==
-              kLongestTile / kPatchRows * (kLongestTile / kPatchColumns) * kPatchWarps);
+              kLongestTile / kPatch * (kLongestTile / kPatch) * kWarps);
+
+struct alignas(float2) Softmax {
+  __device__ float WeightOf(float logit) const { return BoundedExp(logit - largest); }
+
+  float largest;
+  float factor;  // This is half of the pair's weight, divided by the sum of its exponentials.
+};
 
 struct SoftmaxTerms {
-  // Returns half of the pair's weight, divided by the sum of its exponentials.
-  __device__ float Factor(int i) const { return 0.5F * weights[i] * Reciprocal(sums[i]); }
+  __device__ Softmax operator[](int i) const {
+    return {largest[i], 0.5F * weights[i] * Reciprocal(sums[i])};
+  }
 
   const float* largest;
   const float* sums;
@@ -47,73 +55,98 @@ __global__ void ChooseRange(const __grid_constant__ RangeArguments a) {
 }
 
 struct TileGradArguments {
-  Tile tile;
+  LogitTile tile;
   SoftmaxTerms rows;
   SoftmaxTerms columns;
   bool on_diagonal;
-  const float* factor;  // The gradients are multiplied by this before they are stored.
-  std::byte* gradients;
-  float* dscale;  // This is null if dscale is not wanted.
+  const float* factor;   // The gradients are multiplied by this before they are stored.
+  std::byte* gradients;  // They have room for whole patches.
+  float* dscale;         // This is null if dscale is not wanted.
 };
 
 // The gradient of logit (i, j) is (w_i P(j | row i) + w_j P(i | column j)) / 2, less w_i on the
 // diagonal.
 template <class T>
-__global__ void __launch_bounds__(kPatchWarps* kWarp)
-    DifferentiatePatches(const __grid_constant__ TileGradArguments a) {
-  const Tile& tile = a.tile;
-  const float scale = *tile.scale;
-  const float stored = *a.factor;
-  ForEachPatch(tile, [&](const Patch& patch) {
-    const std::array<LaneRow, kWarpRows> dots = patch.Load(tile, 0);
-    const auto column = [&](int k) { return std::min(patch.column + k, tile.columns - 1); };
-    const auto largest = PackOf<kLaneColumns>([&](int k) { return a.columns.largest[column(k)]; });
-    const auto factors = PackOf<kLaneColumns>([&](int k) { return a.columns.Factor(column(k)); });
-    float dot_sum = 0;
-    PLAIT_UNROLLED
-    for (int i = 0; i < kWarpRows; ++i) {
-      const int row = patch.row + i;
-      if (!patch.Has(tile, i, 0)) break;
-      const float row_largest = a.rows.largest[row];
-      const float row_factor = a.rows.Factor(row);
-      LaneRow gradients = PackOf<kLaneColumns>([&](int k) {
-        const float logit = dots[i][k] * scale;
-        return fmaf(row_factor, BoundedExp(logit - row_largest),
-                    factors[k] * BoundedExp(logit - largest[k]));
+using PatchGradients = PaddedTile<T, kPatch, kPatch, 8>;
+
+// Puts a patch's gradients in shared memory, and returns the thread's part of the scale's gradient.
+// `kEdge` is true if the patch is on the diagonal or is partly outside the tile.
+template <class T, bool kEdge>
+__device__ float Differentiate(const TileGradArguments& a, int row, int column, const Softmax* rows,
+                               const Softmax* columns, const Patch& dots) {
+  const float scale = *a.tile.scale, stored = *a.factor;
+  const int top = Patch::Row(0), left = Patch::Column(0);
+  const auto out = TileMemory<PatchGradients<T>>()->From(top, left);
+  Pack<float, 2> sums{};
+  Patch::ForEachRow([&](int i) {
+    const int down = Patch::Row(i, top);
+    const Softmax of_row = rows[down];
+    // These count columns from the thread's first.
+    const int end = row + down < a.tile.rows ? a.tile.columns - column - left : 0;
+    const int own = a.on_diagonal && row == column && end > 0 ? down - left : -1;
+    const float weight = kEdge && own >= 0 ? a.rows.weights[row + down] : 0;
+    Unrolled<Patch::kAcross, 2>([&](int j) {
+      const auto pair = PackOf<2>([&](int k) {
+        const int across = Patch::Column(j + k, 0);
+        const Softmax of_column = columns[left + across];
+        const float dot = dots.at[i][j + k], logit = dot * scale;
+        float gradient = fmaf(of_row.factor, of_row.WeightOf(logit),
+                              of_column.factor * of_column.WeightOf(logit));
+        if (kEdge) gradient = across >= end ? 0 : gradient - (across == own ? weight : 0);
+        sums[k] = fmaf(gradient, dot, sums[k]);
+        return gradient * stored;
       });
-      const bool crosses = a.on_diagonal && row / kLaneColumns == patch.column / kLaneColumns;
-      if (crosses || !patch.Has(tile, i, kLaneColumns - 1)) {
-        const float weight = crosses ? a.rows.weights[row] : 0;
-        for (int k = 0; k < kLaneColumns; ++k) {
-          gradients[k] =
-              patch.Has(tile, i, k) ? gradients[k] - (k == row % kLaneColumns ? weight : 0) : 0;
-        }
-      }
-      dot_sum += Dot(gradients, dots[i]);
-      *PacksAt<T, kLaneColumns>(a.gradients, row * tile.stride + patch.column) =
-          PackOf<kLaneColumns>([&](int k) { return gradients[k] * stored; }).template As<T>();
-    }
-    dot_sum = FoldLanes(dot_sum, kWarp, Plus());
-    if (a.dscale != nullptr && threadIdx.x % kWarp == 0) {
-      a.dscale[patch.index * kPatchWarps + threadIdx.x / kWarp] += dot_sum;
-    }
+      *PacksAt<T, 2>(&out[Patch::Row(i, 0)][Patch::Column(j, 0)]) = pair.template As<T>();
+    });
+  });
+  return sums[0] + sums[1];
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    DifferentiatePatches(const __grid_constant__ TileGradArguments a) {
+  const LogitTile& tile = a.tile;
+  auto* rows = reinterpret_cast<Softmax*>(TileMemory() + kPatchBytes);
+  Softmax* columns = rows + kPatch;
+  tile.ForEachPatch<T>([&](int index, int row, int column) {
+    const auto own = static_cast<int>(Thread());
+    rows[own] = a.rows[std::min(row + own, tile.rows - 1)];
+    columns[own] = a.columns[std::min(column + own, tile.columns - 1)];
+    const Patch dots = tile.Dots<T>(row, column);
+    AwaitTiles<false>();
+    const bool edge = row + kPatch > tile.rows || column + kPatch > tile.columns ||
+                      (a.on_diagonal && row == column);
+    const float part = edge ? Differentiate<T, true>(a, row, column, rows, columns, dots)
+                            : Differentiate<T, false>(a, row, column, rows, columns, dots);
+    FenceSharedWrites();  // The next patch's features will overwrite these.
+    AwaitTiles<false>();
+
+    constexpr int kPack = kVectorBytes / sizeof(T), kAcross = kPatch / kPack;
+    const int top = own / kAcross, left = own % kAcross * kPack;
+    const auto from = TileMemory<PatchGradients<T>>()->From(top, left);
+    Unrolled<kPatch, kThreads / kAcross>([&](int down) {
+      Store(PacksAt<T, kPack>(a.gradients, (row + top + down) * tile.stride + column + left),
+            Load(PacksAt<T, kPack>(from[down])));
+    });
+    const float sum = FoldLanes(part, kWarp, Plus());
+    if (a.dscale != nullptr && Lane() == 0) a.dscale[index * kWarps + Warp()] += sum;
   });
 }
 
 }  // namespace
-}  // namespace cuda
+}  // namespace cuda::tiled::clip
 
 cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+  using namespace cuda::tiled::clip;
   const DType dtype = signature.inputs[kImage].dtype;
   const bool rescales = dtype == DType::kF16;
-  cuda::LogitTiles tiles(signature);
-  // In f32, the gradients overwrite their dot products.
-  const int64_t gradients_at = IsHalf(dtype) ? tiles.TileBytes(DType::kF32) : 0;
-  const int64_t range_at = gradients_at + tiles.TileBytes(dtype);
+  LogitTiles tiles(signature, setup);
+  // The gradients start the scratch, so in f32 they overwrite their dot products.
+  const int64_t range_at = tiles.TileBytes(dtype);
   const int64_t workspace = range_at + kGpuAlignment;
 
   // Each kind of tile has one product for dimage and one for dtext.
-  std::array<std::array<cuda::Gemm, 2>, cuda::LogitTiles::kKinds> products;
+  std::array<std::array<cuda::Gemm, 2>, LogitTiles::kKinds> products;
   tiles.PrepareKinds(
       setup, workspace, [&](int kind, const Layout& image, const Layout& text, Layout tile) {
         tile.dtype = dtype;
@@ -131,13 +164,13 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
       });
 
   const auto kernel =
-      cuda::WithFloatType(dtype, []<class T>(T) { return &cuda::DifferentiatePatches<T>; });
+      cuda::WithFloatType(dtype, []<class T>(T) { return &DifferentiatePatches<T>; });
   return [=, diagonal = on_diagonal, wants_dscale = signature.outputs[2].size() > 0,
           row_bytes =
               signature.inputs[kImage].shape[1] * SizeOf(DType::kF32)](const cuda::Stream& stream) {
-    auto* range = stream.scratch<cuda::GradientRange>(range_at);
+    auto* range = stream.scratch<GradientRange>(range_at);
     if (rescales) {
-      stream.Launch(cuda::ChooseRange, {1, cuda::kMostThreads, 1, cuda::kTeamBytes},
+      stream.Launch(ChooseRange, {1, cuda::kMostThreads, 1, cuda::kTeamBytes},
                     {{stream.input<float>(kRowWeights), stream.input<float>(kColumnWeights)},
                      {tiles.rows(), tiles.columns()},
                      stream.input<float>(kScale),
@@ -145,12 +178,12 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
     }
     const auto side = [&](Input fold, Input weights, int64_t first, int64_t all) {
       const float* largest = stream.input<float>(fold) + first;
-      return cuda::SoftmaxTerms{largest, largest + all, stream.input<float>(weights) + first};
+      return SoftmaxTerms{largest, largest + all, stream.input<float>(weights) + first};
     };
-    const auto differentiate = [&](const cuda::Tile& tile, int kind, const std::byte* image,
+    const auto differentiate = [&](const LogitTile& tile, int kind, const std::byte* image,
                                    const std::byte* text) {
-      std::byte* gradients = stream.scratch(gradients_at);
-      stream.Launch(kernel, tile.PatchGrid(),
+      std::byte* gradients = stream.scratch();
+      stream.Launch(kernel, tile.PatchGrid(2 * sizeof(Softmax) * kPatch),
                     {tile, side(kRows, kRowWeights, tile.first_row, tiles.rows()),
                      side(kColumns, kColumnWeights, tile.first_column, tiles.columns()),
                      diagonal && tile.first_row == tile.first_column,

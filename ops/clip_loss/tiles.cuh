@@ -1,83 +1,106 @@
-// A GPU computes the logits in tiles. cuBLASLt writes a tile of dot products to the scratch buffer,
-// and a kernel then reads it from the L2 cache. Each thread block takes one patch of the tile.
+// A GPU takes the logits a tile at a time, and each block takes one patch of the tile. In a half
+// type the block multiplies the features itself, so the dot products never leave its registers. In
+// f32, cuBLASLt writes the tile's to the scratch buffer.
 #pragma once
 
 #include <array>
 
+#include "plait/runtime/cuda/fragments.cuh"
 #include "plait/runtime/cuda/gemm.h"
-#include "plait/runtime/cuda/indexer.cuh"
-#include "plait/runtime/cuda/packs.cuh"
-#include "plait/runtime/cuda/threads.cuh"
 
-namespace plait::internal::cuda {
+namespace plait::internal::cuda::tiled::clip {
 
-// At this size, the dot products and their gradients take 24 MiB of L2 cache. An A100 has 40 MiB,
-// and an H100 has 50.
-inline constexpr int64_t kLongestTile = 2048;
+// At these sizes a tile takes 32 MiB in a half type and 16 MiB in f32, and so fits in the L2 cache.
+inline constexpr int64_t kLongestTile = 4096, kLongestF32Tile = 2048;
+inline constexpr int kPatch = 128;
+static_assert(kPatch == kThreads, "a thread may take a row or a column of the patch");
 
-// Each warp of a block has a few rows of its patch, and each lane a few columns of those.
-inline constexpr int kPatchWarps = 8;
-inline constexpr int kWarpRows = 4;
-inline constexpr int kLaneColumns = 8;
-inline constexpr int kPatchRows = kPatchWarps * kWarpRows;
-inline constexpr int kPatchColumns = kWarp * kLaneColumns;
+template <class T>
+inline constexpr bool kWgmma = kHasWgmma && kIsHalf<T>;
 
-using LaneRow = Pack<float, kLaneColumns>;
+using Patch = Fragment<kPatch, kPatch>;
 
-struct Tile {
-  Grid PatchGrid(int64_t shared_bytes = 0) const {
-    return {CeilDiv(rows, kPatchRows) * across, kPatchWarps * kWarp, 1, shared_bytes};
+// Holds 64 features of a patch's rows and columns. One stage is multiplied while two arrive.
+template <class T>
+struct Stage {
+  SwizzledTile<T, kPatch, 64> image, text;
+};
+
+// The stages take this much shared memory. A patch's `Results` take their place.
+inline constexpr int64_t kPatchBytes = kRounds * sizeof(Stage<__half>);
+static_assert(sizeof(Results<kPatch, kPatch>) <= kPatchBytes);
+
+struct LogitTile {
+  Grid PatchGrid(int64_t more_bytes = 0) const {
+    return {CeilDiv(rows, kPatch) * CeilDiv(columns, kPatch), kThreads, 1,
+            kBarrierBytes + kPatchBytes + more_bytes};
   }
 
-  int64_t first_row, first_column;
+  // Calls `visit(index, row, column)` with each of this block's patches, and its corner in the
+  // tile.
+  template <class T, class Visit>
+  __device__ void ForEachPatch(const Visit& visit) const {
+    InitTiles<kWgmma<T>>();
+    const int across = (columns + kPatch - 1) / kPatch;
+    ForEachBlockTask(int64_t{(rows + kPatch - 1) / kPatch} * across, [&](int64_t task) {
+      const auto index = static_cast<int>(task);
+      AwaitTiles<false>();  // The last patch's results may still be in use.
+      visit(index, index / across * kPatch, index % across * kPatch);
+    });
+  }
+
+  // Returns a patch's dot products. Those outside the tile are 0.
+  template <class T>
+  __device__ Patch Dots(int row, int column) const {
+    Patch patch;
+    if constexpr (kIsHalf<T>) {
+      auto* stages = TileMemory<Stage<T>>();
+      const auto fetch = [&](int feature, int stage) {
+        if (feature >= image.columns) return;
+        Fetch<kWgmma<T>>(stages[stage].image, image, {0, 0, first_row + row, feature}, stage);
+        Fetch<kWgmma<T>>(stages[stage].text, text, {0, 0, first_column + column, feature}, stage);
+      };
+      fetch(0, 0);
+      __pipeline_commit();
+      fetch(64, 1);
+      PLAIT_ROLLED
+      for (int feature = 0, stage = 0; feature < image.columns; feature += 64) {
+        AwaitTiles<kWgmma<T>, 1>(stage);
+        AddDots<kWgmma<T>>(stages[stage].image, stages[stage].text, patch,
+                           [&] { fetch(feature + 128, stage == 0 ? kRounds - 1 : stage - 1); });
+        stage = stage == kRounds - 1 ? 0 : stage + 1;
+      }
+    } else {
+      const int top = row + Patch::Row(0), left = column + Patch::Column(0);
+      const float* first = dots + (top * stride + left);
+      patch.ForEach([&](int i, int j, float& dot) {
+        const int down = Patch::Row(i, 0), across = Patch::Column(j, 0);
+        if (top + down < rows && left + across < columns) dot = first[down * stride + across];
+      });
+    }
+    return patch;
+  }
+
+  // Calls `visit(value)` for the thread's entries of a patch that are outside the tile.
+  template <class Visit>
+  __device__ void ForEachOutside(int row, int column, Patch& patch, const Visit& visit) const {
+    if (row + kPatch <= rows && column + kPatch <= columns) return;
+    const int down = rows - row - Patch::Row(0), across = columns - column - Patch::Column(0);
+    patch.ForEach([&](int i, int j, float& value) {
+      if (Patch::Row(i, 0) >= down || Patch::Column(j, 0) >= across) visit(value);
+    });
+  }
+
+  Factor image, text;  // These are whole, and not only the tile's rows.
+  int first_row, first_column;
   int rows, columns;
   int stride;
-  int across;  // This is the width of the tile in patches.
-  Divisor by_across;
-  float* dots;
+  const float* dots;
   const float* scale;
 };
 
-// A thread's part of a patch.
-struct Patch {
-  // Returns the dot products, with `outside` for the positions outside the tile.
-  __device__ std::array<LaneRow, kWarpRows> Load(const Tile& tile, float outside) const {
-    const float* first = tile.dots + (row * tile.stride + column);
-    std::array<LaneRow, kWarpRows> dots;
-    if (row + kWarpRows <= tile.rows && column + kLaneColumns <= tile.columns) {
-      PLAIT_UNROLLED
-      for (int i = 0; i < kWarpRows; ++i) {
-        dots[i] = *PacksAt<float, kLaneColumns>(first, int64_t{i} * tile.stride);
-      }
-      return dots;
-    }
-    PLAIT_UNROLLED
-    for (int i = 0; i < kWarpRows; ++i) {
-      dots[i] = PackOf<kLaneColumns>(
-          [&](int k) { return Has(tile, i, k) ? first[i * tile.stride + k] : outside; });
-    }
-    return dots;
-  }
-
-  __device__ bool Has(const Tile& tile, int i, int k) const {
-    return row + i < tile.rows && column + k < tile.columns;
-  }
-
-  int index, down, across;
-  int row, column;  // These are the thread's first row and column within the tile.
-};
-
-template <class Visit>
-__device__ void ForEachPatch(const Tile& tile, const Visit& visit) {
-  const int patches = (tile.rows + kPatchRows - 1) / kPatchRows * tile.across;
-  const auto thread = static_cast<int>(threadIdx.x);
-  ForEachTask(patches, [&](int64_t task, bool /*active*/) {
-    const auto down = static_cast<int>(task / tile.by_across);
-    const int across = static_cast<int>(task) - down * tile.across;
-    visit(Patch{static_cast<int>(task), down, across,
-                down * kPatchRows + thread / kWarp * kWarpRows,
-                across * kPatchColumns + thread % kWarp * kLaneColumns});
-  });
+inline Layout AsOperand(const Layout& matrix) {
+  return matrix.Broadcast({1, 1, matrix.shape[0], matrix.shape[1]});
 }
 
 // The tiles of the product of a stream's first two inputs, image and text.
@@ -86,20 +109,24 @@ class LogitTiles {
   // All tiles of one kind have the same shape.
   static constexpr int kKinds = 4;
 
-  explicit LogitTiles(const Signature& signature)
+  LogitTiles(const Signature& signature, Setup& setup)
       : image_(signature.inputs[0]),
         text_(signature.inputs[1]),
+        whole_{Factor(AsOperand(image_)), Factor(AsOperand(text_))},
         tile_rows_(TileSize(rows())),
-        tile_columns_(TileSize(columns())) {}
+        tile_columns_(TileSize(columns())) {
+    setup.LimitAxes(signature, kLongestAxis);
+  }
 
   int64_t rows() const { return image_.shape[0]; }
   int64_t columns() const { return text_.shape[0]; }
   int64_t tile_rows() const { return tile_rows_; }
   int64_t TileBytes(DType dtype) const { return tile_rows_ * tile_columns_ * SizeOf(dtype); }
+  int64_t DotBytes() const { return IsHalf(image_.dtype) ? 0 : TileBytes(DType::kF32); }
 
-  // Prepares the GEMMs of the dot products. The tile is at the start of the scratch buffer, and
-  // their workspace is at offset `workspace`. It also calls `prepare(kind, image, text, dots)` with
-  // the layouts of each kind of tile.
+  // Prepares any GEMMs of the dot products. Those take `DotBytes` at the start of the scratch
+  // buffer, and their workspace is at offset `workspace`. It also calls `prepare(kind, image, text,
+  // dots)` with the layouts of each kind of tile.
   template <class Prepare>
   void PrepareKinds(Setup& setup, int64_t workspace, const Prepare& prepare) {
     setup.NeedScratch(workspace);
@@ -114,7 +141,8 @@ class LogitTiles {
                                                                   : tile_columns_);
       const Layout dots{DType::kF32, {image.shape[0], text.shape[0]}, {tile_columns_, 1}};
       if (dots.size() == 0) continue;
-      dots_[kind] = PrepareGemm({image, text.Transposed(), dots}, setup, workspace);
+      if (DotBytes() > 0)
+        dots_[kind] = PrepareGemm({image, text.Transposed(), dots}, setup, workspace);
       prepare(kind, image, text, dots);
     }
   }
@@ -123,22 +151,23 @@ class LogitTiles {
   // text)` after each.
   template <class Visit>
   void ForEachInStrip(const Stream& stream, int64_t row, const Visit& visit) const {
+    LogitTile tile{.image = whole_[0],
+                   .text = whole_[1],
+                   .first_row = static_cast<int>(row),
+                   .rows = static_cast<int>(std::min(tile_rows_, rows() - row)),
+                   .stride = static_cast<int>(tile_columns_),
+                   .dots = stream.scratch<float>(),
+                   .scale = stream.input<float>(2)};
+    tile.image.Bind(stream, stream.input(0));
+    tile.text.Bind(stream, stream.input(1));
     for (int64_t column = 0; column < columns() && !stream.stopped(); column += tile_columns_) {
       const int64_t width = std::min(tile_columns_, columns() - column);
-      const int64_t across = CeilDiv(width, kPatchColumns);
-      const Tile tile{row,
-                      column,
-                      static_cast<int>(std::min(tile_rows_, rows() - row)),
-                      static_cast<int>(width),
-                      static_cast<int>(tile_columns_),
-                      static_cast<int>(across),
-                      Divisor(across),
-                      stream.scratch<float>(),
-                      stream.input<float>(2)};
+      tile.first_column = static_cast<int>(column);
+      tile.columns = static_cast<int>(width);
       const int kind = (tile.rows < tile_rows_ ? 1 : 0) | (width < tile_columns_ ? 2 : 0);
       const std::byte* image = stream.input(0) + row * image_.strides[0] * SizeOf(image_.dtype);
       const std::byte* text = stream.input(1) + column * text_.strides[0] * SizeOf(text_.dtype);
-      dots_[kind](stream, {image, text, stream.scratch()});
+      if (dots_[kind]) dots_[kind](stream, {image, text, stream.scratch()});
       visit(tile, kind, image, text);
     }
   }
@@ -146,13 +175,15 @@ class LogitTiles {
  private:
   // The tiles are about equal. Their size is a multiple of the alignment, so each is as aligned as
   // the first.
-  static int64_t TileSize(int64_t count) {
-    static_assert(kGpuAlignment % kPatchColumns == 0);
-    return RoundUp(count == 0 ? 1 : CeilDiv(count, CeilDiv(count, kLongestTile)), kGpuAlignment);
+  int64_t TileSize(int64_t count) const {
+    static_assert(kGpuAlignment % kPatch == 0);
+    const int64_t longest = IsHalf(image_.dtype) ? kLongestTile : kLongestF32Tile;
+    return RoundUp(count == 0 ? 1 : CeilDiv(count, CeilDiv(count, longest)), kGpuAlignment);
   }
 
   Layout image_;
   Layout text_;
+  std::array<Factor, 2> whole_;
   int64_t tile_rows_;
   int64_t tile_columns_;
   // The index has bit 0 set for a tile with fewer rows than the others, and bit 1 for one with
@@ -160,4 +191,4 @@ class LogitTiles {
   std::array<Gemm, kKinds> dots_;
 };
 
-}  // namespace plait::internal::cuda
+}  // namespace plait::internal::cuda::tiled::clip

@@ -1,6 +1,7 @@
 #include "plait/ops/elementwise/integer.h"
 #include "plait/ops/elementwise/kernels.h"
 #include "plait/runtime/cuda/map.cuh"
+#include "plait/runtime/cuda/math.cuh"
 
 namespace plait::internal {
 namespace cuda::formulas {

@@ -22,6 +22,7 @@ struct DriverLibrary {
   PLAIT_LIBRARY_FUNCTION(cuDeviceGet);
   PLAIT_LIBRARY_FUNCTION(cuDevicePrimaryCtxRetain);
   PLAIT_LIBRARY_FUNCTION(cuPointerGetAttributes);
+  PLAIT_LIBRARY_FUNCTION(cuTensorMapEncodeTiled);
 };
 
 const DriverLibrary& Driver() {
@@ -135,6 +136,26 @@ cudaError_t AllowSharedMemory(const void* kernel, int64_t bytes, int64_t block_l
   // The limit belongs to the kernel, not the launch, so all threads must ask for the same one.
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               static_cast<int>(block_limit - fixed));
+}
+
+// CUDA lists the axes from the innermost, and leaves out that one's stride.
+cudaError_t EncodeTensorMap(TmaDescriptor& descriptor, const std::byte* first,
+                            const std::array<int64_t, 4>& shape,
+                            const std::array<int64_t, 4>& strides) {
+  static_assert(sizeof(descriptor) == sizeof(CUtensorMap) &&
+                alignof(TmaDescriptor) >= alignof(CUtensorMap));
+  constexpr std::array<cuuint32_t, 4> kBox = {TmaDescriptor::kBox, TmaDescriptor::kBox, 1, 1},
+                                      kSteps = {1, 1, 1, 1};
+  std::array<cuuint64_t, 4> sizes, bytes;
+  for (int axis = 0; axis < 4; ++axis) {
+    sizes[3 - axis] = shape[axis];
+    bytes[3 - axis] = shape[axis] == 1 ? 0 : strides[axis] * sizeof(uint16_t);
+  }
+  return static_cast<cudaError_t>(Driver().cuTensorMapEncodeTiled(
+      reinterpret_cast<CUtensorMap*>(&descriptor), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+      const_cast<std::byte*>(first), sizes.data(), bytes.data() + 1, kBox.data(), kSteps.data(),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 }
 
 bool Poll(absl::FunctionRef<bool()> done, std::chrono::nanoseconds patience) {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <chrono>
 #include <memory>
 #include <string_view>
@@ -11,6 +12,8 @@
 #include <absl/status/statusor.h>
 
 namespace plait::internal::cuda {
+
+struct TmaDescriptor;
 
 inline constexpr int kMostGpus = 256;
 
@@ -79,6 +82,11 @@ bool IsPinned(const std::byte* first, int64_t bytes);
 // Lets a kernel of the current GPU have `bytes` of dynamic shared memory, where a block may have
 // `block_limit` bytes in all.
 cudaError_t AllowSharedMemory(const void* kernel, int64_t bytes, int64_t block_limit);
+
+// See `Stream::DescribeTensor`.
+cudaError_t EncodeTensorMap(TmaDescriptor& descriptor, const std::byte* first,
+                            const std::array<int64_t, 4>& shape,
+                            const std::array<int64_t, 4>& strides);
 
 // Returns true once `done` is, or false after `patience`. It yields at first, and later sleeps for
 // a small part of the time so far. Plait polls because CUDA's own waits cannot be interrupted.

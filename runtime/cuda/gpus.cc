@@ -21,7 +21,8 @@ absl::StatusOr<Gpu> Measure(int ordinal, const CudaOptions& options) {
   Gpu gpu{.ordinal = ordinal, .options = options};
   int shared_bytes = 0;
   for (const auto& [value, attribute] :
-       {std::pair{&gpu.multiprocessors, cudaDevAttrMultiProcessorCount},
+       {std::pair{&gpu.generation, cudaDevAttrComputeCapabilityMajor},
+        {&gpu.multiprocessors, cudaDevAttrMultiProcessorCount},
         {&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin}}) {
     ABSL_RETURN_IF_ERROR(Check(cudaDeviceGetAttribute(value, attribute, ordinal), "inspect it"));
   }

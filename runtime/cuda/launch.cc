@@ -1,9 +1,20 @@
 #include "plait/runtime/cuda/launch.h"
 
+#include "plait/runtime/base/status.h"
 #include "plait/runtime/cuda/streams.h"
 #include "plait/runtime/kernel/kernel_context.h"
 
 namespace plait::internal::cuda {
+
+void Setup::LimitAxes(const Signature& signature, int64_t longest) const {
+  for (const Layout& input : signature.inputs) {
+    if (status == nullptr ||
+        std::ranges::all_of(input.shape, [&](int64_t n) { return n <= longest; }))
+      continue;
+    status->Update(BadInput("a GPU takes axes of up to ", longest, " here, but an input is ",
+                            ToString(input.shape)));
+  }
+}
 
 Stream::Stream(const KernelContext& context, const Gpu& gpu, int check)
     : context_(context), queues_(CudaStreams::Of(context).queues()), gpu_(gpu), check_(check) {}
@@ -12,6 +23,12 @@ const std::byte* Stream::Input(int index) const { return context_.input(index); 
 std::byte* Stream::Output(int index) const { return context_.output(index); }
 std::byte* Stream::Scratch() const { return context_.scratch(0); }
 DeviceError* Stream::device_error() const { return CudaStreams::Of(context_).device_error(check_); }
+
+void Stream::DescribeTensor(TmaDescriptor& descriptor, const std::byte* first,
+                            const std::array<int64_t, 4>& shape,
+                            const std::array<int64_t, 4>& strides) const {
+  Report(EncodeTensorMap(descriptor, first, shape, strides), "describe a tensor");
+}
 
 cudaStream_t Stream::Next() const {
   cudaStream_t stream = queues_.Next(context_.queue);

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <string>
@@ -30,6 +31,7 @@ inline constexpr int64_t kBasicSharedBytes = 48 << 10;
 
 struct Gpu {
   int ordinal = 0;
+  int generation = 8;  // This is the major number of its compute capability.
   int multiprocessors = 1;
   int64_t shared_bytes = kBasicSharedBytes;  // One block may have at most this much.
   CudaOptions options;
@@ -41,6 +43,9 @@ class Setup {
  public:
   // Buffers start at multiples of kGpuAlignment, and so does the scratch.
   void NeedScratch(int64_t bytes) { scratch_bytes = std::max(scratch_bytes, bytes); }
+
+  // Fails the preparation if an axis of an input is longer than this.
+  void LimitAxes(const Signature& signature, int64_t longest) const;
 
   Gpu gpu;
   // A kernel that may raise a DeviceError sets this, to turn the bad value into a message.
@@ -68,6 +73,13 @@ struct Grid {
   int width = 256;
   int height = 1;
   int64_t shared_bytes = 0;
+};
+
+// Describes a tensor of four axes and a half type to tma.cuh. This is CUDA's CUtensorMap.
+struct alignas(128) TmaDescriptor {
+  static constexpr int kBox = 64;  // A box has this many rows and columns of the last two axes.
+
+  std::array<uint64_t, 16> bits;
 };
 
 // Represents one execution of a KernelFn. A failure goes to the run, and later calls do nothing.
@@ -100,6 +112,12 @@ class Stream {
     Report(cudaLaunchKernelEx(&config, kernel, arguments), "launch a kernel");
   }
 
+  // Describes a view with dense rows, whose strides and address are multiples of 16 bytes.
+  void DescribeTensor(TmaDescriptor& descriptor, const std::byte* first,
+                      const std::array<int64_t, 4>& shape,
+                      const std::array<int64_t, 4>& strides) const;
+
+  const Gpu& gpu() const { return gpu_; }
   // Returns the stream to queue one operation on, or null if the run has stopped.
   cudaStream_t Next() const;
   bool stopped() const;

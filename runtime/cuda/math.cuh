@@ -11,10 +11,10 @@ namespace plait::internal::cuda {
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// Returns e^x in two instructions. It is as accurate as expf where the result is not tiny beside 1.
-// What would be subnormal is zero.
-__device__ inline float BoundedExp(float at_most_zero) {
-  float power = at_most_zero * 1.44269504F;
+inline constexpr float kLog2E = 1.44269504F;
+
+// Returns 2^x in one instruction. What would be subnormal is zero.
+__device__ inline float Exp2(float power) {
 #ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
   return power;
@@ -22,6 +22,9 @@ __device__ inline float BoundedExp(float at_most_zero) {
   return power < -126 ? 0 : exp2f(power);
 #endif
 }
+
+// Returns e^x, as accurately as expf where the result is not tiny beside 1.
+__device__ inline float BoundedExp(float at_most_zero) { return Exp2(at_most_zero * kLog2E); }
 
 // Returns 1 / x in one instruction, within 1 ulp.
 __device__ inline float Reciprocal(float at_least_one) {

@@ -4,7 +4,7 @@
 #include "plait/runtime/cuda/launch.h"
 
 // All shared memory is dynamic, and this is where it starts.
-extern __shared__ uint4 plait_shared_memory[];
+extern __shared__ __align__(1024) uint4 plait_shared_memory[];
 
 namespace plait::internal::cuda {
 

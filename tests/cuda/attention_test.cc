@@ -151,7 +151,7 @@ void SetWhere(Array& x, double value, const std::function<bool(const Index&)>& w
   x = Array::Tabulate(x.shape, [&](const Index& i) { return where(i) ? value : x[i]; });
 }
 
-TEST_CASE("attention takes any head size", "[gpu]") {
+TEST_CASE("attention takes any head size", "[gpu][tiled]") {
   for (const DType dtype : kFloatTypes) {
     for (const auto& [d, e] :
          {std::pair{32, 32}, {64, 64}, {128, 128}, {40, 72}, {5, 3}, {264, 8}, {8, 131}}) {
@@ -160,7 +160,8 @@ TEST_CASE("attention takes any head size", "[gpu]") {
   }
 }
 
-TEST_CASE("attention takes lengths on each side of a tile's edge, under each diagonal", "[gpu]") {
+TEST_CASE("attention takes lengths on each side of a tile's edge, under each diagonal",
+          "[gpu][tiled]") {
   using enum Causal;
   for (const auto& [dtype, d] : {std::pair{DType::kF32, 8}, {DType::kBF16, 8}, {DType::kF16, 72}}) {
     for (const auto& [queries, keys, causal] : {std::tuple{128, 64, kNone},
@@ -176,12 +177,15 @@ TEST_CASE("attention takes lengths on each side of a tile's edge, under each dia
   }
 }
 
-TEST_CASE("attention's heads share keys, and its blocks loop over many heads", "[gpu]") {
+TEST_CASE("attention's heads share keys, and its blocks loop over many heads", "[gpu][tiled]") {
   CheckAttention({.dtype = DType::kF16, .batch = 2, .heads = 4, .groups = 2, .queries = 20});
   CheckAttention({.batch = 87, .heads = 3, .queries = 2, .keys = 3, .d = 4});
+  // Under a diagonal the heads take turns in groups, of which the last is short.
+  CheckAttention({.heads = 11, .queries = 66, .keys = 5, .d = 4, .causal = Causal::kTopLeft});
 }
 
-TEST_CASE("attention's results do not depend on alignment, or on the other queries", "[gpu]") {
+TEST_CASE("attention's results do not depend on alignment, or on the other queries",
+          "[gpu][tiled]") {
   for (const DType dtype : kFloatTypes) {
     AttentionCase c{.dtype = dtype, .queries = 131, .keys = 131, .causal = Causal::kBottomRight};
     NamedArrays in = c.Inputs();
@@ -201,7 +205,7 @@ TEST_CASE("attention's results do not depend on alignment, or on the other queri
   }
 }
 
-TEST_CASE("attention takes a mask of any type, broadcast along any axes", "[gpu]") {
+TEST_CASE("attention takes a mask of any type, broadcast along any axes", "[gpu][tiled]") {
   using enum DType;
   for (const auto& [dtype, mask_dtype, mask] : {std::tuple{kF32, kBool, Shape{2, 1, 70, 67}},
                                                 {kF16, kU8, {1, 2, 70, 1}},
@@ -225,7 +229,58 @@ TEST_CASE("attention takes a mask of any type, broadcast along any axes", "[gpu]
   }
 }
 
-TEST_CASE("what attention hides changes no bit, even if it is not finite", "[gpu]") {
+TEST_CASE("a long mask may hide, change or leave each tile of attention", "[gpu][tiled]") {
+  using enum DType;
+  for (const auto& [dtype, d, mask_dtype, mask] :
+       {std::tuple{kF32, 64, kBool, Shape{2, 1, 140, 270}},
+        {kBF16, 8, kF16, {1, 1, 140, 270}},
+        {kF16, 72, kF32, {2, 1, 1, 270}},
+        {kBF16, 8, kU8, {1, 1, 140, 1}}}) {
+    const AttentionCase c{.dtype = dtype,
+                          .batch = 2,
+                          .queries = 140,
+                          .keys = 270,
+                          .d = d,
+                          .e = 8,
+                          .mask = mask,
+                          .mask_dtype = mask_dtype};
+    NamedArrays in = c.Inputs();
+    const auto kind = [](const Index& i) { return (i[0] + i[2] / 64 + i[3] / 64) % 3; };
+    SetWhere(in["mask"], c.biased() ? -kInf : 1, [&](const Index& i) { return kind(i) == 0; });
+    // One entry is enough to change a tile.
+    SetWhere(in["mask"], 0, [&](const Index& i) { return kind(i) == 1 && i[3] != 127; });
+    CheckAttention(c, in);
+  }
+}
+
+TEST_CASE("attention reads keys and values that are broadcast", "[gpu][tiled]") {
+  Graph graph;
+  const Var q = graph.Input("q", DType::kBF16, {2, 2, 20, 16});
+  const Var k = expand(graph.Input("k", DType::kBF16, {1, 1, 70, 16}), {2, 2, 70, 16});
+  const Var v = expand(graph.Input("v", DType::kBF16, {2, 1, 1, 16}), {2, 2, 70, 16});
+  graph.Output("keys", attention(q, k, k));
+  graph.Output("values", attention(q, k, v));
+  const TensorMap feeds = RandomFeeds(graph);
+  CheckLikeCpu(RunOn({.devices = SomeGpus()}, graph, feeds), graph, feeds, 0x1p-8);
+}
+
+TEST_CASE("a query with huge scores changes no bit of the others", "[gpu][tiled]") {
+  for (const DType dtype : kFloatTypes) {
+    const AttentionCase c{.dtype = dtype};
+    NamedArrays in = c.Inputs();
+    const TensorMap before = c.Run(in);
+    for (int k = 0; k < c.d; ++k) RowOf(in["q"], 0, 0, 37)[k] *= 0x1p14;
+    std::fill_n(RowOf(in["dy"], 0, 0, 37), c.e, 0x1p-14);
+    const TensorMap after = CheckAttention(c, in);
+    for (const char* name : {"y", "dq"}) {
+      Array old = Array::Of(before.at(name)), now = Array::Of(after.at(name));
+      std::copy_n(RowOf(now, 0, 0, 37), c.d, RowOf(old, 0, 0, 37));
+      CHECK(now.values == old.values);
+    }
+  }
+}
+
+TEST_CASE("what attention hides changes no bit, even if it is not finite", "[gpu][tiled]") {
   const auto padded = [](int64_t key) { return key == 3 || (key >= 60 && key < 131); };
   for (const DType dtype : kFloatTypes) {
     for (const auto& [mask_dtype, d] : {std::pair{DType::kBool, 16}, {DType::kF32, 136}}) {
@@ -257,7 +312,8 @@ TEST_CASE("what attention hides changes no bit, even if it is not finite", "[gpu
   }
 }
 
-TEST_CASE("a NaN or an infinity that attention sees reaches only what depends on it", "[gpu]") {
+TEST_CASE("a NaN or an infinity that attention sees reaches only what depends on it",
+          "[gpu][tiled]") {
   for (const DType dtype : kFloatTypes) {
     const AttentionCase c{.dtype = dtype, .causal = Causal::kSquare};
     for (const char* name : {"q", "k", "v", "dy"}) {
@@ -270,10 +326,17 @@ TEST_CASE("a NaN or an infinity that attention sees reaches only what depends on
     RowOf(in["v"], 0, 0, 37)[2] = kInf;
     RowOf(in["v"], 0, 0, 66)[11] = -kInf;
     CheckClose(c.Run(in).at("y"), ExpectedOf(c, in).at("y"), ToleranceOf(dtype));
+
+    // The value is visible, though its weight is too small for f32.
+    const AttentionCase faint{.dtype = dtype, .mask = {1, 1, 1, 70}, .mask_dtype = DType::kF32};
+    in = faint.Inputs();
+    in["mask"].values[37] = -200;
+    RowOf(in["v"], 0, 0, 37)[2] = kNan;
+    CheckClose(faint.Run(in).at("y"), ExpectedOf(faint, in).at("y"), ToleranceOf(dtype));
   }
 }
 
-TEST_CASE("a huge finite bias over a whole row of attention hides nothing", "[gpu]") {
+TEST_CASE("a huge finite bias over a whole row of attention hides nothing", "[gpu][tiled]") {
   for (const DType dtype : kFloatTypes) {
     // The bias absorbs the scores, in f64 as in f32, so these rows weigh all their keys alike.
     const AttentionCase c{.dtype = dtype, .mask = {1, 1, 70, 70}, .mask_dtype = DType::kF32};
@@ -285,7 +348,7 @@ TEST_CASE("a huge finite bias over a whole row of attention hides nothing", "[gp
   }
 }
 
-TEST_CASE("f16 attention keeps gradients whose terms are outside f16's range", "[gpu]") {
+TEST_CASE("f16 attention keeps gradients whose terms are outside f16's range", "[gpu][tiled]") {
   // The scores' gradients are about 1e-9 in one case and 1e6 in the other, but dq and dk are normal
   // numbers in both. Either q or k is 0, which makes all weights equal at any scale.
   for (const auto& [size, scale] : {std::pair{0x1p-13, 0x1p28}, {0x1p12, 0x1p-20}}) {
@@ -301,7 +364,7 @@ TEST_CASE("f16 attention keeps gradients whose terms are outside f16's range", "
   }
 }
 
-TEST_CASE("f16 attention keeps weights that are too small for f16", "[gpu]") {
+TEST_CASE("f16 attention keeps weights that are too small for f16", "[gpu][tiled]") {
   // The first key outweighs each other one 2^26 times, and has the value 0.
   const AttentionCase c{
       .dtype = DType::kF16, .keys = 200, .mask = {1, 1, 1, 200}, .mask_dtype = DType::kF32};
@@ -312,7 +375,7 @@ TEST_CASE("f16 attention keeps weights that are too small for f16", "[gpu]") {
   CheckClose(c.Run(in).at("y"), ExpectedOf(c, in).at("y"), ToleranceOf(c.dtype));
 }
 
-TEST_CASE("attention resumes and accumulates round a ring", "[gpu]") {
+TEST_CASE("attention resumes and accumulates round a ring", "[gpu][tiled]") {
   for (const DType dtype : kFloatTypes) {
     CheckAttention({.dtype = dtype, .heads = 2, .queries = 40, .keys = 200, .positions = 3});
     CheckAttention({.dtype = dtype,

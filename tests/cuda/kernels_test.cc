@@ -81,16 +81,30 @@ TEST_CASE("a margin of multiprocessors does not change a norm's results", "[gpu]
       {"9999", "sm_margin"});
 }
 
-TEST_CASE("the contrastive loss is right over several uneven tiles", "[gpu]") {
+void CheckContrastiveLoss(DType dtype, int64_t pairs, int64_t width, bool transposed = false) {
+  INFO(Name(dtype) << " " << pairs << " by " << width);
   Graph graph;
-  const Var image = graph.Input("image", DType::kBF16, {4200, 2});
-  const Var text = graph.Input("text", DType::kBF16, {4200, 2});
+  const Var image = graph.Input("image", dtype, {pairs, width});
+  const Var text = transposed ? transpose(graph.Input("text", dtype, {width, pairs}), {1, 0})
+                              : graph.Input("text", dtype, {pairs, width});
   const Var scale = graph.Input("scale", DType::kF32, {});
   const Var losses = clip_loss(image, text, scale, {LossReduction::kNone});
   graph.Output("losses", losses);
   OutputEach(graph, "gradient",
-             grad({losses}, {image, text, scale}, {graph.Input("dy", DType::kF32, {4200})}));
+             grad({losses}, {image, text, scale}, {graph.Input("dy", DType::kF32, {pairs})}));
   CheckOnGpu(graph, 2e-5);
+}
+
+TEST_CASE("the contrastive loss is right over several uneven tiles", "[gpu]") {
+  CheckContrastiveLoss(DType::kBF16, 4100, 8);
+  CheckContrastiveLoss(DType::kF32, 2100, 2);
+}
+
+TEST_CASE("the contrastive loss takes features of any width and layout", "[gpu][tiled]") {
+  for (const DType dtype : kFloatTypes) {
+    CheckContrastiveLoss(dtype, 140, 264);
+    CheckContrastiveLoss(dtype, 129, 67, /*transposed=*/true);
+  }
 }
 
 TEST_CASE("the f16 loss keeps gradients whose terms are too small for f16", "[gpu]") {

@@ -25,6 +25,11 @@ namespace plait::emulator {
 
 inline constexpr int kGpus = 8;
 inline constexpr int kMultiprocessors = 4;
+#ifdef PLAIT_EMULATE_WGMMA
+inline constexpr int kSm = 90;
+#else
+inline constexpr int kSm = 86;
+#endif
 
 // These describe the work that a stream is given.
 struct KernelLaunch {
@@ -51,7 +56,7 @@ struct Controls {
   bool peer_access = true;
   int64_t free_bytes = int64_t{20} << 30;  // Each GPU has this much with nothing allocated.
   int multiprocessors = kMultiprocessors;
-  int shared_bytes = 99 << 10;  // A block may have at most this much.
+  int shared_bytes = (kSm == 90 ? 227 : 99) << 10;  // A block may have at most this much.
   int static_shared_bytes = 0;  // Every kernel has this, beside what its launch asks for.
 
   // If this is set, work goes to it and does not run.

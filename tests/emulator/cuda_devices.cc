@@ -188,7 +188,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
-  const int sm = FromEnvironment("PLAIT_EMULATED_SM", 86);
+  const int sm = FromEnvironment("PLAIT_EMULATED_SM", kSm);
   *properties = {.name = "Emulated GPU",
                  .totalGlobalMem = size_t{20} << 30,
                  .major = sm / 10,
@@ -200,9 +200,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int gpu) {
   return Enter("cudaDeviceGetAttribute", cudaErrorInvalidValue, [&] {
     RequireGpu(gpu);
-    const bool count = attribute == cudaDevAttrMultiProcessorCount;
-    Require(count || attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin, "this is not emulated");
-    *value = count ? controls().multiprocessors : controls().shared_bytes;
+    if (attribute == cudaDevAttrComputeCapabilityMajor) {
+      *value = kSm / 10;
+    } else if (attribute == cudaDevAttrMultiProcessorCount) {
+      *value = controls().multiprocessors;
+    } else {
+      Require(attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin, "this is not emulated");
+      *value = controls().shared_bytes;
+    }
     return FailsNow() ? cudaErrorUnknown : cudaSuccess;
   });
 }

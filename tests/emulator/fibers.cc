@@ -15,7 +15,7 @@
 #include "plait/tests/emulator/machine.h"
 #include "plait/tests/emulator/shim.h"
 
-uint4 plait_shared_memory[plait::emulator::kSharedBytes / sizeof(uint4)];
+alignas(1024) uint4 plait_shared_memory[plait::emulator::kSharedBytes / sizeof(uint4)];
 
 namespace plait::emulator {
 namespace {
@@ -26,6 +26,7 @@ struct PendingCopy {
   void* to;
   const void* from;
   size_t bytes;
+  size_t group;
 };
 
 struct Thread {
@@ -40,7 +41,7 @@ struct Thread {
   WarpInstruction instruction = nullptr;  // The thread waits for its warp to reach this.
   void* operands = nullptr;
   std::vector<PendingCopy> copies;
-  size_t committed = 0;
+  size_t groups = 0;  // The thread has committed this many groups of copies.
   context::fiber fiber;
   context::fiber scheduler;
 };
@@ -181,6 +182,14 @@ bool IsShared(const void* address, size_t bytes) {
   return offset < TheBlock().shared_bytes && bytes <= TheBlock().shared_bytes - offset;
 }
 
+uint32_t SharedAddress(const void* shared) {
+  return reinterpret_cast<uintptr_t>(shared) - reinterpret_cast<uintptr_t>(plait_shared_memory);
+}
+
+std::byte* SwizzledAt(uint32_t address) {
+  return reinterpret_cast<std::byte*>(plait_shared_memory) + (address ^ (address >> 7 & 7) << 4);
+}
+
 void ExecuteAsWarp(WarpInstruction instruction, void* operands) {
   TheBlock().current->instruction = instruction;
   TheBlock().current->operands = operands;
@@ -218,19 +227,18 @@ void CopyLater(void* shared, const void* global, size_t bytes) {
   Expect(IsShared(shared, bytes), "an asynchronous copy is not to shared memory");
   // The bytes may arrive at any time before the wait, so neither the old nor the new can be read.
   std::memset(shared, 0xFF, bytes);
-  TheBlock().current->copies.push_back({shared, global, bytes});
+  TheBlock().current->copies.push_back({shared, global, bytes, TheBlock().current->groups});
 }
 
-void CommitCopies() { TheBlock().current->committed = TheBlock().current->copies.size(); }
+void CommitCopies() { ++TheBlock().current->groups; }
 
-void FinishCopies() {
+void FinishCopies(size_t groups_left) {
   Thread& thread = *TheBlock().current;
-  const auto end =
-      thread.copies.begin() + static_cast<ptrdiff_t>(std::exchange(thread.committed, 0));
-  for (const PendingCopy& copy : std::span(thread.copies.begin(), end)) {
-    std::memcpy(copy.to, copy.from, copy.bytes);
-  }
-  thread.copies.erase(thread.copies.begin(), end);
+  std::erase_if(thread.copies, [&](const PendingCopy& copy) {
+    const bool due = copy.group + groups_left < thread.groups;
+    if (due) std::memcpy(copy.to, copy.from, copy.bytes);
+    return due;
+  });
 }
 
 }  // namespace plait::emulator

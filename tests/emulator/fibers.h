@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 namespace plait::emulator {
 
@@ -15,6 +16,9 @@ using WarpInstruction = void (*)(const std::array<void*, kWarpSize>& operands);
 void ExecuteAsWarp(WarpInstruction instruction, void* operands);
 
 bool IsShared(const void* address, size_t bytes);
+
+// Returns where the 128-byte swizzle puts an address of shared memory.
+std::byte* SwizzledAt(uint32_t address);
 
 // A broken rule is reported when the launch ends.
 void Expect(bool rule, const char* if_broken);

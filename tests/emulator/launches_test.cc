@@ -77,7 +77,8 @@ TEST_CASE_METHOD(FreshMachine, "AdamW adds fewer than two launches for each para
   }
 }
 
-TEST_CASE_METHOD(FreshMachine, "all four products of a half clip_loss are on tensor cores",
+TEST_CASE_METHOD(FreshMachine,
+                 "cuBLASLt has only the gradients' products of a half clip_loss, on tensor cores",
                  "[emulated]") {
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
     Graph graph;
@@ -92,7 +93,7 @@ TEST_CASE_METHOD(FreshMachine, "all four products of a half clip_loss are on ten
       const auto* product = std::get_if<emulator::ProductCall>(&work);
       if (product != nullptr && product->on_tensor_cores) flops += product->flops;
     }
-    CHECK(flops == int64_t{4} * 2 * 5000 * 5000 * 64);
+    CHECK(flops == int64_t{2} * 2 * 5000 * 5000 * 64);
   }
 }
 

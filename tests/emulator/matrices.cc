@@ -1,5 +1,6 @@
 // Emulates the matrix instructions. The formulas and their names are those of the PTX manual's
-// sections "Matrix Fragments for mma.m16n8k16 with floating point type" and "ldmatrix".
+// sections "Matrix Fragments for mma.m16n8k16 with floating point type", "ldmatrix" and
+// "Asynchronous Warpgroup Level Matrix Multiply-Accumulate Instructions".
 #include "plait/tests/emulator/fibers.h"
 #include "plait/tests/emulator/shim.h"
 
@@ -30,6 +31,9 @@ void Ldmatrix(const std::array<void*, kWarpSize>& lanes) {
   }
 }
 
+// One of these holds 8 columns of a product, so that the host's compiler vectorises the sums.
+using Row = float __attribute__((vector_size(8 * sizeof(float)), aligned(alignof(float))));
+
 struct MmaOperands {
   std::array<uint16_t, 8> a;
   std::array<uint16_t, 4> b;
@@ -59,8 +63,6 @@ void Mma(const std::array<void*, kWarpSize>& lanes) {
       b[thread_in_group * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = Widen<kBfloat>(own.b[i]);
     }
   }
-  // One of these holds a row of the product, so that the host's compiler vectorises the sums.
-  using Row = float __attribute__((vector_size(sizeof(b[0])), aligned(alignof(float))));
   Row product[16];
   for (int row = 0; row < 16; ++row) {
     Row sum{};
@@ -76,7 +78,73 @@ void Mma(const std::array<void*, kWarpSize>& lanes) {
   }
 }
 
+struct GroupOperands {
+  GroupProduct product;
+  int warp;
+  std::array<float*, 2> rows;
+};
+
+// Returns 8 adjacent elements of a matrix in shared memory. `line` counts along its strided axis,
+// and `along` along the other.
+template <bool kBfloat>
+std::array<float, 8> ReadPiece(uint64_t descriptor, int line, int along) {
+  const auto field = [&](int bit) {
+    return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
+  };
+  const std::byte* at = SwizzledAt(field(0) + line / 8 * field(32) + line % 8 * 128 +
+                                   along / 64 * field(16) + along % 64 * 2);
+  const bool valid = descriptor >> 46 == 1 << 16 && IsShared(at, 16);
+  Expect(valid, "a descriptor is not of swizzled shared memory");
+  std::array<uint16_t, 8> bits{};
+  if (valid) std::memcpy(bits.data(), at, 16);
+  std::array<float, 8> values;
+  std::ranges::transform(bits, values.begin(), Widen<kBfloat>);
+  return values;
+}
+
+// Each warp computes its own rows at once, so this shows no missing wait. ptxas reports those.
+template <bool kBfloat>
+void Wgmma(const std::array<void*, kWarpSize>& lanes) {
+  const auto of = [&](int lane) -> GroupOperands& {
+    return *static_cast<GroupOperands*>(lanes[lane]);
+  };
+  const GroupProduct& p = of(0).product;
+  std::array<std::array<float, 8>, 2> a[16];
+  for (int i = 0; i < kWarpSize; ++i) {
+    Expect(of(i).product.a == p.a && of(i).product.b == p.b, "the lanes' descriptors differ");
+    if (p.registers == nullptr) {
+      a[i / 2][i % 2] = ReadPiece<kBfloat>(p.a, 16 * of(0).warp + i / 2, i % 2 * 8);
+      continue;
+    }
+    const auto own = std::bit_cast<std::array<uint16_t, 8>>(*of(i).product.registers);
+    for (int n = 0; n < 8; ++n)
+      a[i / 4 + n / 2 % 2 * 8][n / 4][i % 4 * 2 + n % 2] = Widen<kBfloat>(own[n]);
+  }
+  for (int left = 0; left < p.columns; left += 8) {
+    Row b[16];
+    for (int i = 0; i < 16; ++i) {
+      const auto piece = p.transposes_b ? ReadPiece<kBfloat>(p.b, i, left)
+                                        : ReadPiece<kBfloat>(p.b, left + i / 2, i % 2 * 8);
+      for (int n = 0; n < 8; ++n) (p.transposes_b ? b[i][n] : b[i % 2 * 8 + n][i / 2]) = piece[n];
+    }
+    for (int row = 0; row < 16; ++row) {
+      Row sum{};
+      for (int k = 0; k < 16; ++k) sum += a[row][k / 8][k % 8] * b[k];
+      for (int n = 0; n < 8; ++n) {
+        float& own = of(row % 8 * 4 + n / 2).rows[row / 8][left / 4 + n % 2];
+        own = (p.adds ? own : 0) + sum[n];
+      }
+    }
+  }
+}
+
 }  // namespace
+
+void MultiplyAsGroup(const GroupProduct& product, bool bfloat, float* top, float* bottom) {
+  Expect(blockDim.x == 4 * kWarpSize, "only a block of one warpgroup is emulated");
+  GroupOperands operands{product, static_cast<int>(threadIdx.x / kWarpSize), {top, bottom}};
+  ExecuteAsWarp(bfloat ? Wgmma<true> : Wgmma<false>, &operands);
+}
 
 std::array<uint32_t, 4> LoadMatrices(const void* row, bool transposed) {
   LoadOperands operands{row};

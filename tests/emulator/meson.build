@@ -16,7 +16,8 @@ sanitize = ['-fsanitize=address,undefined', '-fno-sanitize-recover=all']
 # See exception_state.cc.
 spare_exception_state = '-D__cxa_get_globals=PlaitSpareExceptionState'
 emulators = {}
-foreach name, flags : {'plain': [], 'sanitized': sanitize}
+# The plain GPUs are of sm_90, and the others of sm_86, so both forms of the tiled kernels are tested.
+foreach name, flags : {'plain': ['-DPLAIT_EMULATE_WGMMA'], 'sanitized': sanitize}
   parts = []
   foreach part, sources : {
     'kernels': kernels_as_cpp,
@@ -31,6 +32,7 @@ foreach name, flags : {'plain': [], 'sanitized': sanitize}
       'memory.cc',
       'nccl.cc',
       'nvtx.cc',
+      'tma.cc',
     ),
   }
     parts += static_library(

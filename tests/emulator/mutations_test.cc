@@ -66,12 +66,12 @@ std::set<std::string> BarriersInSources() {
   return sites;
 }
 
-TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]") {
-  // Some barriers matter only when a block loops more than once, which takes this much work.
-  std::vector<Graph> graphs(8);
+// Some barriers matter only when a block loops more than once, which takes this much work.
+std::vector<Graph> GraphsWithBarriers() {
+  std::vector<Graph> graphs(10);
   graphs[0].Output("y", softmax(graphs[0].Input("x", DType::kF32, {2, 4096})));
   graphs[1].Output("y", sum(graphs[1].Input("x", DType::kF32, {1100, 16, 128}), {{1}}));
-  const Var features = graphs[2].Input("x", DType::kF32, {1500, 1});
+  const Var features = graphs[2].Input("x", DType::kF32, {130, 1});
   graphs[2].Output("y",
                    clip_loss(features, features, constant(graphs[2], 1.0), {LossReduction::kNone}));
   graphs[3].Output("y", -slice(graphs[3].Input("x", DType::kF16, {563'200}), {.start = 1}));
@@ -92,10 +92,21 @@ TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]
   graphs[7].Output("y", mixed);
   graphs[7].Output("dk", gradients[0]);
   graphs[7].Output("dv", gradients[1]);
+  // A block that owns keys sweeps over the queries of one head after another.
+  const Var heads = graphs[8].Input("q", DType::kF32, {1, 2, 20, 4});
+  const Var shared = graphs[8].Input("k", DType::kF32, {1, 1, 40, 4});
+  graphs[8].Output("dk", grad({attention(heads, shared, shared)}, {shared}, {heads})[0]);
+  const Quantized<Var> matrix{graphs[9].Input("values", DType::kU8, {260, 9, 8, 16, 4}),
+                              graphs[9].Input("scales", DType::kF32, {260, 1, 16}),
+                              graphs[9].Input("zero", DType::kU8, {})};
+  graphs[9].Output("y", quantized_matmul(graphs[9].Input("x", DType::kF32, {1, 288}), matrix));
+  return graphs;
+}
 
+TEST_CASE_METHOD(FreshMachine, "ignoring any one barrier is caught", "[emulated]") {
   const SessionOptions options{.devices = SomeGpus()};
   std::set<std::string> caught;
-  for (const Graph& graph : graphs) {
+  for (const Graph& graph : GraphsWithBarriers()) {
     emulator::Reset();
     RunOn(options, graph, RandomFeeds(graph));
     for (const std::string& barrier : std::set(tally().barriers)) {

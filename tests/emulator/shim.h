@@ -44,12 +44,27 @@ const float* Share(unsigned lanes, float value);
 int Lane();
 void CopyLater(void* shared, const void* global, size_t bytes);
 void CommitCopies();
-void FinishCopies();
+void FinishCopies(size_t groups_left);
 // These are ldmatrix.m8n8.x4 and mma.m16n8k16, which runtime/cuda/mma.cuh describes.
 std::array<uint32_t, 4> LoadMatrices(const void* row, bool transposed);
 std::array<float, 4> MultiplyMatrices(const std::array<uint32_t, 4>& a,
                                       const std::array<uint32_t, 2>& b,
                                       const std::array<float, 4>& c, bool bfloat);
+
+// These are the instructions of sm_90a, which runtime/cuda/wgmma.cuh and tma.cuh describe.
+struct GroupProduct {
+  const std::array<uint32_t, 4>* registers =
+      nullptr;  // If this is null, `a` describes the left side.
+  uint64_t a = 0, b = 0;
+  int columns = 0;
+  bool adds = true;
+  bool transposes_b = false;
+};
+void MultiplyAsGroup(const GroupProduct& product, bool bfloat, float* top, float* bottom);
+uint32_t SharedAddress(const void* shared);
+void InitBarrier(uint64_t* barrier);
+void CopyBox(void* to, const void* map, const std::array<int, 4>& corner, const uint64_t* barrier);
+void AwaitBoxes(const uint64_t* barrier);
 
 }  // namespace plait::emulator
 
@@ -85,6 +100,12 @@ inline bool __any_sync(unsigned lanes, bool vote) {
 }
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const auto bytes = std::bit_cast<std::array<uint8_t, 8>>(uint64_t{high} << 32 | low);
+  uint32_t result = 0;
+  for (int k = 0; k < 4; ++k) result |= uint32_t{bytes[selector >> 4 * k & 7]} << 8 * k;
+  return result;
+}
 inline void __stwb(uint4* to, uint4 bits) { *to = bits; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
@@ -94,7 +115,8 @@ inline void __pipeline_memcpy_async(void* shared, const void* global, size_t byt
   plait::emulator::CopyLater(shared, global, bytes);
 }
 inline void __pipeline_commit() { plait::emulator::CommitCopies(); }
-inline void __pipeline_wait_prior(size_t left) {
-  if (left == 0) plait::emulator::FinishCopies();
+inline void __pipeline_wait_prior(size_t left) { plait::emulator::FinishCopies(left); }
+inline size_t __cvta_generic_to_shared(const void* at) {
+  return plait::emulator::SharedAddress(at);
 }
 // NOLINTEND(bugprone-reserved-identifier)

@@ -41,6 +41,7 @@ class Kernel:
     listing: str
     registers: int
     stack_bytes: int
+    arguments_end: int  # The arguments end the first bank of constants, at this offset.
     constants: dict[int, bytes]  # The compiler filled these banks, as for jump tables.
 
     @cached_property
@@ -98,22 +99,22 @@ def sections_of(elf: bytes) -> dict[str, bytes]:
 
 def kernels_in_cubin(cubin: Path) -> Iterator[Kernel]:
     usage = re.findall(
-        r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", output_of("cuobjdump", "-res-usage", cubin)
+        r"Function (\S+):\s+REG:(\d+) STACK:(\d+).* CONSTANT\[0\]:(\d+)", output_of("cuobjdump", "-res-usage", cubin)
     )
     if not usage:
         return
     _, *parts = re.split(r"\.section\s+\.text\.([^,]+),", output_of("nvdisasm", "-c", cubin))
     listings = dict(zip(parts[::2], parts[1::2], strict=True))
     sections = sections_of(cubin.read_bytes())
-    names = demangle(symbol for symbol, _, _ in usage)
-    for name, (symbol, registers, stack) in zip(names, usage, strict=True):
+    names = demangle(symbol for symbol, *_ in usage)
+    for name, (symbol, registers, stack, end) in zip(names, usage, strict=True):
         banks = {
             bank: sections[section]
             for bank in range(1, 5)
             for section in [f".nv.constant{bank}", f".nv.constant{bank}.{symbol}"]
             if section in sections
         }
-        yield Kernel(name, listings[symbol], int(registers), int(stack), banks)
+        yield Kernel(name, listings[symbol], int(registers), int(stack), int(end), banks)
 
 
 def load(library: Path) -> dict[str, Kernel]:

@@ -13,7 +13,6 @@ from .sass import Kernel, Operand
 
 # These are the upper halves of generic addresses that are not in global memory.
 SHARED_WINDOW, LOCAL_WINDOW, ARGUMENT_WINDOW = 1, 2, 3
-ARGUMENTS_AT = 0x210
 # An sm_90 block's own shared memory starts after this much of the system's.
 RESERVED_SHARED_BYTES = 1024
 
@@ -39,11 +38,11 @@ class Launch:
 
     def constant_bank(self) -> bytes:
         """Returns bank 0, as the driver fills it."""
-        bank = bytearray(ARGUMENTS_AT)
+        bank = bytearray(self.kernel.arguments_end - len(self.arguments))
         struct.pack_into("<6I", bank, 0, self.width, self.height, 1, self.blocks, 1, 1)
         struct.pack_into("<4I", bank, 0x18, 0, SHARED_WINDOW, 0, LOCAL_WINDOW)
         struct.pack_into("<2I", bank, 0x28, self.kernel.stack_bytes, self.shared_bytes)
-        struct.pack_into("<2I", bank, 0x198, ARGUMENTS_AT, ARGUMENT_WINDOW)
+        struct.pack_into("<2I", bank, 0x198, len(bank), ARGUMENT_WINDOW)
         return bytes(bank) + self.arguments
 
 
