@@ -20,8 +20,10 @@ __device__ Pack<float, kCount> ScalesAt(const QuantizedMatrix& w, int64_t index)
   return w.scale_type == DType::kF32 ? read(float()) : read(__half());
 }
 
-// Returns 2^23 plus a small integer, without a conversion, which is a slow instruction.
-__device__ float Lifted(uint32_t integer) { return __uint_as_float(0x4B000000U | integer); }
+// Returns 2^23 plus byte k of a word, without a conversion, which is a slow instruction.
+__device__ float Lifted(uint32_t word, int k = 0) {
+  return __uint_as_float(__byte_perm(word, 0x4B000000U, 0x7440 + k));
+}
 
 __device__ float LiftedZeroPoint(const QuantizedMatrix& w, int64_t index) {
   return Lifted(w.zero_points[w.one_zero_point ? 0 : index]);
@@ -30,7 +32,7 @@ __device__ float LiftedZeroPoint(const QuantizedMatrix& w, int64_t index) {
 // Returns four values less their zero point. With 4 bits, `half` says which four of the word.
 __device__ Pack<float, kQuad> Centred(uint32_t word, int bits, int half, float zero_point) {
   const uint32_t bytes = bits == 8 ? word : word >> 4 * half & 0x0F0F0F0FU;
-  return PackOf<kQuad>([&](int k) { return Lifted(bytes >> 8 * k & 0xFFU) - zero_point; });
+  return PackOf<kQuad>([&](int k) { return Lifted(bytes, k) - zero_point; });
 }
 
 struct WidenArguments {
@@ -113,31 +115,45 @@ struct FewRowsArguments {
   const float* x;
 };
 
-constexpr int kBandThreads = 256;
-constexpr int kLinesInStep = kBandThreads * kQuad / kTileRows;
-// Each thread has this many loads in flight.
-constexpr int kLinesAtOnce = 4;
+constexpr int kBandThreads = 128;
 
-// Adds the products of a thread's words of one line. `row` is its first row of the matrix.
+// Adds the products of one tile of four rows of the matrix, from `row` on. All its loads are in
+// flight at once, and it finds the scales once for each half, which is the shortest block.
 template <int kBits, int kRows>
-__device__ void AddLine(const FewRowsArguments& a, const Pack<uint32_t, kQuad>& words, int64_t line,
-                        int64_t row, int64_t first_x, Pack<float, kQuad> (&sums)[kRows]) {
-  constexpr int kHalves = 8 / kBits;
-  const int64_t k = line * kQuad * kHalves;
-  const int64_t scale = a.w.ScaleOf(row) + k / a.by_block * kTileRows;
-  const Pack<float, kQuad> factors = ScalesAt<kQuad>(a.w, scale);
+__device__ void AddTile(const FewRowsArguments& a, int64_t tile, int64_t row, int64_t first_x,
+                        Pack<float, kQuad> (&sums)[kRows]) {
+  constexpr int kQuadsInWord = 8 / kBits, kQuadsInHalf = kTileColumns / 2 / kQuad;
+  const uint8_t* values = a.w.values + a.w.WordOf(row) + tile * kBits * kLineBytes;
+  const auto lines =
+      PackOf<kBits>([&](int i) { return Load(PacksAt<uint32_t, kQuad>(values + i * kLineBytes)); });
+  int64_t scale = a.w.ScaleOf(row) + tile * kTileColumns / a.by_block * kTileRows;
+  Pack<float, kQuad> factors, zero_points;
   PLAIT_UNROLLED
-  for (int j = 0; j < kQuad; ++j) {
-    const float zero_point = LiftedZeroPoint(a.w, scale + j);
+  for (int half = 0; half < 2; ++half, scale += kTileRows) {
+    if (half == 0 || a.w.blocks > a.w.tiles()) {
+      factors = ScalesAt<kQuad>(a.w, scale);
+      zero_points = PackOf<kQuad>([&](int j) { return LiftedZeroPoint(a.w, scale + j); });
+    }
+    Pack<float, kQuad> dots[kRows] = {};
     PLAIT_UNROLLED
-    for (int half = 0; half < kHalves; ++half) {
-      const Pack<float, kQuad> centred = Centred(words[j], kBits, half, zero_point);
+    for (int quad = half * kQuadsInHalf; quad < (half + 1) * kQuadsInHalf; ++quad) {
+      const auto centred = PackOf<kQuad>([&](int j) {
+        return Centred(lines[quad / kQuadsInWord][j], kBits, quad % kQuadsInWord, zero_points[j]);
+      });
       PLAIT_UNROLLED
       for (int r = 0; r < kRows; ++r) {
-        const int64_t at = std::min(first_x + r, a.rows - 1) * a.w.columns + k;
-        sums[r][j] =
-            fmaf(Dot(PacksAt<float, kQuad>(a.x, at)[half], centred), factors[j], sums[r][j]);
+        const int64_t first = std::min(first_x + r, a.rows - 1) * a.w.columns + tile * kTileColumns;
+        const Pack<float, kQuad> x = Load(PacksAt<float, kQuad>(a.x, first) + quad);
+        PLAIT_UNROLLED
+        for (int n = 0; n < kQuad * kQuad; ++n) {
+          dots[r][n / kQuad] =
+              fmaf(x[n % kQuad], centred[n / kQuad][n % kQuad], dots[r][n / kQuad]);
+        }
       }
+    }
+    PLAIT_UNROLLED
+    for (int r = 0; r < kRows; ++r) {
+      sums[r] = PackOf<kQuad>([&](int j) { return fmaf(dots[r][j], factors[j], sums[r][j]); });
     }
   }
 }
@@ -148,23 +164,14 @@ __global__ void __launch_bounds__(kBandThreads)
     MultiplyFewRows(const __grid_constant__ FewRowsArguments a) {
   const auto thread = static_cast<int>(threadIdx.x);
   const int64_t groups = CeilDiv(a.rows, kRows);
-  const int64_t lines = a.w.tiles() * kBits;
   ForEachTask(a.w.rows / kTileRows * groups, [&](int64_t task, bool /*real*/) {
     const int64_t band = task / a.by_groups;
     const int64_t first_x = (task - band * groups) * kRows;
     const int64_t row = band * kTileRows + int64_t{thread % kQuad} * kQuad;
-    const uint8_t* values = a.w.values + a.w.WordOf(row);
     Pack<float, kQuad> sums[kRows] = {};
-    for (int64_t first = thread / kQuad; first < lines;
-         first += int64_t{kLinesAtOnce} * kLinesInStep) {
-      const auto line = [&](int i) { return first + int64_t{i} * kLinesInStep; };
-      const auto words = PackOf<kLinesAtOnce>([&](int i) {
-        return Load(PacksAt<uint32_t, kQuad>(values + std::min(line(i), lines - 1) * kLineBytes));
-      });
-      PLAIT_UNROLLED
-      for (int i = 0; i < kLinesAtOnce; ++i) {
-        if (line(i) < lines) AddLine<kBits>(a, words[i], line(i), row, first_x, sums);
-      }
+    PLAIT_ROLLED
+    for (int64_t tile = thread / kQuad; tile < a.w.tiles(); tile += kBandThreads / kQuad) {
+      AddTile<kBits>(a, tile, row, first_x, sums);
     }
 
     // Each warp leaves its sums in shared memory as [kRows, kTileRows].
