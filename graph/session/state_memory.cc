@@ -38,7 +38,7 @@ absl::StatusOr<std::shared_ptr<const StateMemory>> StateMemory::Allocate(
   };
   const std::vector<Declaration>& states = engine->program().states.declared;
   const Topology& topology = engine->target().topology;
-  const auto memory = std::make_shared<StateMemory>(
+  auto memory = std::make_shared<StateMemory>(
       engine, DimSizes(), std::vector(states.size(), DevicePieces(topology.size())));
   std::vector<Place> places;
   MemoryUsage totals;

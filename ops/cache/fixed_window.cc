@@ -72,7 +72,8 @@ class WindowFixer {
       } else if (input.name == Exported::kPositions) {
         var = cast(reshape(positions, {1, Decoder::kSequence}), input.dtype);
       } else if (input.name == Exported::kMask) {
-        var = expand(constant(graph_, 1, input.dtype), {1, Decoder::kWindow});
+        mask_ = from_.inputs.vars[i - 1];
+        var = Ones(mask_);
       }
     }
   }
@@ -101,6 +102,7 @@ class WindowFixer {
     if (kind == Kind::kSlice) return Sliced(node, in[0]);
     if (kind == Kind::kConcat) return Joined(node, in);
     if (kind == Kind::kAttention) return Attended(node, in);
+    if (kind == Kind::kGather && IsMask(node.inputs[0])) return Ones(node.outputs[0]);
     if (kind == Kind::kGather && std::ranges::any_of(ShapeOf(node.inputs[1]), Grows)) {
       return Padded(node, in)[0];  // This looks up each position, and the real ones are first.
     }
@@ -215,6 +217,20 @@ class WindowFixer {
     return part + size(graph_, InWindow(base));
   }
 
+  // One sequence has no padding, so its mask is all ones. Looking those up would be the slowest
+  // part of a step's arithmetic on the whole window.
+  bool IsMask(VarId var) {
+    Match x(from_, producers_, reads_, var);
+    while (Is(x, Kind::kCast) || Is(x, Kind::kReshape)) x = x[0];
+    return x.var().id() == mask_;
+  }
+
+  Var Ones(VarId like) {
+    std::vector<Dim> shape;
+    for (const DimExpr& size : ShapeOf(like)) shape.push_back(InWindow(size));
+    return expand(constant(graph_, 1, from_.vars[like].dtype), shape);
+  }
+
   // Hides from each query the keys after its own, which include all the padding.
   Var Hide(Var scores) const {
     return where(later_, ScalarLike(scores, -std::numeric_limits<double>::infinity()), scores);
@@ -242,6 +258,7 @@ class WindowFixer {
   // These are indexed by the vars of `from_`. A cache has no var.
   std::vector<Var> vars_;
   std::vector<bool> is_weights_;  // It is a softmax's result, whose padding is zero already.
+  VarId mask_ = kNone;
   Var length_;
   Var later_;
 };
