@@ -122,7 +122,7 @@ absl::StatusOr<TensorMap> TensorsToSave(const Program& program, const TensorMap&
     }
   }
   for (int i = 0; i < count; ++i) {
-    if (trained[i]) continue;
+    if (trained[i] || !params.contains(names[i])) continue;
     ABSL_RETURN_IF_ERROR(AddFrozen(program.params.declared[i], names[i], params.at(names[i]),
                                    source, weights_only, saved));
   }

@@ -65,6 +65,10 @@ class ParamSource {
     return source;
   }
 
+  static ParamSource WithoutFile(const Program& program, const SessionOptions& options) {
+    return {program, options, /*resuming=*/false};
+  }
+
   absl::StatusOr<Tensor> Find(int index, const Shape& shape, const Use& use) const {
     const Declaration& param = program_.params.declared[index];
     const bool from_file = resuming_ || (InFile(index) && (!param.value || FileOverrides(index)));
@@ -81,12 +85,10 @@ class ParamSource {
     return std::ranges::count(program_.updates, index, &Program::Update::param) > 0;
   }
 
-  // Stored checkpoints of imported models lack the params that the importer took for constants. A
-  // checkpoint may also have either the float or the quantised form of a matrix.
+  // Stored checkpoints of imported models lack the params that the importer took for constants.
   bool PredatesParam(int index) const {
     if (!file_ || !resuming_ || InFile(index)) return false;
     const Declaration& param = program_.params.declared[index];
-    if (options_.quantize != Quantization::kNone && !IsUpdated(index)) return true;
     if (!file_->metadata().contains(kCheckpointKey)) return false;
     const bool was_constant =
         !IsFloat(param.dtype) ||
@@ -251,18 +253,26 @@ absl::StatusOr<DevicePieces> LoadParam(const Declaration& param, int index,
 
 }  // namespace
 
-absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target,
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program,
+                                                     const Program& original, const Target& target,
                                                      RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests) {
-  ABSL_ASSIGN_OR_RETURN(ParamSources sources, ParamSources::Open(program, options));
+  ABSL_ASSIGN_OR_RETURN(ParamSources sources, ParamSources::Open(original, options));
   ABSL_RETURN_IF_ERROR(sources.main.CheckSameOptimiser());
+  const ParamSource values = ParamSource::WithoutFile(program, options);
+  const std::map<std::string_view, int> stored = ParamIndices(original);
   std::vector<DevicePieces> params;
-  for (int index = 0; const Declaration& param : program.params.declared) {
-    ABSL_ASSIGN_OR_RETURN(const ParamSource* source, sources.For(index));
+  for (const Declaration& param : program.params.declared) {
+    const ParamSource* source = &values;
+    int index = Count(params);
+    if (const auto found = stored.find(param.name); found != stored.end()) {
+      index = found->second;
+      ABSL_ASSIGN_OR_RETURN(source, sources.For(index));
+    }
     ABSL_ASSIGN_OR_RETURN(params.emplace_back(),
                           Annotate(param.name + " (param)",
-                                   LoadParam(param, index++, *source, target, context, digests)));
+                                   LoadParam(param, index, *source, target, context, digests)));
   }
   ABSL_RETURN_IF_ERROR(sources.main.CheckFolded());
   ABSL_RETURN_IF_ERROR(sources.main.CheckRelevant());
@@ -287,10 +297,10 @@ absl::StatusOr<ParamReader> ParamReader::Open(const Program& program,
   }};
 }
 
-bool ReadsWeights(const Program& program, const SessionOptions& options) {
-  const absl::StatusOr<ParamSource> source =
-      ParamSource::Open(program, options, /*resuming=*/false);
-  return !source.ok() || source->CheckRelevant().ok();
+std::map<std::string_view, int> ParamIndices(const Program& program) {
+  std::map<std::string_view, int> indices;
+  for (int i = 0; const Declaration& param : program.params.declared) indices[param.name] = i++;
+  return indices;
 }
 
 }  // namespace plait::internal

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <string_view>
 #include <vector>
 
 #include "plait/graph/io/host_tensor.h"
@@ -14,7 +16,11 @@ namespace plait::internal {
 // file, its value or `options.missing_param`. A param's value takes precedence over weights that
 // Plait did not save and that were named before the param was declared. With other processes, it
 // fills in `digests`.
-absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program, const Target& target,
+//
+// Files hold the params of `original`, which is the program before any quantising. A param that
+// only `program` has is derived from those, and takes its value.
+absl::StatusOr<std::vector<DevicePieces>> LoadParams(const Program& program,
+                                                     const Program& original, const Target& target,
                                                      RunContext& context,
                                                      const SessionOptions& options,
                                                      ParamDigests& digests);
@@ -27,7 +33,7 @@ struct ParamReader {
   std::function<absl::StatusOr<Tensor>(int param)> read;
 };
 
-// Returns whether the program's weights file has a tensor for any of its params.
-bool ReadsWeights(const Program& program, const SessionOptions& options);
+// Returns the index of each of the program's params, by name.
+std::map<std::string_view, int> ParamIndices(const Program& program);
 
 }  // namespace plait::internal

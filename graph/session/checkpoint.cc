@@ -3,15 +3,24 @@
 #include <filesystem>
 
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/params/quantize.h"
 #include "plait/graph/params/saved_params.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
 namespace {
 
-absl::Status WriteParams(const Engine& engine, const TensorMap& params, const std::string& path,
+absl::Status WriteParams(const Engine& engine, TensorMap params, const std::string& path,
                          const SaveOptions& options) {
-  const Program& program = engine.program();
+  const FloatWeights* floats = engine.float_weights();
+  if (floats != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(params, floats->Restore(engine.program(), params));
+  } else if (engine.quantized()) {
+    return BadInput(path,
+                    ": a quantised session that trains nothing has no float weights to save; to "
+                    "store its quantised ones, import the graph (Quantize)");
+  }
+  const Program& program = floats != nullptr ? floats->original() : engine.program();
   // A checkpoint has all that the weights had, and so can do without them.
   const std::string& source_path =
       options.weights_only || engine.checkpoint().empty() ? program.weights : engine.checkpoint();

@@ -55,16 +55,17 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Graph& graph,
   }));
   ABSL_ASSIGN_OR_RETURN(const std::string unique_id, ShareNcclId(target->topology, *coordinator));
   ParamDigests digests;
-  absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions(
-      [&] { return Start(*std::move(expanded), *std::move(target), options, unique_id, digests); });
+  absl::StatusOr<std::shared_ptr<Engine>> engine = CatchExceptions([&] {
+    return Start(graph, *std::move(expanded), *std::move(target), options, unique_id, digests);
+  });
   ABSL_RETURN_IF_ERROR(coordinator->Agree("loading params", engine.status()));
   ABSL_RETURN_IF_ERROR(digests.Compare(*coordinator, (*engine)->program_.params.declared));
   (*engine)->id_ = coordinator->NewId();
   return engine;
 }
 
-absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program expanded, Target target,
-                                                      const SessionOptions& options,
+absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Program expanded,
+                                                      Target target, const SessionOptions& options,
                                                       const std::string& unique_id,
                                                       ParamDigests& digests) {
   ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options, unique_id));
@@ -83,9 +84,15 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(Program expanded, Target t
   }
   ABSL_ASSIGN_OR_RETURN(const MemoryUsage params, MemoryUsageOfParams(program, engine->target_));
   ABSL_RETURN_IF_ERROR(engine->CheckMemory("the params need", params));
-  ABSL_ASSIGN_OR_RETURN(
-      std::vector<DevicePieces> loaded,
-      LoadParams(program, engine->target_, *engine->contexts_.New(), options, digests));
+  engine->quantized_ = options.quantize != Quantization::kNone;
+  ABSL_ASSIGN_OR_RETURN(const Program original,
+                        engine->quantized_ ? ExpandOptimisers(graph.program()) : Program());
+  if (!original.updates.empty()) {
+    ABSL_ASSIGN_OR_RETURN(engine->float_weights_, FloatWeights::Open(original, options));
+  }
+  ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
+                        LoadParams(program, engine->quantized_ ? original : program,
+                                   engine->target_, *engine->contexts_.New(), options, digests));
   engine->params_.Load(std::move(loaded));
   for (const std::string& path : {program.weights, options.checkpoint}) {
     if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));

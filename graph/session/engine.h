@@ -17,6 +17,8 @@
 
 namespace plait::internal {
 
+class FloatWeights;
+
 class Engine {
  public:
   static absl::StatusOr<std::shared_ptr<Engine>> Create(const Graph& graph,
@@ -40,6 +42,9 @@ class Engine {
   // Opens the weights or the checkpoint. A session that trains gets the file that it was compiled
   // with, even if another file has taken its path since.
   absl::StatusOr<TensorFile> OpenSource(const std::string& path) const;
+  bool quantized() const { return quantized_; }
+  // This is null unless the session is quantised and trains.
+  const FloatWeights* float_weights() const { return float_weights_.get(); }
   // Returns a number that is the same in every process, and distinguishes this session from others.
   int id() const { return id_; }
 
@@ -58,8 +63,8 @@ class Engine {
  private:
   Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
 
-  static absl::StatusOr<std::shared_ptr<Engine>> Start(Program expanded, Target target,
-                                                       const SessionOptions& options,
+  static absl::StatusOr<std::shared_ptr<Engine>> Start(const Graph& graph, Program expanded,
+                                                       Target target, const SessionOptions& options,
                                                        const std::string& unique_id,
                                                        ParamDigests& digests);
   absl::StatusOr<Scheduled> PlanFor(const PlanKey& key) const;
@@ -75,6 +80,8 @@ class Engine {
   const int64_t cache_bytes_;
   const decltype(SessionOptions::log) log_;
   int id_ = 0;
+  bool quantized_ = false;
+  std::shared_ptr<const FloatWeights> float_weights_;
   std::map<std::string, absl::StatusOr<TensorFile>> sources_;
   ParamStore params_;
   PrepackedWeights prepacked_;

@@ -324,8 +324,58 @@ TEST_CASE("an adapter trains over quantised weights, and resumes from either kin
   const Tensor want = step(int8);
   CHECK(SameBits(step(QuantizedSession(graph, Quantization::kInt8, folder / "int8.safetensors")),
                  want));
+  CheckClose(step(QuantizedSession(graph, Quantization::kNone, folder / "int8.safetensors")),
+             Array::Of(want), 1e-3);
   CheckClose(step(QuantizedSession(graph, Quantization::kInt8, folder / "floats.safetensors")),
              Array::Of(want), 1e-3);
+}
+
+// Returns a frozen matrix, which is in the weights, under a head that starts from its own value.
+Graph HeadOverWeights(const std::string& weights, bool trains) {
+  Graph graph;
+  graph.SetWeights(weights);
+  const Var w = graph.Param("w", DType::kF32, {64, 48});
+  const Var head = graph.Param("head", DType::kF32, {48}, {.value = Random({48}, 2).ToTensor()});
+  const Var y = matmul(graph.Input("x", DType::kF32, {3, 64}), w) * head;
+  graph.Output("y", y);
+  if (trains) sgd(mean(y), {head}, {.lr = 1});
+  return graph;
+}
+
+TEST_CASE("a quantised session's files hold the float weights, and never the quantised ones") {
+  const ScratchFolder folder;
+  const std::string path = folder / "weights.safetensors", copy = folder / "copy.safetensors";
+  const TensorMap stored = {{"w", Random({64, 48}, 1).ToTensor()},
+                            {"other", Random({2}, 3).ToTensor()}};
+  const TensorMap x = {{"x", Random({3, 64}, 4).ToTensor()}};
+  const auto session = [](const std::string& weights, bool trains,
+                          const std::string& checkpoint = "") {
+    return Compile(HeadOverWeights(weights, trains),
+                   {.checkpoint = checkpoint, .quantize = Quantization::kInt8});
+  };
+  Ok(SaveSafetensors(path, stored));
+  const Tensor want = Ok(Ok(session(path, false)).Run(x)).at("y");
+  CheckError(Ok(session(path, false)).Save(path), {"trains nothing"});
+
+  for (const bool weights_only : {false, true}) {
+    Ok(Ok(session(path, true)).Save(path, {.weights_only = weights_only}));
+    const TensorFile saved = Ok(TensorFile::Open(path));
+    for (const auto& [name, tensor] : stored) CHECK(SameBits(Ok(saved.Read(name)), tensor));
+    CHECK_FALSE(saved.Has("w.int8"));
+  }
+
+  // Parts of another matrix, under the names that quantising gives, change nothing.
+  TensorMap stale = stored;
+  stale["w.int8"] = Ok(QuantizeMatrix(Random({48, 64}, 5).ToTensor(), 8)).values;
+  Ok(SaveSafetensors(copy, stale, {{"plait.weights", "1"}}));
+  CHECK(SameBits(Ok(Ok(session(copy, false)).Run(x)).at("y"), want));
+
+  Ok(SaveSafetensors(copy, x));
+  CheckError(session(path, false, copy).status(), {"unknown tensor"});
+
+  const Graph whole = Ok(Quantize(HeadOverWeights(path, false), {.quantize = Quantization::kInt8}));
+  CHECK(whole.weights().empty());
+  CHECK(SameBits(Ok(Ok(Compile(whole)).Run(x)).at("y"), want));
 }
 
 TEST_CASE("a cast of half weights makes no copy of them") {

@@ -85,6 +85,14 @@ class CommandLine(InAFolder):
         np.testing.assert_allclose(
             np.load(self.folder / "y.npy"), np.round(w / step) * step, rtol=1e-6
         )
+        imported = ["import", "graph.json", "--quantize", "int8", "-o"]
+        self.assertIn("would replace", self.plait(*imported, "weights.json", status=2).stderr)
+        save_file({"w": -w}, self.folder / "tuned.safetensors")
+        self.plait(*imported, "int8.json", "--weights", "tuned.safetensors")
+        self.plait("run", "int8.json", "-i", "x.npy", "-o", ".")
+        np.testing.assert_allclose(
+            np.load(self.folder / "y.npy"), np.round(-w / step) * step, rtol=1e-6
+        )
         self.assertIn("w.int4", self.plait("plan", "graph.json", "--quantize", "int4").stdout)
         self.assertIn(
             "int2", self.plait("plan", "graph.json", "--quantize", "int2", status=2).stderr

@@ -63,6 +63,11 @@ absl::StatusOr<std::string> Import(const Options& options) {
     return BadUsage("-o ", options.output, ": the file is not as an import left it; choose ",
                     "another name, or replace it with --overwrite");
   }
+  if (SameFile(weights, job.graph().weights())) {
+    return BadUsage("-o ", options.output, ": its weights would replace ", weights,
+                    ", which the import reads; choose another name");
+  }
+  ABSL_RETURN_IF_ERROR(job.QuantizeNow());
   Graph graph = std::move(job).TakeGraph();
   ABSL_RETURN_IF_ERROR(MoveValuesToWeights(graph, weights));
   ABSL_RETURN_IF_ERROR(SaveGraph(graph, options.output));

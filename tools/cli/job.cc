@@ -74,10 +74,9 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   if (!options.mesh.empty() && options.command != "import") job.WarnOfIdleAxes();
   WarnOfIgnoredOptions(options, job);
   const std::string seed = options.random_seed ? absl::StrCat(*options.random_seed) : "none";
-  // These commands go on to save or to edit the graph that a session would run.
-  const bool needs_graph = options.command == "import" || options.command == "check";
-  ABSL_RETURN_IF_ERROR(
-      job.Agree(needs_graph ? job.QuantizeNow() : absl::OkStatus(), {{"--random", seed}}));
+  // `check` goes on to edit the graph that a session would run.
+  ABSL_RETURN_IF_ERROR(job.Agree(options.command == "check" ? job.QuantizeNow() : absl::OkStatus(),
+                                 {{"--random", seed}}));
   return job;
 }
 

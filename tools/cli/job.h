@@ -60,11 +60,13 @@ class Job {
   // Compiles the graph and puts its inputs in place.
   absl::StatusOr<BoundRun> Bind() const;
 
+  // Replaces the graph by the one that a session would run under --quantize.
+  absl::Status QuantizeNow();
+
  private:
   TensorParts OwnParts(const Declaration& input, const Shape& shape) const;
   void WarnOfIdleAxes() const;
   void ChooseDevices();
-  absl::Status QuantizeNow();
   void FillAtRandom(const Options& options, uint64_t seed);
 
   Graph graph_;

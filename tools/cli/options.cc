@@ -296,6 +296,9 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
   import.add_flag("--overwrite", options.overwrite, "Replace a graph file that has been edited");
   AddMeshOptions(import, options);
   AddQuantizeOption(import, options.quantize);
+  AddPath(import, "--weights", options.weights, "FILE",
+          "Quantise these weights instead of the model's");
+  import.get_option("--weights")->needs("--quantize");
   import.get_option("--dim")->needs("--auto-shard");  // The graph file keeps its dims' names.
 
   app.add_subcommand("ops", "List the operators");
