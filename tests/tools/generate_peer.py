@@ -94,7 +94,10 @@ class Generation(ModelTest):
         return path, prompt, want
 
     def test_gpt2_gives_the_greedy_tokens_of_transformers(self):
-        self.check_small("gpt2", 6)
+        path, _, _ = self.check_small("gpt2", 6)
+        with self.assertRaisesRegex(Refused, "does not have positions for"):
+            fed = f"input_ids={self.folder}/prompt.npy"
+            plait("generate", path, "-i", fed, "--devices", "cpu", "--new-tokens", 2000)
 
     def test_llama_gives_them_too_and_the_options_do_what_they_say(self):
         path, prompt, want = self.check_small("llama", 3)
@@ -119,7 +122,11 @@ class Generation(ModelTest):
             command("--new-tokens", 3, "--profile"), "each later token(.|\n)*attention"
         )
         with self.assertRaisesRegex(Refused, "the cache is full: it has room for 12 tokens"):
-            command("--new-tokens", 3, "--dim", "capacity=12")
+            command("--new-tokens", 9, "--dim", "capacity=12", "-o", "cut.safetensors")
+        saved = load_file(self.folder / "cut.safetensors")["tokens"].tolist()
+        self.assertEqual(saved, [want[: 13 - prompt.size]])
+        with self.assertRaisesRegex(Refused, "token 99999 is not in the vocabulary"):
+            command("--new-tokens", 3, "--stop-token", 99999)
         with self.assertRaisesRegex(Refused, "the temperature cannot be -1"):
             command("--new-tokens", 3, "--temperature", -1)
         np.save(self.folder / "prompt.npy", np.zeros((2, 3), np.int64))

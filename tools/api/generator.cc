@@ -27,6 +27,11 @@ absl::StatusOr<int64_t> VocabularyOf(const Session& session) {
       "ConvertForGeneration before Compile");
 }
 
+absl::Status CheckToken(int64_t token, std::span<const float> logits) {
+  if (token >= 0 && token < std::ssize(logits)) return absl::OkStatus();
+  return BadInput("token ", token, " is not in the vocabulary of ", logits.size());
+}
+
 }  // namespace
 
 absl::StatusOr<Generator> Generator::Create(Session session, const GeneratorOptions& options) {
@@ -87,9 +92,7 @@ absl::Status Generator::Append(std::span<const int64_t> tokens) {
   absl::Status status = CatchExceptions([&]() -> absl::Status {
     ABSL_RETURN_IF_ERROR(CheckRoom(before + std::ssize(tokens)));
     for (const int64_t token : tokens) {
-      if (token < 0 || token >= memory_.logits.size()) {
-        return BadInput("token ", token, " is not in the vocabulary of ", memory_.logits.size());
-      }
+      ABSL_RETURN_IF_ERROR(CheckToken(token, logits()));
       tokens_.push_back(token);
     }
     for (int64_t begin = cached_; ChunkAt(begin) > 1; begin += ChunkAt(begin)) {
@@ -104,10 +107,16 @@ absl::Status Generator::Append(std::span<const int64_t> tokens) {
 absl::Status Generator::RunChunk(int64_t count, const RunOptions& options) {
   std::copy_n(tokens_.begin() + cached_, count, memory_.ids.data<int64_t>());
   *memory_.length.data<int64_t>() = cached_;
-  if (count == 1) return step_.Run(options);
+  // The tokens have been checked, so what a run finds out of range is a position.
+  const auto explain = [&](const absl::Status& status) {
+    if (!absl::IsInvalidArgument(status)) return status;
+    return BadInput("the model does not have positions for ", cached_ + count,
+                    " tokens: ", status.message());
+  };
+  if (count == 1) return explain(step_.Run(options));
   step_.Wait().IgnoreError();  // A step that was interrupted may still be writing to the state.
   ABSL_ASSIGN_OR_RETURN(BoundRun run, BindChunk(cached_, count));
-  return run.Run(options);
+  return explain(run.Run(options));
 }
 
 absl::StatusOr<int64_t> Generator::Next(const Sampling& sampling, const RunOptions& options) {
@@ -130,6 +139,8 @@ absl::StatusOr<std::vector<int64_t>> Generator::Generate(std::span<const int64_t
                                                          const GenerateOptions& options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::vector<int64_t>> {
     if (options.new_tokens < 0) return BadInput("new_tokens cannot be ", options.new_tokens);
+    for (const int64_t token : options.stop_tokens)
+      ABSL_RETURN_IF_ERROR(CheckToken(token, logits()));
     const int64_t before = std::ssize(tokens_);
     ABSL_RETURN_IF_ERROR(Append(prompt));
     const int64_t first = std::ssize(tokens_);

@@ -26,7 +26,8 @@ absl::StatusOr<std::vector<int64_t>> ReadPrompt(const Job& job) {
   }
   ABSL_ASSIGN_OR_RETURN(const Tensor ids, feed->second.file->Read(feed->second.tensor));
   const Shape& shape = ids.shape();
-  if (shape.size() != 2 || shape[0] != 1 || shape[1] == 0 || IsFloat(ids.dtype())) {
+  if (shape.size() != 2 || shape[0] != 1 || shape[1] == 0 || IsFloat(ids.dtype()) ||
+      ids.dtype() == DType::kBool) {
     return BadUsage("input_ids (input): the prompt must be integers of shape [1, L], with L at ",
                     "least 1, not ", Name(ids.dtype()), ToString(shape));
   }
@@ -84,27 +85,37 @@ absl::StatusOr<std::string> Generate(const Options& options, const RunOptions& r
   TokenTimes times;
   Profile prompt_profile, step_profile;
   if (options.profile) generation.run.observers = {&prompt_profile};
-  generation.on_token = [&, separator = ""](int64_t token) mutable {
+  std::vector<int64_t> tokens;
+  tokens.reserve(std::min(capacity, generation.new_tokens));
+  generation.on_token = [&](int64_t token) {
+    tokens.push_back(token);
     times.NoteToken();
     if (options.profile) generation.run.observers = {&step_profile};
     if (options.json) return true;
-    std::printf("%s%" PRId64, std::exchange(separator, " "), token);
+    std::printf("%s%" PRId64, tokens.size() > 1 ? " " : "", token);
     return std::fflush(stdout) == 0 || !options.output.empty();
   };
-  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> tokens, generator.Generate({}, generation));
+  // If a later step fails, the tokens so far are still saved and printed.
+  const absl::Status status = generator.Generate({}, generation).status();
+  if (tokens.empty()) ABSL_RETURN_IF_ERROR(status);
   ABSL_ASSIGN_OR_RETURN(const Tensor row, Tensor::Of({1, std::ssize(tokens)}, tokens));
   ABSL_ASSIGN_OR_RETURN(Results results, Results::Whole(options.output, {{"tokens", row}}));
   ABSL_RETURN_IF_ERROR(std::move(results).Commit({"tokens"}).status());
+  std::string report = "\n";
   if (options.profile) {
     const auto steps = static_cast<int>(std::ssize(tokens) - 1);
-    return absl::StrCat("\n\nthe prompt\n", prompt_profile.Format(1), "\neach later token\n",
-                        step_profile.Format(steps));
+    absl::StrAppend(&report, "\nthe prompt\n", prompt_profile.Format(1), "\neach later token\n",
+                    step_profile.Format(steps));
+  } else if (options.json) {
+    const nlohmann::json rates = {{"tokens", tokens},
+                                  {"prompt_tokens_per_s", times.PromptRate(std::ssize(prompt))},
+                                  {"new_tokens_per_s", times.StepRate()}};
+    report = rates.dump() + "\n";
   }
-  if (!options.json) return "\n";
-  const nlohmann::json report = {{"tokens", tokens},
-                                 {"prompt_tokens_per_s", times.PromptRate(std::ssize(prompt))},
-                                 {"new_tokens_per_s", times.StepRate()}};
-  return report.dump() + "\n";
+  if (status.ok()) return report;
+  std::fputs(report.c_str(), stdout);
+  std::fflush(stdout);
+  return status;
 }
 
 }  // namespace plait::cli
