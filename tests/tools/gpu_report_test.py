@@ -135,6 +135,10 @@ OUT, IN, OTHER = (0x7F00_0000_0000 + (k << 32) for k in range(3))
 RANDOM = np.random.default_rng(0)
 
 
+def nvcc():
+    return ["nvcc", "-ccbin", os.environ["CXX"].split()[-1], "-arch=sm_90"]
+
+
 @unittest.skipUnless((ROOT / recorder.PROGRAM).exists(), "the build has no CUDA")
 class Traced(unittest.TestCase):
     @classmethod
@@ -142,8 +146,8 @@ class Traced(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             source, cubin = Path(folder, "kernels.cu"), Path(folder, "kernels.cubin")
             source.write_text(SOURCE)
-            nvcc = ["nvcc", "-ccbin", os.environ["CXX"].split()[-1], "-arch=sm_90", "-cubin"]
-            subprocess.run([*nvcc, "--jump-table-density=0", source, "-o", cubin], check=True)
+            flags = ["-cubin", "--jump-table-density=0"]
+            subprocess.run([*nvcc(), *flags, source, "-o", cubin], check=True)
             cls.kernels = {kernel.name: kernel for kernel in sass.kernels_in_cubin(cubin)}
         os.chdir(ROOT)
         cls.plaits = recorder.find_kernels(Path("build/libkernels.a"))
@@ -249,17 +253,30 @@ class Traced(unittest.TestCase):
             self.assertAlmostEqual(moved / (3 * 2**29), 1, delta=TOLERANCE)
 
     def test_the_compiled_attention_is_right(self):
-        """The emulated GPUs stand in for the kernel's inline PTX, which this runs."""
-        (call,) = recorder.records("padded attention bf16")[0]["calls"]
-        shape = (call[key] for key in ["blocks", "width", "height", "shared_bytes"])
-        launch = Launch(self.plaits[call["kernel"]], *shape, bytes.fromhex(call["arguments"]))
+        """Emulated GPUs stand in for inline PTX. This runs that of the code without wgmma."""
+        library = Path(self.enterContext(tempfile.TemporaryDirectory()), "attention.a")
+        flags = ["-lib", "-std=c++20", "--expt-relaxed-constexpr", "--fmad=false", "-DNDEBUG"]
+        flags += ["-Ibuild/include", f"-I{os.environ['CMAKE_PREFIX_PATH']}/include"]
+        subprocess.run([*nvcc(), *flags, "ops/attention/cuda.cu", "-o", library], check=True)
+        kernels = self.plaits | recorder.find_kernels(library)
+        summary, launch = (
+            Launch(
+                kernels[call["kernel"]],
+                *(call[key] for key in ["blocks", "width", "height", "shared_bytes"]),
+                bytes.fromhex(call["arguments"]),
+            )
+            for call in recorder.records("padded attention bf16")[0]["calls"]
+        )
         words = np.frombuffer(launch.arguments, np.int64)
         bits = to_half(RANDOM.normal(0, 1, (3, 2048, 64)), bfloat=True)
         hidden = (np.arange(2048) >= 200) | (RANDOM.random(2048) < 0.2)
         memory = GlobalMemory()
         # The arguments start with the addresses of q, k, v and the mask.
-        for at, values in zip(words[words >> 44 == 7], [*bits.astype("u2"), hidden], strict=False):
+        addresses = dict.fromkeys(words[words >> 44 == 7])
+        operands = [*bits.astype("u2"), np.tile(hidden, 4)]
+        for at, values in zip(addresses, operands, strict=False):
             memory.give(int(at), values.tobytes())
+        count_exactly(summary, memory)
         # The first block has the last 128 queries of the first head.
         tracer = Tracer(launch, np.arange(1), memory, exact=True)
         tracer.run()

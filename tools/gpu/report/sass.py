@@ -99,7 +99,8 @@ def sections_of(elf: bytes) -> dict[str, bytes]:
 
 def kernels_in_cubin(cubin: Path) -> Iterator[Kernel]:
     usage = re.findall(
-        r"Function (\S+):\s+REG:(\d+) STACK:(\d+).* CONSTANT\[0\]:(\d+)", output_of("cuobjdump", "-res-usage", cubin)
+        r"Function (\S+):\s+REG:(\d+) STACK:(\d+).* CONSTANT\[0\]:(\d+)",
+        output_of("cuobjdump", "-res-usage", cubin),
     )
     if not usage:
         return
