@@ -1,1 +1,9 @@
-layer_sources += files('digests.cc', 'param_store.cc', 'prepacked_weights.cc', 'quantize.cc', 'saved_params.cc', 'weights.cc')
+layer_sources += files(
+  'digests.cc',
+  'float_weights.cc',
+  'param_store.cc',
+  'prepacked_weights.cc',
+  'quantize.cc',
+  'saved_params.cc',
+  'weights.cc',
+)

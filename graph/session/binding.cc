@@ -73,8 +73,9 @@ absl::StatusOr<DimSizes> WithDimsOf(const StateMemory* states, const Engine& eng
   if (states->engine.get() != &engine) return BadInput("the state belongs to another session");
   for (const auto& [name, size] : states->sizes) {
     const int64_t asked = dims.try_emplace(name, size).first->second;
-    if (asked != size)
+    if (asked != size) {
       return BadInput("dim \"", name, "\" is ", size, " in the state, not ", asked);
+    }
   }
   return dims;
 }

@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "plait/graph/ir/dims.h"
-#include "plait/graph/params/quantize.h"
+#include "plait/graph/params/float_weights.h"
 #include "plait/graph/params/saved_params.h"
 #include "plait/runtime/base/status.h"
 

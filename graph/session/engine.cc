@@ -10,6 +10,7 @@
 #include <absl/strings/str_join.h>
 
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/params/float_weights.h"
 #include "plait/graph/params/quantize.h"
 #include "plait/graph/params/weights.h"
 #include "plait/graph/session/fingerprint.h"

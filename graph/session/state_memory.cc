@@ -30,7 +30,7 @@ absl::StatusOr<Memory> AllocateZeros(const CompNodes& comp_nodes, Device device,
 
 // All the pieces on a device share one block, which can then have huge pages.
 absl::StatusOr<std::shared_ptr<const StateMemory>> StateMemory::Allocate(
-    std::shared_ptr<Engine> engine, const DimSizes& dims) {
+    const std::shared_ptr<Engine>& engine, const DimSizes& dims) {
   struct Place {
     Memory* piece;
     Device device;

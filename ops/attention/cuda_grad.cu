@@ -63,7 +63,7 @@ class Derivatives {
         if (!careful) return;
         const float exact =
             BoundedExp(score * scale - terms.largest) * (terms.inverse * kWeightLift<T>);
-        weight = terms.offset != terms.offset ? exact : weight;
+        weight = std::isnan(terms.offset) ? exact : weight;
         weight = score == -kInfinity || terms.inverse == 0 ? -0.0F : weight;
       });
     });

@@ -92,8 +92,9 @@ HWY_FLATTEN bool AddStrip(Tile weights, StreamedRows<T> values, int64_t column, 
     });
     Unrolled<kSums>([&](int64_t i) PLAIT_SIMD {
       const float weight = weights.Row(i / kVectors)[key];
-      if (kVectors > 1 || weight != 0)
+      if (kVectors > 1 || weight != 0) {
         leaf[i] = hn::MulAdd(value[i % kVectors], Splat(weight), leaf[i]);
+      }
     });
   }
   // Any value that is not finite has reached the first query's sums.
@@ -194,8 +195,9 @@ class FewQueries : QueryBlock {
     const int64_t size = SizeOf(rows.dtype);
     for (int64_t r = 0; r < (per_key_ ? 1 : count_); ++r) {
       const std::byte* tile = rows.At(r) + key * size;
-      if (std::memcmp(tile, tile + kTileKeys * size, (end - key - kTileKeys) * size) != 0)
+      if (std::memcmp(tile, tile + kTileKeys * size, (end - key - kTileKeys) * size) != 0) {
         return false;
+      }
     }
     return true;
   }

@@ -35,7 +35,7 @@ struct Mask {
   Mask(const Layout& view, Setup& setup, int64_t offset) : elements(view), scratch_offset(offset) {
     for (int64_t& stride : elements.strides) stride *= SizeOf(view.dtype);
     // The launch would take longer than reading a short mask in every tile.
-    if (view.size() == 0 || view.shape[3] <= 2 * kCell) return;
+    if (view.size() == 0 || view.shape[3] <= int64_t{2} * kCell) return;
     const Layout distinct = view.WithoutRepeats(4);
     const Shape& n = distinct.shape;
     const Layout dense =
@@ -58,8 +58,9 @@ struct Mask {
       Unrolled<kKeys, kCell>([&](int across) {
         const Corner cell{corner.batch, corner.head, corner.row / kCell + down / kCell,
                           corner.column / kCell + across / kCell};
-        if (cell.row < cells.rows && cell.column < cells.columns)
+        if (cell.row < cells.rows && cell.column < cells.columns) {
           summary |= *cells.At<uint8_t>(cell);
+        }
       });
     });
     // The votes only show the compiler that the result is uniform.

@@ -61,8 +61,9 @@ std::optional<KeyHeads> GroupedHeads(const Match& keys, const Match& values) {
   const std::optional<Match> k = UnrepeatedHeads(keys);
   const std::optional<Match> v = UnrepeatedHeads(values);
   const auto leading = [](const Match& x) { return Shape{x.shape()[0], x.shape()[1]}; };
-  if (!k || !v || leading(*k) != leading(*v) || leading(keys) != leading(values))
+  if (!k || !v || leading(*k) != leading(*v) || leading(keys) != leading(values)) {
     return std::nullopt;
+  }
   return KeyHeads{k->var(), v->var()};
 }
 

@@ -80,6 +80,7 @@ class WindowFixer {
 
   absl::Status Add(const Node& node, const AxisRule& rule) {
     std::vector<Var> inputs;
+    inputs.reserve(node.inputs.size());
     for (const VarId input : node.inputs) inputs.push_back(vars_[input]);
     ABSL_ASSIGN_OR_RETURN(const Var result, Replacement(node, inputs));
     if (!result) ABSL_RETURN_IF_ERROR(IgnorePadding(node, rule, inputs));

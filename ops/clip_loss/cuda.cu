@@ -112,11 +112,7 @@ __global__ void FinishPairs(const __grid_constant__ PairLossArguments a) {
   });
 }
 
-}  // namespace
-}  // namespace cuda::tiled::clip
-
-cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
-  using namespace cuda::tiled::clip;
+KernelFn PrepareFold(const Signature& signature, Setup& setup) {
   constexpr int64_t kFoldBytes = sizeof(LogitFold);
   LogitTiles tiles(signature, setup);
   const int64_t across = CeilDiv(tiles.columns(), kPatch);
@@ -125,8 +121,8 @@ cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& 
   const int64_t end = column_parts + tiles.tile_rows() / kPatch * tiles.columns() * kFoldBytes;
   tiles.PrepareKinds(setup, RoundUp(end, kGpuAlignment), [](const auto&...) {});
   const auto kernel =
-      cuda::WithFloatType(signature.inputs[0].dtype, []<class T>(T) { return &FoldPatches<T>; });
-  return [=, own = signature.outputs[2].size() > 0](const cuda::Stream& stream) {
+      WithFloatType(signature.inputs[0].dtype, []<class T>(T) { return &FoldPatches<T>; });
+  return [=, own = signature.outputs[2].size() > 0](const Stream& stream) {
     for (int64_t row = 0; row < tiles.rows(); row += tiles.tile_rows()) {
       const int64_t rows = std::min(tiles.tile_rows(), tiles.rows() - row);
       float* row_folds = stream.output<float>(0) + row;
@@ -146,6 +142,13 @@ cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& 
                     a);
     }
   };
+}
+
+}  // namespace
+}  // namespace cuda::tiled::clip
+
+cuda::KernelFn ClipFoldKernel::ForCuda(const Signature& signature, cuda::Setup& setup) {
+  return cuda::tiled::clip::PrepareFold(signature, setup);
 }
 
 cuda::KernelFn ClipFinishKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) {

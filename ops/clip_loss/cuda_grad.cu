@@ -133,11 +133,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-}  // namespace
-}  // namespace cuda::tiled::clip
-
-cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
-  using namespace cuda::tiled::clip;
+KernelFn PrepareGrad(bool on_diagonal, const Signature& signature, Setup& setup) {
+  using enum ClipGradKernel::Input;
   const DType dtype = signature.inputs[kImage].dtype;
   const bool rescales = dtype == DType::kF16;
   LogitTiles tiles(signature, setup);
@@ -146,62 +143,67 @@ cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
   const int64_t workspace = range_at + kGpuAlignment;
 
   // Each kind of tile has one product for dimage and one for dtext.
-  std::array<std::array<cuda::Gemm, 2>, LogitTiles::kKinds> products;
+  std::array<std::array<Gemm, 2>, LogitTiles::kKinds> products;
   tiles.PrepareKinds(
       setup, workspace, [&](int kind, const Layout& image, const Layout& text, Layout tile) {
         tile.dtype = dtype;
         for (const int output : {kImage, kText}) {
           if (signature.outputs[output].size() == 0) continue;
           const Layout sums = Layout::Dense(DType::kF32, (output == kImage ? image : text).shape);
-          products[kind][output] =
-              cuda::PrepareGemm({.a = output == kImage ? tile : tile.Transposed(),
-                                 .b = output == kImage ? text : image,
-                                 .c = sums,
-                                 .has_addend = true,
-                                 .has_scales = rescales},
-                                setup, workspace);
+          products[kind][output] = PrepareGemm({.a = output == kImage ? tile : tile.Transposed(),
+                                                .b = output == kImage ? text : image,
+                                                .c = sums,
+                                                .has_addend = true,
+                                                .has_scales = rescales},
+                                               setup, workspace);
         }
       });
 
-  const auto kernel =
-      cuda::WithFloatType(dtype, []<class T>(T) { return &DifferentiatePatches<T>; });
-  return [=, diagonal = on_diagonal, wants_dscale = signature.outputs[2].size() > 0,
-          row_bytes =
-              signature.inputs[kImage].shape[1] * SizeOf(DType::kF32)](const cuda::Stream& stream) {
-    auto* range = stream.scratch<GradientRange>(range_at);
-    if (rescales) {
-      stream.Launch(ChooseRange, {1, cuda::kMostThreads, 1, cuda::kTeamBytes},
-                    {{stream.input<float>(kRowWeights), stream.input<float>(kColumnWeights)},
-                     {tiles.rows(), tiles.columns()},
-                     stream.input<float>(kScale),
-                     range});
-    }
-    const auto side = [&](Input fold, Input weights, int64_t first, int64_t all) {
-      const float* largest = stream.input<float>(fold) + first;
-      return SoftmaxTerms{largest, largest + all, stream.input<float>(weights) + first};
-    };
-    const auto differentiate = [&](const LogitTile& tile, int kind, const std::byte* image,
-                                   const std::byte* text) {
-      std::byte* gradients = stream.scratch();
-      stream.Launch(kernel, tile.PatchGrid(2 * sizeof(Softmax) * kPatch),
-                    {tile, side(kRows, kRowWeights, tile.first_row, tiles.rows()),
-                     side(kColumns, kColumnWeights, tile.first_column, tiles.columns()),
-                     diagonal && tile.first_row == tile.first_column,
-                     rescales ? &range->gradient_scale : tile.scale, gradients,
-                     wants_dscale ? stream.output<float>(2) : nullptr});
-      for (const int output : {kImage, kText}) {
-        if (!products[kind][output]) continue;
-        std::byte* sums = stream.output(output) +
-                          (output == kImage ? tile.first_row : tile.first_column) * row_bytes;
-        products[kind][output](stream,
-                               {gradients, output == kImage ? text : image, sums, sums, nullptr,
-                                rescales ? range->product_scales.data() : nullptr});
-      }
-    };
-    for (int64_t row = 0; row < tiles.rows(); row += tiles.tile_rows()) {
-      tiles.ForEachInStrip(stream, row, differentiate);
-    }
-  };
+  const auto kernel = WithFloatType(dtype, []<class T>(T) { return &DifferentiatePatches<T>; });
+  return
+      [=, wants_dscale = signature.outputs[2].size() > 0,
+       row_bytes = signature.inputs[kImage].shape[1] * SizeOf(DType::kF32)](const Stream& stream) {
+        auto* range = stream.scratch<GradientRange>(range_at);
+        if (rescales) {
+          stream.Launch(ChooseRange, {1, kMostThreads, 1, kTeamBytes},
+                        {{stream.input<float>(kRowWeights), stream.input<float>(kColumnWeights)},
+                         {tiles.rows(), tiles.columns()},
+                         stream.input<float>(kScale),
+                         range});
+        }
+        const auto side = [&](int fold, int weights, int64_t first, int64_t all) {
+          const float* largest = stream.input<float>(fold) + first;
+          return SoftmaxTerms{largest, largest + all, stream.input<float>(weights) + first};
+        };
+        const auto differentiate = [&](const LogitTile& tile, int kind, const std::byte* image,
+                                       const std::byte* text) {
+          std::byte* gradients = stream.scratch();
+          stream.Launch(kernel, tile.PatchGrid(2 * sizeof(Softmax) * kPatch),
+                        {tile, side(kRows, kRowWeights, tile.first_row, tiles.rows()),
+                         side(kColumns, kColumnWeights, tile.first_column, tiles.columns()),
+                         on_diagonal && tile.first_row == tile.first_column,
+                         rescales ? &range->gradient_scale : tile.scale, gradients,
+                         wants_dscale ? stream.output<float>(2) : nullptr});
+          for (const int output : {kImage, kText}) {
+            if (!products[kind][output]) continue;
+            std::byte* sums = stream.output(output) +
+                              (output == kImage ? tile.first_row : tile.first_column) * row_bytes;
+            products[kind][output](stream,
+                                   {gradients, output == kImage ? text : image, sums, sums, nullptr,
+                                    rescales ? range->product_scales.data() : nullptr});
+          }
+        };
+        for (int64_t row = 0; row < tiles.rows(); row += tiles.tile_rows()) {
+          tiles.ForEachInStrip(stream, row, differentiate);
+        }
+      };
+}
+
+}  // namespace
+}  // namespace cuda::tiled::clip
+
+cuda::KernelFn ClipGradKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
+  return cuda::tiled::clip::PrepareGrad(on_diagonal, signature, setup);
 }
 
 }  // namespace plait::internal

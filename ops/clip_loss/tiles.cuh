@@ -141,8 +141,9 @@ class LogitTiles {
                                                                   : tile_columns_);
       const Layout dots{DType::kF32, {image.shape[0], text.shape[0]}, {tile_columns_, 1}};
       if (dots.size() == 0) continue;
-      if (DotBytes() > 0)
+      if (DotBytes() > 0) {
         dots_[kind] = PrepareGemm({image, text.Transposed(), dots}, setup, workspace);
+      }
       prepare(kind, image, text, dots);
     }
   }

@@ -187,8 +187,9 @@ __global__ void __launch_bounds__(kBandThreads)
     __syncthreads();
     if (const int64_t x_row = first_x + thread / kTileRows; thread < kResults && x_row < a.rows) {
       float total = 0;
-      for (int warp = 0; warp < kBandThreads / kWarp; ++warp)
+      for (int warp = 0; warp < kBandThreads / kWarp; ++warp) {
         total += by_warp[warp * kResults + thread];
+      }
       a.y.Write(x_row * a.w.rows + band * kTileRows + thread % kTileRows, total);
     }
     __syncthreads();

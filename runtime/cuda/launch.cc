@@ -7,10 +7,9 @@
 namespace plait::internal::cuda {
 
 void Setup::LimitAxes(const Signature& signature, int64_t longest) const {
+  const auto fits = [&](int64_t length) { return length <= longest; };
   for (const Layout& input : signature.inputs) {
-    if (status == nullptr ||
-        std::ranges::all_of(input.shape, [&](int64_t n) { return n <= longest; }))
-      continue;
+    if (status == nullptr || std::ranges::all_of(input.shape, fits)) continue;
     status->Update(BadInput("a GPU takes axes of up to ", longest, " here, but an input is ",
                             ToString(input.shape)));
   }

@@ -108,8 +108,9 @@ struct Factor : Operand {
   void Bind(const Stream& stream, const std::byte* address) {
     Operand::Bind(address);
     described = stream.gpu().generation == 9 && IsHalf(dtype) && packed && rows > 0;
-    if (described)
+    if (described) {
       stream.DescribeTensor(descriptor, address, {batches, heads, rows, columns}, strides);
+    }
   }
 
   int64_t batches = 0, heads = 0;
@@ -191,8 +192,8 @@ struct alignas(1024) SwizzledTile {
 
   // Describes the matrix that starts at a row and a column which are multiples of 16.
   __device__ uint64_t Describe(int row, int column) const {
-    return MatrixDescriptor(at, kRows * kPitch * sizeof(T))
-        .MovedBy(Offset(row, column) * sizeof(T));
+    constexpr int kBytes = sizeof(T);
+    return MatrixDescriptor(at, kRows * kPitch * kBytes).MovedBy(Offset(row, column) * kBytes);
   }
 
   T at[kRows * kColumns];

@@ -216,8 +216,9 @@ TEST_CASE("sampling follows the probabilities that the temperature, top_k and to
   const auto shares = [&](const Sampling& sampling) {
     constexpr int kDraws = 20000;
     std::vector<double> counts(logits.size());
-    for (int i = 0; i < kDraws; ++i)
+    for (int i = 0; i < kDraws; ++i) {
       counts[Ok(sampler.Choose(logits, sampling, i))] += 1.0 / kDraws;
+    }
     return Array{{5}, counts}.ToTensor();
   };
   CheckClose(shares({}), {{5}, {0, 1, 0, 0, 0}});

@@ -117,15 +117,18 @@ void Wgmma(const std::array<void*, kWarpSize>& lanes) {
       continue;
     }
     const auto own = std::bit_cast<std::array<uint16_t, 8>>(*of(i).product.registers);
-    for (int n = 0; n < 8; ++n)
+    for (int n = 0; n < 8; ++n) {
       a[i / 4 + n / 2 % 2 * 8][n / 4][i % 4 * 2 + n % 2] = Widen<kBfloat>(own[n]);
+    }
   }
   for (int left = 0; left < p.columns; left += 8) {
     Row b[16];
     for (int i = 0; i < 16; ++i) {
       const auto piece = p.transposes_b ? ReadPiece<kBfloat>(p.b, i, left)
                                         : ReadPiece<kBfloat>(p.b, left + i / 2, i % 2 * 8);
-      for (int n = 0; n < 8; ++n) (p.transposes_b ? b[i][n] : b[i % 2 * 8 + n][i / 2]) = piece[n];
+      for (int n = 0; n < 8; ++n) {
+        b[p.transposes_b ? i : i % 2 * 8 + n][p.transposes_b ? n : i / 2] = piece[n];
+      }
     }
     for (int row = 0; row < 16; ++row) {
       Row sum{};

@@ -76,6 +76,8 @@ void AwaitBoxes(const uint64_t* barrier) {
 
 }  // namespace plait::emulator
 
+using namespace plait::emulator;  // NOLINT(google-build-using-namespace): this must be global.
+
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): CUDA spells them otherwise.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* first, const cuuint64_t* sizes, const cuuint64_t* strides,
@@ -83,7 +85,6 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion /*promotion*/,
                                 CUtensorMapFloatOOBfill fill) {
-  using namespace plait::emulator;
   return Enter("cuTensorMapEncodeTiled", CUDA_ERROR_INVALID_VALUE, [&] {
     CurrentGpu();
     Require(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 && rank == 4 &&

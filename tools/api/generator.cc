@@ -139,8 +139,9 @@ absl::StatusOr<std::vector<int64_t>> Generator::Generate(std::span<const int64_t
                                                          const GenerateOptions& options) {
   return CatchExceptions([&]() -> absl::StatusOr<std::vector<int64_t>> {
     if (options.new_tokens < 0) return BadInput("new_tokens cannot be ", options.new_tokens);
-    for (const int64_t token : options.stop_tokens)
+    for (const int64_t token : options.stop_tokens) {
       ABSL_RETURN_IF_ERROR(CheckToken(token, logits()));
+    }
     const int64_t before = std::ssize(tokens_);
     ABSL_RETURN_IF_ERROR(Append(prompt));
     const int64_t first = std::ssize(tokens_);

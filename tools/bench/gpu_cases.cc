@@ -312,8 +312,9 @@ std::vector<GpuCase> GpuCases(int64_t bytes) {
   list.Cast(kBF16, kF32);
   for (const int bits : {8, 4}) list.QuantizedRow(bits);
   list.MiniLm(kF32, 8, 128);
-  for (const auto& [batch, tokens] : {std::pair{1, 32}, {8, 128}, {64, 256}})
+  for (const auto& [batch, tokens] : {std::pair{1, 32}, {8, 128}, {64, 256}}) {
     list.MiniLm(kF16, batch, tokens);
+  }
   return list.Take();
 }
 
