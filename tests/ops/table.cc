@@ -168,6 +168,11 @@ Table ReductionRows() {
        {{{1, 6, 1, 4}}},
        BUILD(mean(x[0], {{0, 3}})),
        EXPECT(ref::Reduce(Fold::kMean, x[0], {0, 3}))},
+  };
+}
+
+Table ExtremeRows() {
+  return {
       {"max of rows",
        {{{5, 37}, -9, -1}},
        BUILD(max(x[0], {{1}, true})),
@@ -520,9 +525,9 @@ Table OtherRows() {
 
 std::vector<Row> OperatorTable() {
   Table all;
-  for (const Table& rows :
-       {ElementwiseRows(), MathFunctionRows(), ReductionRows(), MatMulRows(), QuantizedRows(),
-        AttentionRows(), FusedRows(), ArrangementRows(), DecoderRows(), OtherRows()}) {
+  for (const Table& rows : {ElementwiseRows(), MathFunctionRows(), ReductionRows(), ExtremeRows(),
+                            MatMulRows(), QuantizedRows(), AttentionRows(), FusedRows(),
+                            ArrangementRows(), DecoderRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -177,16 +177,25 @@ class Grower {
       case 17:
         return Append(x, axis);
       case 18:
-        shape.back() *= 2;
-        return {rotary(concat({x.var, sin(x.var)}, -1), NewInput(shape).var,
-                       NewInput({shape.back()}).var),
-                shape};
-      default: {
-        const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
-        const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
-        return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
-      }
+        return Rotate(x);
+      default:
+        return Contrast(x);
     }
+  }
+
+  Value Contrast(const Value& x) {
+    const Shape& shape = x.shape;
+    const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
+    const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
+    return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
+  }
+
+  Value Rotate(const Value& x) {
+    Shape shape = x.shape;
+    shape.back() *= 2;
+    const Var halves = concat({x.var, sin(x.var)}, -1);
+    const Var cosines = NewInput(shape).var;
+    return {rotary(halves, cosines, NewInput({shape.back()}).var), shape};
   }
 
   Value Append(const Value& rows, int64_t axis) {

@@ -96,7 +96,7 @@ absl::StatusOr<std::string> Generate(const Options& options, const RunOptions& r
     return std::fflush(stdout) == 0 || !options.output.empty();
   };
   // If a later step fails, the tokens so far are still saved and printed.
-  const absl::Status status = generator.Generate({}, generation).status();
+  absl::Status status = generator.Generate({}, generation).status();
   if (tokens.empty()) ABSL_RETURN_IF_ERROR(status);
   ABSL_ASSIGN_OR_RETURN(const Tensor row, Tensor::Of({1, std::ssize(tokens)}, tokens));
   ABSL_ASSIGN_OR_RETURN(Results results, Results::Whole(options.output, {{"tokens", row}}));
