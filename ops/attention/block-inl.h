@@ -60,7 +60,7 @@ class QueryBlock {
   }
 
   // Turns to the block of `count` queries from `begin` on.
-  void Start(const KernelContext& context, int64_t stack, int64_t begin, int64_t count) {
+  void SelectBlock(const KernelContext& context, int64_t stack, int64_t begin, int64_t count) {
     const int64_t all_heads = shapes_.inputs[Input::kQueries].shape[1];
     context_ = &context;
     item_ = stack * shapes_.heads / all_heads;

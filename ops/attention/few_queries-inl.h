@@ -134,7 +134,7 @@ class FewQueries : QueryBlock {
 
   // Turns to a stack, and returns the end of the keys that any of its queries sees.
   int64_t Start(const KernelContext& context, int64_t stack) {
-    QueryBlock::Start(context, stack, 0, shapes_.queries);
+    SelectBlock(context, stack, 0, shapes_.queries);
     const int64_t most = EndOfKeys(count_);
     if (!masked()) return most;
     int64_t end = 0;

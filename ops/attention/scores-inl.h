@@ -36,7 +36,7 @@ class ScoreTiles : public QueryBlock {
 
   // Turns to the block of `count` queries from `begin` on. The caller then fills `queries()`.
   void Start(const KernelContext& context, int64_t stack, int64_t begin, int64_t count) {
-    QueryBlock::Start(context, stack, begin, count);
+    SelectBlock(context, stack, begin, count);
     loaded_ = -1;
   }
 

@@ -148,8 +148,9 @@ TEST_CASE("a step has grouped heads and split caches, and moves only its sums") 
   const Graph graph = Decoder(Spelling::kSpelledOut, 3);
   CHECK(graph.states().at(0).placement == Placement{{"tp", Shard{1}}});
   const PlanReport report = Ok(Explain(graph, {.dims = dims}, Listings::kNodes));
-  for (const char* op : {"attention(", "rotary("})
+  for (const char* op : {"attention(", "rotary("}) {
     CHECK(report.nodes.find(op) != std::string::npos);
+  }
   CHECK(report.nodes.find("[1, 6, 8, 8]") == std::string::npos);
   // The last layer's two sums are of one token.
   CHECK(report.moved_bytes == (5 + 5 + 1 + 1) * kWidth * 4 * 4);

@@ -147,13 +147,8 @@ class Grower {
       case 9:
         shape[axis] = 1;
         return {length == 0 ? sum(x.var, {{axis}, true}) : mean(x.var, {{axis}, true}), shape};
-      case 10: {
-        std::vector<int64_t> perm(shape.size());
-        std::iota(perm.begin(), perm.end(), 0);
-        std::swap(perm[axis], perm.back());
-        std::swap(shape[axis], shape.back());
-        return {transpose(x.var, perm), shape};
-      }
+      case 10:
+        return SwapWithLast(x, axis);
       case 11:
         shape = Refactor(ElementCount(shape));
         return {reshape(x.var, {shape.begin(), shape.end()}), shape};
@@ -181,6 +176,15 @@ class Grower {
       default:
         return Contrast(x);
     }
+  }
+
+  static Value SwapWithLast(const Value& x, int64_t axis) {
+    Shape shape = x.shape;
+    std::vector<int64_t> perm(shape.size());
+    std::iota(perm.begin(), perm.end(), 0);
+    std::swap(perm[axis], perm.back());
+    std::swap(shape[axis], shape.back());
+    return {transpose(x.var, perm), shape};
   }
 
   Value Contrast(const Value& x) {
