@@ -24,6 +24,8 @@ dependencies:
   - openmpi=5.0
   - patchelf=0
   - python=3.13
+  - nanobind=2.12
+  - meson-python=0.20
   - numpy=2
   - safetensors=0.7
   - clang-tools=22

@@ -54,7 +54,7 @@ linked = [meson.current_build_dir() / 'config.h']
 foreach path : ['runtime', 'comm', 'graph', 'ops', 'tools', 'tests']
   linked += meson.current_source_dir() / path
 endforeach
-foreach header : ['c_api.h', 'custom.h', 'plait.h']
+foreach header : ['c_api.h', 'custom.h', 'dlpack.h', 'plait.h']
   linked += meson.current_source_dir() / 'tools/api' / header
 endforeach
 run_command('ln', '-sf', '-t', include_root / 'plait', linked, check: true)
@@ -97,12 +97,13 @@ endforeach
 
 layers += static_library(
   'api',
+  'tools/api/by_name.cc',
   'tools/api/c_api.cc',
   'tools/api/dlpack.cc',
   'tools/api/generator.cc',
   'tools/api/plait.cc',
   'tools/api/sampler.cc',
-  dependencies: [headers, dlpack],
+  dependencies: [headers, dlpack, json],
   override_options: unity,
 )
 
@@ -167,6 +168,7 @@ if not meson.is_subproject()
     install_rpath: '$ORIGIN/../' + get_option('libdir'),
   )
   subdir('tools/package')
+  subdir('tools/python')
   subdir('examples')
   subdir('tests')
   # ThreadSanitizer needs only the suites that start threads, and compiling the others takes long.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 LAYERS = ["runtime", "comm", "graph", "ops", "tools/api"]
-PUBLIC = {"plait.h", "custom.h", "c_api.h"}
+PUBLIC = {"plait.h", "custom.h", "c_api.h", "dlpack.h"}
 SUFFIXES = {".h", ".c", ".cc", ".cuh", ".cu", ".inc"}
 INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 

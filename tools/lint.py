@@ -21,6 +21,8 @@ SCRIPTS = [
     "tools/gpu/run",
     "tools/gpu/tests",
 ]
+# The types are checked in the build's copy of the package, which has its generated files too.
+PACKAGE = "tools/python/plait/"
 BY_SUFFIX = {
     ".cc": [],
     ".cpp": [],
@@ -101,7 +103,7 @@ def main() -> int:
         ["clang-format", "--dry-run", "--Werror", *cpp],
         ["ruff", "format", "--check", *python],
         ["ruff", "check", *python],
-        ["mypy", *(path for path in python if not path.startswith("tests/"))],
+        ["mypy", f"build/{PACKAGE}", *(p for p in python if not p.startswith(("tests/", PACKAGE)))],
         ["shellcheck", "--external-sources", "--source-path=SCRIPTDIR", *SCRIPTS],
         [sys.executable, "tools/check_layers.py"],
         *(

@@ -109,6 +109,7 @@ Json InputsSchema(const OperatorInfo& info) {
 Json OperatorSchema(Operator& op) {
   const Json names = ListOf(Defined("name"));
   Json keys = {{"op", {{"description", op.info().summary}}}, {"out", names}};
+  if (op.info().outputs > 0) keys["out"]["maxItems"] = op.info().outputs;
   Json required = Json::array();
   if (dynamic_cast<Grad*>(&op) != nullptr) {
     keys["of"] = keys["wrt"] = keys["seed"] = names;

@@ -225,7 +225,7 @@ absl::StatusOr<DimSizes> Graph::InferDims(const std::map<std::string, Shape>& sh
 }
 
 std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
-                      const std::vector<Var>& seeds, std::source_location where) {
+                      const std::vector<Var>& seeds, SourceLocation where) {
   std::vector<Var> inputs = of;
   inputs.insert(inputs.end(), wrt.begin(), wrt.end());
   inputs.insert(inputs.end(), seeds.begin(), seeds.end());

@@ -53,13 +53,23 @@ class Var {
   int id_ = 0;
 };
 
+// Errors name the line that built a node. The file's name must outlive the graph and its sessions.
+struct SourceLocation {
+  SourceLocation() = default;
+  SourceLocation(const char* path, int number) : file(path), line(number) {}
+  SourceLocation(std::source_location call)  // NOLINT(google-explicit-constructor)
+      : file(call.file_name()), line(static_cast<int>(call.line())) {}
+
+  const char* file = "";
+  int line = 0;
+};
+
 // A builder function takes a var together with the line of the call, which errors will name.
 struct Arg : Var {
   // NOLINTNEXTLINE(google-explicit-constructor)
-  Arg(Var var, std::source_location call = std::source_location::current())
-      : Var(var), where(call) {}
+  Arg(Var var, SourceLocation call = std::source_location::current()) : Var(var), where(call) {}
 
-  std::source_location where;
+  SourceLocation where;
 };
 
 struct ParamOptions {
@@ -167,7 +177,7 @@ class Graph {
 // typed and placed like its var in `wrt`.
 std::vector<Var> grad(const std::vector<Var>& of, const std::vector<Var>& wrt,
                       const std::vector<Var>& seeds,
-                      std::source_location where = std::source_location::current());
+                      SourceLocation where = std::source_location::current());
 // Returns the gradients of one scalar.
 std::vector<Var> grad(Arg of, const std::vector<Var>& wrt);
 

@@ -130,14 +130,14 @@ std::string Program::NameOf(VarId var) const {
 std::string Program::Label(const Node& node) const {
   if (node.purpose != nullptr) return *node.purpose;
   const std::string name = node.outputs.empty() ? "a node" : NameOf(node.outputs[0]);
-  if (node.where.line() == 0) return absl::StrCat(name, " (", node.op->info().name, ")");
-  const std::string_view path = node.where.file_name();
+  if (node.where.line == 0) return absl::StrCat(name, " (", node.op->info().name, ")");
+  const std::string_view path = node.where.file;
   return absl::StrCat(name, " (", node.op->info().name, " at ", path.substr(path.rfind('/') + 1),
-                      ":", node.where.line(), ")");
+                      ":", node.where.line, ")");
 }
 
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
-                         std::source_location where, Program* program) {
+                         SourceLocation where, Program* program) {
   const OperatorInfo info = op->info();
   std::vector<Var> outputs(info.OutputCount(Count(inputs)) + info.saved_outputs);
   for (const Var& input : inputs) program = program != nullptr ? program : input.program();

@@ -5,7 +5,6 @@
 #include <array>
 #include <map>
 #include <memory>
-#include <source_location>
 #include <span>
 #include <string>
 #include <vector>
@@ -40,11 +39,13 @@ struct VarNode : TensorType {
 struct Node {
   // `reads` comes from `Program::CountReads`.
   bool IsComputed(std::span<const int> reads) const;
+  // Returns whether the node was added together with the var `first`, or later.
+  bool IsFrom(VarId first) const { return !outputs.empty() && outputs[0] >= first; }
 
   std::shared_ptr<const Operator> op;
   std::vector<VarId> inputs;
   std::vector<VarId> outputs;  // The user's outputs come before those saved for the gradient.
-  std::source_location where;  // The line is 0 if the node came from a file.
+  SourceLocation where;        // The line is 0 if the node came from a file.
   // If a pass made the node, this describes it in terms of the user's nodes.
   std::shared_ptr<const std::string> purpose;
   bool backward = false;  // This is set if a gradient rule built the node.
@@ -156,7 +157,7 @@ class VarNodes {
 
 // Adds a node to `program`, or else to the graph of its inputs, and returns all its outputs.
 std::vector<Var> AddNode(std::shared_ptr<const Operator> op, std::span<const Var> inputs,
-                         std::source_location where, Program* program = nullptr);
+                         SourceLocation where, Program* program = nullptr);
 
 // Returns the type of a var of a specialised program.
 TensorType TypeOf(Var var);

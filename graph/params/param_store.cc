@@ -9,12 +9,15 @@ namespace plait::internal {
 absl::Status ParamStore::Transaction::Begin(
     const RunOptions& options, RunStatus::Clock::time_point start,
     absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate) {
+  RunStatus run_status;
+  run_status.Reset(options, start);
   std::unique_lock lock(store_.mutex_);
   while (store_.stepping_) {
-    RunStatus run_status;
-    run_status.Reset(options, start);
+    lock.unlock();  // The caller's `poll` may read the params.
     if (run_status.Stopped("waiting for another run's updates")) return run_status.status();
-    store_.step_ended_.wait_for(lock, std::chrono::milliseconds(10));
+    lock.lock();
+    store_.step_ended_.wait_for(lock, std::chrono::milliseconds(10),
+                                [&] { return !store_.stepping_; });
   }
   begun_ = store_.stepping_ = true;
   if (store_.spare_.use_count() == 1) {

@@ -40,6 +40,13 @@ absl::Status CheckDeclaration(const Declaration& declared, const Mesh& mesh) {
                   ToString(shape));
 }
 
+absl::Status CheckSource(const Program& program, const Program::Sources& sources,
+                         const Declaration& declared, const Mesh& mesh) {
+  if (declared.name.empty()) return BadInput("an input or a param has no name");
+  return Annotate(absl::StrCat(declared.name, " (", program.RoleOf(sources), ")"),
+                  CheckDeclaration(declared, mesh));
+}
+
 // An input's dim is always a name, even if it is spelled like a formula.
 absl::Status CheckFormulas(const Program& program, const Attributes& attributes) {
   for (const Dim* dim : DimsOf(attributes)) {
@@ -54,8 +61,7 @@ absl::Status CheckFormulas(const Program& program, const Attributes& attributes)
   return absl::OkStatus();
 }
 
-absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mesh,
-                       const std::vector<bool>& live) {
+absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mesh, bool live) {
   const Attributes attributes = AttributesOf(*node.op);
   ABSL_RETURN_IF_ERROR(CheckFormulas(program, attributes));
   if (node.outputs.empty() || program.vars[node.outputs[0]].symbolic_shape == nullptr) {
@@ -64,7 +70,7 @@ absl::Status CheckNode(const Program& program, const Node& node, const Mesh& mes
     return InferTypes(copy, node);
   }
   const VarNode& result = program.vars[node.outputs[0]];
-  if (!live[node.outputs[0]] || node.op->info().kind == Kind::kOptimiser) return absl::OkStatus();
+  if (!live || node.op->info().kind == Kind::kOptimiser) return absl::OkStatus();
   for (const Attribute& attribute : attributes) {
     if (Placement* const* placement = std::get_if<Placement*>(&attribute.field)) {
       ABSL_RETURN_IF_ERROR(CheckPlacement(**placement, mesh, DimsOf(*result.symbolic_shape)));
@@ -80,13 +86,10 @@ absl::Status CheckSourcesAndOutputs(const Program& program, const Mesh& mesh) {
   std::set<std::string_view> names;
   for (const Program::Sources* sources : program.AllSources()) {
     for (const Declaration& declared : sources->declared) {
-      if (declared.name.empty()) return BadInput("an input or a param has no name");
+      ABSL_RETURN_IF_ERROR(CheckSource(program, *sources, declared, mesh));
       if (!names.insert(declared.name).second) {
         return BadInput("\"", declared.name, "\" is defined twice");
       }
-      ABSL_RETURN_IF_ERROR(
-          Annotate(absl::StrCat(declared.name, " (", program.RoleOf(*sources), ")"),
-                   CheckDeclaration(declared, mesh)));
     }
   }
   if (program.outputs.empty()) return BadInput("the graph has no outputs");
@@ -125,13 +128,31 @@ absl::Status CheckUpdate(const Program& program, const Program::Update& update,
                   ToString(both[1].shape));
 }
 
+absl::Status CheckAdditions(const Program& program, VarId first) {
+  ABSL_RETURN_IF_ERROR(program.status);
+  ABSL_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(program.mesh));
+  for (const Program::Sources* sources : program.AllSources()) {
+    for (int i = Count(sources->vars) - 1; i >= 0 && sources->vars[i] >= first; --i) {
+      ABSL_RETURN_IF_ERROR(CheckSource(program, *sources, sources->declared[i], mesh));
+    }
+  }
+  auto node = program.nodes.end();
+  while (node != program.nodes.begin() && node[-1].IsFrom(first)) --node;
+  for (; node != program.nodes.end(); ++node) {
+    const absl::Status checked = CheckNode(program, *node, mesh, /*live=*/true);
+    if (!checked.ok()) return Annotate(program.Label(*node), checked);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckDeclarations(const Program& program) {
   ABSL_RETURN_IF_ERROR(program.status);
   ABSL_ASSIGN_OR_RETURN(const Mesh mesh, Mesh::Create(program.mesh));
   ABSL_RETURN_IF_ERROR(CheckSourcesAndOutputs(program, mesh));
   const std::vector<bool> live = program.LiveVars();
   for (const Node& node : program.nodes) {
-    const absl::Status checked = CheckNode(program, node, mesh, live);
+    const absl::Status checked =
+        CheckNode(program, node, mesh, !node.outputs.empty() && live[node.outputs[0]]);
     if (!checked.ok()) return Annotate(program.Label(node), checked);
   }
   ABSL_RETURN_IF_ERROR(CheckStates(program));

@@ -20,6 +20,8 @@ struct Optimisations {
 
 // Reports the mistakes that show before any dim has a size.
 absl::Status CheckDeclarations(const Program& program);
+// Reports those of them that are in the declarations and the nodes from the var `first` on.
+absl::Status CheckAdditions(const Program& program, VarId first);
 
 // Checks that an update has the type of its param.
 absl::Status CheckUpdate(const Program& program, const Program::Update& update,

@@ -83,6 +83,7 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
     report.waits += instruction.kind == Instruction::Kind::kWait ? 1 : 0;
   }
   if (listings == Listings::kNone) return report;
+  if (listings == Listings::kAll) report.picture = RenderPlanSvg(plan);
   for (VarNode& var : program.vars) KeepToOneLine(var.name);
   for (std::string& label : plan.labels) KeepToOneLine(label);
   report.nodes = Listing(program);

@@ -61,6 +61,8 @@ struct PlanReport {
   // On request, these list the nodes after the passes, and the instructions, for people to read.
   std::string nodes;
   std::string instructions;
+  // This comes with the instructions. It is the SVG that `SavePlanPicture` saves.
+  std::string picture;
 
   // Returns the report as `plait plan --json` prints it.
   std::string ToJson() const;

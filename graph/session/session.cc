@@ -139,12 +139,12 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs, const RunOptions
   return run.Outputs();
 }
 
-absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims) const {
+absl::StatusOr<PlanReport> Session::Explain(const DimSizes& dims, Listings listings) const {
   return internal::CatchExceptions([&]() -> absl::StatusOr<PlanReport> {
     ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, engine_->WithFixedDims(dims));
     internal::Program program = engine_->program();
     program.applies_updates = updates();
-    return Report(program, engine_->target(), sizes, Listings::kNone);
+    return Report(program, engine_->target(), sizes, listings);
   });
 }
 

@@ -118,7 +118,8 @@ class Session {
   absl::StatusOr<State> NewState(const DimSizes& dims = {}) const;
 
   // Returns the shapes, pieces and memory of a run with these sizes for the named dims.
-  absl::StatusOr<PlanReport> Explain(const DimSizes& dims = {}) const;
+  absl::StatusOr<PlanReport> Explain(const DimSizes& dims = {},
+                                     Listings listings = Listings::kNone) const;
 
   // Runs on zeros of these sizes, so that a `Run` with them finds its plan and its memory ready.
   // It changes no param.

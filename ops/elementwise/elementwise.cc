@@ -208,9 +208,9 @@ DType DTypeOfNumbers(std::span<const ArgOrNumber> values) {
 
 std::string_view ElementwiseKernel::name() const { return Find(function).info.name; }
 
-Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs) {
+Var ApplyFunction(Function function, std::span<const ArgOrNumber> inputs) {
   const auto op = std::make_shared<Elementwise>(function);
-  const std::source_location where = inputs.begin()->where;
+  const SourceLocation where = inputs[0].where;
   std::vector<Var> vars(inputs.begin(), inputs.end());
   const auto some_var = std::ranges::find_if(vars, &Var::operator bool);
   if (some_var == vars.end() || std::ranges::none_of(inputs, IsNumber)) {
@@ -218,7 +218,7 @@ Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs) 
   }
   const Var beside = *some_var;
   const int first = function == Function::kWhere ? 1 : 0;
-  const std::span<const ArgOrNumber> values = std::span(inputs).subspan(first);
+  const std::span<const ArgOrNumber> values = inputs.subspan(first);
   const DType dtype = DTypeOfNumbers(values);
   // A comparison with a half sees the number rounded, as in PyTorch, so that 0.1 equals 0.1.
   const auto is_inexact = [&](const ArgOrNumber& x) { return IsNumber(x) && !Fits(x, dtype); };
@@ -237,6 +237,11 @@ Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs) 
   }
   const Var result = AddNode(op, vars, where)[0];
   return widen ? cast({result, where}, dtype) : result;
+}
+
+std::optional<Function> FunctionOf(const Operator& op) {
+  const auto* elementwise = dynamic_cast<const Elementwise*>(&op);
+  return elementwise != nullptr ? std::optional(elementwise->function()) : std::nullopt;
 }
 
 bool Is(const Match& x, Function function) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <span>
 #include <variant>
 
 #include "plait/graph/ir/graph.h"
@@ -16,22 +17,24 @@ namespace plait {
 struct ArgOrNumber : Var {
   // NOLINTBEGIN(google-explicit-constructor)
   ArgOrNumber(Arg var) : Var(var), where(var.where) {}
-  ArgOrNumber(Var var, std::source_location call = std::source_location::current())
+  ArgOrNumber(Var var, SourceLocation call = std::source_location::current())
       : Var(var), where(call) {}
-  ArgOrNumber(std::floating_point auto value,
-              std::source_location call = std::source_location::current())
+  ArgOrNumber(std::floating_point auto value, SourceLocation call = std::source_location::current())
       : where(call), number(static_cast<double>(value)) {}
-  ArgOrNumber(std::integral auto value, std::source_location call = std::source_location::current())
+  ArgOrNumber(std::integral auto value, SourceLocation call = std::source_location::current())
       : where(call), number(static_cast<int64_t>(value)) {}
   // NOLINTEND(google-explicit-constructor)
 
-  std::source_location where;
+  SourceLocation where;
   std::variant<std::monostate, int64_t, double> number;
 };
 
 namespace internal {
 
-Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs);
+Var ApplyFunction(Function function, std::span<const ArgOrNumber> inputs);
+inline Var ApplyFunction(Function function, std::initializer_list<ArgOrNumber> inputs) {
+  return ApplyFunction(function, std::span(inputs));
+}
 
 }  // namespace internal
 

@@ -8,6 +8,7 @@
 
 namespace plait::internal {
 
+std::optional<Function> FunctionOf(const Operator& op);
 bool Is(const Match& x, Function function);
 
 // Returns the value of `x` if it is a constant of one element, with at most so many axes.

@@ -306,7 +306,7 @@ Var quantized_matmul(Arg x, const Quantized<Var>& w, Arg x_scale, Arg x_zero_poi
   return internal::Unpadded({y, x.where}, w, 0, -1);
 }
 
-Var dequantize(const Quantized<Var>& w, DequantizeOptions options, std::source_location where) {
+Var dequantize(const Quantized<Var>& w, DequantizeOptions options, SourceLocation where) {
   const Var matrix = Apply(internal::With<internal::Dequantize>(options),
                            {{w.values, where}, w.scales, w.zero_points});
   return internal::Unpadded({internal::Unpadded({matrix, where}, w, 0, 0), where}, w, 1, 1);

@@ -55,7 +55,7 @@ struct DequantizeOptions {
 
 // Returns the matrix [N, K].
 Var dequantize(const Quantized<Var>& w, DequantizeOptions options = {},
-               std::source_location where = std::source_location::current());
+               SourceLocation where = std::source_location::current());
 // Returns only the rows at `ids`, as `gather` would.
 Var dequantize(const Quantized<Var>& w, Arg ids, DequantizeOptions options = {});
 

@@ -220,7 +220,7 @@ Var expand(Arg x, std::vector<Dim> shape) {
   return internal::Apply(internal::Expand(std::move(shape)), {x});
 }
 
-Var concat(const std::vector<Var>& parts, int64_t axis, std::source_location where) {
+Var concat(const std::vector<Var>& parts, int64_t axis, SourceLocation where) {
   return internal::AddNode(std::make_shared<internal::Concat>(axis), parts, where)[0];
 }
 

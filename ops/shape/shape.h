@@ -28,7 +28,7 @@ struct SliceOptions {
 Var slice(Arg x, SliceOptions options);
 
 Var concat(const std::vector<Var>& parts, int64_t axis,
-           std::source_location where = std::source_location::current());
+           SourceLocation where = std::source_location::current());
 
 // Returns x, but lets no gradient flow back to it.
 Var stop_grad(Arg x);

@@ -92,7 +92,7 @@ Var ScalarBeside(Var other, double value, DType dtype) {
   return ConstantBeside(other, Scalar(value), dtype, {});
 }
 
-Var ConstantBeside(Var other, const Tensor& value, DType dtype, std::source_location where) {
+Var ConstantBeside(Var other, const Tensor& value, DType dtype, SourceLocation where) {
   return AddNode(std::make_shared<Constant>(value, dtype), {}, where, other.program())[0];
 }
 
@@ -108,24 +108,23 @@ void RegisterSource(Builtins& builtins) {
 
 }  // namespace internal
 
-Var constant(Graph& graph, const Tensor& value, std::optional<DType> dtype,
-             std::source_location where) {
+Var constant(Graph& graph, const Tensor& value, std::optional<DType> dtype, SourceLocation where) {
   DType own = value.dtype();
   if (!IsGraphType(own)) own = IsFloat(own) ? DType::kF32 : DType::kI64;
   return internal::AddNode(std::make_shared<internal::Constant>(value, dtype.value_or(own)), {},
                            where, &graph.program())[0];
 }
 
-Var constant(Graph& graph, double value, DType dtype, std::source_location where) {
+Var constant(Graph& graph, double value, DType dtype, SourceLocation where) {
   return constant(graph, internal::Scalar(value), dtype, where);
 }
 
-Var size(Graph& graph, Dim dim, std::source_location where) {
+Var size(Graph& graph, Dim dim, SourceLocation where) {
   return internal::AddNode(std::make_shared<internal::DimSize>(std::move(dim)), {}, where,
                            &graph.program())[0];
 }
 
-Var arange(Graph& graph, Dim stop, DType dtype, std::source_location where) {
+Var arange(Graph& graph, Dim stop, DType dtype, SourceLocation where) {
   return internal::AddNode(std::make_shared<internal::Arange>(std::move(stop), dtype), {}, where,
                            &graph.program())[0];
 }

@@ -173,7 +173,7 @@ void RegisterTransfer(Builtins& builtins) {
 }  // namespace internal
 
 std::vector<Var> all_gather(const std::vector<Var>& pieces, AllGatherOptions options,
-                            std::source_location where) {
+                            SourceLocation where) {
   return internal::AddNode(std::make_shared<internal::AllGatherOp>(options), pieces, where);
 }
 

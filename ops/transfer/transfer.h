@@ -16,7 +16,7 @@ struct AllGatherOptions {
   GatherSchedule schedule = GatherSchedule::kAuto;
 };
 std::vector<Var> all_gather(const std::vector<Var>& pieces, AllGatherOptions options = {},
-                            std::source_location where = std::source_location::current());
+                            SourceLocation where = std::source_location::current());
 
 // Returns the whole of x, pinned to a mesh position.
 Var copy(Arg x, int64_t device);

@@ -63,14 +63,15 @@ int ThreadPool::Withdraw(Job& job) {
   return std::exchange(job.tickets_, 0);
 }
 
-void ThreadPool::WorkUntilZero(const std::atomic<int>& remaining, const void* group) {
+bool ThreadPool::WorkUntilZero(const std::atomic<int>& remaining, const void* group,
+                               Patience patience) {
   while (true) {
     const uint64_t seen = changes_;
-    if (remaining == 0) return;
+    if (remaining == 0) return true;
     if (Job* job = Claim(group)) {
       job->Work();
-    } else {
-      AwaitChange(seen);
+    } else if (!AwaitChange(seen, patience)) {
+      return false;
     }
   }
 }
@@ -95,16 +96,22 @@ void ThreadPool::Unlink(Job** link) {
   if (*link == nullptr) end_ = link;
 }
 
-void ThreadPool::AwaitChange(uint64_t seen) {
+bool ThreadPool::AwaitChange(uint64_t seen, Patience patience) {
   const auto give_up = std::chrono::steady_clock::now() + kSpinTime;
   do {
-    if (changes_ != seen) return;
+    if (changes_ != seen) return true;
     hwy::Pause();
   } while (std::chrono::steady_clock::now() < give_up);
   std::unique_lock lock(mutex_);
   ++sleepers_;
-  wake_.wait(lock, [&] { return changes_ != seen; });
+  const auto changed = [&] { return changes_ != seen; };
+  if (patience) {
+    wake_.wait_for(lock, *patience, changed);
+  } else {
+    wake_.wait(lock, changed);
+  }
   --sleepers_;
+  return changed();
 }
 
 void ThreadPool::Announce() {

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -30,6 +32,8 @@ class ThreadPool {
     Job* next_ = nullptr;
   };
 
+  using Patience = std::optional<std::chrono::milliseconds>;
+
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
@@ -46,8 +50,9 @@ class ThreadPool {
   // Takes back the job's tickets that no thread has claimed, and returns their number.
   int Withdraw(Job& job);
 
-  // Returns when `remaining` is zero, working meanwhile on the jobs of `group`.
-  void WorkUntilZero(const std::atomic<int>& remaining, const void* group);
+  // Returns when `remaining` is zero, working meanwhile on the jobs of `group`. It also returns,
+  // with false, if it has slept for as long as `patience`.
+  bool WorkUntilZero(const std::atomic<int>& remaining, const void* group, Patience patience = {});
 
   // Decrements a counter that a thread is waiting on in `WorkUntilZero`.
   void CountDown(std::atomic<int>& remaining);
@@ -56,7 +61,7 @@ class ThreadPool {
   // A null `group` matches every job.
   Job* Claim(const void* group);
   void Unlink(Job** link);
-  void AwaitChange(uint64_t seen);
+  bool AwaitChange(uint64_t seen, Patience patience);
   void Announce();
   void AddWorker();
   void Join();

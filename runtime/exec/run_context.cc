@@ -220,7 +220,9 @@ void RunContext::AdvanceCursors() {
     }
   }
   if (own != nullptr) own->Work();
-  pool_.WorkUntilZero(running_, &run_status_);
+  ThreadPool::Patience patience;
+  if (run_status_.polls()) patience = RunStatus::kPollInterval;
+  while (!pool_.WorkUntilZero(running_, &run_status_, patience)) run_status_.PollIfDue();
 }
 
 // Returns how many of the leading actions a CUDA graph has replayed. A segment's events are all

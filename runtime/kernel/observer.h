@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -50,6 +51,10 @@ struct RunOptions {
   // A run on the caller's GPU tensors follows the work that is queued when it is called. On a GPU
   // that has streams here it follows only those, and on any other GPU it follows every stream.
   std::vector<GpuStream> streams;
+  // The thread that calls `Run` or `Wait` calls this about ten times a second until that returns,
+  // even inside a long kernel, so that it can attend to signals and request a stop. It must not
+  // throw.
+  std::function<void()> poll;
 };
 
 }  // namespace plait

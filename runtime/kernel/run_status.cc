@@ -7,10 +7,18 @@ namespace plait::internal {
 void RunStatus::Reset(const RunOptions& options, Clock::time_point start) {
   timeout_ = options.timeout;
   stop_ = options.stop;
-  interruptible_ = timeout_ || stop_.stop_possible() || progress_;
-  start_ = start;
+  poll_ = options.poll;
+  caller_ = std::this_thread::get_id();
+  interruptible_ = timeout_ || stop_.stop_possible() || progress_ || poll_;
+  start_ = polled_at_ = start;
   failed_ = false;
   status_ = absl::OkStatus();
+}
+
+void RunStatus::PollIfDue() const {
+  if (std::this_thread::get_id() != caller_ || Clock::now() - polled_at_ < kPollInterval) return;
+  poll_();
+  polled_at_ = Clock::now();
 }
 
 void RunStatus::Fail(std::string_view where, const absl::Status& status) {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <thread>
 
 #include <absl/status/status.h>
 
@@ -18,6 +19,8 @@ namespace plait::internal {
 class RunStatus {
  public:
   using Clock = std::chrono::steady_clock;
+
+  static constexpr std::chrono::milliseconds kPollInterval{100};
 
   void Reset(const RunOptions& options, Clock::time_point start);
   void RestartClock() { start_ = Clock::now(); }
@@ -38,8 +41,12 @@ class RunStatus {
   bool failed() const { return failed_.load(std::memory_order_relaxed); }
 
   bool interruptible() const { return interruptible_; }
+  bool polls() const { return poll_ != nullptr; }
+  // Calls `RunOptions::poll` if it is time to, and this thread is the one that called `Reset`.
+  void PollIfDue() const;
   // Returns whether the deadline has passed or the caller has cancelled, even after a failure.
   bool Overdue() const {
+    if (polls()) PollIfDue();
     return stop_.stop_requested() || (timeout_ && Clock::now() - start_ >= *timeout_);
   }
   // Returns whether the run should stop waiting for a device.
@@ -57,6 +64,9 @@ class RunStatus {
   std::optional<std::chrono::duration<double>> timeout_;
   Clock::time_point start_;
   std::stop_token stop_;
+  std::function<void()> poll_;
+  std::thread::id caller_;
+  mutable Clock::time_point polled_at_;  // Only the caller's thread uses it.
   std::atomic<bool> failed_ = false;
   mutable std::mutex mutex_;
   absl::Status status_;

@@ -10,9 +10,9 @@
 #include <absl/strings/str_split.h>
 
 #include "plait/config.h"
+#include "plait/dlpack.h"
 #include "plait/plait.h"
 #include "plait/runtime/base/status.h"
-#include "plait/tools/api/dlpack.h"
 
 namespace plait::internal {
 
@@ -357,7 +357,7 @@ plait_status* plait_run_output(plait_run* run, const char* name,
   return Boundary(__func__, {run, name, static_cast<void*>(tensor)}, [&]() -> absl::Status {
     *tensor = nullptr;
     ABSL_ASSIGN_OR_RETURN(const plait::Tensor output, run->run.Output(name));
-    *tensor = ToDLPack(output);
+    *tensor = plait::ToDLPack(output);
     return absl::OkStatus();
   });
 }

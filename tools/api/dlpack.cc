@@ -1,10 +1,14 @@
-#include "plait/tools/api/dlpack.h"
+#include "plait/dlpack.h"
 
 #include <array>
 
 #include "plait/runtime/base/status.h"
 
-namespace plait::internal {
+namespace plait {
+
+using internal::BadInput;
+using internal::Count;
+using internal::kMaxRank;
 
 DLDataType ToDLPack(DType dtype) {
   // These are in the order of DType.
@@ -61,4 +65,4 @@ absl::StatusOr<std::string> DeviceOf(const DLTensor& tensor) {
                   ", not on the CPU or a CUDA GPU");
 }
 
-}  // namespace plait::internal
+}  // namespace plait

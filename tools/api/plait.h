@@ -24,6 +24,7 @@
 #include "plait/runtime/observe/trace.h"
 #include "plait/runtime/tensor/tensor_file.h"
 #include "plait/runtime/tensor/tensor_writer.h"
+#include "plait/tools/api/by_name.h"
 #include "plait/tools/api/generator.h"
 // IWYU pragma: end_exports
 

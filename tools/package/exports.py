@@ -18,7 +18,8 @@ FUNCTION = re.compile(r"^(?!class |struct )\w[^(\n=]*?(\w+)\(", re.MULTILINE)
 def main() -> None:
     folder = Path(sys.argv[1])
     text = "".join((folder / header).read_text() for header in public_headers(folder))
-    patterns = ["plait_*"]
+    # The second stands for the arithmetic of dims, whose operators have mangled names.
+    patterns = ["plait_*", "_ZN5plait[dmp][ilv]E*"]
     for namespace in NAMESPACES:
         for name in sorted({*CLASS.findall(text)}):
             starts = ["_ZN", "_ZNK", "_ZT[ISV]N"]

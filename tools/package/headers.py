@@ -13,6 +13,7 @@ from pathlib import Path
 ENTRY_POINTS = [
     "plait/c_api.h",
     "plait/custom.h",
+    "plait/dlpack.h",
     "plait/plait.h",
     "plait/runtime/cuda/threads.cuh",
 ]

@@ -23,6 +23,7 @@ shared = shared_library(
   version: meson.project_version(),
   soversion: soversion,
   install: true,
+  build_rpath: ':'.join(part_folders),
   install_rpath: '$ORIGIN',  # The optional parts are beside it.
 )
 

@@ -1,0 +1,38 @@
+interpreter = import('python').find_installation(modules: 'nanobind', pure: false, required: get_option('python'))
+if not interpreter.found()
+  subdir_done()
+endif
+
+nanobind_folder = run_command(interpreter, '-c', 'import nanobind; print(*nanobind.__path__)', check: true).stdout().strip()
+# One module serves Python 3.12 and all later versions.
+stable_abi = interpreter.language_version().version_compare('>=3.12')
+nanobind_headers = declare_dependency(
+  compile_args: ['-isystem' + nanobind_folder / 'include', stable_abi ? '-DPy_LIMITED_API=0x030c0000' : []],
+  dependencies: interpreter.dependency(include_type: 'system'),
+)
+nanobind = static_library(
+  'nanobind',
+  nanobind_folder / 'src/nb_combined.cpp',
+  cpp_args: ['-isystem' + nanobind_folder / 'ext/robin_map/include', '-fno-strict-aliasing', '-w'],
+  dependencies: nanobind_headers,
+  gnu_symbol_visibility: 'hidden',
+)
+
+binding = static_library(
+  'binding',
+  'arguments.cc',
+  'arrays.cc',
+  'calls.cc',
+  'generator.cc',
+  'graph.cc',
+  'module.cc',
+  'options.cc',
+  'session.cc',
+  link_with: nanobind,
+  dependencies: [headers, dlpack, nanobind_headers],
+  gnu_symbol_visibility: 'hidden',
+  override_options: unity + light,
+)
+
+write_operators = files('write_operators.py')
+subdir('plait')

@@ -1,0 +1,13 @@
+#include "plait/tools/python/module.h"
+
+#include "plait/tools/python/casters.h"
+
+NB_MODULE(_core, module) {
+  // Objects that are still alive at exit belong to daemon threads or to tracebacks.
+  nb::set_leak_warnings(false);
+  module.def("version", &plait::Version);
+  plait::python::DefineGraphs(module);
+  plait::python::DefineOptions(module);
+  plait::python::DefineSessions(module);
+  plait::python::DefineGenerators(module);
+}

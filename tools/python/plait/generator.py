@@ -1,0 +1,92 @@
+"""Generates text with a language model."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from plait import _core
+from plait.session import Session, run_settings
+
+
+def _as_tokens(tokens: Sequence[int] | npt.NDArray[Any]) -> list[int]:
+    array = np.asarray(tokens)
+    if array.size and (array.dtype.kind not in "iu" or array.shape[:-1] not in [(), (1,)]):
+        raise ValueError(f"expected the integer tokens of one text, not {array.dtype}{array.shape}")
+    return list(array.ravel().tolist())
+
+
+class Generator:
+    """One conversation: its tokens, and their cache on the devices of a session.
+
+    The session needs `for_generation=True`, and any number of generators may share it. The cache
+    has room for `capacity` tokens, and one run reads at most `chunk` tokens of a prompt.
+    """
+
+    def __init__(self, session: Session, *, capacity: int = 2048, chunk: int = 256) -> None:
+        self._generator = _core.Generator(session._session, capacity, chunk)
+
+    def generate(
+        self,
+        prompt: Sequence[int] | npt.NDArray[Any],
+        new_tokens: int,
+        *,
+        stop_tokens: Collection[int] = (),
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        seed: int = 0,
+        timeout: float | None = None,
+        stop: _core.Stop | None = None,
+    ) -> Iterator[int]:
+        """Adds the prompt to the conversation, and yields each new token as it comes.
+
+        It ends after `new_tokens`, or after one of `stop_tokens`. At temperature 0 the likeliest
+        token is chosen. `timeout` is for each token. If no token comes, the conversation is left
+        as it was.
+        """
+        if new_tokens < 0 or seed < 0:
+            raise ValueError(f"new_tokens ({new_tokens}) and seed ({seed}) cannot be negative")
+        sampling = _core.Sampling(temperature, top_k, top_p, seed)
+        settings = run_settings(timeout, stop)
+        return self._continue(_as_tokens(prompt), new_tokens, set(stop_tokens), sampling, settings)
+
+    def _continue(
+        self,
+        prompt: list[int],
+        new_tokens: int,
+        stop_tokens: set[int],
+        sampling: _core.Sampling,
+        settings: _core.RunSettings | None,
+    ) -> Iterator[int]:
+        before = len(self.tokens)
+        for count in range(new_tokens):
+            try:
+                if count == 0:
+                    self._generator.append(prompt)
+                token = self._generator.next(sampling, settings)
+            except BaseException:
+                # An interrupt may arrive after the token was chosen, but the caller never got it.
+                self.truncate(before + len(prompt) + count if count else before)
+                raise
+            yield token
+            if token in stop_tokens:
+                return
+
+    def append(self, tokens: Sequence[int] | npt.NDArray[Any]) -> None:
+        """Adds tokens to the conversation. They are read when the next one is generated."""
+        self._generator.append(_as_tokens(tokens))
+
+    def truncate(self, count: int) -> None:
+        """Forgets all but the first `count` tokens, and keeps the cache of those."""
+        self._generator.truncate(count)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._generator.tokens()
+
+    @property
+    def logits(self) -> npt.NDArray[np.float32]:
+        """The scores from which the last token was chosen."""
+        return np.asarray(self._generator.logits())

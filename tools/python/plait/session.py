@@ -1,0 +1,272 @@
+"""Compiles and runs graphs."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy.typing as npt
+
+from plait import _core
+from plait.graph import Graph, PathLike, Quantization, choose, own_copy, where
+from plait.plan import Plan
+from plait.var import Placement, as_list
+
+
+class CacheStats(NamedTuple):
+    plans: int
+    bytes: int
+
+
+def run_settings(
+    timeout: float | None = None,
+    stop: _core.Stop | None = None,
+    trace: PathLike | None = None,
+    stop_at_nan: bool = False,
+    streams: Mapping[int, int] = {},
+) -> _core.RunSettings | None:
+    if timeout is None and stop is None and trace is None and not stop_at_nan and not streams:
+        return None
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout cannot be {timeout}")
+    return _core.RunSettings(timeout, stop, trace, stop_at_nan, dict(streams))
+
+
+def _declarations(graph: _core.Graph) -> list[_core.Declaration]:
+    return graph.inputs() + graph.params() + graph.states()
+
+
+def _place(graph: _core.Graph, placements: Mapping[str, Placement | int]) -> None:
+    names = [declared.name for declared in _declarations(graph)] if placements else []
+    for pattern, placement in placements.items():
+        # If nothing matches, the graph refuses the pattern as an unknown name.
+        for name in [pattern] if pattern in names else fnmatch.filter(names, pattern) or [pattern]:
+            graph.place(name, where(placement))
+
+
+class Session:
+    """A graph that is ready to run. Any number of threads may run it at once.
+
+    Args:
+        graph: A `Graph`, or the path or the bytes of a graph file or an ONNX model.
+        mesh: New sizes of mesh axes, as in `{"dp": 2}`.
+        placements: Placements for the inputs, params and states that match each glob.
+        auto_shard: Whether Plait chooses the other placements, over the axes "dp", "tp" and "sp".
+            By default it does if `mesh` is given and nothing is placed.
+        devices: "cpu" or "cuda:N", dealt to the mesh's positions in turn. The default is the CPU.
+        threads: The number of CPU threads, with the caller's. The default is all that are allowed.
+        max_memory: The bytes that a run may need on each device. The default is what it has.
+        dims: Fixed sizes of named dims.
+        weights: A tensor file that replaces the graph's weights.
+        checkpoint: A file from `save`, which supplies every param.
+        quantize: The format to which the weights of matrix products are quantised as they load.
+        for_generation: Whether a language model keeps its cache as state, for a `Generator`.
+        required_inputs: Optional inputs of an ONNX model that every run will be fed.
+        missing_param: Supplies a param that has no value and is not in the weights.
+        processes: The processes that share the mesh.
+        cache_bytes: A bound on the plans and the memory that are kept for later runs.
+        fuse: If it is false, fused operators run as their decompositions.
+        join_kernels: If it is false, each kernel runs by itself.
+        transport, capture, tf32, sm_margins: How GPUs exchange data, when their work is captured as
+            CUDA graphs, whether f32 products may round, and how many multiprocessors the norms
+            leave free in the forward and the backward pass.
+    """
+
+    def __init__(
+        self,
+        graph: Graph | PathLike | bytes,
+        *,
+        mesh: Mapping[str, int] | None = None,
+        placements: Mapping[str, Placement | int] = {},
+        auto_shard: bool | None = None,
+        devices: str | Sequence[str] | None = None,
+        threads: int | None = None,
+        max_memory: int | None = None,
+        dims: Mapping[str, int] = {},
+        weights: PathLike | None = None,
+        checkpoint: PathLike | None = None,
+        quantize: Quantization | None = None,
+        for_generation: bool = False,
+        required_inputs: Iterable[str] = (),
+        missing_param: Callable[[_core.Declaration], npt.ArrayLike] | None = None,
+        processes: _core.Processes | None = None,
+        cache_bytes: int | None = None,
+        fuse: bool = True,
+        join_kernels: bool = True,
+        transport: Literal["auto", "copy", "nccl"] = "auto",
+        capture: Literal["auto", "on", "off"] = "auto",
+        tf32: bool = False,
+        sm_margins: tuple[int, int] = (0, 0),
+    ) -> None:
+        options = _core.SessionOptions()
+        options.devices = devices.split(",") if isinstance(devices, str) else list(devices or [])
+        options.threads = threads or 0
+        options.max_memory = max_memory or 0
+        options.dims = dict(dims)
+        options.processes = processes
+        options.cache_bytes = cache_bytes
+        options.fuse = fuse
+        options.join_kernels = join_kernels
+        options.cuda = _core.CudaOptions(
+            choose("transport", transport, _core.Transport),
+            choose("capture", capture, _core.Capture),
+            tf32,
+            *sm_margins,
+        )
+        if checkpoint is not None:
+            options.set_checkpoint(checkpoint)
+        if quantize is not None:
+            options.set_quantize(choose("quantize", quantize, _core.Quantization))
+        if missing_param is not None:
+            options.set_missing_param(missing_param)
+
+        core = own_copy(graph)
+        for axis, size in (mesh or {}).items():
+            core.set_mesh_axis(axis, size)
+        if weights is not None:
+            core.set_weights(weights)
+        if required := set(as_list(required_inputs)):
+            core.require_inputs(required)
+        if for_generation:
+            core.convert_for_generation()
+        _place(core, placements)
+        if auto_shard is None:
+            splits = any(size > 1 for size in (mesh or {}).values())
+            auto_shard = splits and not any(declared.placed for declared in _declarations(core))
+        if auto_shard:
+            core.auto_shard(dict(dims))
+        self._hold(_core.Session(core, options))
+
+    def _hold(self, session: _core.Session) -> Session:
+        self._session = session
+        self._names = [output.name for output in session.outputs()]
+        return self
+
+    @property
+    def inputs(self) -> list[_core.Declaration]:
+        return self._session.inputs()
+
+    @property
+    def outputs(self) -> list[_core.Declaration]:
+        return self._session.outputs()
+
+    @property
+    def states(self) -> list[_core.Declaration]:
+        return self._session.states()
+
+    def run(
+        self,
+        inputs: Mapping[str, Any] = {},
+        outputs: Sequence[str] | None = None,
+        *,
+        out: Mapping[str, Any] | None = None,
+        state: _core.State | None = None,
+        dims: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+        stop: _core.Stop | None = None,
+        trace: PathLike | None = None,
+        stop_at_nan: bool = False,
+    ) -> dict[str, Any]:
+        """Runs the graph, and returns its outputs by name, as new NumPy arrays.
+
+        Args:
+            inputs: NumPy arrays, PyTorch tensors or anything else that has DLPack, on the host or
+                a GPU. They are read in place if they are dense and have the declared dtypes.
+            outputs: The names of the outputs to compute. The default is all.
+            out: Arrays of your own, which some outputs are written to and returned as.
+            state: The states to use, from `new_state`. The default is a new copy.
+            dims: The sizes of named dims that no input has.
+            timeout: The seconds after which the run raises `TimeoutError`.
+            stop: Once this is set, the run raises `concurrent.futures.CancelledError`.
+            trace: A file for a timeline of the run, which Perfetto opens.
+            stop_at_nan: Whether the first kernel that makes a NaN raises `FloatingPointError`.
+        """
+        names = self._names if outputs is None else as_list(outputs)
+        if not names and not out:
+            raise ValueError("no output is asked for")
+        new = [name for name in names if name not in out] if out else names
+        arrays = self._session.run(
+            dict(inputs),
+            None if new is self._names else new,
+            dict(out) if out else None,
+            dict(dims) if dims else None,
+            state,
+            run_settings(timeout, stop, trace, stop_at_nan),
+        )
+        results = dict(zip(new, arrays, strict=True))
+        return {**dict.fromkeys(names), **results, **out} if out else results
+
+    def bind(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any],
+        *,
+        state: _core.State | None = None,
+        dims: Mapping[str, int] = {},
+    ) -> BoundRun:
+        """Returns a run that reads `inputs` and writes `out` in place, each time that it is run."""
+        return BoundRun(self._session.bind(dict(inputs), dict(out), dict(dims), state))
+
+    def new_state(self, dims: Mapping[str, int] = {}) -> _core.State:
+        """Returns a copy of the graph's states, all zeros. `dims` sizes their shapes."""
+        return self._session.new_state(dict(dims))
+
+    def plan(self, dims: Mapping[str, int] = {}) -> Plan:
+        """Returns what a run with these sizes of the named dims would do."""
+        return Plan(self._session.explain(dict(dims)))
+
+    def warm_up(self, dims: Mapping[str, int] = {}) -> None:
+        """Prepares the plan and the memory for runs of these sizes. It changes no param."""
+        self._session.warm_up(dict(dims))
+
+    def cache_stats(self) -> CacheStats:
+        return CacheStats(*self._session.cache_stats())
+
+    @property
+    def updates(self) -> bool:
+        """Whether each run is a step that changes params."""
+        return self._session.updates()
+
+    def without_updates(self) -> Session:
+        """Returns a session on the same params, whose runs do not change them."""
+        return Session.__new__(Session)._hold(self._session.without_updates())
+
+    def params(self) -> dict[str, npt.NDArray[Any]]:
+        """Returns a copy of every param, with an optimiser's state."""
+        return self._session.params()
+
+    def save(
+        self, path: PathLike, *, weights_only: bool = False, metadata: Mapping[str, str] = {}
+    ) -> None:
+        """Saves a checkpoint, or only the weights, as safetensors: completely or not at all."""
+        self._session.save(path, weights_only, dict(metadata))
+
+
+class BoundRun:
+    """A run whose arrays are in place, so that repeating it allocates nothing.
+
+    `streams` maps the number of a GPU to the handle of a CUDA stream, such as PyTorch's
+    `torch.cuda.current_stream().cuda_stream`.
+    """
+
+    def __init__(self, run: _core.BoundRun) -> None:
+        self._run = run
+
+    def run(
+        self,
+        *,
+        timeout: float | None = None,
+        stop: _core.Stop | None = None,
+        streams: Mapping[int, int] = {},
+    ) -> None:
+        """Runs after the work on `streams`, or on a GPU that has none here, after all its work."""
+        self._run.run(run_settings(timeout, stop, streams=streams))
+
+    def enqueue(self, streams: Mapping[int, int]) -> None:
+        """Queues the run on these streams, and returns at once. All its arrays must be on GPUs."""
+        self._run.enqueue(_core.RunSettings(None, None, None, False, dict(streams)))
+
+    def wait(self, *, timeout: float | None = None, stop: _core.Stop | None = None) -> None:
+        """Waits for the runs that were queued, and raises the error of any that failed."""
+        self._run.wait(run_settings(timeout, stop))
