@@ -15,6 +15,7 @@ project(
 )
 
 fs = import('fs')
+python = import('python').find_installation()
 with_cuda = add_languages('cuda', native: false, required: get_option('cuda'))
 
 add_project_arguments(
@@ -75,6 +76,12 @@ if with_cuda
   cuda_headers = cudart.partial_dependency(compile_args: true)
   implementation += cuda_headers
 endif
+
+# What is loaded into other programs links this, and so needs no newer runtime than GCC 11's.
+older_runtime = declare_dependency(
+  link_whole: static_library('older-runtime', 'tools/package/older_runtime.cc', gnu_symbol_visibility: 'hidden'),
+  link_args: '-lgcc',  # Its conversions of half floats are newer than that.
+)
 
 # The optional parts are libraries that Plait loads when they are first needed.
 parts = []

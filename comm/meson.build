@@ -7,7 +7,7 @@ if mpi.found()
   parts += shared_module(
     'plait-mpi',
     'transport/mpi.cc',
-    dependencies: [headers.partial_dependency(compile_args: true), mpi],
+    dependencies: [headers.partial_dependency(compile_args: true), mpi, older_runtime],
     gnu_symbol_visibility: 'hidden',
     install: not meson.is_subproject(),
   )

@@ -21,16 +21,25 @@ layers += static_library(
 
 onnx = dependency('ONNX', method: 'cmake', modules: 'ONNX::onnx_proto', include_type: 'system', required: get_option('onnx'))
 protobuf = dependency('protobuf', include_type: 'system', required: get_option('onnx'))
-if onnx.found() and protobuf.found()
-  parts += shared_module(
-    'plait-onnx',
+patchelf = find_program('patchelf', version: '>=0.18', required: get_option('onnx'))
+if onnx.found() and protobuf.found() and patchelf.found()
+  parser = shared_module(
+    'onnx-parser',
     'protobuf.cc',
     # A sanitizer would change the layout of the packaged protobuf's messages.
     cpp_args: '-fno-sanitize=all',
-    dependencies: [headers, onnx, protobuf],
+    dependencies: [headers, older_runtime, onnx, protobuf],
     gnu_symbol_visibility: 'hidden',
     override_options: light,
+  )
+  # Many hosts have an ONNX or a protobuf of another version.
+  parts += custom_target(
+    input: ['../../tools/package/isolate.py', parser],
+    output: ['libplait-onnx.so', 'libplait-onnx_proto.so', 'libplait-protobuf.so'],
+    command: [python, '@INPUT@', '@OUTPUT0@', 'onnx_proto', 'protobuf'],
     install: not meson.is_subproject(),
+    install_dir: get_option('libdir'),
+    install_tag: 'runtime',
   )
   part_folders += meson.current_build_dir()
 endif

@@ -22,7 +22,7 @@ def main() -> None:
     patterns = ["plait_*", "_ZN5plait[dmp][ilv]E*"]
     for namespace in NAMESPACES:
         for name in sorted({*CLASS.findall(text)}):
-            starts = ["_ZN", "_ZNK", "_ZT[ISV]N"]
+            starts = ["_ZN", "_ZN[KOR]", "_ZT[ISV]N"]
             patterns += [f"{start}{namespace}{len(name)}{name}*" for start in starts]
         for name in sorted({*FUNCTION.findall(text)}):
             patterns.append(f"_ZN{namespace}{len(name)}{name}[BEI]*")

@@ -1,7 +1,6 @@
 # This file defines what `meson install` installs, besides the command line.
 soversion = meson.project_version().split('.')[0]
 
-python = import('python').find_installation()
 meson.add_install_script(python, files('headers.py'), include_root, get_option('includedir'))
 
 # A change to a public header rebuilds `core`, and so renews the list.
@@ -16,7 +15,7 @@ exports = custom_target(
 shared = shared_library(
   'plait',
   link_whole: core,
-  dependencies: [implementation, kernels],
+  dependencies: [implementation, kernels, older_runtime],
   link_args: '-Wl,--version-script=' + exports.full_path(),
   link_depends: exports,
   link_language: 'cpp',

@@ -20,7 +20,7 @@ core_module = interpreter.extension_module(
   '_core',
   link_whole: binding,
   link_with: shared,
-  dependencies: headers,
+  dependencies: [headers, older_runtime],
   link_language: 'cpp',
   limited_api: stable_abi ? '3.12' : '',
 )
