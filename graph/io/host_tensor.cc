@@ -18,12 +18,13 @@ absl::StatusOr<Tensor> AsDeclared(const Tensor& tensor, DType dtype) {
 absl::StatusOr<HostTensor> HostTensor::Bind(const HostCopies& copies, Tensor whole,
                                             RunContext& context, Allocate allocate) {
   HostTensor bound;
-  const auto owner = std::make_shared<Tensor>(whole);
+  bound.whole_ = std::make_shared<const Tensor>(std::move(whole));
+  std::byte* const data = bound.whole_->data();
   std::map<int, Memory> by_slot;
   for (const HostCopies::Piece& piece : copies.pieces) {
     Memory& memory = by_slot[piece.slot];
     if (memory == nullptr && piece.bytes > 0) {
-      ABSL_ASSIGN_OR_RETURN(memory, piece.offset ? Memory(owner, whole.data() + *piece.offset)
+      ABSL_ASSIGN_OR_RETURN(memory, piece.offset ? Memory(bound.whole_, data + *piece.offset)
                                                  : allocate(Count(bound.pieces_), piece.bytes));
     }
     bound.pieces_.push_back(memory);
@@ -32,10 +33,9 @@ absl::StatusOr<HostTensor> HostTensor::Bind(const HostCopies& copies, Tensor who
     ABSL_ASSIGN_OR_RETURN(bound.frame_, context.Load(*copies.executable));
     by_slot.erase(kNone);
     for (const auto& [slot, memory] : by_slot) bound.frame_.slots[slot] = memory.get();
-    bound.frame_.slots[copies.whole_slot] = whole.data();
+    bound.frame_.slots[copies.whole_slot] = data;
   }
   bound.collective_ = copies.collective;
-  bound.whole_ = std::move(whole);
   return bound;
 }
 

@@ -26,7 +26,7 @@ class HostTensor {
   static absl::StatusOr<HostTensor> Bind(const HostCopies& copies, Tensor whole,
                                          RunContext& context, Allocate allocate);
 
-  const Tensor& whole() const { return whole_; }
+  const Tensor& whole() const { return *whole_; }
   const DevicePieces& pieces() const { return pieces_; }
   bool needs_copies() const { return frame_.executable != nullptr; }
 
@@ -38,7 +38,7 @@ class HostTensor {
   }
 
  private:
-  Tensor whole_;
+  std::shared_ptr<const Tensor> whole_;
   DevicePieces pieces_;
   Frame frame_;
   bool collective_ = false;

@@ -20,7 +20,9 @@ class TensorRef {
 
   // Refers to the whole tensor, on the host or on one of the session's GPUs.
   TensorRef(Tensor whole, std::string device = "cpu")  // NOLINT(google-explicit-constructor)
-      : shape_(whole.shape()), device_(std::move(device)), tensors_{std::move(whole)} {}
+      : device_(std::move(device)) {
+    tensors_.push_back(std::move(whole));
+  }
 
   // Takes a piece for each mesh position, on that position's device, as `Session::Explain` gives
   // their shapes. A position that has none, or is in another process, takes `Tensor()`. The pieces
@@ -41,14 +43,14 @@ class TensorRef {
     return ref;
   }
 
-  const Shape& shape() const { return shape_; }
+  const Shape& shape() const { return device_.empty() ? shape_ : tensors_[0].shape(); }
   const std::string& device() const { return device_; }  // It is empty for pieces.
   const std::vector<Tensor>& tensors() const { return tensors_; }
   // It is set only for `OwnPieces`.
   const std::optional<std::vector<std::string>>& partial() const { return partial_; }
 
  private:
-  Shape shape_;
+  Shape shape_;  // It is set only for pieces.
   std::string device_;
   std::vector<Tensor> tensors_;
   std::optional<std::vector<std::string>> partial_;

@@ -13,8 +13,8 @@
 namespace plait::internal {
 namespace {
 
-// Returns the host tensors of `inputs`, dense and in their declared types.
-absl::StatusOr<TensorRefs> Converted(const Program& program, TensorRefs inputs) {
+// Makes the host tensors of `inputs` dense, and gives them their declared types.
+absl::Status Convert(const Program& program, TensorRefs& inputs) {
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
     if (given == inputs.end()) continue;
@@ -24,7 +24,7 @@ absl::StatusOr<TensorRefs> Converted(const Program& program, TensorRefs inputs) 
     if (tensor.ok()) tensor = tensor->To(input.dtype);
     ABSL_ASSIGN_OR_RETURN(given->second, Annotate(input.name + " (input)", std::move(tensor)));
   }
-  return inputs;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& inputs,
@@ -34,6 +34,7 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   const Topology& topology = engine.target().topology;
   PlanKey key;
   std::map<std::string, Shape> shapes;
+  const TensorRef unfed;
   for (const std::string& name : program.optional_inputs) {
     if (!inputs.contains(name)) continue;
     return BadInput(name, " (input): it is fed, but the session was compiled with its default; ",
@@ -41,10 +42,10 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   }
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
-    const TensorRef& ref = given == inputs.end() ? TensorRef() : given->second;
-    ABSL_ASSIGN_OR_RETURN(
-        IoLayout layout,
-        Annotate(input.name + " (input)", IoLayout::Of(ref, topology, /*written=*/false)));
+    const TensorRef& ref = given == inputs.end() ? unfed : given->second;
+    absl::StatusOr<IoLayout> found = IoLayout::Of(ref, topology, /*written=*/false);
+    if (!found.ok()) return Annotate(input.name + " (input)", found.status());
+    IoLayout& layout = *found;
     if (measured.contains(input.name)) layout.sharding = measured.at(input.name);
     shapes[input.name] = layout.sharding ? layout.sharding->shape() : ref.shape();
     if (layout != IoLayout()) key.layouts.inputs[input.name] = std::move(layout);
@@ -91,8 +92,8 @@ Binding::~Binding() {
   engine_->contexts().Return(std::move(context_));
 }
 
-absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
-                           const DimSizes& dims, Updates updates) {
+absl::Status Binding::Bind(TensorRefs inputs, const TensorRefs* outputs, const DimSizes& dims,
+                           Updates updates) {
   const Program& program = engine_->program();
   updates_ = program.updates.empty() ? Updates::kLeftOut : updates;
   const auto lock = engine_->coordinator().Lock();
@@ -100,7 +101,8 @@ absl::Status Binding::Bind(const TensorRefs& inputs, const TensorRefs* outputs,
       const auto measured,
       MeasureOwnPieces(program.inputs.declared, inputs, engine_->mesh(), engine_->coordinator()));
   return CompareRuns(CatchExceptions([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(inputs_, outputs == nullptr ? Converted(program, inputs) : inputs);
+    inputs_ = std::move(inputs);
+    if (outputs == nullptr) ABSL_RETURN_IF_ERROR(Convert(program, inputs_));
     if (outputs != nullptr) outputs_ = *outputs;
     ABSL_ASSIGN_OR_RETURN(const DimSizes sizes, WithDimsOf(states_.get(), *engine_, dims));
     ABSL_ASSIGN_OR_RETURN(key_, PlanKeyFor(*engine_, inputs_, outputs, sizes, measured));
@@ -134,8 +136,10 @@ absl::Status Binding::BindAll() {
   context_->Recycle();
   ABSL_ASSIGN_OR_RETURN(slots_.frame, context_->Load(*compiled_->executable));
   const Ports& ports = compiled_->ports;
+  slots_.held.reserve(ports.inputs.size());
   for (const Port& port : ports.inputs) {
-    ABSL_RETURN_IF_ERROR(Annotate(port.name + " (input)", BindInput(port)));
+    const absl::Status bound = BindInput(port);
+    if (!bound.ok()) return Annotate(port.name + " (input)", bound);
   }
   const ParamStore::Snapshot snapshot(engine_->params());
   for (int i = 0; i < Count(ports.params); ++i) BindPieces(ports.params[i], snapshot.params()[i]);
@@ -144,7 +148,8 @@ absl::Status Binding::BindAll() {
     slots_.frame.slots[weight.slot] = ports.prepacked[i++].get();
   }
   for (const Port& port : ports.outputs) {
-    ABSL_RETURN_IF_ERROR(Annotate(port.name + " (output)", BindOutput(port)));
+    const absl::Status bound = BindOutput(port);
+    if (!bound.ok()) return Annotate(port.name + " (output)", bound);
   }
   if (key_.layouts.outputs) return absl::OkStatus();
   for (const HostTensor& input : slots_.held) ABSL_RETURN_IF_ERROR(input.Copy(*context_));

@@ -31,7 +31,7 @@ class Binding final : ThreadPool::Job {
   const Engine& engine() const { return *engine_; }
 
   // Without `outputs`, the run computes them all, and its inputs are converted and fed only now.
-  absl::Status Bind(const TensorRefs& inputs, const TensorRefs* outputs, const DimSizes& dims,
+  absl::Status Bind(TensorRefs inputs, const TensorRefs* outputs, const DimSizes& dims,
                     Updates updates);
 
   absl::Status Run(const RunOptions& options);

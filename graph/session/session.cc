@@ -94,14 +94,14 @@ std::vector<Declaration> Session::output_types() const {
 
 std::vector<std::string> Session::outputs() const { return engine_->program().OutputNames(); }
 
-absl::StatusOr<BoundRun> Session::NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
+absl::StatusOr<BoundRun> Session::NewRun(TensorRefs inputs, const TensorRefs* outputs,
                                          const DimSizes& dims, const State& state,
                                          bool warm_up) const {
   using enum internal::Binding::Updates;
   return InThisProcess(*engine_, [&]() -> absl::StatusOr<BoundRun> {
     BoundRun run;
     run.binding_.reset(new internal::Binding(engine_, state.memory_));
-    ABSL_RETURN_IF_ERROR(run.binding_->Bind(inputs, outputs, dims,
+    ABSL_RETURN_IF_ERROR(run.binding_->Bind(std::move(inputs), outputs, dims,
                                             read_only_ ? kLeftOut
                                             : warm_up  ? kDiscarded
                                                        : kApplied));

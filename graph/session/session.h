@@ -143,7 +143,7 @@ class Session {
   friend absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options);
   explicit Session(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
 
-  absl::StatusOr<BoundRun> NewRun(const TensorRefs& inputs, const TensorRefs* outputs,
+  absl::StatusOr<BoundRun> NewRun(TensorRefs inputs, const TensorRefs* outputs,
                                   const DimSizes& dims, const State& state = {},
                                   bool warm_up = false) const;
 

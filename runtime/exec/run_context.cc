@@ -23,7 +23,11 @@ class alignas(kAlignment) RunContext::Cursor final : public ThreadPool::Job {
   void Resume() {
     (has_own_thread() ? *gpu_thread : context_.pool_).Post(*this, &context_.run_status_);
   }
-  void Work() noexcept override;
+  // Returns whether the cursor reached its end. If it did not, it has parked or posted itself.
+  bool Advance() noexcept;
+  void Work() noexcept override {
+    if (Advance()) context_.pool_.CountDown(context_.running_);
+  }
 
   ThreadPool* gpu_thread = nullptr;
   // These are set while the cursor is parked.
@@ -70,7 +74,7 @@ class alignas(kAlignment) RunContext::Event {
   Cursor* parked_ = nullptr;
 };
 
-void RunContext::Cursor::Work() noexcept {
+bool RunContext::Cursor::Advance() noexcept {
   for (; !left_.empty(); left_ = left_.subspan(1)) {
     const Executable::Action& action = left_.front();
     if (const int replayed = action.segment == kNone ? 0 : context_.Replay(left_); replayed > 0) {
@@ -79,9 +83,10 @@ void RunContext::Cursor::Work() noexcept {
     }
     const bool waits = action.kind == Instruction::Kind::kWait;
     // After either of these returns, another thread may have resumed this cursor already.
-    if (waits && context_.events_[action.peer].Park(*this, action.count)) return;
+    if (waits && context_.events_[action.peer].Park(*this, action.count)) return false;
     if (action.messages > 0 && !context_.messenger_->Await(action.messages_of, action.messages)) {
-      return Resume();
+      Resume();
+      return false;
     }
     if (action.fn) {
       context_.Perform(action, context_.run_status_);
@@ -94,7 +99,7 @@ void RunContext::Cursor::Work() noexcept {
       context_.messenger_->Post(action.messages_of, context_.frame_->slots);
     }
   }
-  context_.pool_.CountDown(context_.running_);
+  return true;
 }
 
 // A plan of host copies has up to one more comp node for each process.
@@ -219,7 +224,8 @@ void RunContext::AdvanceCursors() {
       cursor->Resume();
     }
   }
-  if (own != nullptr) own->Work();
+  // Only this thread waits for the count, so it need not wake the workers as `CountDown` would.
+  if (own != nullptr && own->Advance()) --running_;
   ThreadPool::Patience patience;
   if (run_status_.polls()) patience = RunStatus::kPollInterval;
   while (!pool_.WorkUntilZero(running_, &run_status_, patience)) run_status_.PollIfDue();

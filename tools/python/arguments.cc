@@ -104,7 +104,7 @@ absl::StatusOr<BoundRun> Arguments::Bind(const Session& session, const DimSizes&
   if (wanted_.empty() && dims.empty() && state == nullptr &&
       std::ranges::none_of(inputs_, on_gpu)) {
     TensorMap tensors;
-    for (const auto& [name, array] : inputs_) tensors.emplace(name, array.tensor);
+    for (auto& [name, array] : inputs_) tensors.emplace(name, std::move(array.tensor));
     return session.Bind(tensors);
   }
   if (wanted_.empty()) Want(session.outputs(), nullptr);

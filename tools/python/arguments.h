@@ -21,6 +21,7 @@ class Arguments {
   // Asks for outputs that Plait allocates, and for those that it writes to `out`.
   void Want(const std::vector<std::string>& names, const NamedArrays* out);
 
+  // This may be called only once.
   absl::StatusOr<BoundRun> Bind(const Session& session, const DimSizes& dims, const State* state);
 
   // Returns the streams on which the arrays' producers have ordered their work.

@@ -1,7 +1,7 @@
 #include "plait/tools/python/arrays.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 
 #include <absl/status/status_macros.h>
 
@@ -11,11 +11,11 @@
 namespace plait::python {
 namespace {
 
-bool IsNumpyArray(nb::handle value) {
-  static nb::handle type;  // The GIL guards it, and NumPy is never unloaded.
-  if (!type) type = nb::object(nb::module_::import_("numpy").attr("ndarray")).release();
-  return value.type().is(type);
-}
+// NumPy is never unloaded.
+nb::handle ndarray_type;
+nb::handle asarray;
+
+bool IsNumpyArray(nb::handle value) { return value.type().is(ndarray_type); }
 
 absl::StatusOr<Array> Borrow(nb::handle source, Access access) {
   Array array;
@@ -42,6 +42,12 @@ absl::StatusOr<Array> Borrow(nb::handle source, Access access) {
 
 }  // namespace
 
+void ImportNumpy() {
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  ndarray_type = nb::object(numpy.attr("ndarray")).release();
+  asarray = nb::object(numpy.attr("asarray")).release();
+}
+
 Array Import(nb::handle value, std::string_view name, Access access) {
   const auto through = [&](const char* function) {
     return Borrow(nb::module_::import_("plait._arrays").attr(function)(value, name), access);
@@ -61,15 +67,14 @@ Tensor CopyOf(nb::handle value, std::string_view name) {
   return copy;
 }
 
-nb::object ToNumpy(const Tensor& tensor) {
-  if (tensor.dtype() == DType::kBF16) return ToNumpy(Check(tensor.To(DType::kF32)));
-  const nb::capsule owner(new Tensor(tensor),
-                          [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  return nb::ndarray<nb::numpy>(tensor.data(), shape.size(), shape.data(), owner,
-                                tensor.strides().data(),
-                                std::bit_cast<nb::dlpack::dtype>(ToDLPack(tensor.dtype())))
-      .cast();
+nb::object ToNumpy(Tensor tensor) {
+  if (tensor.dtype() == DType::kBF16) tensor = Check(tensor.To(DType::kF32));
+  const auto* held = new Tensor(std::move(tensor));
+  const nb::capsule owner(held, [](void* done) noexcept { delete static_cast<Tensor*>(done); });
+  const Shape& shape = held->shape();
+  return asarray(nb::ndarray<nb::array_api>(
+      held->data(), shape.size(), reinterpret_cast<const size_t*>(shape.data()), owner,
+      held->strides().data(), std::bit_cast<nb::dlpack::dtype>(ToDLPack(held->dtype()))));
 }
 
 }  // namespace plait::python

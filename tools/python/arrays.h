@@ -25,6 +25,9 @@ enum class Access : uint8_t {
   kWrite,
 };
 
+// This must come before the other functions.
+void ImportNumpy();
+
 // A GPU's array is ready once the work on that GPU's legacy default stream is done.
 Array Import(nb::handle value, std::string_view name, Access access);
 
@@ -32,6 +35,6 @@ Array Import(nb::handle value, std::string_view name, Access access);
 Tensor CopyOf(nb::handle value, std::string_view name);
 
 // The result shares the tensor's memory, unless it is bf16. NumPy lacks that type, and gets f32.
-nb::object ToNumpy(const Tensor& tensor);
+nb::object ToNumpy(Tensor tensor);
 
 }  // namespace plait::python

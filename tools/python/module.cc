@@ -1,10 +1,11 @@
 #include "plait/tools/python/module.h"
 
-#include "plait/tools/python/casters.h"
+#include "plait/tools/python/arrays.h"
 
 NB_MODULE(_core, module) {
   // Objects that are still alive at exit belong to daemon threads or to tracebacks.
   nb::set_leak_warnings(false);
+  plait::python::ImportNumpy();
   module.def("version", &plait::Version);
   plait::python::DefineGraphs(module);
   plait::python::DefineOptions(module);

@@ -44,12 +44,13 @@ nb::typed<nb::list, nb::any> Run(const OpenSession& self, const NamedArrays& inp
     options.streams = arguments.Streams();
     ABSL_RETURN_IF_ERROR(run.Run(options));
     for (const std::string& name : names ? *names : self.outputs) {
-      ABSL_ASSIGN_OR_RETURN(results.emplace_back(), run.Output(name));
+      ABSL_ASSIGN_OR_RETURN(Tensor result, run.Output(name));
+      results.push_back(std::move(result));
     }
     return absl::OkStatus();
   });
   nb::list arrays;
-  for (const Tensor& result : results) arrays.append(ToNumpy(result));
+  for (Tensor& result : results) arrays.append(ToNumpy(std::move(result)));
   return arrays;
 }
 

@@ -12,6 +12,9 @@ def shared(value: Any, name: str) -> object:
     """Returns a capsule of the value's own memory, if it has one."""
     if not hasattr(value, "__dlpack__") or isinstance(value, np.ndarray):
         return value
+    # PyTorch would export such a view without its sign.
+    if hasattr(value, "is_neg") and value.is_neg():
+        raise ValueError(f"{name}: it is negated lazily; call its resolve_neg() first")
     try:
         if value.__dlpack_device__()[0] == CUDA:
             # The producer makes that stream wait for its own current one.

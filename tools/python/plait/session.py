@@ -187,14 +187,14 @@ class Session:
             raise ValueError("no output is asked for")
         new = [name for name in names if name not in out] if out else names
         arrays = self._session.run(
-            dict(inputs),
+            inputs if type(inputs) is dict else dict(inputs),
             None if new is self._names else new,
             dict(out) if out else None,
             dict(dims) if dims else None,
             state,
             run_settings(timeout, stop, trace, stop_at_nan),
         )
-        results = dict(zip(new, arrays, strict=True))
+        results = dict(zip(new, arrays))  # noqa: B905 (`strict` would slow a small run.)
         return {**dict.fromkeys(names), **results, **out} if out else results
 
     def bind(
