@@ -1,0 +1,88 @@
+"""Times calls from Python against ONNX Runtime's and `plait bench`: python_calls.py PLAIT"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper
+
+import plait
+
+ROUNDS = 9
+
+
+def median_seconds(call: Callable[[], Any], calls: int) -> float:
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def compare(case: str, ours: Callable[[], float], theirs: Callable[[], float]) -> None:
+    """The sides take turns, and the ratio is the median of the rounds' ratios."""
+    rounds = [(ours(), theirs()) for _ in range(ROUNDS)]
+    own, other = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    ratios = sorted(a / b for a, b in rounds)
+    spread = f"{ratios[ROUNDS // 2]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"| {case} | {own:,.1f} µs | {other:,.1f} µs | {spread} |", flush=True)
+
+
+def compare_tiny_calls() -> None:
+    a, b, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "aby")
+    graph = helper.make_graph([helper.make_node("Add", ["a", "b"], ["y"])], "add", [a, b], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
+    feed = {name: np.ones((1, 4), np.float32) for name in "ab"}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    peer = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    own = plait.InferenceSession(model.SerializeToString())
+    theirs = partial(median_seconds, partial(peer.run, ["y"], feed), 5000)
+    against = f"an addition, against ONNX Runtime {onnxruntime.__version__}"
+    for name, call in [
+        ("InferenceSession", partial(own.run, ["y"], feed)),
+        ("Session", partial(own.session.run, feed)),
+    ]:
+        compare(f"`{name}.run` of {against}", partial(median_seconds, call, 5000), theirs)
+
+
+def compare_minilm(program: str, batch: int, length: int, calls: int) -> None:
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+    feed: dict[str, Any] = {"input_ids": ids, "attention_mask": ids**0, "token_type_ids": 0 * ids}
+
+    # Where a session's weights happen to lie changes its speed, so each round has a new one.
+    def ours() -> float:
+        return median_seconds(partial(plait.InferenceSession(model).run, None, feed), calls)
+
+    with tempfile.NamedTemporaryFile(suffix=".npz") as inputs:
+        np.savez(inputs.name, **feed)
+        command = [program, "bench", model, "-i", inputs.name, "--devices", "cpu", "--json"]
+
+        def theirs() -> float:
+            printed = subprocess.check_output(
+                [*command, "--runs", str(calls)], stderr=subprocess.DEVNULL
+            )
+            return float(json.loads(printed)["median_ms"]) / 1e3
+
+        compare(f"MiniLM at {batch}×{length}, against `plait bench`", ours, theirs)
+
+
+if __name__ == "__main__":
+    print("| call | from Python | the other | ratio of times |\n|---|---|---|---|")
+    compare_tiny_calls()
+    compare_minilm(sys.argv[1], 1, 16, 200)
+    compare_minilm(sys.argv[1], 8, 128, 10)
