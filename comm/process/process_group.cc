@@ -86,11 +86,17 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
   exchange_.Announce(text.status(), text.ok() ? *text : "");
   std::optional<Backoff> overdue;
   Seconds reported{};
+  Backoff last_asked;
+  const auto cancelled = [&] {
+    if (!options_.cancelled || last_asked.waited() < RunStatus::kPollInterval) return false;
+    last_asked = {};
+    return options_.cancelled();
+  };
   for (const Backoff backoff; !exchange_.Poll(); backoff.Pause()) {
     if (IsLong(backoff.waited(), reported)) {
       ReportWait(exchange_.Silent(), reported = backoff.waited());
     }
-    if (!overdue && deadline_.Overdue()) overdue.emplace();
+    if (!overdue && (deadline_.Overdue() || cancelled())) overdue.emplace();
     if (exchange_.broken() || backoff.waited() > options_.patience ||
         (overdue && overdue->waited() > kGrace)) {
       return Lose(Unanswered(exchange_.Silent(), backoff.waited()));
@@ -169,7 +175,7 @@ absl::Status ProcessGroup::Unanswered(std::span<const int> ranks, Seconds waited
   const std::string fault = transport_->fault();
   return absl::UnavailableError(
       fault.empty() ? absl::StrCat(who, " did not answer in ", InTenths(waited), " s")
-                    : absl::StrCat("MPI failed while waiting for ", who, ": ", fault));
+                    : absl::StrCat("a connection failed while waiting for ", who, ": ", fault));
 }
 
 }  // namespace plait::internal

@@ -2,6 +2,7 @@
 
 #include "plait/comm/process/process_group.h"
 #include "plait/comm/sharding/distribution.h"
+#include "plait/comm/transport/mpi_part.h"
 #include "plait/runtime/base/library.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/plan/topology.h"
@@ -15,8 +16,20 @@ absl::StatusOr<Processes> Processes::JoinAt(const void* communicator, size_t byt
     const auto open = part.Find<decltype(PlaitOpenMpi1)>("PlaitOpenMpi1");
     ABSL_RETURN_IF_ERROR(internal::Annotate("this needs Plait's optional MPI part", part.status()));
     const char* why = nullptr;
-    std::unique_ptr<internal::HostTransport> transport(open(communicator, bytes, &why));
+    std::unique_ptr<HostTransport> transport(open(communicator, bytes, &why));
     if (transport == nullptr) return absl::FailedPreconditionError(why);
+    return Over(std::move(transport), options);
+  });
+}
+
+absl::StatusOr<Processes> Processes::Over(std::unique_ptr<HostTransport> transport,
+                                          const ProcessOptions& options) {
+  if (transport == nullptr) return internal::BadInput("the transport is null");
+  if (transport->rank() < 0 || transport->rank() >= transport->size()) {
+    return internal::BadInput("a transport of ", transport->size(), " processes has no rank ",
+                              transport->rank());
+  }
+  return internal::CatchExceptions([&]() -> absl::StatusOr<Processes> {
     ABSL_ASSIGN_OR_RETURN(auto group, internal::ProcessGroup::Join(std::move(transport), options));
     return Processes(std::move(group));
   });
@@ -63,6 +76,12 @@ absl::Status Processes::Agree(const absl::Status& status,
   const auto lock = group_->Lock();
   return internal::CatchExceptions(
       [&] { return group_->Compare("agreeing on a status", status, [&] { return facts; }); });
+}
+
+absl::StatusOr<std::vector<std::string>> Processes::Gather(std::string text) const {
+  const auto lock = group_->Lock();
+  return internal::CatchExceptions(
+      [&] { return group_->Gather("gathering texts", std::move(text)); });
 }
 
 absl::Status Processes::Leave(const absl::Status& status) const {

@@ -13,6 +13,7 @@
 
 #include "plait/comm/sharding/mesh.h"
 #include "plait/comm/sharding/placement.h"
+#include "plait/comm/transport/host_transport.h"
 #include "plait/runtime/tensor/tensor_file.h"
 
 namespace plait {
@@ -27,6 +28,9 @@ struct ProcessOptions {
   // lasted `long_wait` and each time that doubles. It must not throw, or call Plait.
   std::function<void(std::string_view)> on_long_wait;
   std::chrono::duration<double> long_wait = std::chrono::seconds(10);
+  // A thread that waits for other processes outside a run asks this ten times a second. Once it
+  // returns true, they have a second to answer before the group is lost. It must not throw.
+  std::function<bool()> cancelled;
 };
 
 // Sessions share this handle to a group of processes. Every process must compile, bind, run and
@@ -44,6 +48,9 @@ class Processes {
   static absl::StatusOr<Processes> Start(const ProcessOptions& options = {}) {
     return JoinAt(nullptr, 0, options);
   }
+  // Joins the processes that the program's own transport connects. This needs no MPI.
+  static absl::StatusOr<Processes> Over(std::unique_ptr<HostTransport> transport,
+                                        const ProcessOptions& options = {});
 
   int rank() const;
   int size() const;
@@ -62,6 +69,8 @@ class Processes {
   // value, and it is a failure too if their values differ between processes.
   absl::Status Agree(const absl::Status& status,
                      const std::vector<std::pair<std::string, std::string>>& facts = {}) const;
+  // Gives every process the text of each, by rank.
+  absl::StatusOr<std::vector<std::string>> Gather(std::string text) const;
 
   // This must be the last call, before MPI is finalized; after `Start` it finalizes MPI too. The
   // other processes learn of it, and of `status`, whatever they are doing.

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "plait/comm/transport/host_transport.h"
+#include "plait/comm/transport/mpi_part.h"
 
 namespace plait::internal {
 namespace {
@@ -114,8 +114,8 @@ class MpiTransport final : public HostTransport {
 }  // namespace
 }  // namespace plait::internal
 
-[[gnu::visibility("default")]] plait::internal::HostTransport* PlaitOpenMpi1(
-    const void* communicator, size_t bytes, const char** why) {
+[[gnu::visibility("default")]] plait::HostTransport* PlaitOpenMpi1(const void* communicator,
+                                                                   size_t bytes, const char** why) {
   const std::scoped_lock lock(plait::internal::mpi_mutex);
   const auto refuse = [&](const char* reason) {
     *why = reason;

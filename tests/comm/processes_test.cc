@@ -229,6 +229,19 @@ TEST_CASE("a process that never comes is named", "[threads]") {
   CheckAll({statuses[0], statuses[2]}, {"rank 1 did not answer"}, absl::StatusCode::kUnavailable);
 }
 
+TEST_CASE("processes gather texts, and can cancel the wait for one that never comes", "[threads]") {
+  const auto body = [](const Processes& processes) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto texts, processes.Gather(std::string(processes.rank(), 'x')));
+    if (texts != std::vector<std::string>{"", "x", "xx"}) return absl::DataLossError("wrong texts");
+    return processes.rank() == 1 ? absl::OkStatus() : processes.Gather("").status();
+  };
+  const std::vector<absl::Status> statuses =
+      InProcesses(3, body, {.cancelled = [] { return true; }});
+  Ok(statuses[1]);
+  CheckAll({statuses[0], statuses[2]}, {"rank 1 did not answer"}, absl::StatusCode::kUnavailable);
+  CheckError(Processes::Over(nullptr).status(), {"the transport is null"});
+}
+
 TEST_CASE("each process feeds and fetches its own pieces, of any sizes", "[threads]") {
   const std::vector<int64_t> bounds = {0, 0, 2, 3};
   std::vector<Tensor> pieces(3);

@@ -6,7 +6,6 @@
 #include <thread>
 #include <tuple>
 
-#include "plait/comm/process/process_group.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::test {
@@ -32,15 +31,13 @@ struct Network {
   std::vector<Message*> requests;
 };
 
-class ThreadTransport final : public internal::HostTransport {
+class ThreadTransport final : public HostTransport {
  public:
   ThreadTransport(std::shared_ptr<Network> network, int rank, int size)
       : network_(std::move(network)), rank_(rank), size_(size) {}
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
-  void MakePrivate() override {}
-  void Close() override {}
   std::string fault() const override { return ""; }
   void Abandon(Request& /*request*/) override {}
 
@@ -93,9 +90,8 @@ std::vector<absl::Status> InProcesses(int count,
     threads[rank] = std::jthread([&, rank] {
       statuses[rank] = internal::CatchExceptions([&]() -> absl::Status {
         auto transport = std::make_unique<ThreadTransport>(network, rank, count);
-        ABSL_ASSIGN_OR_RETURN(auto group,
-                              internal::ProcessGroup::Join(std::move(transport), options));
-        return body(Processes(std::move(group)));
+        ABSL_ASSIGN_OR_RETURN(const Processes all, Processes::Over(std::move(transport), options));
+        return body(all);
       });
     });
   }
