@@ -20,7 +20,7 @@ namespace plait {
 namespace internal {
 namespace {
 
-enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kKeptDots, kWeights };
+enum Input : uint8_t { kImage, kText, kScale, kRowFolds, kColumnFolds, kWeights, kKeptDots };
 
 constexpr int kPair = 0;  // This is the label of the batch axis.
 
@@ -66,7 +66,7 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
  public:
   OperatorInfo info() const override {
     return {.name = "clip_loss_grad",
-            .inputs = "image, text, scale, row_folds, column_folds, dots, weights",
+            .inputs = "image, text, scale, row_folds, column_folds, weights, dots?",
             .outputs = 3};
   }
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
@@ -76,13 +76,15 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
-    return node.Follow(
-        {{features, features, {}, folds, folds, features, Labels(node.in[kWeights].rank(), kPair)},
-         {features, features, {}}});
+    AxisRule rule{{features, features, {}, folds, folds, Labels(node.in[kWeights].rank(), kPair)},
+                  {features, features, {}}};
+    if (node.in.size() > kKeptDots) rule.inputs.push_back(features);
+    return node.Follow(rule);
   }
 
   void Lower(Lowering& node) const override {
-    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring, CanKeepDots(node));
+    const bool kept = Count(node.inputs) > kKeptDots && CanKeepDots(node);
+    for (Ring& ring : RingsOf(node)) LowerRing(node.plan, ring, kept);
   }
 
  private:
@@ -176,8 +178,8 @@ class ClipLoss final : public Cloneable<ClipLoss> {
     const auto pairs = static_cast<double>(TypeOf(node.inputs[kImage]).shape[0]);
     return ApplyAll(ClipLossGrad(),
                     {node.inputs[kImage], node.inputs[kText], node.inputs[kScale],
-                     node.outputs[kRows], node.outputs[kColumns], node.outputs[kDots],
-                     averages() ? dy / ScalarLike(dy, pairs) : dy});
+                     node.outputs[kRows], node.outputs[kColumns],
+                     averages() ? dy / ScalarLike(dy, pairs) : dy, node.outputs[kDots]});
   }
 
   Var Decompose(const std::vector<Var>& in) const override {
@@ -253,6 +255,17 @@ class ClipLoss final : public Cloneable<ClipLoss> {
 };
 
 }  // namespace
+
+std::vector<Var> ClipLossForward(Arg image, Arg text, Arg scale) {
+  std::vector<Var> outputs = ApplyAll(ClipLoss(), {image, text, scale});
+  outputs.pop_back();  // The backward pass computes the dot products again.
+  return outputs;
+}
+
+std::vector<Var> ClipLossBackward(Arg image, Arg text, Arg scale, Arg row_folds, Arg column_folds,
+                                  Arg weight) {
+  return ApplyAll(ClipLossGrad(), {image, text, scale, row_folds, column_folds, weight});
+}
 
 void RegisterClipLoss(Builtins& builtins) { builtins.operators.Add(ClipLoss()); }
 

@@ -1,6 +1,8 @@
 // The contrastive loss of CLIP, which needs no matrix of logits.
 #pragma once
 
+#include <vector>
+
 #include "plait/graph/ir/graph.h"
 #include "plait/ops/cross_entropy/loss_reduction.h"
 
@@ -19,4 +21,16 @@ struct ClipLossOptions {
 // average; kNone allows any such weighting.
 Var clip_loss(Arg image, Arg text, Arg scale, ClipLossOptions options = {});
 
+namespace internal {
+
+// These are the two passes of the mean, for a host whose own autograd runs them at different times.
+// A graph that has them can only be compiled.
+//
+// Returns the loss, and the folds of the rows and of the columns, each f32 [2, N].
+std::vector<Var> ClipLossForward(Arg image, Arg text, Arg scale);
+// Returns the gradients of the three inputs. The scalar `weight` is the gradient of a pair's loss.
+std::vector<Var> ClipLossBackward(Arg image, Arg text, Arg scale, Arg row_folds, Arg column_folds,
+                                  Arg weight);
+
+}  // namespace internal
 }  // namespace plait

@@ -28,6 +28,8 @@ binding = static_library(
   'module.cc',
   'options.cc',
   'session.cc',
+  'torch_loss.cc',
+  'torch_transport.cc',
   link_with: nanobind,
   dependencies: [headers, dlpack, nanobind_headers],
   gnu_symbol_visibility: 'hidden',

@@ -11,4 +11,6 @@ NB_MODULE(_core, module) {
   plait::python::DefineOptions(module);
   plait::python::DefineSessions(module);
   plait::python::DefineGenerators(module);
+  plait::python::DefineTorchLoss(module);
+  plait::python::DefineTorchTransport(module);
 }

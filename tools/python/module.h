@@ -9,5 +9,7 @@ void DefineGraphs(nanobind::module_& module);
 void DefineOptions(nanobind::module_& module);
 void DefineSessions(nanobind::module_& module);
 void DefineGenerators(nanobind::module_& module);
+void DefineTorchLoss(nanobind::module_& module);
+void DefineTorchTransport(nanobind::module_& module);
 
 }  // namespace plait::python

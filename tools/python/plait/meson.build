@@ -5,12 +5,14 @@ foreach source : [
   '_arrays.py',
   '_indexing.py',
   '_reporting.py',
+  '_torch_transport.py',
   'generator.py',
   'graph.py',
   'inference_session.py',
   'plan.py',
   'py.typed',
   'session.py',
+  'torch.py',
   'var.py',
 ]
   package += fs.copyfile(source)
