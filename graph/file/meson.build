@@ -1,1 +1,1 @@
-layer_sources += files('fields.cc', 'reader.cc', 'schema.cc', 'writer.cc')
+layer_sources += files('fields.cc', 'file_name.cc', 'reader.cc', 'schema.cc', 'writer.cc')

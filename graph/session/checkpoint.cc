@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "plait/graph/file/file_name.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/params/float_weights.h"
 #include "plait/graph/params/saved_params.h"
@@ -10,8 +11,31 @@
 namespace plait::internal {
 namespace {
 
+// Weights behind a symbolic link, as in a model cache, may be shared with other programs.
+OnLink LinkRuleFor(const Engine& engine, const std::string& path, const SaveOptions& options) {
+  std::error_code error;
+  const bool shared =
+      options.weights_only || std::filesystem::equivalent(path, engine.program().weights, error);
+  return shared ? OnLink::kReplace : OnLink::kFollow;
+}
+
+absl::Status CheckDestination(const Engine& engine, const std::string& path,
+                              const SaveOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckFileName(path, ".safetensors", LinkRuleFor(engine, path, options)));
+  if (std::error_code error;
+      !options.weights_only || !std::filesystem::equivalent(path, engine.checkpoint(), error)) {
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<TensorFile> old = TensorFile::Open(path);
+  if (!old.ok() || !old->metadata().contains(kCheckpointKey)) return absl::OkStatus();
+  return BadInput(path,
+                  ": the session resumed from this checkpoint, and an export would lose its "
+                  "optimiser's state; choose another name");
+}
+
 absl::Status WriteParams(const Engine& engine, TensorMap params, const std::string& path,
                          const SaveOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckDestination(engine, path, options));
   const FloatWeights* floats = engine.float_weights();
   if (floats != nullptr) {
     ABSL_ASSIGN_OR_RETURN(params, floats->Restore(engine.program(), params));
@@ -47,11 +71,7 @@ absl::Status WriteParams(const Engine& engine, TensorMap params, const std::stri
     if (!tensors.ok()) tensors = alone();
   }
   ABSL_RETURN_IF_ERROR(tensors.status());
-  // Weights behind a symbolic link, as in a model cache, may be shared with other programs.
-  std::error_code error;
-  const bool shared =
-      options.weights_only || std::filesystem::equivalent(path, program.weights, error);
-  return SaveSafetensors(path, *tensors, metadata, shared ? OnLink::kReplace : OnLink::kFollow);
+  return SaveSafetensors(path, *tensors, metadata, LinkRuleFor(engine, path, options));
 }
 
 // Holds the memory that a fetch uses, which must be leaked if its messages are abandoned.

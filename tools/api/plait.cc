@@ -4,6 +4,7 @@
 
 #include "plait/config.h"
 #include "plait/custom.h"
+#include "plait/graph/file/file_name.h"
 #include "plait/graph/file/graph_file.h"
 #include "plait/graph/ir/attribute.h"
 #include "plait/ops/onnx/import.h"
@@ -29,6 +30,10 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operato
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path, const Registry& operators) {
   return CatchExceptions([&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(internal::CheckFileName(path, ".json"));
+    if (std::error_code error; std::filesystem::equivalent(path, graph.weights(), error)) {
+      return internal::BadInput(path, ": it holds the graph's weights; choose another name");
+    }
     ABSL_ASSIGN_OR_RETURN(const std::string text, FormatGraphFile(graph, path, operators));
     return internal::WriteFile(path, text);
   });
@@ -55,6 +60,11 @@ absl::StatusOr<Graph> LoadGraph(const std::string& path) {
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path) {
   return custom::SaveGraph(graph, path, GetBuiltins().operators);
+}
+
+absl::Status CheckCheckpointName(const std::string& path) {
+  return CatchExceptions(
+      [&] { return internal::CheckFileName(path, ".safetensors", OnLink::kReplace); });
 }
 
 absl::Status MoveValuesToWeights(Graph& graph, const std::string& path) {

@@ -34,8 +34,13 @@ std::string_view Version();
 
 // A graph file or an ONNX model. Errors name the file.
 absl::StatusOr<Graph> LoadGraph(const std::string& path);
-// The file appears complete or not at all, and names the weights relative to itself.
+// The file appears complete or not at all, and names the weights relative to itself. It may not
+// replace those weights, or have the name of an ONNX model or of a tensor file.
 absl::Status SaveGraph(const Graph& graph, const std::string& path);
+
+// Returns the error that `Session::Save` gives for a name that promises another format than
+// safetensors. A program can then refuse that name before it trains.
+absl::Status CheckCheckpointName(const std::string& path);
 
 // Saves the values that params hold, as an ONNX model's do, to a safetensors file, and has the
 // graph name that instead. It replaces no file but one of its own.

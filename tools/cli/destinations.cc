@@ -84,11 +84,8 @@ absl::Status CheckNames(const Options& options) {
   }
   for (const auto& [option, path] :
        {std::pair{"--save ", &options.save}, {"--export ", &options.exported}}) {
-    for (const std::string_view other : {".onnx", ".json", ".npy", ".npz"}) {
-      if (!path->ends_with(other)) continue;
-      return BadUsage(option, *path, ": it would be a safetensors file, not ", other,
-                      "; give it a name that ends in .safetensors");
-    }
+    const absl::Status named = CheckCheckpointName(*path);
+    if (!named.ok()) return BadUsage(option, named.message());
   }
   return absl::OkStatus();
 }
