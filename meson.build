@@ -105,7 +105,12 @@ endforeach
 layers += static_library(
   'api',
   'tools/api/by_name.cc',
-  'tools/api/c_api.cc',
+  'tools/api/c/boundary.cc',
+  'tools/api/c/generator.cc',
+  'tools/api/c/graph.cc',
+  'tools/api/c/machine.cc',
+  'tools/api/c/run.cc',
+  'tools/api/c/session.cc',
   'tools/api/dlpack.cc',
   'tools/api/generator.cc',
   'tools/api/plait.cc',

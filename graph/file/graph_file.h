@@ -18,6 +18,10 @@ absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& p
                                      const Registry& registry);
 absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry);
 
+// Adds what a part of a graph file says: an object with any of the file's keys, which may name the
+// vars that the graph has already. If it fails, the graph is as it was.
+absl::Status ExtendGraph(Graph& graph, std::string_view text, const Registry& registry);
+
 // The text has a line for each node, and omits default attributes. Reading it gives the same graph.
 absl::StatusOr<std::string> FormatGraphFile(const Graph& graph, const std::string& path,
                                             const Registry& registry);

@@ -7,6 +7,7 @@
 #include "plait/graph/file/fields.h"
 #include "plait/graph/file/graph_file.h"
 #include "plait/graph/ir/core_operators.h"
+#include "plait/graph/passes/passes.h"
 
 namespace plait::internal {
 namespace {
@@ -16,12 +17,19 @@ constexpr ListLimit kNodeLimit = {"nodes", Program::kMaxNodes};
 
 class Reader {
  public:
-  Reader(const std::string& path, const Registry& registry) : path_(path), registry_(registry) {}
+  Reader(Graph& graph, std::string path, const Registry& registry)
+      : path_(std::move(path)), registry_(registry), graph_(graph) {
+    for (VarId id = 0; id < Count(graph.program().vars); ++id) {
+      const Var var(&graph.program(), id);
+      if (!var.name().empty()) vars_[var.name()] = var;
+    }
+  }
 
-  absl::StatusOr<Graph> Read(const Json& json) && {
+  // `essentials` says whether the text must have the keys that every whole file has.
+  absl::Status Read(const Json& json, Attribute::Presence essentials) && {
     Fields file(json);
-    int64_t version = 0;
-    file.Read({"plait", &version, kRequired});
+    int64_t version = kFormatVersion;
+    file.Read({"plait", &version, essentials});
     if (!file.status().ok()) return Annotate("this is not a Plait graph file", file.status());
     if (version != kFormatVersion) {
       return BadInput("it has format version ", version, ", and this Plait reads ", kFormatVersion);
@@ -33,10 +41,12 @@ class Reader {
     const std::span<const Json> inputs = file.List("inputs");
     const std::span<const Json> params = file.List("params");
     const std::span<const Json> states = file.List("states");
-    graph_.program().optional_inputs = file.Names("optional_inputs");
+    for (std::string& name : file.Names("optional_inputs")) {
+      graph_.program().optional_inputs.push_back(std::move(name));
+    }
     const Json* folded = file.Find("folded");
     const std::span<const Json> nodes = file.List("nodes");
-    const std::span<const Json> outputs = file.List("outputs", kRequired);
+    const std::span<const Json> outputs = file.List("outputs", essentials);
     const Json* updates = file.Find("updates");
     const std::span<const Json> spans = file.List("recompute");
     ABSL_RETURN_IF_ERROR(file.Finish());
@@ -51,8 +61,7 @@ class Reader {
     ABSL_RETURN_IF_ERROR(ReadEach("nodes", nodes, &Reader::ReadNode));
     ABSL_RETURN_IF_ERROR(ReadEach("outputs", outputs, &Reader::ReadOutput));
     if (updates != nullptr) ABSL_RETURN_IF_ERROR(Annotate("updates", ReadUpdates(*updates)));
-    ABSL_RETURN_IF_ERROR(ReadEach("recompute", spans, &Reader::ReadSpan));
-    return std::move(graph_);
+    return ReadEach("recompute", spans, &Reader::ReadSpan);
   }
 
  private:
@@ -237,9 +246,9 @@ class Reader {
     return vars;
   }
 
-  const std::string& path_;
+  std::string path_;
   const Registry& registry_;
-  Graph graph_;
+  Graph& graph_;
   std::unordered_map<std::string, Var> vars_;
   // These describe the entry that is being read.
   std::string name_;
@@ -250,7 +259,9 @@ absl::StatusOr<Graph> GraphOf(absl::StatusOr<Json> json, const std::string& path
                               const Registry& registry) {
   ABSL_RETURN_IF_ERROR(json.status());
   const absl::Cleanup release = [&] { Release(*json); };
-  return Reader(path, registry).Read(*json);
+  Graph graph;
+  ABSL_RETURN_IF_ERROR(Reader(graph, path, registry).Read(*json, kRequired));
+  return graph;
 }
 
 }  // namespace
@@ -263,6 +274,18 @@ absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& p
 absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
   return GraphOf(ReadJson(*file, kNodeLimit), path, registry);
+}
+
+absl::Status ExtendGraph(Graph& graph, std::string_view text, const Registry& registry) {
+  ABSL_ASSIGN_OR_RETURN(Json json, ParseJson(std::string(text), kNodeLimit));
+  const absl::Cleanup release = [&] { Release(json); };
+  Program before = graph.program();
+  const VarId first = Count(before.vars);
+  absl::Cleanup undo = [&] { graph.program() = std::move(before); };
+  ABSL_RETURN_IF_ERROR(Reader(graph, "", registry).Read(json, Attribute::kOptional));
+  ABSL_RETURN_IF_ERROR(CheckAdditions(graph.program(), first));
+  std::move(undo).Cancel();
+  return absl::OkStatus();
 }
 
 }  // namespace plait::internal

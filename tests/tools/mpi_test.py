@@ -148,6 +148,9 @@ class Running(UnderMpirun):
         out, _ = self.finish(self.start(*[[str(PLAIT.parent / "examples/example-processes")]] * 2))
         self.assertEqual(sorted(out.splitlines()), ["rank 0: 1.05261", "rank 1: 0.525648 1.38734"])
 
+    def test_the_c_api_joins_the_processes(self):
+        self.finish(self.start(*[[str(PLAIT.parent / "tests/plait-tests"), "[mpirun]"]] * 2))
+
     def test_plait_starts_without_mpi(self):
         self.assertNotIn("libmpi", subprocess.check_output(["ldd", PLAIT], text=True))
 

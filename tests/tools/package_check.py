@@ -61,6 +61,9 @@ class Package(WithThePackage):
         run(CMAKE, "-S", ".", "-B", build, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         run(CMAKE, "--build", build, "--parallel", "2")
         self.assertEqual(run(build / "from_c"), FROM_C)
+        # Each step halves the error, which starts at 8.
+        for losses in ("64\n16\n", "4\n1\n"):
+            self.assertEqual(run(build / "resume", self.scratch / "checkpoint"), losses)
         self.assertEqual(run(build / "service"), "1000 right answers\n")
         self.assertEqual(run(build / "custom_operator"), RUNNING_SUM)
 
