@@ -1,7 +1,5 @@
 #include "plait/graph/session/engine.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <chrono>
 #include <limits>
@@ -27,14 +25,6 @@ int64_t CacheBytes(const SessionOptions& options, const Topology& topology) {
     least = std::min(least, Describe(topology.devices[comp_node])->memory_bytes);
   }
   return least / 2;
-}
-
-// Returns how many forks separate this process from the one that first called this. Unlike the
-// process id, it costs a run no system call.
-int Forks() {
-  static int forks = 0;
-  [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-  return forks;
 }
 
 // Plans are small beside arenas.
@@ -71,11 +61,13 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Progra
                                                       ParamDigests& digests) {
   ABSL_ASSIGN_OR_RETURN(CompNodes comp_nodes, OpenCompNodes(target.topology, options, unique_id));
   target.topology = comp_nodes.topology;
-  std::shared_ptr<Engine> engine(
-      new Engine(std::move(expanded), options, std::move(target), std::move(comp_nodes)),
-      [](const Engine* ended) {
-        if (!ended->inherited()) delete ended;
-      });
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<ThreadPool> threads,
+                        options.shared_threads.value_or(SharedThreads(target.threads)).Pool());
+  std::shared_ptr<Engine> engine(new Engine(std::move(expanded), options, std::move(target),
+                                            std::move(comp_nodes), std::move(threads)),
+                                 [](const Engine* ended) {
+                                   if (!ended->inherited()) delete ended;
+                                 });
   const Program& program = engine->program_;
   const PlanKey fixed{.sizes = options.dims, .updates = !program.updates.empty()};
   // Planning finds mistakes sooner than the params can be read.
@@ -103,7 +95,8 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Progra
   return engine;
 }
 
-Engine::Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes)
+Engine::Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes,
+               std::shared_ptr<ThreadPool> threads)
     : forks_(Forks()),
       program_(std::move(program)),
       fixed_dims_(options.dims),
@@ -113,9 +106,10 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
       coordinator_(Coordinator::For(options.processes)),
       cache_bytes_(CacheBytes(options, target_.topology)),
       log_(options.log),
-      threads_(target_.threads),
+      threads_(std::move(threads)),
       plans_(ShareForPlans(cache_bytes_)),
-      contexts_(comp_nodes_, threads_, *coordinator_, cache_bytes_ - ShareForPlans(cache_bytes_)) {}
+      contexts_(comp_nodes_, *threads_, *coordinator_, cache_bytes_ - ShareForPlans(cache_bytes_)) {
+}
 
 bool Engine::inherited() const { return Forks() != forks_; }
 
@@ -189,7 +183,7 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
 absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const PlanKey& key,
                                                              Scheduled scheduled) {
   ABSL_RETURN_IF_ERROR(
-      prepacked_.Supply(scheduled, ParamStore::Snapshot(params_).params(), threads_));
+      prepacked_.Supply(scheduled, ParamStore::Snapshot(params_).params(), *threads_));
   auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
   for (std::vector<Port>* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
     for (Port& port : *ports) {

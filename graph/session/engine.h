@@ -34,7 +34,7 @@ class Engine {
   const CompNodes& comp_nodes() const { return comp_nodes_; }
   Coordinator& coordinator() const { return *coordinator_; }
   ParamStore& params() { return params_; }
-  ThreadPool& threads() { return threads_; }
+  ThreadPool& threads() { return *threads_; }
   const PlanCache& plans() const { return plans_; }
   ContextPool& contexts() { return contexts_; }
 
@@ -61,7 +61,8 @@ class Engine {
   }
 
  private:
-  Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes);
+  Engine(Program program, const SessionOptions& options, Target target, CompNodes comp_nodes,
+         std::shared_ptr<ThreadPool> threads);
 
   static absl::StatusOr<std::shared_ptr<Engine>> Start(const Graph& graph, Program expanded,
                                                        Target target, const SessionOptions& options,
@@ -85,7 +86,7 @@ class Engine {
   std::map<std::string, absl::StatusOr<TensorFile>> sources_;
   ParamStore params_;
   PrepackedWeights prepacked_;
-  ThreadPool threads_;
+  const std::shared_ptr<ThreadPool> threads_;
   PlanCache plans_;
   ContextPool contexts_;
 };

@@ -12,6 +12,7 @@
 #include "plait/comm/process/processes.h"
 #include "plait/graph/ir/graph.h"
 #include "plait/runtime/base/device.h"
+#include "plait/runtime/base/shared_threads.h"
 
 namespace plait {
 
@@ -47,6 +48,8 @@ struct SessionOptions {
   bool join_kernels = true;
   // Quantises the weights of matrix products as they load, except those that the graph trains.
   Quantization quantize = Quantization::kNone;
+  // The session runs on these threads, and starts none of its own. Their number replaces `threads`.
+  std::optional<SharedThreads> shared_threads;
 };
 
 }  // namespace plait

@@ -50,8 +50,9 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   constexpr int kMaxThreads = 4096;
   ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
   ABSL_RETURN_IF_ERROR(CheckDimNames(program, options.dims));
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    return BadInput("cannot use ", options.threads, " threads (valid: 1 to ", kMaxThreads, ")");
+  const int threads = options.shared_threads ? options.shared_threads->size() : options.threads;
+  if (threads < 0 || threads > kMaxThreads) {
+    return BadInput("cannot use ", threads, " threads (valid: 1 to ", kMaxThreads, ")");
   }
   if (options.max_memory < 0) return BadInput("max_memory cannot be ", options.max_memory);
   if (options.cache_bytes.value_or(0) < 0) return BadInput("cache_bytes cannot be negative");
@@ -61,7 +62,7 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   const int fair_share = std::max(DefaultThreads() / coordinator->sharing_cores(), 1);
   return Target{std::move(mesh),
                 std::move(topology),
-                options.threads > 0 ? options.threads : fair_share,
+                threads > 0 ? threads : fair_share,
                 {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels},
                 options.max_memory};
 }

@@ -3,7 +3,9 @@ layer_sources += files(
   'layout.cc',
   'library.cc',
   'memory.cc',
+  'memory_budget.cc',
   'shape.cc',
+  'shared_threads.cc',
   'status.cc',
   'thread_pool.cc',
 )

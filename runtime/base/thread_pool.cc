@@ -1,5 +1,7 @@
 #include "plait/runtime/base/thread_pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
 #include <utility>
 
@@ -12,6 +14,12 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime(200);
 
 }  // namespace
+
+int Forks() {
+  static int forks = 0;
+  [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
 
 ThreadPool::ThreadPool(int threads) {
   try {

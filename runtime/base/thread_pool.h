@@ -1,4 +1,4 @@
-// Defines the thread pool that all CPU work of a session shares.
+// Defines the thread pool that all CPU work of a session, or of several, shares.
 #pragma once
 
 #include <atomic>
@@ -13,6 +13,10 @@
 #include <vector>
 
 namespace plait::internal {
+
+// Returns how many forks separate this process from the one that first called this. Unlike the
+// process id, it costs a run no system call.
+int Forks();
 
 // Runs jobs on `threads - 1` workers and on whichever callers wait for their own jobs. It allocates
 // nothing once built. An idle thread spins briefly, then sleeps.

@@ -20,6 +20,7 @@
 #include "plait/graph/session/session.h"
 #include "plait/ops.h"
 #include "plait/runtime/base/device.h"
+#include "plait/runtime/base/memory_budget.h"
 #include "plait/runtime/io/read_files.h"
 #include "plait/runtime/observe/trace.h"
 #include "plait/runtime/tensor/tensor_file.h"
