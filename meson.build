@@ -77,10 +77,9 @@ if with_cuda
   implementation += cuda_headers
 endif
 
-# What is loaded into other programs links this, and so needs no newer runtime than GCC 11's.
+# What is loaded into other programs links this, and so needs no newer runtime than GCC 12's.
 older_runtime = declare_dependency(
   link_whole: static_library('older-runtime', 'tools/package/older_runtime.cc', gnu_symbol_visibility: 'hidden'),
-  link_args: '-lgcc',  # Its conversions of half floats are newer than that.
 )
 
 # The optional parts are libraries that Plait loads when they are first needed.
@@ -170,15 +169,7 @@ meson.override_dependency('plait', plait)
 # A subproject is the library alone, and needs none of the programs' dependencies.
 if not meson.is_subproject()
   subdir('tools')
-  command_line = executable(
-    'plait',
-    link_whole: cli,
-    link_depends: parts,
-    dependencies: plait,
-    link_language: 'cpp',
-    install: true,
-    install_rpath: '$ORIGIN/../' + get_option('libdir'),
-  )
+  command_line = executable('plait', link_whole: cli, link_depends: parts, dependencies: plait, link_language: 'cpp')
   subdir('tools/package')
   subdir('tools/python')
   subdir('examples')

@@ -12,6 +12,7 @@ from pathlib import Path
 
 SCRIPTS = [
     "tools/package/pack",
+    "tools/package/wheel",
     "tools/dev",
     ".ci/long",
     ".ci/run",

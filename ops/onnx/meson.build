@@ -40,6 +40,6 @@ if onnx.found() and protobuf.found() and patchelf.found()
     install: not meson.is_subproject(),
     install_dir: get_option('libdir'),
     install_tag: 'runtime',
-  )
+  )[0]
   part_folders += meson.current_build_dir()
 endif

@@ -42,7 +42,7 @@ class Package(WithThePackage):
         names = run("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
         self.assertIn("plait_run_bind", names)
         for name in names:
-            self.assertRegex(name, "^(plait_|_Z(NK?|T[ISV]N)5plait)")
+            self.assertRegex(name, "^(plait_|_Z(N[KOR]?|T[ISV]N)5plait)")
             self.assertNotRegex(name, "^_Z[A-Z]+5plait8internal(6Engine|10RunContext|3cpu|4onnx)")
 
     def test_what_it_bundles_comes_with_its_license(self):
@@ -50,6 +50,7 @@ class Package(WithThePackage):
         for name, words in {
             "libabseil": "Apache License",
             "libhwy": "Apache License",
+            "libprotobuf": "Google Inc.",
             "libstdcxx": "RUNTIME LIBRARY EXCEPTION",
             "cpp-httplib": "MIT License",
         }.items():

@@ -1,5 +1,7 @@
 cli11 = dependency('CLI11', include_type: 'system')
-spdlog = dependency('spdlog', include_type: 'system')
+# Only the headers are used, since the packaged library needs a newer libstdc++ than many hosts have.
+meson.get_compiler('cpp').has_header('spdlog/logger.h', dependencies: json, required: true)
+spdlog = declare_dependency(compile_args: ['-DSPDLOG_FMT_EXTERNAL', '-DFMT_HEADER_ONLY'])
 
 # The parser runs once, and optimising it would double its compile time.
 cli_options = static_library(

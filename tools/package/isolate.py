@@ -7,6 +7,7 @@ static variables of inline functions across libraries that are otherwise private
 symbols get new names too.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -31,7 +32,7 @@ def name_of(soname: str) -> str:
 
 
 def symbols_of(libraries: Collection[Path]) -> set[str]:
-    listing = output_of("nm", "--dynamic", "--defined-only", *libraries)
+    listing = output_of(os.environ.get("NM", "nm"), "--dynamic", "--defined-only", *libraries)
     return set(re.findall(r"^\w+ \w ([^@\n]+)", listing, re.MULTILINE))
 
 

@@ -1,7 +1,4 @@
-"""Collects the licenses of what the package bundles: licenses.py TO ENVIRONMENT LIBRARY...
-
-The libraries are files of that conda environment. CUDA_HOME is set if the build has CUDA.
-"""
+"""Collects the licenses of what a package bundles. CUDA_HOME is set if the build has CUDA."""
 
 import json
 import os
@@ -12,10 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-# These packages are only headers, so no bundled library reveals them.
-COMPILED_IN = {"cli11", "cpp-httplib", "dlpack", "nlohmann_json"}
+from isolate import name_of
+
+# These packages are used only as headers, so no bundled library reveals them.
+COMPILED_IN = {"cli11", "cpp-httplib", "dlpack", "fmt", "nlohmann_json", "spdlog"}
 # Conda's libstdc++ comes with the runtime exception to the GPL, but not with the GPL itself.
 GPL = [Path("/usr/share/common-licenses/GPL-3"), Path("/usr/share/licenses/libgcc/COPYING3")]
+LIBRARY = re.compile(r"lib/lib[^/]*\.so")
 
 
 def records(environment: Path) -> Iterator[dict[str, Any]]:
@@ -25,7 +25,8 @@ def records(environment: Path) -> Iterator[dict[str, Any]]:
 
 def texts_of(record: dict[str, Any], environment: Path) -> Iterator[Path]:
     """Some packages install their license, and the others leave it in conda's cache."""
-    installed = re.compile(r"share/(licenses/|doc/.*LICENSE)")
+    # Nanobind's hash map has its license only in its header.
+    installed = re.compile(r"share/(licenses/|doc/.*LICENSE)|.*/tsl/robin_map\.h$")
     yield from (environment / file for file in record["files"] if installed.match(file))
     if "extracted_package_dir" in record:
         yield from Path(record["extracted_package_dir"]).glob("info/licenses/**/*")
@@ -53,14 +54,11 @@ def copy(texts: Iterable[Path], folder: Path) -> None:
         )
 
 
-def main(to: Path, environment: Path, *libraries: Path) -> None:
-    bundled = {str(library.resolve().relative_to(environment.resolve())) for library in libraries}
+def collect(to: Path, environment: Path, libraries: set[str], compiled_in: list[str]) -> None:
+    """The libraries are named as the linker's -l names them, and the others as conda does."""
     for record in records(environment):
-        if record["name"] in COMPILED_IN or bundled.intersection(record["files"]):
+        its_libraries = {name_of(file[4:]) for file in record["files"] if LIBRARY.match(file)}
+        if record["name"] in [*COMPILED_IN, *compiled_in] or libraries & its_libraries:
             copy(texts_of(record, environment), to / record["name"])
     if "PLAIT_CUDA 1" in Path("build/config.h").read_text():
         copy(texts_of_cuda(Path(os.environ["CUDA_HOME"])), to / "cuda-cudart")
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))

@@ -1,7 +1,7 @@
-# This file defines what `meson install` installs, besides the command line.
+# This file defines what `meson install` installs, besides the optional parts and Python's package.
 soversion = meson.project_version().split('.')[0]
 
-meson.add_install_script(python, files('headers.py'), include_root, get_option('includedir'))
+meson.add_install_script(python, files('headers.py'), include_root, get_option('includedir'), install_tag: 'devel')
 
 # A change to a public header rebuilds `core`, and so renews the list.
 exports = custom_target(
@@ -26,7 +26,19 @@ shared = shared_library(
   install_rpath: '$ORIGIN',  # The optional parts are beside it.
 )
 
-alias_target('installable', shared, command_line, parts)
+# Unlike the build's own, the installed command has no second copy of the engine.
+installed_command = executable(
+  'plait',
+  link_whole: cli,
+  link_with: shared,
+  link_depends: parts,
+  dependencies: [headers, older_runtime, threads],
+  link_language: 'cpp',
+  install: true,
+  install_rpath: '$ORIGIN/../' + get_option('libdir'),
+)
+
+alias_target('installable', installed_command)
 
 abseil_flags = run_command('pkg-config', '--libs-only-l', abseil_names, check: true).stdout().strip()
 libdir = get_option('libdir')
@@ -45,5 +57,5 @@ foreach name, folder : {
   'PlaitConfig.cmake': 'cmake/Plait',
   'PlaitConfigVersion.cmake': 'cmake/Plait',
 }
-  configure_file(input: name + '.in', output: name, configuration: settings, install_dir: libdir / folder)
+  configure_file(input: name + '.in', output: name, configuration: settings, install_dir: libdir / folder, install_tag: 'devel')
 endforeach
