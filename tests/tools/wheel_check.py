@@ -31,7 +31,7 @@ try:
 except ValueError:
     print(session.run({"x": np.float32([1, 2, 3])})["dx"])
 """
-# Each library is used once all are loaded, and again after the others have been.
+# This loads the libraries in the order of its arguments, and then uses each.
 TOGETHER = """
 import ctypes, importlib, sys
 for name in sys.argv[1:]:
@@ -46,7 +46,7 @@ for runtime in onnxruntime, plait:
     session = runtime.InferenceSession("relu.onnx")
     print(*session.run(None, {"x": np.float32([-1, 2])}))
 if torch := sys.modules.get("torch"):
-    assert "Float(3" in str(torch.jit.trace(torch.relu, torch.ones(3)).graph)
+    assert torch.relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
 """
 
 
