@@ -1,3 +1,3 @@
-foreach folder : ['dims', 'ir', 'passes', 'io', 'schedule', 'analysis', 'file', 'target', 'params', 'report', 'session']
+foreach folder : ['dims', 'ir', 'passes', 'io', 'schedule', 'analysis', 'file', 'target', 'params', 'report', 'session', 'batch']
   subdir(folder)
 endforeach

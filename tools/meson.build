@@ -35,6 +35,7 @@ bench = static_library(
   build_by_default: false,
 )
 executable('plait-bench', link_whole: bench, dependencies: [timing, plait], link_language: 'cpp')
+executable('plait-bench-batching', 'bench/batching.cc', dependencies: plait, link_language: 'cpp', override_options: quick)
 
 if mpi.found()
   executable('plait-bench-mpi', 'bench/mpi.cc', dependencies: [timing, plait, mpi], link_language: 'cpp', override_options: quick)

@@ -11,9 +11,7 @@
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
-namespace {
 
-// Makes the host tensors of `inputs` dense, and gives them their declared types.
 absl::Status Convert(const Program& program, TensorRefs& inputs) {
   for (const Declaration& input : program.inputs.declared) {
     const auto given = inputs.find(input.name);
@@ -67,7 +65,6 @@ absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& input
   return key;
 }
 
-// Returns `dims` together with the sizes that the states were made with.
 absl::StatusOr<DimSizes> WithDimsOf(const StateMemory* states, const Engine& engine,
                                     DimSizes dims) {
   if (states == nullptr) return dims;
@@ -80,8 +77,6 @@ absl::StatusOr<DimSizes> WithDimsOf(const StateMemory* states, const Engine& eng
   }
   return dims;
 }
-
-}  // namespace
 
 Binding::~Binding() {
   MakeIdle({}).IgnoreError();

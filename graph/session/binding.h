@@ -17,6 +17,17 @@ namespace plait::internal {
 
 inline constexpr Phase kBindingInputs = "binding inputs";
 
+// Makes the host tensors of `inputs` dense, and gives them their declared types.
+absl::Status Convert(const Program& program, TensorRefs& inputs);
+
+// Returns `dims` together with the sizes that the states were made with.
+absl::StatusOr<DimSizes> WithDimsOf(const StateMemory* states, const Engine& engine, DimSizes dims);
+
+// Checks a run's tensors. `measured` has the distributions of the inputs that come as own pieces.
+absl::StatusOr<PlanKey> PlanKeyFor(const Engine& engine, const TensorRefs& inputs,
+                                   const TensorRefs* outputs, DimSizes dims,
+                                   const std::map<std::string, Distribution>& measured = {});
+
 class Binding final : ThreadPool::Job {
  public:
   enum class Updates : uint8_t { kLeftOut, kDiscarded, kApplied };

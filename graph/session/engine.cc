@@ -30,7 +30,15 @@ int64_t CacheBytes(const SessionOptions& options, const Topology& topology) {
 // Plans are small beside arenas.
 int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 
+// The count is limited too, since kernels hold generated code whose size is not known.
+constexpr int kMostPlans = 256;
+
 }  // namespace
+
+absl::Status InheritedError() {
+  return absl::FailedPreconditionError(
+      "a session does not survive a fork; compile the graph again in the child");
+}
 
 absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Graph& graph,
                                                        const SessionOptions& options) {
@@ -72,7 +80,7 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Progra
   const PlanKey fixed{.sizes = options.dims, .updates = !program.updates.empty()};
   // Planning finds mistakes sooner than the params can be read.
   std::optional<Scheduled> first;
-  if (DimNames(program).size() == options.dims.size()) {
+  if (engine->dim_names_.size() == options.dims.size()) {
     ABSL_ASSIGN_OR_RETURN(first, engine->PlanFor(fixed));
   }
   ABSL_ASSIGN_OR_RETURN(const MemoryUsage params, MemoryUsageOfParams(program, engine->target_));
@@ -99,6 +107,7 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
                std::shared_ptr<ThreadPool> threads)
     : forks_(Forks()),
       program_(std::move(program)),
+      dim_names_(DimNames(program_)),
       fixed_dims_(options.dims),
       checkpoint_(options.checkpoint),
       target_(std::move(target)),
@@ -107,7 +116,7 @@ Engine::Engine(Program program, const SessionOptions& options, Target target, Co
       cache_bytes_(CacheBytes(options, target_.topology)),
       log_(options.log),
       threads_(std::move(threads)),
-      plans_(ShareForPlans(cache_bytes_)),
+      plans_(ShareForPlans(cache_bytes_), kMostPlans),
       contexts_(comp_nodes_, *threads_, *coordinator_, cache_bytes_ - ShareForPlans(cache_bytes_)) {
 }
 
@@ -119,7 +128,11 @@ absl::StatusOr<TensorFile> Engine::OpenSource(const std::string& path) const {
 }
 
 absl::StatusOr<DimSizes> Engine::WithFixedDims(DimSizes dims) const {
-  ABSL_RETURN_IF_ERROR(CheckDimNames(program_, dims));
+  // The full check walks the whole program, which is too slow for every run.
+  const auto valid = [&](const auto& dim) {
+    return dim_names_.contains(dim.first) && dim.second >= 0;
+  };
+  if (!std::ranges::all_of(dims, valid)) ABSL_RETURN_IF_ERROR(CheckDimNames(program_, dims));
   for (const auto& [name, size] : fixed_dims_) {
     const int64_t asked = dims.try_emplace(name, size).first->second;
     if (asked != size) return BadInput("dim \"", name, "\" is fixed at ", size, ", not ", asked);
@@ -143,8 +156,7 @@ absl::Status Engine::CheckMemory(std::string_view what, const MemoryUsage& neede
   return absl::OkStatus();
 }
 
-absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
-  const auto start = std::chrono::steady_clock::now();
+absl::StatusOr<Program> Engine::ProgramFor(const PlanKey& key) const {
   Program program = program_;
   if (const auto& wanted = key.layouts.outputs) {
     std::erase_if(program.outputs,
@@ -156,8 +168,13 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
     if (fed == key.layouts.inputs.end()) continue;
     if (const auto& sharding = fed->second.sharding) program.fed_as[input] = *sharding;
   }
+  return Prepare(std::move(program), key.sizes, mesh(), target_.optimisations);
+}
+
+absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
+  const auto start = std::chrono::steady_clock::now();
+  ABSL_ASSIGN_OR_RETURN(const Program program, ProgramFor(key));
   Optimisations optimisations = target_.optimisations;
-  ABSL_ASSIGN_OR_RETURN(program, Prepare(std::move(program), key.sizes, mesh(), optimisations));
   const auto schedule = [&] {
     return Schedule(program, mesh(), target_.topology, target_.threads, key.layouts, optimisations);
   };
@@ -192,7 +209,7 @@ absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const PlanKey& key,
   }
   ABSL_ASSIGN_OR_RETURN(compiled->executable,
                         Executable::Create(std::move(scheduled.plan), comp_nodes_));
-  plans_.Add(key, compiled);
+  plans_.Add(key, compiled, BytesOf(*compiled));
   return compiled;
 }
 

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 
 #include "plait/comm/process/coordinator.h"
 #include "plait/graph/params/digests.h"
@@ -19,6 +20,9 @@ namespace plait::internal {
 
 class FloatWeights;
 
+// Returns the error for the use of an engine that is `inherited`.
+absl::Status InheritedError();
+
 class Engine {
  public:
   static absl::StatusOr<std::shared_ptr<Engine>> Create(const Graph& graph,
@@ -34,6 +38,7 @@ class Engine {
   const CompNodes& comp_nodes() const { return comp_nodes_; }
   Coordinator& coordinator() const { return *coordinator_; }
   ParamStore& params() { return params_; }
+  PrepackedWeights& prepacked() { return prepacked_; }
   ThreadPool& threads() { return *threads_; }
   const PlanCache& plans() const { return plans_; }
   ContextPool& contexts() { return contexts_; }
@@ -48,9 +53,13 @@ class Engine {
   // Returns a number that is the same in every process, and distinguishes this session from others.
   int id() const { return id_; }
 
+  const std::set<std::string>& dim_names() const { return dim_names_; }
+  const DimSizes& fixed_dims() const { return fixed_dims_; }
   // Returns `dims` together with the dims that the session has fixed.
   absl::StatusOr<DimSizes> WithFixedDims(DimSizes dims) const;
 
+  // Returns the program that the plan for `key` is scheduled from.
+  absl::StatusOr<Program> ProgramFor(const PlanKey& key) const;
   // Returns the plan for `key`, from the cache if it can. Other threads keep running meanwhile.
   absl::StatusOr<std::shared_ptr<const Compiled>> CompileFor(const PlanKey& key);
 
@@ -73,6 +82,7 @@ class Engine {
 
   const int forks_;
   const Program program_;
+  const std::set<std::string> dim_names_;
   const DimSizes fixed_dims_;
   const std::string checkpoint_;
   const Target target_;

@@ -16,8 +16,7 @@ using internal::Engine;
 template <class Body>
 auto InThisProcess(const Engine& engine, const Body& body) -> decltype(body()) {
   if (!engine.inherited()) return internal::CatchExceptions(body);
-  return absl::FailedPreconditionError(
-      "a session does not survive a fork; compile the graph again in the child");
+  return internal::InheritedError();
 }
 
 absl::StatusOr<TensorRefs> ZerosFor(Engine& engine, const DimSizes& dims, bool updates) {
@@ -81,7 +80,7 @@ const std::vector<Declaration>& Session::states() const {
   return engine_->program().states.declared;
 }
 
-std::set<std::string> Session::dim_names() const { return DimNames(engine_->program()); }
+std::set<std::string> Session::dim_names() const { return engine_->dim_names(); }
 
 std::vector<Declaration> Session::output_types() const {
   std::vector<Declaration> types;

@@ -20,6 +20,7 @@ namespace plait {
 namespace internal {
 class Engine;
 class Binding;
+class Runner;
 struct StateMemory;
 }  // namespace internal
 
@@ -32,6 +33,7 @@ class State {
 
  private:
   friend class Session;
+  friend class internal::Runner;
 
   std::shared_ptr<const internal::StateMemory> memory_;
 };
@@ -140,6 +142,8 @@ class Session {
   absl::Status Save(const std::string& path, const SaveOptions& options = {}) const;
 
  private:
+  friend class Batcher;
+  friend class internal::Runner;
   friend absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options);
   explicit Session(std::shared_ptr<internal::Engine> engine) : engine_(std::move(engine)) {}
 

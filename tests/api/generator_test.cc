@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <future>
 #include <limits>
 #include <stop_token>
 
@@ -208,6 +209,54 @@ TEST_CASE("a conversation goes on as before after a cancelled step, a full cache
   until.stop_tokens = {want[2]};
   CHECK(Ok(generator.Generate(std::span(prompt).subspan(4), until)) ==
         Tokens(want.begin(), std::ranges::find(want, want[2]) + 1));
+}
+
+TEST_CASE("conversations that share steps get the tokens that they would get alone",
+          "[anywhere][threads]") {
+  for (const auto& [spelling, tp] : {std::pair{Spelling::kSpelledOut, 1},
+                                     {Spelling::kOperator, 1},
+                                     {Spelling::kSlidingWindow, 2}}) {
+    const Session session = SessionOf(Decoder(spelling, tp));
+    const MemoryBudget budget(64 << 20);
+    const Batcher batcher = Ok(Batcher::Create(session, {.budget = budget, .max_running = 1}));
+    const Sampling sampling{.temperature = 1, .seed = 3};
+    std::vector<Generator> alone;
+    std::vector<Generator> chats;
+    for (int64_t i = 0; i < 4; ++i) {
+      const GeneratorOptions options{.capacity = 30 + i, .chunk = 3};
+      const Tokens prompt = Prompt();
+      const auto first = std::span(prompt).first(9 - 2 * i);
+      Ok(alone.emplace_back(Ok(Generator::Create(session, options))).Append(first));
+      Ok(alone.back().Generate({}, {.new_tokens = 5 + 2 * i, .sampling = sampling}));
+      Ok(chats.emplace_back(Ok(Generator::Create(batcher, options))).Append(first));
+    }
+    // Each conversation starts when the one before it has its first token.
+    std::vector<std::promise<void>> ends(chats.size());
+    std::vector<std::future<void>> ended(chats.size());
+    std::ranges::transform(ends, ended.begin(), &std::promise<void>::get_future);
+    const std::function<void(size_t, bool)> go_on = [&](size_t i, bool first) {
+      chats[i].Next(sampling, {}, [&, i, first](const absl::StatusOr<int64_t>& token) {
+        if (first && i + 1 < chats.size()) go_on(i + 1, true);
+        if (token.ok() && chats[i].tokens().size() < alone[i].tokens().size()) {
+          return go_on(i, false);
+        }
+        std::promise(std::move(ends[i])).set_value();
+      });
+    };
+    go_on(0, true);
+    for (const std::future<void>& end : ended) end.wait();
+    for (size_t i = 0; i < chats.size(); ++i) {
+      CHECK(std::ranges::equal(chats[i].tokens(), alone[i].tokens()));
+      CHECK(std::ranges::equal(chats[i].logits(), alone[i].logits()));
+    }
+    CHECK(Ok(chats[0].Next()) == Ok(alone[0].Next()));
+    if (tp == 1 && Hardware().devices.empty()) {
+      CHECK(batcher.stats().joined > 0);
+      CHECK(budget.used() == (30 + 31 + 32 + 33) * 4 * 3 * kHeadSize * 4);
+    }
+    chats.clear();
+    CHECK(budget.used() == 0);
+  }
 }
 
 TEST_CASE("sampling follows the probabilities that the temperature, top_k and top_p leave") {

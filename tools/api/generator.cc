@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <utility>
 
 #include "plait/ops/cache/decoder.h"
@@ -34,47 +35,66 @@ absl::Status CheckToken(int64_t token, std::span<const float> logits) {
 
 }  // namespace
 
+absl::StatusOr<Generator> Generator::WithoutCache(Session session,
+                                                  const GeneratorOptions& options) {
+  if (options.capacity < 1 || options.chunk < 1) {
+    return BadInput("the capacity and the chunk must be positive, not ", options.capacity, " and ",
+                    options.chunk);
+  }
+  ABSL_ASSIGN_OR_RETURN(const int64_t vocabulary, VocabularyOf(session));
+  Memory memory;
+  ABSL_ASSIGN_OR_RETURN(memory.ids,
+                        Tensor::Allocate(DType::kI64, {std::min(options.chunk, options.capacity)}));
+  ABSL_ASSIGN_OR_RETURN(memory.length, Tensor::Allocate(DType::kI64, {}));
+  ABSL_ASSIGN_OR_RETURN(memory.logits, Tensor::Allocate(DType::kF32, {1, vocabulary}));
+  return Generator(std::move(session), options, std::move(memory));
+}
+
 absl::StatusOr<Generator> Generator::Create(Session session, const GeneratorOptions& options) {
   return CatchExceptions([&]() -> absl::StatusOr<Generator> {
-    if (options.capacity < 1 || options.chunk < 1) {
-      return BadInput("the capacity and the chunk must be positive, not ", options.capacity,
-                      " and ", options.chunk);
-    }
-    ABSL_ASSIGN_OR_RETURN(const int64_t vocabulary, VocabularyOf(session));
-    Memory memory;
-    ABSL_ASSIGN_OR_RETURN(memory.state, session.NewState({{Decoder::kCapacity, options.capacity}}));
-    ABSL_ASSIGN_OR_RETURN(
-        memory.ids, Tensor::Allocate(DType::kI64, {std::min(options.chunk, options.capacity)}));
-    ABSL_ASSIGN_OR_RETURN(memory.length, Tensor::Allocate(DType::kI64, {}));
-    ABSL_ASSIGN_OR_RETURN(memory.logits, Tensor::Allocate(DType::kF32, {1, vocabulary}));
-    ABSL_ASSIGN_OR_RETURN(BoundRun step, Bind(session, memory, 1, options.capacity));
-    return Generator(std::move(session), options, std::move(memory), std::move(step));
+    ABSL_ASSIGN_OR_RETURN(Generator made, WithoutCache(std::move(session), options));
+    ABSL_ASSIGN_OR_RETURN(*made.memory_.state,
+                          made.session_.NewState({{Decoder::kCapacity, options.capacity}}));
+    ABSL_ASSIGN_OR_RETURN(made.step_, made.BindChunk(0, 1));
+    made.tokens_.reserve(options.capacity + 1);
+    return made;
   });
 }
 
-Generator::Generator(Session session, const GeneratorOptions& options, Memory memory, BoundRun step)
+absl::StatusOr<Generator> Generator::Create(Batcher batcher, const GeneratorOptions& options) {
+  return CatchExceptions([&]() -> absl::StatusOr<Generator> {
+    ABSL_ASSIGN_OR_RETURN(Generator made, WithoutCache(batcher.session(), options));
+    made.batcher_ = std::move(batcher);
+    return made;
+  });
+}
+
+Generator::Generator(Session session, const GeneratorOptions& options, Memory memory)
     : session_(std::move(session)),
       options_(options),
       memory_(std::move(memory)),
-      step_(std::move(step)),
-      sampler_(memory_.logits.size()) {
-  tokens_.reserve(options.capacity + 1);
-}
-
-absl::StatusOr<BoundRun> Generator::Bind(const Session& session, const Memory& memory,
-                                         int64_t count, int64_t window) {
-  DimSizes dims;
-  if (session.dim_names().contains(Decoder::kWindow)) dims[Decoder::kWindow] = window;
-  const Tensor ids = memory.ids.View(internal::Layout::Dense(DType::kI64, {1, count}));
-  return session.Bind({{Decoder::kTokens, ids}, {Decoder::kLength, memory.length}},
-                      {{Decoder::kLogits, memory.logits}}, dims, memory.state);
-}
+      sampler_(memory_.logits.size()) {}
 
 // A chunk's mask has a row of the window for each token, so the window is kept small. Powers of two
-// keep the plans few.
+// keep the plans few, and one plan serves for every single token.
+DimSizes Generator::DimsOfChunk(int64_t begin, int64_t count) const {
+  DimSizes dims = {{Decoder::kCapacity, options_.capacity}};
+  if (session_.dim_names().contains(Decoder::kWindow)) {
+    const auto window = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(begin + count)));
+    dims[Decoder::kWindow] = count == 1 ? options_.capacity : std::min(window, options_.capacity);
+  }
+  return dims;
+}
+
+TensorMap Generator::InputsOfChunk(int64_t count) const {
+  return {{Decoder::kTokens, memory_.ids.View(internal::Layout::Dense(DType::kI64, {1, count}))},
+          {Decoder::kLength, memory_.length}};
+}
+
 absl::StatusOr<BoundRun> Generator::BindChunk(int64_t begin, int64_t count) const {
-  const auto window = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(begin + count)));
-  return Bind(session_, memory_, count, std::min(window, options_.capacity));
+  const TensorMap inputs = InputsOfChunk(count);
+  return session_.Bind({inputs.begin(), inputs.end()}, {{Decoder::kLogits, memory_.logits}},
+                       DimsOfChunk(begin, count), *memory_.state);
 }
 
 int64_t Generator::ChunkAt(int64_t begin) const {
@@ -95,7 +115,7 @@ absl::Status Generator::Append(std::span<const int64_t> tokens) {
       ABSL_RETURN_IF_ERROR(CheckToken(token, logits()));
       tokens_.push_back(token);
     }
-    for (int64_t begin = cached_; ChunkAt(begin) > 1; begin += ChunkAt(begin)) {
+    for (int64_t begin = cached_; step_ && ChunkAt(begin) > 1; begin += ChunkAt(begin)) {
       ABSL_RETURN_IF_ERROR(BindChunk(begin, ChunkAt(begin)).status());
     }
     return absl::OkStatus();
@@ -104,35 +124,95 @@ absl::Status Generator::Append(std::span<const int64_t> tokens) {
   return status;
 }
 
-absl::Status Generator::RunChunk(int64_t count, const RunOptions& options) {
-  std::copy_n(tokens_.begin() + cached_, count, memory_.ids.data<int64_t>());
+void Generator::LoadChunk() {
+  std::copy_n(tokens_.begin() + cached_, ChunkAt(cached_), memory_.ids.data<int64_t>());
   *memory_.length.data<int64_t>() = cached_;
+}
+
+Batcher::Request Generator::RequestForChunk(const RunOptions& options) {
+  LoadChunk();
+  const int64_t count = ChunkAt(cached_);
+  return {.inputs = InputsOfChunk(count),
+          .outputs = {Decoder::kLogits},
+          .timeout = options.timeout,
+          .stop = options.stop,
+          .dims = DimsOfChunk(cached_, count),
+          .state = memory_.state};
+}
+
+absl::Status Generator::TakeAnswer(const absl::StatusOr<TensorMap>& answer) {
+  if (!answer.ok()) return answer.status();
+  std::copy_n(answer->begin()->second.data<float>(), memory_.logits.size(),
+              memory_.logits.data<float>());
+  return absl::OkStatus();
+}
+
+absl::Status Generator::RunChunk(const RunOptions& options) {
+  if (batcher_) return TakeAnswer(batcher_->Run(RequestForChunk(options), options.poll));
+  LoadChunk();
+  BoundRun& step = *step_;  // NOLINT(*-optional-access)
+  if (ChunkAt(cached_) == 1) return step.Run(options);
+  step.Wait().IgnoreError();  // A step that was interrupted may still be writing to the state.
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, BindChunk(cached_, ChunkAt(cached_)));
+  return run.Run(options);
+}
+
+absl::StatusOr<std::optional<int64_t>> Generator::EndChunk(const absl::Status& status,
+                                                           const Sampling& sampling) {
+  const int64_t end = cached_ + ChunkAt(cached_);
   // The tokens have been checked, so what a run finds out of range is a position.
-  const auto explain = [&](const absl::Status& status) {
-    if (!absl::IsInvalidArgument(status)) return status;
-    return BadInput("the model does not have positions for ", cached_ + count,
-                    " tokens: ", status.message());
-  };
-  if (count == 1) return explain(step_.Run(options));
-  step_.Wait().IgnoreError();  // A step that was interrupted may still be writing to the state.
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, BindChunk(cached_, count));
-  return explain(run.Run(options));
+  if (absl::IsInvalidArgument(status)) {
+    return BadInput("the model does not have positions for ", end, " tokens: ", status.message());
+  }
+  ABSL_RETURN_IF_ERROR(status);
+  std::optional<int64_t> token;
+  if (end == std::ssize(tokens_)) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t chosen, sampler_.Choose(logits(), sampling, end));
+    token = tokens_.emplace_back(chosen);
+  }
+  cached_ = end;
+  return token;
+}
+
+absl::Status Generator::CheckNext(const Sampling& sampling, const RunOptions& options) const {
+  if (tokens_.empty()) return BadInput("the prompt needs at least one token");
+  if (batcher_ && !options.observers.empty()) {
+    return BadInput("a batcher's runs cannot be observed, since conversations share them");
+  }
+  ABSL_RETURN_IF_ERROR(internal::CheckSampling(sampling));
+  return CheckRoom(std::ssize(tokens_));
 }
 
 absl::StatusOr<int64_t> Generator::Next(const Sampling& sampling, const RunOptions& options) {
   return CatchExceptions([&]() -> absl::StatusOr<int64_t> {
-    const int64_t position = std::ssize(tokens_);
-    if (position == 0) return BadInput("the prompt needs at least one token");
-    ABSL_RETURN_IF_ERROR(internal::CheckSampling(sampling));
-    ABSL_RETURN_IF_ERROR(CheckRoom(position));
-    for (; cached_ + ChunkAt(cached_) < position; cached_ += ChunkAt(cached_)) {
-      ABSL_RETURN_IF_ERROR(RunChunk(ChunkAt(cached_), options));
+    ABSL_RETURN_IF_ERROR(CheckNext(sampling, options));
+    std::optional<int64_t> token;
+    while (!token) {
+      ABSL_ASSIGN_OR_RETURN(token, EndChunk(RunChunk(options), sampling));
     }
-    ABSL_RETURN_IF_ERROR(RunChunk(position - cached_, options));
-    ABSL_ASSIGN_OR_RETURN(const int64_t token, sampler_.Choose(logits(), sampling, position));
-    cached_ = position;
-    return tokens_.emplace_back(token);
+    return *token;
   });
+}
+
+void Generator::Next(const Sampling& sampling, const RunOptions& options,
+                     std::function<void(absl::StatusOr<int64_t>)> on_done) {
+  const absl::Status status = CatchExceptions([&]() -> absl::Status {
+    if (!batcher_) return BadInput("a generator needs a batcher to go on without waiting");
+    ABSL_RETURN_IF_ERROR(CheckNext(sampling, options));
+    auto go_on = [this, sampling, left = options, on_done,
+                  start =
+                      std::chrono::steady_clock::now()](absl::StatusOr<TensorMap> answer) mutable {
+      const auto token = CatchExceptions([&] { return EndChunk(TakeAnswer(answer), sampling); });
+      answer = TensorMap();  // Its bytes go back to the budget before the next run needs them.
+      if (!token.ok()) return on_done(token.status());
+      if (const std::optional<int64_t> last = *token) return on_done(*last);
+      if (left.timeout) *left.timeout -= std::chrono::steady_clock::now() - start;
+      Next(sampling, left, std::move(on_done));
+    };
+    batcher_->Submit(RequestForChunk(options), std::move(go_on));
+    return absl::OkStatus();
+  });
+  if (!status.ok()) on_done(status);
 }
 
 absl::StatusOr<std::vector<int64_t>> Generator::Generate(std::span<const int64_t> prompt,

@@ -13,6 +13,7 @@
 // IWYU pragma: begin_exports
 #include "plait/graph/analysis/auto_shard.h"
 #include "plait/graph/analysis/row_axes.h"
+#include "plait/graph/batch/batcher.h"
 #include "plait/graph/ir/graph.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/graph/params/quantize.h"

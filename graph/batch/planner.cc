@@ -1,0 +1,192 @@
+#include "plait/graph/batch/planner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plait/graph/analysis/row_axes.h"
+#include "plait/graph/ir/operator.h"
+
+namespace plait::internal {
+namespace {
+
+constexpr int kMostCached = 1024;
+
+// Estimates a run's work, in multiply-adds.
+struct Work {
+  explicit Work(const Program& program) {
+    constexpr double kPerElement = 8;
+    const auto size = [&](VarId var) {
+      return static_cast<double>(ElementCount(program.vars[var].shape));
+    };
+    for (const VarId input : program.inputs.vars) total += kPerElement * size(input);
+    for (const Node& node : program.nodes) {
+      using enum Kind;
+      const Kind kind = node.op->info().kind;
+      const double results = size(node.outputs[0]);
+      if (results == 0 || kind == kReshape || kind == kTranspose || kind == kSlice ||
+          kind == kBroadcast || kind == kAppend) {
+        continue;
+      }
+      total += kPerElement * results;
+      if (kind == kMatMul || kind == kQuantizedMatMul) AddProduct(program, node);
+      if (kind == kAttention) {
+        const auto keys = static_cast<double>(program.vars[node.inputs[1]].shape[2]);
+        total += (size(node.inputs[0]) + results) * keys;
+      }
+    }
+  }
+
+  void AddProduct(const Program& program, const Node& node) {
+    const Shape& x = program.vars[node.inputs[0]].shape;
+    const Shape& y = program.vars[node.outputs[0]].shape;
+    const bool plain = node.op->info().kind == Kind::kMatMul;
+    const bool transposed = plain && x.size() > 1 && AttributeOf<bool>(*node.op, "transpose_a");
+    const int64_t columns = y.empty() ? 1 : y.back();
+    const int64_t count = ElementCount(y) / columns;
+    const double each = static_cast<double>(x.end()[transposed ? -2 : -1]) *  //
+                        static_cast<double>(columns);
+    total += each * static_cast<double>(count);
+    if (plain && program.vars[node.inputs[1]].rank() > 2) return;
+    per_row += each;
+    rows = std::max(rows, count);
+  }
+
+  double total = 0;
+  // These describe the products with a single matrix.
+  double per_row = 0;
+  int64_t rows = 1;
+};
+
+// Returns the inputs that have the dim, unless one has it on another axis than its first.
+std::set<std::string> InputsLedBy(const Program& program, const Dim& dim) {
+  std::set<std::string> inputs;
+  for (const Declaration& input : program.inputs.declared) {
+    const int64_t axes = std::ranges::count(input.shape, dim);
+    if (axes == 0) continue;
+    if (axes > 1 || input.shape[0] != dim) return {};
+    inputs.insert(input.name);
+  }
+  return inputs;
+}
+
+int64_t StateBytesOnHost(const Program& program, const Target& target) {
+  int64_t bytes = 0;
+  for (const VarId id : program.states.vars) {
+    const VarNode& var = program.vars[id];
+    for (int position = 0; position < target.mesh.size(); ++position) {
+      if (!var.distribution.Includes(position) || target.topology.OnGpu(position)) continue;
+      // Anything this large is refused, and the sum must not overflow first.
+      bytes = std::min(bytes, int64_t{1} << 60) +
+              ElementCount(var.distribution.BoxAt(target.mesh, position).shape) * SizeOf(var.dtype);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Planner::Planner(Engine& engine, int64_t max_rows)
+    : engine_(engine),
+      max_rows_(max_rows),
+      requests_(engine.plans().most_bytes() / 2, kMostCached),
+      runs_(engine.plans().most_bytes() / 2, kMostCached) {
+  weight_bytes_ =
+      Total(MemoryUsageOfParams(engine.program(), engine.target()).value_or(MemoryUsage()));
+  spend_memory_ = CheckMemory(weight_bytes_).ok();
+  if (spend_memory_ && !engine.quantized()) weight_bytes_ *= 2;
+}
+
+absl::Status Planner::CheckMemory(int64_t bytes) const {
+  return engine_.CheckMemory("a joined run needs", {{Device(), weight_bytes_ + bytes}});
+}
+
+absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKey& key) {
+  // A row of a small model counts as this much, so that no piece is too short to be worth a run.
+  constexpr double kLeastPerRow = 1 << 20;
+  // A long run has more work than this, which is a tenth of a second on a core, and than this many
+  // full runs.
+  constexpr double kLongWork = 0x1p33;
+  constexpr double kLongLoad = 4;
+  if (std::shared_ptr<const RequestPlan> found = requests_.Find(key)) return found;
+  ABSL_ASSIGN_OR_RETURN(const Program program, engine_.ProgramFor(key));
+  const auto plan = std::make_shared<RequestPlan>(key);
+  for (const auto& [name, var] : program.outputs) {
+    plan->outputs.push_back({{program.vars[var]}, name});
+  }
+  plan->state_bytes = StateBytesOnHost(program, engine_.target());
+  const Work work(program);
+  const double full = static_cast<double>(max_rows_) * std::max(work.per_row, kLeastPerRow);
+  plan->rows = work.rows;
+  plan->load = work.total / full;
+
+  // The params of a graph that has updates could change between its stages or its pieces.
+  const bool frozen = program.updates.empty();
+  const Topology& topology = engine_.target().topology;
+  if (frozen && plan->load > 1 && program.states.vars.empty()) {
+    FindPieces(*plan);
+  } else if (frozen && plan->load < 1 && plan->rows < max_rows_ && topology.size() == 1 &&
+             !topology.OnGpu(0)) {
+    if (std::optional<Stages> stages = CutIntoStages(program)) {
+      ABSL_RETURN_IF_ERROR(AddStages(*plan, *std::move(stages)));
+    }
+  }
+  plan->is_long = !key.updates && plan->load > kLongLoad && plan->load * full > kLongWork;
+  requests_.Add(key, plan, plan->own.plan_bytes);
+  return plan;
+}
+
+void Planner::FindPieces(RequestPlan& plan) const {
+  Graph graph;
+  Program& program = graph.program() = engine_.program();
+  std::erase_if(program.outputs, [&](const Program::Output& output) {
+    return std::ranges::count(plan.outputs, output.name, &RequestPlan::Output::name) == 0;
+  });
+  std::set<std::string> tried;
+  for (const Declaration& input : program.inputs.declared) {
+    if (input.shape.empty() || !input.shape[0].named()) continue;
+    const std::string& dim = input.shape[0].name;
+    if (!tried.insert(dim).second || engine_.fixed_dims().contains(dim)) continue;
+    std::set<std::string> inputs = InputsLedBy(program, dim);
+    if (inputs.empty()) continue;
+    const auto axes = FindRowAxes(graph, inputs, plan.key.sizes);
+    const auto separate = [](const auto& output) { return output.second.mixed_by.empty(); };
+    if (!axes.ok() || !std::ranges::all_of(*axes, separate)) continue;
+
+    for (RequestPlan::Output& output : plan.outputs) output.axis = axes->at(output.name).axis;
+    const int64_t count = plan.key.sizes.at(dim);
+    const auto most = static_cast<int64_t>(std::max(static_cast<double>(count) / plan.load, 1.0));
+    const int64_t step = CeilDiv(count, CeilDiv(count, most));
+    plan.pieces = {dim, std::move(inputs), count, step};
+    plan.load *= static_cast<double>(step) / static_cast<double>(count);
+    plan.rows = CeilDiv(plan.rows, count) * step;
+    return;
+  }
+}
+
+absl::Status Planner::AddStages(RequestPlan& plan, Stages stages) {
+  for (const Stage& stage : std::exchange(stages.own, {})) {
+    ABSL_RETURN_IF_ERROR(plan.own.Add(engine_, stage, stage.program, spend_memory_));
+  }
+  plan.own.values = stages.values;
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(by_signature_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<const Stages>& known = by_signature_[std::move(stages.signature)];
+  plan.shared = known.lock();
+  if (plan.shared == nullptr) known = plan.shared = std::make_shared<Stages>(std::move(stages));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const SharedPlans>> Planner::PlansFor(
+    const std::shared_ptr<const Stages>& shared, const std::vector<int64_t>& rows) {
+  if (std::shared_ptr<const SharedPlans> found = runs_.Find({shared, rows})) return found;
+  const auto plans = std::make_shared<SharedPlans>();
+  for (const Stage& stage : shared->shared) {
+    ABSL_ASSIGN_OR_RETURN(const Program program, WithRows(stage, rows));
+    ABSL_RETURN_IF_ERROR(plans->Add(engine_, stage, program, spend_memory_));
+  }
+  plans->Place(shared->values, rows);
+  runs_.Add({shared, rows}, plans, plans->plan_bytes);
+  return plans;
+}
+
+}  // namespace plait::internal

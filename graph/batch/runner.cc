@@ -1,0 +1,219 @@
+#include "plait/graph/batch/runner.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "plait/graph/session/binding.h"
+#include "plait/runtime/base/status.h"
+
+namespace plait::internal {
+namespace {
+
+// Returns a pointer to the same memory, which keeps the reservation for as long as it lives.
+template <class T>
+std::shared_ptr<T> Holding(MemoryBudget::Reservation reservation, std::shared_ptr<T> memory) {
+  T* const address = memory.get();
+  using Both = std::pair<MemoryBudget::Reservation, std::shared_ptr<T>>;
+  return {std::make_shared<Both>(std::move(reservation), std::move(memory)), address};
+}
+
+Layout LayoutOf(const TensorType& type) { return Layout::Dense(type.dtype, type.shape); }
+
+// Returns the host memory that a run borrows from its session.
+int64_t WorkspaceOnHost(const Compiled& compiled) {
+  const Plan& plan = compiled.executable->plan();
+  int64_t bytes = 0;
+  for (int position = 0; position < plan.topology.size(); ++position) {
+    if (plan.topology.OnGpu(position)) continue;
+    bytes += plan.arena_bytes[position];
+    for (const auto* ports : {&compiled.ports.inputs, &compiled.ports.outputs}) {
+      for (const Port& port : *ports) {
+        if (port.host && !port.host->pieces[position].offset) {
+          bytes += port.host->pieces[position].bytes;
+        }
+      }
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Task::Task(Batcher::Request given) : request(std::move(given)) {
+  constexpr std::chrono::duration<double> kForEver(1e9);
+  if (request.timeout && *request.timeout < kForEver) {
+    deadline = arrival + std::chrono::ceil<Clock::duration>(std::max(*request.timeout, -kForEver));
+  }
+}
+
+absl::Status Task::CheckWanted(Clock::time_point now) const {
+  if (request.stop.stop_requested()) return absl::CancelledError("the request was cancelled");
+  if (!request.timeout || now < deadline) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrCat("the request passed its timeout of ", request.timeout->count(), " s"));
+}
+
+RunOptions Task::Limits() const {
+  RunOptions options{.stop = request.stop};
+  if (request.timeout) options.timeout = deadline - Clock::now();
+  return options;
+}
+
+Runner::Runner(Session session, const BatcherOptions& options)
+    : session_(std::move(session)), budget_(options.budget), planner_(engine(), options.max_rows) {}
+
+void Runner::Admit(Task& task) noexcept {
+  const absl::Status status = CatchExceptions([&] { return Plan(task); });
+  if (!status.ok()) task.result = status;
+}
+
+absl::Status Runner::Plan(Task& task) {
+  Batcher::Request& request = task.request;
+  const Program& program = engine().program();
+  task.inputs = {request.inputs.begin(), request.inputs.end()};
+  ABSL_RETURN_IF_ERROR(Convert(program, task.inputs));
+  if (request.outputs.empty()) request.outputs = program.OutputNames();
+  TensorRefs outputs;
+  for (const std::string& name : request.outputs) outputs[name];
+  if (request.state == nullptr) request.state = std::make_shared<State>();
+  ABSL_ASSIGN_OR_RETURN(DimSizes dims,
+                        WithDimsOf(request.state->memory_.get(), engine(), request.dims));
+  ABSL_ASSIGN_OR_RETURN(PlanKey key, PlanKeyFor(engine(), task.inputs, &outputs, std::move(dims)));
+  key.updates = session_.updates();
+  ABSL_ASSIGN_OR_RETURN(task.plan, planner_.PlanFor(key));
+  return CheckFits(*task.plan, 0);
+}
+
+absl::Status Runner::CheckFits(const RequestPlan& plan, int64_t workspace) const {
+  int64_t bytes = workspace + plan.state_bytes;
+  for (const RequestPlan::Output& output : plan.outputs) {
+    bytes = std::min(bytes, int64_t{1} << 61) + LayoutOf(output).bytes();
+  }
+  if (!budget_ || bytes <= budget_->largest()) {
+    return engine().CheckMemory("the request needs at least", {{Device(), bytes}});
+  }
+  return PastLimit("the request needs at least ", FormatBytes(bytes),
+                   ", but the memory budget allows one at most ", FormatBytes(budget_->largest()));
+}
+
+absl::StatusOr<std::optional<Runner::Reservation>> Runner::Supply(Tasks& tasks, int64_t workspace) {
+  const auto lacks_state = [&](const Task& task) {
+    return task.request.state->memory_ == nullptr && !session_.states().empty();
+  };
+  std::deque<Reservation> held;
+  const auto reserve = [&](int64_t bytes) {
+    Reservation& reservation = held.emplace_back();
+    return !budget_ || budget_->TryGrow(reservation, bytes);
+  };
+  for (const Task& task : tasks) {
+    if (lacks_state(task) && !reserve(task.plan->state_bytes)) return std::nullopt;
+    for (const RequestPlan::Output& output : task.plan->outputs) {
+      if (!task.answer.contains(output.name) && !reserve(LayoutOf(output).bytes())) {
+        return std::nullopt;
+      }
+    }
+  }
+  if (!reserve(workspace)) return std::nullopt;
+
+  auto next = held.begin();
+  for (Task& task : tasks) {
+    if (lacks_state(task)) {
+      ABSL_ASSIGN_OR_RETURN(auto state,
+                            StateMemory::Allocate(session_.engine_, task.plan->key.sizes));
+      task.request.state->memory_ = Holding(std::move(*next++), std::move(state));
+    }
+    for (const RequestPlan::Output& output : task.plan->outputs) {
+      if (task.answer.contains(output.name)) continue;
+      const Layout layout = LayoutOf(output);
+      ABSL_ASSIGN_OR_RETURN(Memory memory, AllocateHost(layout.bytes()));
+      task.answer[output.name] =
+          Tensor::Share(Holding(std::move(*next++), std::move(memory)), layout);
+    }
+  }
+  return std::move(held.back());
+}
+
+bool Runner::Run(Tasks& tasks) noexcept {
+  if (tasks.size() == 1) {
+    const absl::Status status = CatchExceptions([&] { return RunAlone(tasks); });
+    if (!status.ok()) tasks.front().result = status;
+    return !tasks.front().starved;
+  }
+  if (CatchExceptions([&] { return RunJoined(tasks); }).ok()) return true;
+  // Alone, each gets its own error, if it has any. Writing the same rows to a state again is safe.
+  for (Task& task : tasks) {
+    task.alone = true;
+    task.answer.clear();
+  }
+  return false;
+}
+
+absl::Status Runner::RunAlone(Tasks& tasks) {
+  Task& task = tasks.front();
+  const RequestPlan& plan = *task.plan;
+  PlanKey key = plan.key;
+  TensorRefs inputs = task.inputs;
+  int64_t end = 0;
+  if (const auto& pieces = plan.pieces) {
+    end = std::min(task.taken + pieces->step, pieces->count);
+    key.sizes[pieces->dim] = end - task.taken;
+    for (const std::string& name : pieces->inputs) {
+      ABSL_ASSIGN_OR_RETURN(inputs[name], inputs[name].tensors()[0].Slice(0, task.taken, end));
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Compiled> compiled, engine().CompileFor(key));
+  const int64_t workspace = WorkspaceOnHost(*compiled);
+  ABSL_RETURN_IF_ERROR(CheckFits(plan, workspace));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held, Supply(tasks, workspace));
+  task.starved = !held;
+  if (task.starved) return absl::OkStatus();
+
+  TensorRefs outputs(task.answer.begin(), task.answer.end());
+  for (const RequestPlan::Output& output : plan.outputs) {
+    if (!plan.pieces || !output.axis) continue;
+    const int64_t each = output.shape[*output.axis] / plan.pieces->count;
+    ABSL_ASSIGN_OR_RETURN(outputs[output.name], task.answer[output.name].Slice(
+                                                    *output.axis, task.taken * each, end * each));
+  }
+  ABSL_ASSIGN_OR_RETURN(BoundRun run,
+                        session_.Bind(inputs, outputs, key.sizes, *task.request.state));
+  ABSL_RETURN_IF_ERROR(run.Run(task.Limits()));
+  task.taken = end;
+  if (!plan.pieces || end == plan.pieces->count) task.result = absl::OkStatus();
+  return absl::OkStatus();
+}
+
+absl::Status Runner::RunJoined(Tasks& tasks) {
+  const std::shared_ptr<const Stages>& stages = tasks.front().plan->shared;
+  std::vector<int64_t> rows(stages->joined);
+  std::vector<JoinedRun::Member> members;
+  for (const Task& task : tasks) {
+    members.push_back({&task.plan->own});
+    for (int i = 0; i < stages->joined; ++i) rows[i] += task.plan->own.values[i].rows();
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto shared, planner_.PlansFor(stages, rows));
+  JoinedRun run(engine(), *shared, members);
+  ABSL_RETURN_IF_ERROR(planner_.CheckMemory(run.workspace_bytes()));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held,
+                        Supply(tasks, run.workspace_bytes()));
+  if (!held) return PastLimit("the budget has no room for a joined run");
+
+  for (auto member = members.begin(); const Task& task : tasks) {
+    for (const Declaration& input : session_.inputs()) {
+      member->inputs.push_back(task.inputs.at(input.name).tensors()[0].data());
+    }
+    if (const auto& state = task.request.state->memory_) {
+      for (const DevicePieces& pieces : state->pieces) member->states.push_back(pieces[0].get());
+    }
+    for (const RequestPlan::Output& output : task.plan->outputs) {
+      member->outputs.push_back(task.answer.at(output.name).data());
+    }
+    (member++)->options = task.Limits();
+  }
+  ABSL_RETURN_IF_ERROR(run.Run());
+  for (auto member = members.begin(); Task& task : tasks) task.result = (member++)->status;
+  return absl::OkStatus();
+}
+
+}  // namespace plait::internal

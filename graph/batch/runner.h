@@ -1,0 +1,76 @@
+// Runs the requests that a batcher has chosen, within its memory budget.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <stop_token>
+
+#include "plait/graph/batch/batcher.h"
+#include "plait/graph/batch/planner.h"
+
+namespace plait::internal {
+
+// A task is a request, from its arrival to its answer.
+struct Task {
+  using Clock = RunStatus::Clock;
+
+  explicit Task(Batcher::Request given);
+
+  // Returns an error if the request has been cancelled, or has passed its deadline.
+  absl::Status CheckWanted(Clock::time_point now) const;
+  RunOptions Limits() const;
+
+  Batcher::Request request;
+  Batcher::Callback on_done;
+  const Clock::time_point arrival = Clock::now();
+  Clock::time_point deadline = Clock::time_point::max();
+  std::optional<std::stop_callback<std::function<void()>>> on_stop;
+
+  TensorRefs inputs;
+  std::shared_ptr<const RequestPlan> plan;
+  TensorMap answer;
+  int64_t taken = 0;     // Its pieces so far have taken this much of their dim.
+  bool alone = false;    // It must not be joined, since a run that it shared has failed.
+  bool starved = false;  // The budget had no room for its last turn.
+  std::optional<absl::Status> result;
+
+  double due = 0;  // See Dispatcher::clock_.
+  Clock::duration run_time{};
+};
+
+using Tasks = std::list<Task>;
+
+// Any thread may use it.
+class Runner {
+ public:
+  Runner(Session session, const BatcherOptions& options);
+
+  const Session& session() const { return session_; }
+  Engine& engine() const { return *session_.engine_; }
+
+  // Checks a new task, and gives it its plan or else its result.
+  void Admit(Task& task) noexcept;
+
+  // Runs several tasks together, or one task or its next piece. A task that gets no result needs
+  // another turn. Returns whether there was a run.
+  bool Run(Tasks& tasks) noexcept;
+
+ private:
+  using Reservation = MemoryBudget::Reservation;
+
+  absl::Status Plan(Task& task);
+  absl::Status RunAlone(Tasks& tasks);
+  absl::Status RunJoined(Tasks& tasks);
+  absl::Status CheckFits(const RequestPlan& plan, int64_t workspace) const;
+  // Allocates the answers and states that the tasks lack, and returns the workspace's reservation.
+  // If the budget has no room for all of that, it returns nothing, and holds none of it.
+  absl::StatusOr<std::optional<Reservation>> Supply(Tasks& tasks, int64_t workspace);
+
+  const Session session_;
+  const std::optional<MemoryBudget> budget_;
+  Planner planner_;
+};
+
+}  // namespace plait::internal
