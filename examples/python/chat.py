@@ -3,10 +3,9 @@
 import sys
 
 import numpy as np
+import plait
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-
-import plait
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, WIDTH, HEAD, KEY_HEADS, MLP, WORDS, END = 30, 576, 64, 3, 1536, 49152, 2

@@ -1,10 +1,9 @@
 """Embeds sentences with an ONNX model, and ranks them by how close they are to a query."""
 
 import numpy as np
+import plait
 from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer
-
-import plait
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()

@@ -1,10 +1,9 @@
 """Reranks sentences with a cross-encoder, whose graph is built on its published weights."""
 
 import numpy as np
+import plait
 from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer
-
-import plait
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LAYERS, WIDTH, HEADS = 6, 384, 12

@@ -2,14 +2,13 @@
 
 import itertools
 
+import plait.torch
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.nn.functional import normalize
 from torch.nn.parallel import DistributedDataParallel
-
-import plait.torch
 
 COLOURS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "yellow": [1, 1, 0]}
 SIZES = {"small": 2, "medium": 3, "large": 4}

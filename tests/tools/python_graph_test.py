@@ -10,10 +10,9 @@ import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
 import numpy as np
+import plait
 from numpy.testing import assert_allclose, assert_array_equal
 from program import PLAIT
-
-import plait
 
 X = np.arange(24, dtype=np.float32).reshape(4, 2, 3) - 7
 
@@ -48,7 +47,7 @@ class Vars(unittest.TestCase):
         assert_array_equal(y, np.float16([6e-5]), strict=True)
 
     def test_slices_are_pythons_for_a_fixed_and_a_named_length(self):
-        ends = [None, -7, -5, -2, -1, 0, 1, 4, 9]
+        ends = [None, -(10**20), -5, -2, -1, 0, 1, 4, 9]
         keys = [slice(*key) for key in itertools.product(ends, ends, [None, 2, -1, -3])]
         for shape in [5], ["n"]:
             self.assert_as_numpy(lambda x: [x[key] for key in keys], np.float32(range(5)), shape)
@@ -75,6 +74,16 @@ class Vars(unittest.TestCase):
         self.assert_as_numpy(
             lambda x: [x / x.shape[0], x[: x.shape[0] - 1], x[x.shape[0] // 2]], shape=["n", 2, 3]
         )
+
+    def test_a_bound_that_is_a_named_size_may_be_negative(self):
+        def backwards(x):
+            n = x.shape[0]
+            return [x[n - 5 :: -1], x[: n - 5 : -1], x[-n:], x[n % 3]]
+
+        self.assert_as_numpy(backwards, shape=["n", 2, 3])
+        n = plait.Graph().input("x", "f32", ["n"]).shape[0]
+        self.assertRaises(TypeError, max, n, 2 * n)
+        self.assertEqual("size " + n, "size n")
 
     def test_a_var_has_no_truth(self):
         self.assertRaisesRegex(TypeError, "where", bool, plait.Graph().input("x", "f32", []) > 0)
@@ -117,7 +126,7 @@ class Operators(unittest.TestCase):
 
     def test_an_operator_may_have_several_outputs(self):
         graph = plait.Graph({"devices": 2})
-        pieces = [graph.param(f"p{i}", "f32", [i + 1], i, value=i) for i in range(2)]
+        pieces = [graph.param(f"p{i}", "f32", [i + 1], placement=i, value=i) for i in range(2)]
         graph.output("y", plait.all_gather(pieces, schedule="ring")[1])
         assert_array_equal(plait.Session(graph).run()["y"], [0, 1, 1])
 
@@ -140,6 +149,9 @@ class Mistakes(unittest.TestCase):
             (lambda: graph.input("y", "f64", []), "f64"),
             (lambda: graph.input("y", "f32", [-1]), r"y \(input\)"),
             (lambda: graph.param("w", "f32", [2], value=[1, 2, 3]), r"shape \[3\]"),
+            (lambda: graph.input("y", "f32", [None]), "needs a name"),
+            (lambda: graph.input("y", "f32", [2], placement={"dp": 0}), "Shard"),
+            (lambda: x.named("y"), "declared"),
             (lambda: graph.update(x, x), "not a param"),
             (lambda: graph.output("y", other), "another graph"),
             (lambda: plait.grad(x, [x]), "seed"),
@@ -165,6 +177,12 @@ class Files(unittest.TestCase):
         w[:] = 0  # The graph has its own copy.
         with tempfile.TemporaryDirectory() as folder:
             graph.save(Path(folder, "g.json"), weights=Path(folder, "g.safetensors"))
+            graph.param("more", "f32", [3], value=w)
+            saved = Path(folder, "g.safetensors").read_bytes()
+            for bad in "missing/g.json", "g.onnx", "g.safetensors":
+                with self.assertRaises((OSError, ValueError)):
+                    graph.save(Path(folder, bad), weights=Path(folder, "g.safetensors"))
+            self.assertEqual(Path(folder, "g.safetensors").read_bytes(), saved)
             loaded = plait.Graph.load(Path(folder, "g.json"))
             loaded.output("twice", 2 * loaded["y"])
             outputs = plait.Session(loaded).run({"x": X})
@@ -173,9 +191,20 @@ class Files(unittest.TestCase):
 
     def test_a_plan_shows_as_its_picture(self):
         graph = plait.Graph({"dp": 2})
-        graph.output("y", plait.sum(graph.input("x", "f32", ["n"], {"dp": plait.Shard(0)})))
+        graph.output(
+            "y", plait.sum(graph.input("x", "f32", ["n"], placement={"dp": plait.Shard(0)}))
+        )
         for plan in graph.plan({"n": 5}), plait.Session(graph).plan({"n": 5}):
             self.assertTrue(ElementTree.fromstring(plan._repr_svg_()).tag.endswith("svg"))
             self.assertEqual(plan.report["inputs"]["x"]["pieces"], [[3], [2]])
             self.assertIn("sum(x)", str(plan))
         self.assertRaisesRegex(ValueError, r"\(dims=\)", graph.plan)
+
+
+class Manual(unittest.TestCase):
+    def test_its_graph_prints_what_it_says(self):
+        page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
+        program = re.search(r"## Graphs\s+```python\n(.*?)```", page, re.S)[1]
+        printed = []
+        exec(program, {"plait": plait, "print": printed.append})
+        self.assertEqual(str(*printed), program.rpartition("# ")[2].strip())

@@ -1,16 +1,14 @@
 """The Python package beside ONNX Runtime and PyTorch."""
 
-import concurrent.futures
 import unittest
 
 import ml_dtypes
 import numpy as np
 import onnxruntime
+import plait
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper, numpy_helper
-
-import plait
 
 X = np.float32([[1, -2], [3, 4], [-5, 6]])
 
@@ -34,6 +32,7 @@ def model():
 class InPlaceOfOnnxRuntime(unittest.TestCase):
     @staticmethod
     def program(ort):
+        ort.set_default_logger_severity(3)
         options = ort.SessionOptions()
         options.intra_op_num_threads = 2
         options.log_severity_level = 3
@@ -61,7 +60,7 @@ class InPlaceOfOnnxRuntime(unittest.TestCase):
     def test_terminate_cancels_runs_until_it_is_cleared(self):
         session, options = plait.InferenceSession(model(), mesh={"dp": 2}), plait.RunOptions()
         options.terminate = True
-        self.assertRaises(concurrent.futures.CancelledError, session.run, None, {"x": X}, options)
+        self.assertRaises(plait.Cancelled, session.run, None, {"x": X}, options)
         options.terminate = False
         assert_array_equal(session.run(["best"], {"x": X}, options), [[0, 0, 1]])
 

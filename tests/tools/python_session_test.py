@@ -13,10 +13,9 @@ import unittest
 from pathlib import Path
 
 import numpy as np
+import plait
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
-
-import plait
 
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
 
@@ -149,7 +148,7 @@ class Errors(InFolder):
 
     def test_a_limit_names_its_argument(self):
         with self.assertRaisesRegex(plait.LimitError, r"\(max_memory=\)"):
-            doubling(max_memory=1000).run({"x": np.zeros((1000, 2))})
+            doubling(max_memory=1e3).run({"x": np.zeros((1000, 2))})
 
     def test_a_failed_run_is_still_traced(self):
         trace = self.folder / "trace.json"
@@ -171,7 +170,7 @@ class Options(InFolder):
         self.assertEqual(session.run(inputs)["loss"], 80)
         self.assertEqual(session.without_updates().run(inputs)["loss"], 20)
         self.assertRaises(FloatingPointError, session.run, {"target": [np.nan, 0]})
-        session.save(self.folder / "ck")
+        session.save(self.folder / "ck", metadata={"epoch": 3})
         session.save(self.folder / "weights", weights_only=True)
         self.assertEqual(list(load_file(self.folder / "weights")), ["w"])
         resumed = plait.Session(fitting(), checkpoint=self.folder / "ck")
@@ -188,6 +187,13 @@ class Options(InFolder):
         assert_array_equal(session.run()["y"], X[1] + 1)
         with self.assertRaises(KeyError):
             plait.Session(graph, missing_param=lambda p: {}[p.name], **options)
+
+    def test_weights_that_lack_a_param_say_so(self):
+        graph = fitting()
+        graph.output("b", graph.param("b", "f32", [2], value=0))
+        save_file({"w": X[1], "bias": X[2]}, self.folder / "w")
+        with self.assertWarnsRegex(UserWarning, "keep their values: b$"):
+            plait.Session(graph, weights=self.folder / "w")
 
     def test_a_mesh_is_used_without_further_options(self):
         def pieces(**options):
@@ -223,7 +229,7 @@ class Generation(unittest.TestCase):
         self.chat = plait.Generator(plait.Session(graph), capacity=12, chunk=2)
 
     def test_tokens_stream_until_a_stop_token_and_the_conversation_goes_on(self):
-        stream = self.chat.generate(np.array([[1, 0, 2]]), 9, stop_tokens=[5])
+        stream = self.chat.generate(np.array([[1, 0, 2]]), 9, stop_tokens=np.array([5]))
         self.assertEqual((next(stream), self.chat.tokens), (3, [1, 0, 2, 3]))
         assert_array_equal(self.chat.logits, np.eye(7)[3])
         self.assertEqual(list(stream), [6, 5])
@@ -234,17 +240,26 @@ class Generation(unittest.TestCase):
         self.chat.append([1])
         stop = plait.Stop()
         stop.set()
-        with self.assertRaises(concurrent.futures.CancelledError):
+        with self.assertRaises(plait.Cancelled):
             next(self.chat.generate([2], 1, stop=stop))
         self.assertRaises(plait.LimitError, list, self.chat.generate([0] * 20, 1))
         self.assertRaises(ValueError, self.chat.generate, [0.5], 1)
         self.assertEqual(self.chat.tokens, [1])
 
+    def test_a_failure_keeps_the_tokens_that_came_before_it(self):
+        stream = self.chat.generate([1], 9, stop=(stop := plait.Stop()))
+        next(stream)
+        self.chat.append([3])
+        next(stream)
+        stop.set()
+        self.assertRaises(plait.Cancelled, next, stream)
+        self.assertEqual(self.chat.tokens, [1, 1, 3, 5])
+
 
 class Threads(unittest.TestCase):
     def test_eight_threads_share_a_session(self):
         graph, w = plait.Graph({"dp": 2}), np.random.default_rng(0).normal(size=(64, 64))
-        x = graph.input("x", "f32", ["n", 64], {"dp": plait.Shard(0)})
+        x = graph.input("x", "f32", ["n", 64], placement={"dp": plait.Shard(0)})
         graph.output("y", plait.tanh(x @ w))
         session = plait.Session(graph)
 
@@ -265,7 +280,7 @@ class Threads(unittest.TestCase):
             stop.set()
         self.assertIn("in use", str(refused.exception()))
         both.remove(refused)
-        self.assertIsInstance(both[0].exception(), concurrent.futures.CancelledError)
+        self.assertIsInstance(both[0].exception(), plait.Cancelled)
         self.assertRaises(TimeoutError, run.run, timeout=0.01)
 
     def test_ctrl_c_stops_a_run_and_a_handler_that_returns_does_not(self):

@@ -16,11 +16,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from plait.torch import clip_loss
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-from plait.torch import clip_loss
 
 CHECK = unittest.TestCase()
 UNEVEN = [5, 2, 0]

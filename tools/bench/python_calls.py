@@ -15,10 +15,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
+import plait
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper
-
-import plait
 
 ROUNDS = 9
 
@@ -52,10 +51,11 @@ def compare_tiny_calls() -> None:
     own = plait.InferenceSession(model.SerializeToString())
     theirs = partial(median_seconds, partial(peer.run, ["y"], feed), 5000)
     against = f"an addition, against ONNX Runtime {onnxruntime.__version__}"
-    for name, call in [
-        ("InferenceSession", partial(own.run, ["y"], feed)),
-        ("Session", partial(own.session.run, feed)),
-    ]:
+    calls: dict[str, Callable[[], Any]] = {
+        "InferenceSession": partial(own.run, ["y"], feed),
+        "Session": partial(own.session.run, feed),
+    }
+    for name, call in calls.items():
         compare(f"`{name}.run` of {against}", partial(median_seconds, call, 5000), theirs)
 
 

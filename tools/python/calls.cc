@@ -1,5 +1,6 @@
 #include "plait/tools/python/calls.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <stdexcept>
@@ -11,6 +12,7 @@
 namespace plait::python {
 namespace {
 
+uint64_t main_thread;
 thread_local std::vector<std::pair<LogLevel, std::string>> unlogged;
 
 nb::object FromReporting(const char* function) {
@@ -29,13 +31,13 @@ void Reacquire(PyThreadState* thread) {
   std::move(hang).Cancel();
 }
 
-bool OnMainThread() {
-  const auto ask = [] { return nb::cast<bool>(FromReporting("on_main_thread")()); };
-  thread_local const bool kMain = ask();
-  return kMain;
-}
-
 }  // namespace
+
+void FindMainThread() {
+  main_thread =
+      nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
+}
 
 void Check(const absl::Status& status) {
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -83,7 +85,7 @@ std::vector<GpuStream> StreamsOf(const std::map<int, uintptr_t>& handles) {
 void RunWithoutGil(const RunSettings* settings, absl::FunctionRef<absl::Status(RunOptions&)> run) {
   const std::stop_source stop;
   RunOptions options{.stop = stop.get_token()};
-  if (OnMainThread()) {
+  if (PyThread_get_thread_ident() == main_thread) {
     options.poll = [&stop] {
       if (stop.stop_requested()) return;
       const nb::gil_scoped_acquire gil;

@@ -21,6 +21,9 @@ absl::Status BadArgument(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
+// This must come before the other functions.
+void FindMainThread();
+
 // Raises the exception that a callback or a signal handler has left, or else that of `status`.
 void Check(const absl::Status& status);
 

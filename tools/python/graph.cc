@@ -11,7 +11,7 @@ namespace {
 using Path = std::filesystem::path;
 using Line = std::pair<std::string, int>;
 // A number is the position that a var is pinned to.
-using Where = std::variant<Placement::Axes, int64_t>;
+using Where = std::variant<std::map<std::string, Shard>, int64_t>;
 
 SourceLocation LocationOf(const Line& line) {
   static auto* const kFiles = new std::set<std::string>;  // Sessions may use these until the end.
@@ -21,7 +21,7 @@ SourceLocation LocationOf(const Line& line) {
 Placement PlacementOf(const Where& where) {
   if (const auto* device = std::get_if<int64_t>(&where)) return Placement::Pinned(*device);
   Placement placement;
-  placement.axes = std::get<Placement::Axes>(where);
+  for (const auto& [axis, shard] : std::get<0>(where)) placement.axes[axis] = shard;
   return placement;
 }
 
@@ -79,16 +79,19 @@ Var Constant(Graph& graph, nb::handle value, std::optional<std::string_view> dty
   return Building(graph, [&] { return constant(graph, values, type, LocationOf(line)); });
 }
 
+// Returns the names of the params that keep their values, since the file lacks them.
+std::vector<std::string> SetWeights(Graph& graph, const Path& path) {
+  const TensorFile file = Check(TensorFile::Open(path));
+  graph.SetWeights(path);
+  std::vector<std::string> kept;
+  for (const Declaration& param : graph.params()) {
+    if (param.value && !file.Has(param.key)) kept.push_back(param.name);
+  }
+  return kept;
+}
+
 void DefineValues(nb::module_& module) {
-  nb::class_<Shard>(module, "Shard",
-                    "Splits a var along `axis`: as evenly as whole blocks of `unit` allow, or into "
-                    "exactly `sizes`.")
-      .def(nb::init<int64_t, int64_t, std::vector<int64_t>>(), nb::arg("axis") = 0, nb::kw_only(),
-           nb::arg("unit") = 1, nb::arg("sizes") = std::vector<int64_t>())
-      .def_ro("axis", &Shard::axis)
-      .def_ro("unit", &Shard::unit)
-      .def_ro("sizes", &Shard::sizes);
-  nb::class_<Partial>(module, "Partial", "The pieces add up to the value.").def(nb::init<>());
+  nb::class_<Shard>(module, "Shard").def(nb::init<int64_t, int64_t, std::vector<int64_t>>());
   nb::class_<Declaration>(module, "Declaration", "Describes an input, a param or an output.")
       .def_ro("name", &Declaration::name)
       .def_prop_ro("dtype", [](const Declaration& self) { return Name(self.dtype); })
@@ -131,11 +134,7 @@ void DefineBuilders(nb::class_<Graph>& type) {
            })
       .def("set_mesh_axis", &Graph::SetMeshAxis)
       .def("set_max_size", &Graph::SetMaxSize)
-      .def("set_weights",
-           [](Graph& graph, const Path& path) {
-             Check(TensorFile::Open(path).status());
-             graph.SetWeights(path);
-           })
+      .def("set_weights", SetWeights)
       .def("require_inputs", [](Graph& graph, const std::set<std::string>& names) {
         Check(graph.RequireInputs(names));
       });

@@ -33,7 +33,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from plait.graph import Graph
-from plait.var import DTypeLike, Operand, Placement, Var, apply, as_list
+from plait.placement import Placement
+from plait.var import DTypeLike, Operand, Var, apply, as_list
 '''
 
 

@@ -6,25 +6,33 @@ from typing import Any
 import numpy as np
 
 from plait import operators as ops
-from plait.var import Dim, Var
+from plait.var import Dim, Size, Var
+
+FAR = 2**48  # No axis is longer.
+
+
+def _bound(end: Any) -> Size | None:
+    if end is None or isinstance(end, Dim):
+        return end
+    return max(-FAR, min(operator.index(end), FAR))
 
 
 def _strided(x: Var, axis: int, key: slice) -> Var:
-    step = 1 if key.step is None else operator.index(key.step)
+    start, stop = _bound(key.start), _bound(key.stop)
+    step = 1 if key.step is None else max(-FAR, min(operator.index(key.step), FAR))
     if step == 0:
         raise ValueError("a slice's step cannot be zero")
-    start, stop = key.start, key.stop
     if step < 0:
-        # The same entries lie after `stop` and up to `start`. Nothing is after the index -1.
-        if stop == -1:
-            return ops.slice(x, axis, stop=0)
-        start, stop = (None if end in (None, -1) else end + 1 for end in (stop, start))
+        # Index i of an axis is index -1 - i of its reverse, whichever end it counts from.
+        start, stop = (None if end is None else -1 - end for end in (start, stop))
+        backwards = -1 - ops.arange(x.graph, x.shape[axis])
+        return ops.gather(x, _strided(backwards, 0, slice(start, stop, -step)), axis=axis)
     if start is not None or stop is not None:
         x = ops.slice(x, axis, start=start or 0, stop=stop)
     if step == 1:
         return x
-    ids = ops.arange(x.graph, (x.shape[axis] + (abs(step) - 1)) // abs(step)) * step
-    return ops.gather(x, ids if step > 0 else ids - 1, axis=axis)
+    ids = ops.arange(x.graph, (x.shape[axis] + (step - 1)) // step) * step
+    return ops.gather(x, ids, axis=axis)
 
 
 def _picked(x: Var, axis: int, at: int) -> Var:

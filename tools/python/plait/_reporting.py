@@ -1,10 +1,12 @@
 """Gives the library's statuses and messages to Python. The extension calls these functions."""
 
-import concurrent.futures
 import errno
 import logging
 import os
-import threading
+
+
+class Cancelled(RuntimeError):
+    """A run was stopped. Asyncio would take a `CancelledError` for the end of the caller's task."""
 
 
 class LimitError(ValueError, MemoryError):
@@ -13,7 +15,7 @@ class LimitError(ValueError, MemoryError):
 
 EXCEPTIONS: dict[str, type[Exception]] = {
     "ABORTED": FloatingPointError,
-    "CANCELLED": concurrent.futures.CancelledError,
+    "CANCELLED": Cancelled,
     "DATA_LOSS": OSError,
     "DEADLINE_EXCEEDED": TimeoutError,
     "INVALID_ARGUMENT": ValueError,
@@ -28,6 +30,7 @@ SETTINGS = {
     "(Quantize)": "(Graph.quantized)",
     "(SessionOptions::dims)": "(dims=)",
     "(SessionOptions::max_memory)": "(max_memory=)",
+    "call ConvertForGeneration before Compile": "give the session for_generation=True",
 }
 FILE_ERRORS = [errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO]
 
@@ -50,7 +53,3 @@ def exception_for(code: str, message: bytes, out_of_memory: bool) -> Exception:
 
 def log(is_warning: bool, message: bytes) -> None:
     logging.getLogger("plait").log(logging.WARNING if is_warning else logging.DEBUG, _text(message))
-
-
-def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident

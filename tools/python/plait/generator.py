@@ -1,13 +1,16 @@
 """Generates text with a language model."""
 
+import secrets
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from plait import _core
+from plait.graph import whole
 from plait.session import Session, run_settings
+from plait.var import as_list
 
 
 def _as_tokens(tokens: Sequence[int] | npt.NDArray[Any]) -> list[int]:
@@ -27,30 +30,36 @@ class Generator:
     def __init__(self, session: Session, *, capacity: int = 2048, chunk: int = 256) -> None:
         self._generator = _core.Generator(session._session, capacity, chunk)
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a generator cannot be copied; append its tokens to a new one")
+
     def generate(
         self,
         prompt: Sequence[int] | npt.NDArray[Any],
         new_tokens: int,
         *,
-        stop_tokens: Collection[int] = (),
+        stop_tokens: int | Collection[int] = (),
         temperature: float = 0,
-        top_k: int = 0,
+        top_k: int | None = None,
         top_p: float = 1,
-        seed: int = 0,
+        seed: int | None = None,
         timeout: float | None = None,
         stop: _core.Stop | None = None,
     ) -> Iterator[int]:
         """Adds the prompt to the conversation, and yields each new token as it comes.
 
         It ends after `new_tokens`, or after one of `stop_tokens`. At temperature 0 the likeliest
-        token is chosen. `timeout` is for each token. If no token comes, the conversation is left
-        as it was.
+        token is chosen, and otherwise the draws are random unless you give a `seed`. `timeout` is
+        for each token. If no token comes, the conversation is left as it was.
         """
-        if new_tokens < 0 or seed < 0:
-            raise ValueError(f"new_tokens ({new_tokens}) and seed ({seed}) cannot be negative")
-        sampling = _core.Sampling(temperature, top_k, top_p, seed)
-        settings = run_settings(timeout, stop)
-        return self._continue(_as_tokens(prompt), new_tokens, set(stop_tokens), sampling, settings)
+        if new_tokens < 0:
+            raise ValueError(f"new_tokens cannot be {new_tokens}")
+        seed = secrets.randbits(64) if seed is None else int(seed) % 2**64
+        sampling = _core.Sampling(temperature, whole("top_k", top_k), top_p, seed)
+        ends = set(_as_tokens(as_list(stop_tokens)))
+        return self._continue(
+            _as_tokens(prompt), new_tokens, ends, sampling, run_settings(timeout, stop)
+        )
 
     def _continue(
         self,
@@ -60,15 +69,15 @@ class Generator:
         sampling: _core.Sampling,
         settings: _core.RunSettings | None,
     ) -> Iterator[int]:
-        before = len(self.tokens)
         for count in range(new_tokens):
+            before = len(self.tokens)
             try:
                 if count == 0:
                     self._generator.append(prompt)
                 token = self._generator.next(sampling, settings)
             except BaseException:
                 # An interrupt may arrive after the token was chosen, but the caller never got it.
-                self.truncate(before + len(prompt) + count if count else before)
+                self.truncate(before)
                 raise
             yield token
             if token in stop_tokens:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import enum
+import numbers
 import os
+import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
 from plait import _core
+from plait.placement import Placement, declared
 from plait.plan import Plan
-from plait.var import DTypeLike, Placement, Var, as_list, calling_line, dtype_name
+from plait.var import DTypeLike, Var, as_list, calling_line, dtype_name
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Quantization: TypeAlias = Literal["int8", "int4"]
@@ -24,15 +29,24 @@ def choose(argument: str, value: str, choices: type[Choice]) -> Choice:
     return choices[value]
 
 
-def where(placement: Placement | int | None) -> Placement | int:
-    return placement if isinstance(placement, int) else dict(placement or {})
+def whole(argument: str, value: float | None) -> int:
+    """Takes a float such as 4e9 too. None is 0, which stands for the default."""
+    if value is not None and not (isinstance(value, numbers.Real) and float(value).is_integer()):
+        raise ValueError(f"{argument} must be a whole number, not {value!r}")
+    return int(value or 0)
+
+
+def _sizes(name: str, shape: Sequence[int | str]) -> list[int | str]:
+    if any(size is None for size in as_list(shape)):
+        raise ValueError(f'{name}: a size that varies needs a name, such as "batch", not None')
+    return [s if isinstance(s, str) else whole(f"each size of {name}", s) for s in as_list(shape)]
 
 
 class Graph:
     """A graph is built as if it ran on one device. Placements say how it is split over the mesh.
 
     A placement maps mesh axes to a `Shard`, or is the number of the one position that holds the
-    var. A call that makes a mistake raises `ValueError`, and leaves the graph as it was.
+    var. A call that makes a mistake raises `ValueError`, and leaves the graph usable.
     """
 
     def __init__(self, mesh: Mapping[str, int] = {}) -> None:
@@ -40,7 +54,7 @@ class Graph:
         self._declared: set[str] = set()
         self._outputs: set[str] = set()
         for axis, size in mesh.items():
-            self._graph.set_mesh_axis(axis, size)
+            self._graph.set_mesh_axis(axis, whole(f"mesh axis {axis}", size))
 
     @staticmethod
     def _around(core: _core.Graph) -> Graph:
@@ -56,7 +70,13 @@ class Graph:
         return Graph._around(own_copy(source))
 
     def save(self, path: PathLike, weights: PathLike | None = None) -> None:
-        """Writes a graph file. If `weights` is given, the params' values go to that file."""
+        """Writes a graph file. If `weights` is given, it gets the params' arrays of values."""
+        if weights is not None and os.path.exists(weights):
+            # The weights are written first, so a failure of the graph file must show before.
+            with tempfile.TemporaryDirectory(dir=Path(path).parent) as trial:
+                self._graph.copy().save(
+                    Path(trial, Path(path).name), Path(trial, Path(weights).name)
+                )
         self._graph.copy().save(path, weights)
 
     def to_json(self) -> str:
@@ -67,6 +87,9 @@ class Graph:
         return Graph._around(self._graph.copy())
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self.copy()
 
     def quantized(self, to: Quantization) -> Graph:
         """Returns a graph with quantised weights, which needs no weights file."""
@@ -85,11 +108,12 @@ class Graph:
         name: str,
         dtype: DTypeLike,
         shape: Sequence[int | str],
+        *,
         placement: Placement | int | None = None,
     ) -> Var:
         """Declares a var that each run is fed. A str in its shape names a dim."""
         self._check_new(name, self._declared)
-        var = self._graph.input(name, dtype_name(dtype), as_list(shape), where(placement))
+        var = self._graph.input(name, dtype_name(dtype), _sizes(name, shape), declared(placement))
         return self._declare(var)
 
     def param(
@@ -97,8 +121,8 @@ class Graph:
         name: str,
         dtype: DTypeLike,
         shape: Sequence[int],
-        placement: Placement | int | None = None,
         *,
+        placement: Placement | int | None = None,
         value: npt.ArrayLike | None = None,
         key: str = "",
     ) -> Var:
@@ -107,19 +131,21 @@ class Graph:
         A scalar value fills the param. The default key is the name.
         """
         self._check_new(name, self._declared)
-        arguments = name, dtype_name(dtype), as_list(shape), where(placement), key, value
-        return self._declare(self._graph.param(*arguments))
+        sizes = [whole(f"each size of param {name}", size) for size in as_list(shape)]
+        var = self._graph.param(name, dtype_name(dtype), sizes, declared(placement), key, value)
+        return self._declare(var)
 
     def state(
         self,
         name: str,
         dtype: DTypeLike,
         shape: Sequence[int | str],
+        *,
         placement: Placement | int | None = None,
     ) -> Var:
         """Declares a var that stays on its devices between runs, and that `append` writes."""
         self._check_new(name, self._declared)
-        var = self._graph.state(name, dtype_name(dtype), as_list(shape), where(placement))
+        var = self._graph.state(name, dtype_name(dtype), _sizes(name, shape), declared(placement))
         return self._declare(var)
 
     def output(self, name: str, var: Var) -> None:
@@ -137,7 +163,7 @@ class Graph:
 
     def set_weights(self, path: PathLike) -> None:
         """Names a tensor file, which wins over the values of the params declared so far."""
-        self._graph.set_weights(path)
+        set_weights(self._graph, path)
 
     def set_max_size(self, dim: str, size: int) -> None:
         """Makes runs with a larger size for the named dim an error."""
@@ -145,7 +171,12 @@ class Graph:
 
     def __getitem__(self, name: str) -> Var:
         """Returns the last var that has this name."""
-        return Var(self, self._graph.find(name))
+        try:
+            return Var(self, self._graph.find(name))
+        except ValueError as error:
+            raise KeyError(*error.args) from None
+
+    __iter__ = None  # Python would otherwise iterate with `__getitem__`.
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -190,7 +221,15 @@ def own_copy(source: Graph | PathLike | bytes) -> _core.Graph:
     """Returns a graph that no other thread can change while the GIL is released."""
     if isinstance(source, Graph):
         return source._graph.copy()
-    return _core.Graph.parse(source) if isinstance(source, bytes) else _core.Graph.load(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _core.Graph.parse(bytes(source))
+    return _core.Graph.load(Path(source).absolute())  # The graph names its weights from this path.
+
+
+def set_weights(graph: _core.Graph, path: PathLike) -> None:
+    if kept := graph.set_weights(Path(path).absolute()):
+        names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if len(kept) > 5 else "")
+        warnings.warn(f"{path} lacks params, which keep their values: {names}", stacklevel=3)
 
 
 def constant(graph: Graph, value: npt.ArrayLike, dtype: DTypeLike | None = None) -> Var:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import logging
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,16 +11,20 @@ from typing import Any, TypeAlias
 from plait import _core
 from plait.graph import Graph, PathLike
 from plait.session import Session, run_settings
+from plait.var import as_list
 
 __all__ = [
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
     "InferenceSession",
     "NodeArg",
     "RunOptions",
     "SessionOptions",
+    "disable_telemetry_events",
     "get_available_providers",
     "get_device",
+    "set_default_logger_severity",
 ]
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]]
@@ -49,6 +54,12 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclasses.dataclass(slots=True)
 class SessionOptions:
     """The first two fields set `threads` and `fuse`. The others change nothing in Plait."""
@@ -59,7 +70,16 @@ class SessionOptions:
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    use_deterministic_compute: bool = False
     log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _dims: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._dims[name] = size
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """These entries tune ONNX Runtime's own executor, so Plait ignores them."""
@@ -71,6 +91,9 @@ class RunOptions:
     def __init__(self) -> None:
         self._stop = _core.Stop()
         self.log_severity_level = -1
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """These entries tune ONNX Runtime's own executor, so Plait ignores them."""
 
     @property
     def terminate(self) -> bool:
@@ -103,6 +126,15 @@ def get_device() -> str:
     return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
+def set_default_logger_severity(severity: int) -> None:
+    """Sets the level of the logger "plait", from 0 for everything to 4 for only the fatal."""
+    logging.getLogger("plait").setLevel(logging.DEBUG + 10 * severity)
+
+
+def disable_telemetry_events() -> None:
+    """Plait has no telemetry."""
+
+
 def _device_for(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]]) -> str:
     for provider, given in zip(providers, options or [{}] * len(providers), strict=True):
         name, given = (provider, given) if isinstance(provider, str) else provider
@@ -131,13 +163,15 @@ class InferenceSession:
             "threads": self._sess_options.intra_op_num_threads,
             "fuse": self._sess_options.graph_optimization_level != 0,
             "devices": _device_for(providers or [], provider_options or []),
+            "dims": dict(self._sess_options._dims),
             **options,
         }
         graph = Graph.load(path_or_bytes)
-        self.session = Session(graph, **self._options)
+        self._required = frozenset(as_list(self._options.pop("required_inputs", ())))
+        self.session = Session(graph, required_inputs=self._required, **self._options)
         self._run = self.session._session.run
         # A run that feeds optional inputs needs a session that was compiled for those.
-        self._optional = frozenset(graph._graph.optional_inputs())
+        self._optional = frozenset(graph._graph.optional_inputs()) - self._required
         self._graph = graph if self._optional else Graph()
         self._variants: dict[frozenset[str], Session] = {}
         self._compiling = threading.Lock()
@@ -159,7 +193,9 @@ class InferenceSession:
     def _variant(self, fed: frozenset[str]) -> Session:
         with self._compiling:
             if fed not in self._variants:
-                self._variants[fed] = Session(self._graph, required_inputs=fed, **self._options)
+                self._variants[fed] = Session(
+                    self._graph, required_inputs=fed | self._required, **self._options
+                )
             return self._variants[fed]
 
     def get_inputs(self) -> list[NodeArg]:

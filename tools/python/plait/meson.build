@@ -11,6 +11,7 @@ foreach source : [
   'generator.py',
   'graph.py',
   'inference_session.py',
+  'placement.py',
   'plan.py',
   'py.typed',
   'session.py',

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy.typing as npt
 
 from plait import _core
-from plait.graph import Graph, PathLike, Quantization, choose, own_copy, where
+from plait.graph import Graph, PathLike, Quantization, choose, own_copy, set_weights, whole
+from plait.placement import Placement, declared
 from plait.plan import Plan
-from plait.var import Placement, as_list
+from plait.var import as_list
 
 
 class CacheStats(NamedTuple):
@@ -30,7 +32,9 @@ def run_settings(
         return None
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout cannot be {timeout}")
-    return _core.RunSettings(timeout, stop, trace, stop_at_nan, dict(streams))
+    if not isinstance(stop, _core.Stop | None):
+        raise TypeError(f"stop must be a plait.Stop, not {type(stop).__name__}")
+    return _core.RunSettings(timeout, stop, trace, bool(stop_at_nan), dict(streams))
 
 
 def _declarations(graph: _core.Graph) -> list[_core.Declaration]:
@@ -38,11 +42,11 @@ def _declarations(graph: _core.Graph) -> list[_core.Declaration]:
 
 
 def _place(graph: _core.Graph, placements: Mapping[str, Placement | int]) -> None:
-    names = [declared.name for declared in _declarations(graph)] if placements else []
+    names = [each.name for each in _declarations(graph)] if placements else []
     for pattern, placement in placements.items():
         # If nothing matches, the graph refuses the pattern as an unknown name.
         for name in [pattern] if pattern in names else fnmatch.filter(names, pattern) or [pattern]:
-            graph.place(name, where(placement))
+            graph.place(name, declared(placement))
 
 
 class Session:
@@ -58,7 +62,7 @@ class Session:
         threads: The number of CPU threads, with the caller's. The default is all that are allowed.
         max_memory: The bytes that a run may need on each device. The default is what it has.
         dims: Fixed sizes of named dims.
-        weights: A tensor file that replaces the graph's weights.
+        weights: A tensor file, whose tensors win over the graph's own weights and values.
         checkpoint: A file from `save`, which supplies every param.
         quantize: The format to which the weights of matrix products are quantised as they load.
         for_generation: Whether a language model keeps its cache as state, for a `Generator`.
@@ -82,7 +86,7 @@ class Session:
         auto_shard: bool | None = None,
         devices: str | Sequence[str] | None = None,
         threads: int | None = None,
-        max_memory: int | None = None,
+        max_memory: float | None = None,
         dims: Mapping[str, int] = {},
         weights: PathLike | None = None,
         checkpoint: PathLike | None = None,
@@ -91,7 +95,7 @@ class Session:
         required_inputs: Iterable[str] = (),
         missing_param: Callable[[_core.Declaration], npt.ArrayLike] | None = None,
         processes: _core.Processes | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: float | None = None,
         fuse: bool = True,
         join_kernels: bool = True,
         transport: Literal["auto", "copy", "nccl"] = "auto",
@@ -101,21 +105,21 @@ class Session:
     ) -> None:
         options = _core.SessionOptions()
         options.devices = devices.split(",") if isinstance(devices, str) else list(devices or [])
-        options.threads = threads or 0
-        options.max_memory = max_memory or 0
+        options.threads = whole("threads", threads)
+        options.max_memory = whole("max_memory", max_memory)
         options.dims = dict(dims)
         options.processes = processes
-        options.cache_bytes = cache_bytes
-        options.fuse = fuse
-        options.join_kernels = join_kernels
+        options.cache_bytes = None if cache_bytes is None else whole("cache_bytes", cache_bytes)
+        options.fuse = bool(fuse)
+        options.join_kernels = bool(join_kernels)
         options.cuda = _core.CudaOptions(
             choose("transport", transport, _core.Transport),
             choose("capture", capture, _core.Capture),
-            tf32,
+            bool(tf32),
             *sm_margins,
         )
         if checkpoint is not None:
-            options.set_checkpoint(checkpoint)
+            options.set_checkpoint(Path(checkpoint).absolute())
         if quantize is not None:
             options.set_quantize(choose("quantize", quantize, _core.Quantization))
         if missing_param is not None:
@@ -123,9 +127,9 @@ class Session:
 
         core = own_copy(graph)
         for axis, size in (mesh or {}).items():
-            core.set_mesh_axis(axis, size)
+            core.set_mesh_axis(axis, whole(f"mesh axis {axis}", size))
         if weights is not None:
-            core.set_weights(weights)
+            set_weights(core, weights)
         if required := set(as_list(required_inputs)):
             core.require_inputs(required)
         if for_generation:
@@ -133,7 +137,7 @@ class Session:
         _place(core, placements)
         if auto_shard is None:
             splits = any(size > 1 for size in (mesh or {}).values())
-            auto_shard = splits and not any(declared.placed for declared in _declarations(core))
+            auto_shard = splits and not any(each.placed for each in _declarations(core))
         if auto_shard:
             core.auto_shard(dict(dims))
         self._hold(_core.Session(core, options))
@@ -173,12 +177,13 @@ class Session:
         Args:
             inputs: NumPy arrays, PyTorch tensors or anything else that has DLPack, on the host or
                 a GPU. They are read in place if they are dense and have the declared dtypes.
-            outputs: The names of the outputs to compute. The default is all.
+            outputs: The names of the outputs to compute. The default is all. A graph with updates
+                takes its step whichever they are, unless you use `without_updates`.
             out: Arrays of your own, which some outputs are written to and returned as.
             state: The states to use, from `new_state`. The default is a new copy.
             dims: The sizes of named dims that no input has.
             timeout: The seconds after which the run raises `TimeoutError`.
-            stop: Once this is set, the run raises `concurrent.futures.CancelledError`.
+            stop: Once this is set, the run raises `Cancelled`.
             trace: A file for a timeline of the run, which Perfetto opens.
             stop_at_nan: Whether the first kernel that makes a NaN raises `FloatingPointError`.
         """
@@ -237,10 +242,10 @@ class Session:
         return self._session.params()
 
     def save(
-        self, path: PathLike, *, weights_only: bool = False, metadata: Mapping[str, str] = {}
+        self, path: PathLike, *, weights_only: bool = False, metadata: Mapping[str, object] = {}
     ) -> None:
         """Saves a checkpoint, or only the weights, as safetensors: completely or not at all."""
-        self._session.save(path, weights_only, dict(metadata))
+        self._session.save(path, bool(weights_only), {key: str(x) for key, x in metadata.items()})
 
 
 class BoundRun:

@@ -14,13 +14,13 @@ import numpy as np
 import numpy.typing as npt
 
 from plait import _core
+from plait.placement import Partial, Shard
 
 if TYPE_CHECKING:
     from plait.graph import Graph
 
-DTypeLike: TypeAlias = str | np.dtype[Any] | type[np.generic]
+DTypeLike: TypeAlias = str | np.dtype[Any] | type
 Operand: TypeAlias = "Var | Dim | npt.ArrayLike"
-Placement: TypeAlias = Mapping[str, _core.Shard | _core.Partial]
 
 DTYPES = {
     "bfloat16": "bf16",
@@ -36,9 +36,9 @@ PACKAGE = f"{Path(__file__).parent}/"
 
 def _dim_method(
     combine: Callable[[int | str, int | str], int | str], swap: bool = False
-) -> Callable[[Dim, int | str], Size]:
-    def method(self: Dim, other: int | str) -> Size:
-        if not isinstance(other, int | np.integer | str):
+) -> Callable[[Dim, Size], Size]:
+    def method(self: Dim, other: Size) -> Size:
+        if not isinstance(other, int | np.integer | Dim):
             return NotImplemented
         return as_size(combine(other, self) if swap else combine(self, other))
 
@@ -48,7 +48,7 @@ def _dim_method(
 class Dim(str):
     """A size that depends on named dims: a name, or a formula such as "=8*batch".
 
-    Its `+`, `-`, `*` and `//` are those of numbers, and `//` truncates.
+    Its `+`, `-`, `*`, `//` and `%` are those of numbers, and `//` truncates.
     """
 
     __add__ = _dim_method(_core.add_dims)  # type: ignore[assignment]
@@ -59,6 +59,21 @@ class Dim(str):
     __rmul__ = _dim_method(_core.multiply_dims, swap=True)  # type: ignore[assignment]
     __floordiv__ = _dim_method(_core.divide_dims)
     __rfloordiv__ = _dim_method(_core.divide_dims, swap=True)
+
+    def __mod__(self, other: Size) -> Size:  # type: ignore[override]
+        return self - self // other * other
+
+    if TYPE_CHECKING:
+        # Type checkers want this of a slice's bounds.
+        def __index__(self) -> int: ...
+
+    def __neg__(self) -> Size:
+        return 0 - self
+
+    def __lt__(self, other: object) -> NoReturn:
+        raise TypeError(f"the size {self} is not known until the graph runs")
+
+    __le__ = __gt__ = __ge__ = __lt__
 
 
 Size: TypeAlias = int | Dim
@@ -107,7 +122,8 @@ class Var:
 
     def named(self, name: str) -> Var:
         """Gives the var the name that messages, traces and graph files use, and returns it."""
-        self._var.named(name)
+        if self._var.named(name).name != name:
+            raise ValueError(f"{self!r} keeps the name that it was declared with")
         return self
 
     def astype(self, dtype: DTypeLike) -> Var:
@@ -150,6 +166,8 @@ class Var:
     def __or__(self, other: Operand) -> Var:
         return apply("maximum", [self._as_truth(), other])[0]
 
+    __rand__, __ror__ = __and__, __or__
+
     def __invert__(self) -> Var:
         return apply("not", [self._as_truth()])[0]
 
@@ -188,7 +206,7 @@ def as_list(items: Any) -> Any:
 
 
 def dtype_name(dtype: DTypeLike) -> str:
-    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    name = dtype if isinstance(dtype, str) else "f32" if dtype is float else np.dtype(dtype).name
     return DTYPES.get(name, name)
 
 
@@ -211,11 +229,15 @@ def _spelled(value: Any) -> Any:
             return bool(value)
         case np.dtype() | type():
             return dtype_name(value)
-        case _core.Shard():
-            sizes = {"sizes": value.sizes} if value.sizes else {}
-            return {"shard": value.axis, "unit": value.unit, **sizes}
-        case _core.Partial():
+        case Shard():
+            sizes = {"sizes": list(value.sizes)} if len(value.sizes) else {}
+            return _spelled({"shard": value.axis, "unit": value.unit, **sizes})
+        case Partial():
             return "partial"
+        case Var():
+            raise TypeError(
+                f"an attribute is fixed when the graph is built, so it cannot be {value!r}"
+            )
         case Mapping():
             return {key: _spelled(item) for key, item in value.items()}
         case list() | tuple():
@@ -237,6 +259,8 @@ def _as_input(operand: Any, graph: Graph, dtypes: list[str]) -> _core.Var | int 
         case int() | np.integer() | np.bool_() if -(2**63) <= int(operand) < 2**63:
             return int(operand)
     array = np.asarray(operand)
+    if array.dtype == object:
+        raise TypeError(f"expected a var, a number or an array, not {operand!r:.80}")
     return graph._graph.constant(array, like if array.dtype.kind == "f" else None, calling_line())
 
 
@@ -254,7 +278,8 @@ def apply(
     if graph is None and not known:
         raise TypeError(f"{op} needs a var among its inputs; plait.constant makes one of an array")
     graph = graph or known[0].graph
-    operands = [_as_input(operand, graph, [var.dtype for var in known]) for operand in given]
+    dtypes = list(dict.fromkeys(var.dtype for var in known))
+    operands = [_as_input(operand, graph, dtypes) for operand in given]
     spelled = _spelled(attributes)
     if isinstance(spelled.get("dtype"), str):
         spelled["dtype"] = dtype_name(spelled["dtype"])
