@@ -101,6 +101,7 @@ absl::StatusOr<std::vector<std::string>> ProcessGroup::Gather(Phase phase,
         (overdue && overdue->waited() > kGrace)) {
       return Lose(Unanswered(exchange_.Silent(), backoff.waited()));
     }
+    transport_->Idle();
   }
   ABSL_RETURN_IF_ERROR(Conclude());
   std::vector<std::string> texts(size_);

@@ -152,7 +152,10 @@ class RunMessages final : public Messenger {
     const bool broken = exchange.broken() || (stuck != queues_.end() && stuck->requests.broken());
     const bool late =
         overdue_ && std::min(overdue_->waited(), waiting_->waited()) > ProcessGroup::kGrace;
-    if (!broken && !late) return waiting_->Pause();
+    if (!broken && !late) {
+      group_.transport_->Idle();
+      return waiting_->Pause();
+    }
     // Processes that were only waiting, like this one, have announced their status by now.
     std::vector<int> silent = exchange.Silent();
     if (stuck != queues_.end() && (silent.empty() || broken)) silent = {stuck->requests.awaited()};

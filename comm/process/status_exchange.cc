@@ -1,6 +1,7 @@
 #include "plait/comm/process/status_exchange.h"
 
 #include <algorithm>
+#include <cstddef>
 
 #include "plait/runtime/base/shape.h"
 #include "plait/runtime/base/status.h"
@@ -39,12 +40,18 @@ void StatusExchange::Announce(const absl::Status& status, std::string_view text)
   if (own.here) return;
   own.here = true;
   own.text = status.ok() ? text : status.message();
-  own.header = {std::ssize(own.text), status.raw_code()};
-  phase_.copy(own.header.phase_text.data(), own.header.phase_text.size() - 1);
+  Header& header = own.header;
+  header.length = std::ssize(own.text);
+  header.code = status.raw_code();
+  header.phase_text = {};
+  phase_.copy(header.phase_text.data(), header.phase_text.size() - 1);
+  const auto start =
+      static_cast<int64_t>(own.text.copy(header.text_start.data(), header.text_start.size()));
+  const int64_t used = int64_t{offsetof(Header, text_start)} + start;
   for (int rank = 0; rank < Count(ranks_); ++rank) {
     if (rank == transport_.rank()) continue;
-    own.requests.Send(rank, kHeaderTag, BytesAt(&own.header), sizeof(Header));
-    own.requests.Send(rank, kTextTag, BytesAt(own.text.data()), own.header.length);
+    own.requests.Send(rank, kHeaderTag, BytesAt(&header), used);
+    own.requests.Send(rank, kTextTag, BytesAt(own.text.data()) + start, header.length - start);
   }
 }
 
@@ -52,8 +59,11 @@ void StatusExchange::Receive(int rank) {
   RankStatus& entry = ranks_[rank];
   if (entry.here || !entry.requests.TestAll()) return;
   if (entry.requests.posted() == 1) {
-    entry.text.resize(entry.header.length);
-    entry.requests.Receive(rank, kTextTag, BytesAt(entry.text.data()), entry.header.length);
+    const Header& header = entry.header;
+    const int64_t start = std::min(header.length, std::ssize(header.text_start));
+    entry.text.assign(header.text_start.data(), start).resize(header.length);
+    entry.requests.Receive(rank, kTextTag, BytesAt(entry.text.data()) + start,
+                           header.length - start);
     if (!entry.requests.TestAll()) return;
   }
   entry.here = true;

@@ -50,6 +50,8 @@ class StatusExchange {
     int64_t length;
     int32_t code;
     std::array<char, 28> phase_text;  // It ends with a zero.
+    // Only the used part of this is sent. Most texts fit, and so need no second message.
+    std::array<char, 984> text_start;
   };
 
   struct RankStatus {

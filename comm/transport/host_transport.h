@@ -29,7 +29,7 @@ class HostTransport {
   // Closes the transport, and may wait for all processes.
   virtual void Close() {}
 
-  // A message fills its receiver's room, except that a run that has failed sends empty ones.
+  // A message may be shorter than its receiver's room, and a run that has failed sends empty ones.
   virtual Request Send(int to, int tag, const std::byte* data, int64_t bytes) = 0;
   virtual Request Receive(int from, int tag, std::byte* data, int64_t room) = 0;
 
@@ -37,6 +37,9 @@ class HostTransport {
   // request. The length means nothing for a send. A transport that cannot tell it returns the room,
   // and the receiver then learns of a failure a little later.
   virtual int64_t Test(Request& request) = 0;
+  // Is called between polls by a thread that has nothing else to do. A transport that has threads
+  // of its own may sleep here until a request completes, for about a millisecond at most.
+  virtual void Idle() {}
   // Gives up on a request, which may still use its memory afterwards.
   virtual void Abandon(Request& request) = 0;
 

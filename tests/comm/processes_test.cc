@@ -231,8 +231,11 @@ TEST_CASE("a process that never comes is named", "[threads]") {
 
 TEST_CASE("processes gather texts, and can cancel the wait for one that never comes", "[threads]") {
   const auto body = [](const Processes& processes) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const auto texts, processes.Gather(std::string(processes.rank(), 'x')));
-    if (texts != std::vector<std::string>{"", "x", "xx"}) return absl::DataLossError("wrong texts");
+    for (const int length : {0, 983, 984, 985, 5000}) {
+      const std::vector<std::string> each = {"", "short", std::string(length, 'x') + "y"};
+      ABSL_ASSIGN_OR_RETURN(const auto texts, processes.Gather(each[processes.rank()]));
+      if (texts != each) return absl::DataLossError("the texts are wrong");
+    }
     return processes.rank() == 1 ? absl::OkStatus() : processes.Gather("").status();
   };
   const std::vector<absl::Status> statuses =

@@ -25,14 +25,14 @@ class MessageQueue {
     const std::scoped_lock lock(mutex_);
     message.request = ++requests_;
     untaken_.push_back(message);
-    changed_.notify_one();
+    has_work_.notify_one();
     return message.request;
   }
 
   // Waits for the next message, and returns none once the queue is closed.
   std::optional<Message> Take() {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closed_ || !untaken_.empty(); });
+    has_work_.wait(lock, [&] { return closed_ || !untaken_.empty(); });
     if (closed_) return std::nullopt;
     const Message message = untaken_.front();
     untaken_.pop_front();
@@ -42,12 +42,21 @@ class MessageQueue {
   void Finish(const Message& message, const std::optional<std::string>& fault) {
     const std::scoped_lock lock(mutex_);
     finished_[message.request] = {message.bytes, fault};
+    news_ = true;
+    has_news_.notify_one();
+  }
+
+  // A thread that polled without sleeping would take a core from those that carry the messages.
+  void AwaitNews() {
+    std::unique_lock lock(mutex_);
+    has_news_.wait_for(lock, std::chrono::milliseconds(1), [&] { return news_; });
+    news_ = false;
   }
 
   void Close() {
     const std::scoped_lock lock(mutex_);
     closed_ = true;
-    changed_.notify_all();
+    has_work_.notify_all();
   }
 
   // This is `HostTransport::Test`. If the request is broken, `fault` gets the reason.
@@ -68,7 +77,9 @@ class MessageQueue {
   };
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable has_work_;
+  std::condition_variable has_news_;
+  bool news_ = false;  // A message has finished since the last `AwaitNews`.
   std::deque<Message> untaken_;
   std::map<HostTransport::Request, Result> finished_;
   HostTransport::Request requests_ = 0;
@@ -96,6 +107,7 @@ class QueuedTransport final : public HostTransport {
   }
 
   int64_t Test(Request& request) override { return queue_->Test(request, fault_); }
+  void Idle() override { queue_->AwaitNews(); }
   void Abandon(Request& /*request*/) override {}
   std::string fault() const override { return fault_; }
 
