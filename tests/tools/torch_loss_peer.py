@@ -215,7 +215,7 @@ def disagreements(world):
             text.half(),
             2.0,
         ),
-        "logit_scale: rank 0 has 2, but rank 1 has 2.5": (image, text, 2.5),
+        "logit_scale: rank 0 has 2.0, but rank 1 has 2.5": (image, text, 2.5),
         "need: rank 0 has image_features, text_features, but rank 1 has none": (
             image.detach(),
             text.detach(),

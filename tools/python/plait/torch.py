@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import numbers
 import os
 import threading
@@ -22,6 +23,8 @@ DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 ARGUMENTS = ["image_features", "text_features", "logit_scale"]
 # An operator takes a group by its name, and this one stands for no group.
 ALONE = ""
+
+Facts = dict[str, str | float]
 
 
 def clip_loss(
@@ -112,14 +115,14 @@ class _Ranks:
                 raise ValueError(f"rank {rank}: " * (self.size > 1) + call["problem"])
         for what, first in calls[0]["same"].items():
             for rank, call in enumerate(calls):
-                if (other := call["same"][what]) != first:
+                if not _same(first, other := call["same"][what]):
                     raise ValueError(
                         f"the ranks differ in {what}: rank 0 has {first}, "
                         f"but rank {rank} has {other}"
                     )
 
     def agree(
-        self, image: Tensor, same: dict[str, str], seed: float = 0
+        self, image: Tensor, same: Facts, seed: float = 0
     ) -> tuple[_core.Session, int, float]:
         """Compares the ranks' calls. Returns their session, and the sums of pairs and of seeds."""
         place = str(image.device), torch.get_num_threads()
@@ -191,7 +194,7 @@ def _problem_with(image: Tensor, text: Tensor, scale: Tensor) -> str | None:
     return None
 
 
-def _facts(pass_: str, image: Tensor, scale: Tensor, wanted: list[bool]) -> dict[str, str]:
+def _facts(pass_: str, image: Tensor, scale: Tensor, wanted: list[bool]) -> Facts:
     """Returns what must be the same on every rank."""
     names = [name for name, needed in zip(ARGUMENTS, wanted, strict=True) if needed]
     return {
@@ -199,9 +202,16 @@ def _facts(pass_: str, image: Tensor, scale: Tensor, wanted: list[bool]) -> dict
         "the features' width": str(image.shape[1]),
         "the features' dtype": str(image.dtype),
         "the features' kind of device": image.device.type,
-        "logit_scale": f"{scale.item():.9g}",
+        "logit_scale": scale.item(),
         "the gradients that they need": ", ".join(names) or "none",
     }
+
+
+def _same(a: str | float, b: str | float) -> bool:
+    if isinstance(a, str) or isinstance(b, str):
+        return a == b
+    # Ranks on different hardware may round the scale's exponential differently.
+    return math.isclose(a, b, rel_tol=1e-5) or (math.isnan(a) and math.isnan(b))
 
 
 def _scalar_beside(image: Tensor, scale: Tensor) -> Tensor:
