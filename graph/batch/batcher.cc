@@ -12,8 +12,8 @@ using internal::Dispatcher;
 
 absl::StatusOr<Batcher> Batcher::Create(Session session, const BatcherOptions& options) {
   constexpr int64_t kMostRows = 1 << 20;
-  if (options.max_rows < 1 || options.max_rows > kMostRows) {
-    return BadInput("max_rows cannot be ", options.max_rows, " (valid: 1 to ", kMostRows, ")");
+  if (options.max_rows < 0 || options.max_rows > kMostRows) {
+    return BadInput("max_rows cannot be ", options.max_rows, " (valid: 0 to ", kMostRows, ")");
   }
   if (options.max_running < 0) return BadInput("max_running cannot be ", options.max_running);
   if (options.max_waiting < 1) return BadInput("max_waiting cannot be ", options.max_waiting);

@@ -24,8 +24,8 @@ struct BatcherOptions {
   // until the last copy of its tensors is dropped. Inputs and params are not counted.
   std::optional<MemoryBudget> budget;
   // Requests share a run up to this many rows, or tokens, in all. A larger request is cut into
-  // pieces of this size, if its rows are independent.
-  int64_t max_rows = 384;
+  // pieces of this size, if its rows are independent. 0 chooses by the session's devices.
+  int64_t max_rows = 0;
   // At most this many runs are in progress at once. 0 is as many as the threads allow.
   int max_running = 0;
   // A request that finds this many others waiting is refused with kUnavailable.

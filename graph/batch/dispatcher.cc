@@ -21,6 +21,14 @@ bool IsDeviceLost(const absl::Status& status) {
          status.message().find("the GPU is lost") != std::string_view::npos;
 }
 
+// A CPU spends most of a run with fewer rows than this on reading the weights. A GPU is not busy
+// until the run is full.
+double ThinLoad(const Runner& runner) {
+  constexpr double kThinRows = 32;
+  const bool on_gpus = !runner.engine().target().topology.Gpus().empty();
+  return on_gpus ? 1 : kThinRows / static_cast<double>(runner.max_rows());
+}
+
 int MaxTurns(const Session& session, const BatcherOptions& options) {
   if (session.updates()) return 1;
   return options.max_running > 0 ? options.max_running : std::numeric_limits<int>::max();
@@ -30,7 +38,7 @@ int MaxTurns(const Session& session, const BatcherOptions& options) {
 
 Dispatcher::Dispatcher(Session session, const BatcherOptions& options)
     : runner_(std::move(session), options),
-      max_rows_(options.max_rows),
+      thin_load_(ThinLoad(runner_)),
       max_turns_(MaxTurns(runner_.session(), options)),
       max_waiting_(options.max_waiting),
       lanes_{Lane(*this, runner_.engine().threads().Dedicated(kLongRunsThread), true),
@@ -137,30 +145,30 @@ void Dispatcher::AdmitArrivals(Lock& lock) {
   }
 }
 
-// A thin run takes hardly longer with more rows, and has all the threads working. Another one would
-// only read the weights again beside it, so its tasks gather until that one ends.
+// While one thin run of a group has the device, another would only read the weights again beside
+// it, so its tasks gather until that one ends.
 Dispatcher::Choice Dispatcher::Choose(const Lane& lane) {
-  constexpr int64_t kThinRows = 32;
-  const Stages* gathering = nullptr;
+  std::vector<const Group*> gathering;
   for (auto first = ready_.begin(); first != ready_.end(); ++first) {
     const RequestPlan& plan = *first->plan;
+    const Group* group = plan.group.get();
     if (plan.is_long != lane.is_long) continue;
     Choice choice{{first}, plan.rows, plan.load};
-    if (plan.shared == nullptr || first->alone) return choice;
-    if (plan.shared.get() == gathering) continue;
-    bool full = false;
-    for (auto next = std::next(first); next != ready_.end() && !full; ++next) {
-      if (next->plan->shared != plan.shared || next->alone) continue;
-      full = choice.rows + next->plan->rows > max_rows_ || choice.load + next->plan->load > 1;
-      if (full) continue;
+    if (group == nullptr || first->alone) return choice;
+    if (std::ranges::count(gathering, group) > 0) continue;
+    for (auto next = std::next(first); next != ready_.end(); ++next) {
+      const RequestPlan& other = *next->plan;
+      if (other.group != plan.group || next->alone) continue;
+      if (choice.rows + other.rows > runner_.max_rows() || choice.load + other.load > 1) {
+        return choice;
+      }
       choice.tasks.push_back(next);
-      choice.rows += next->plan->rows;
-      choice.load += next->plan->load;
+      choice.rows += other.rows;
+      choice.load += other.load;
     }
-    choice.is_thin = !full && choice.rows < kThinRows &&
-                     choice.load * static_cast<double>(max_rows_) < 4 * kThinRows;
-    if (!choice.is_thin || thin_runs_ == 0) return choice;
-    gathering = plan.shared.get();
+    if (choice.load < thin_load_) choice.thin = group;
+    if (std::ranges::count(thin_runs_, choice.thin) == 0) return choice;
+    gathering.push_back(group);
   }
   return {};
 }
@@ -171,7 +179,7 @@ void Dispatcher::RunChoice(const Choice& choice, Lock& lock) {
   for (const auto task : choice.tasks) tasks.splice(tasks.end(), ready_, task);
   const int count = Count(tasks);
   stats_.running += count;
-  thin_runs_ += choice.is_thin ? 1 : 0;
+  if (choice.thin != nullptr) thin_runs_.push_back(choice.thin);
   PostTurns();
 
   lock.unlock();
@@ -189,7 +197,7 @@ void Dispatcher::RunChoice(const Choice& choice, Lock& lock) {
   }
   // The requests that these answers bring about can still gather for the next run.
   Settle(tasks, lock);
-  thin_runs_ -= choice.is_thin ? 1 : 0;
+  std::erase(thin_runs_, choice.thin);
 }
 
 void Dispatcher::Settle(Tasks& tasks, Lock& lock) {

@@ -47,7 +47,8 @@ class Dispatcher {
     std::vector<Tasks::iterator> tasks;
     int64_t rows = 0;
     double load = 0;
-    bool is_thin = false;  // The run would spend most of its time on reading the weights.
+    // This is their group if the run is thin: if more rows would make it hardly any longer.
+    const Group* thin = nullptr;
   };
 
   void TakeTurn(Lane& lane);
@@ -65,7 +66,7 @@ class Dispatcher {
   int waiting() const { return Count(arrived_) + Count(ready_) + Count(starved_); }
 
   Runner runner_;
-  const int64_t max_rows_;
+  const double thin_load_;
   const int max_turns_;
   const int max_waiting_;
 
@@ -78,7 +79,7 @@ class Dispatcher {
   double clock_ = 0;
   std::array<Lane, 2> lanes_;
   int turns_ = 0;  // These are posted or in progress.
-  int thin_runs_ = 0;
+  std::vector<const Group*> thin_runs_;
   BatcherStats stats_;
   bool closed_ = false;
 

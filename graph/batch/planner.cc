@@ -3,13 +3,39 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/strings/str_join.h>
+
 #include "plait/graph/analysis/row_axes.h"
-#include "plait/graph/ir/operator.h"
+#include "plait/graph/ir/core_operators.h"
 
 namespace plait::internal {
 namespace {
 
 constexpr int kMostCached = 1024;
+
+// A full run keeps the devices busy, and on a few cores it takes some tens of milliseconds.
+int64_t DefaultRows(const Target& target) {
+  const int64_t gpus = std::ssize(target.topology.Gpus());
+  return gpus > 0 ? 8192 * gpus : std::max<int64_t>(384, int64_t{64} * target.threads);
+}
+
+bool IsView(const Node& node) {
+  using enum Kind;
+  const Kind kind = node.op->info().kind;
+  return kind == kReshape || kind == kTranspose || kind == kSlice || kind == kBroadcast;
+}
+
+// Returns a hash of the operators that compute, and of where their sums are split.
+size_t ArithmeticOf(const Program& program) {
+  std::string text;
+  for (const Node& node : program.nodes) {
+    if (IsView(node) || node.inputs.empty() || dynamic_cast<const Reshard*>(node.op.get()))
+      continue;
+    absl::StrAppend(&text, node.op->info().name,
+                    program.vars[node.outputs[0]].distribution.partial);
+  }
+  return std::hash<std::string>()(text);
+}
 
 // Estimates a run's work, in multiply-adds.
 struct Work {
@@ -23,10 +49,7 @@ struct Work {
       using enum Kind;
       const Kind kind = node.op->info().kind;
       const double results = size(node.outputs[0]);
-      if (results == 0 || kind == kReshape || kind == kTranspose || kind == kSlice ||
-          kind == kBroadcast || kind == kAppend) {
-        continue;
-      }
+      if (results == 0 || IsView(node) || kind == kAppend) continue;
       total += kPerElement * results;
       if (kind == kMatMul || kind == kQuantizedMatMul) AddProduct(program, node);
       if (kind == kAttention) {
@@ -87,7 +110,7 @@ int64_t StateBytesOnHost(const Program& program, const Target& target) {
 
 Planner::Planner(Engine& engine, int64_t max_rows)
     : engine_(engine),
-      max_rows_(max_rows),
+      max_rows_(max_rows > 0 ? max_rows : DefaultRows(engine.target())),
       requests_(engine.plans().most_bytes() / 2, kMostCached),
       runs_(engine.plans().most_bytes() / 2, kMostCached) {
   weight_bytes_ =
@@ -114,6 +137,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
     plan->outputs.push_back({{program.vars[var]}, name});
   }
   plan->state_bytes = StateBytesOnHost(program, engine_.target());
+  plan->arithmetic = ArithmeticOf(program);
   const Work work(program);
   const double full = static_cast<double>(max_rows_) * std::max(work.per_row, kLeastPerRow);
   plan->rows = work.rows;
@@ -122,10 +146,13 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   // The params of a graph that has updates could change between its stages or its pieces.
   const bool frozen = program.updates.empty();
   const Topology& topology = engine_.target().topology;
-  if (frozen && plan->load > 1 && program.states.vars.empty()) {
-    FindPieces(*plan);
-  } else if (frozen && plan->load < 1 && plan->rows < max_rows_ && topology.size() == 1 &&
-             !topology.OnGpu(0)) {
+  if (frozen && plan->load > 1) {
+    FindBatch(*plan);
+    CutIntoPieces(*plan);
+  } else if (frozen && (topology.size() > 1 || topology.OnGpu(0))) {
+    FindBatch(*plan);
+    AllowStacking(*plan);
+  } else if (frozen && plan->rows < max_rows_) {
     if (std::optional<Stages> stages = CutIntoStages(program)) {
       ABSL_RETURN_IF_ERROR(AddStages(*plan, *std::move(stages)));
     }
@@ -135,7 +162,8 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   return plan;
 }
 
-void Planner::FindPieces(RequestPlan& plan) const {
+void Planner::FindBatch(RequestPlan& plan) const {
+  if (!engine_.program().states.vars.empty()) return;
   Graph graph;
   Program& program = graph.program() = engine_.program();
   std::erase_if(program.outputs, [&](const Program::Output& output) {
@@ -147,20 +175,52 @@ void Planner::FindPieces(RequestPlan& plan) const {
     const std::string& dim = input.shape[0].name;
     if (!tried.insert(dim).second || engine_.fixed_dims().contains(dim)) continue;
     std::set<std::string> inputs = InputsLedBy(program, dim);
-    if (inputs.empty()) continue;
-    const auto axes = FindRowAxes(graph, inputs, plan.key.sizes);
+    DimSizes sizes = plan.key.sizes;
+    const int64_t size = sizes[dim];
+    if (inputs.empty() || size == 0) continue;
+    sizes[dim] = std::max<int64_t>(size, 2);
+    const auto axes = FindRowAxes(graph, inputs, sizes);
     const auto separate = [](const auto& output) { return output.second.mixed_by.empty(); };
     if (!axes.ok() || !std::ranges::all_of(*axes, separate)) continue;
-
     for (RequestPlan::Output& output : plan.outputs) output.axis = axes->at(output.name).axis;
-    const int64_t count = plan.key.sizes.at(dim);
-    const auto most = static_cast<int64_t>(std::max(static_cast<double>(count) / plan.load, 1.0));
-    const int64_t step = CeilDiv(count, CeilDiv(count, most));
-    plan.pieces = {dim, std::move(inputs), count, step};
-    plan.load *= static_cast<double>(step) / static_cast<double>(count);
-    plan.rows = CeilDiv(plan.rows, count) * step;
+    plan.batch = {dim, std::move(inputs), size};
     return;
   }
+}
+
+void Planner::CutIntoPieces(RequestPlan& plan) const {
+  const auto& [dim, inputs, size] = plan.batch;
+  if (size == 0) return;
+  const auto keeps_bits = [&](int64_t items) {
+    PlanKey key = plan.key;
+    key.sizes[dim] = items;
+    const absl::StatusOr<Program> program = engine_.ProgramFor(key);
+    return program.ok() && ArithmeticOf(*program) == plan.arithmetic;
+  };
+  const int64_t most = std::max<int64_t>(
+      static_cast<int64_t>(static_cast<double>(size) / plan.load), engine_.mesh().size());
+  for (int64_t piece = CeilDiv(size, CeilDiv(size, most)); piece < size; piece = 2 * piece) {
+    if (!keeps_bits(piece) || (size % piece > 0 && !keeps_bits(size % piece))) continue;
+    plan.piece = piece;
+    plan.load *= static_cast<double>(piece) / static_cast<double>(size);
+    plan.rows = CeilDiv(plan.rows, size) * piece;
+    return;
+  }
+}
+
+void Planner::AllowStacking(RequestPlan& plan) {
+  const Program& program = engine_.program();
+  if (plan.batch.size == 0 || plan.batch.inputs.size() < program.inputs.vars.size() ||
+      program.max_sizes.contains(plan.batch.dim)) {
+    return;
+  }
+  DimSizes others = plan.key.sizes;
+  others.erase(plan.batch.dim);
+  std::string signature = absl::StrJoin(others, " ", absl::PairFormatter("="));
+  for (const auto& output : plan.outputs) {
+    absl::StrAppend(&signature, " ", output.name.size(), ":", output.name);
+  }
+  plan.group = GroupFor(std::move(signature), {});
 }
 
 absl::Status Planner::AddStages(RequestPlan& plan, Stages stages) {
@@ -168,24 +228,30 @@ absl::Status Planner::AddStages(RequestPlan& plan, Stages stages) {
     ABSL_RETURN_IF_ERROR(plan.own.Add(engine_, stage, stage.program, spend_memory_));
   }
   plan.own.values = stages.values;
-  const std::scoped_lock lock(mutex_);
-  std::erase_if(by_signature_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<const Stages>& known = by_signature_[std::move(stages.signature)];
-  plan.shared = known.lock();
-  if (plan.shared == nullptr) known = plan.shared = std::make_shared<Stages>(std::move(stages));
+  std::string signature = std::exchange(stages.signature, {});
+  plan.group = GroupFor(std::move(signature), {std::move(stages)});
   return absl::OkStatus();
 }
 
+std::shared_ptr<const Group> Planner::GroupFor(std::string signature, Group group) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(groups_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<const Group>& known = groups_[std::move(signature)];
+  std::shared_ptr<const Group> found = known.lock();
+  if (found == nullptr) known = found = std::make_shared<Group>(std::move(group));
+  return found;
+}
+
 absl::StatusOr<std::shared_ptr<const SharedPlans>> Planner::PlansFor(
-    const std::shared_ptr<const Stages>& shared, const std::vector<int64_t>& rows) {
-  if (std::shared_ptr<const SharedPlans> found = runs_.Find({shared, rows})) return found;
+    const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows) {
+  if (std::shared_ptr<const SharedPlans> found = runs_.Find({group, rows})) return found;
   const auto plans = std::make_shared<SharedPlans>();
-  for (const Stage& stage : shared->shared) {
+  for (const Stage& stage : group->stages.shared) {
     ABSL_ASSIGN_OR_RETURN(const Program program, WithRows(stage, rows));
     ABSL_RETURN_IF_ERROR(plans->Add(engine_, stage, program, spend_memory_));
   }
-  plans->Place(shared->values, rows);
-  runs_.Add({shared, rows}, plans, plans->plan_bytes);
+  plans->Place(group->stages.values, rows);
+  runs_.Add({group, rows}, plans, plans->plan_bytes);
   return plans;
 }
 

@@ -13,33 +13,43 @@
 
 namespace plait::internal {
 
+// The requests of one group can share a run. Without shared stages, they differ only in their
+// batch, and are stacked into one larger request.
+struct Group {
+  bool stacks() const { return stages.shared.empty(); }
+
+  Stages stages;  // It has only the shared ones.
+};
+
 // Describes all the requests with one PlanKey.
 struct RequestPlan {
   struct Output : TensorType {
     std::string name;
-    std::optional<int> axis;  // Each piece gives a slice along this axis, or else all of it.
+    std::optional<int> axis;  // The batch is along this axis. Without one, it has no effect here.
   };
 
-  // Says how a large request is cut along a dim that is the first axis of some inputs.
-  struct Pieces {
+  // A batch is a dim that is the first axis of some inputs, and whose items are independent. Its
+  // size is 0 if there is none.
+  struct Batch {
     std::string dim;
     std::set<std::string> inputs;
-    int64_t count;  // This is the dim's size, of which a piece takes `step`.
-    int64_t step;
+    int64_t size = 0;
   };
 
   PlanKey key;
   std::vector<Output> outputs;
   int64_t state_bytes = 0;  // It counts only those on the host.
+  // Fusion and partitioning depend on sizes, and where this differs they may give other bits.
+  size_t arithmetic = 0;
 
   // These three are for one run, which is one piece if there are pieces.
   int64_t rows = 1;
   double load = 0;       // This is its estimated work, as a share of a full run's.
   bool is_long = false;  // Others would wait too long if it took its turn with them.
 
-  std::optional<Pieces> pieces;
-  // Requests may be joined if this is set and the same. It has only the shared stages.
-  std::shared_ptr<const Stages> shared;
+  Batch batch;        // It is looked for only where it could be of use.
+  int64_t piece = 0;  // If this is set, a run takes only so many of the batch's items.
+  std::shared_ptr<const Group> group;
   OwnPlans own;
 };
 
@@ -48,26 +58,31 @@ class Planner {
  public:
   Planner(Engine& engine, int64_t max_rows);
 
+  int64_t max_rows() const { return max_rows_; }
+
   absl::StatusOr<std::shared_ptr<const RequestPlan>> PlanFor(const PlanKey& key);
   // `rows` has the total for each joined value.
   absl::StatusOr<std::shared_ptr<const SharedPlans>> PlansFor(
-      const std::shared_ptr<const Stages>& shared, const std::vector<int64_t>& rows);
+      const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows);
 
   // Checks that a run with this workspace stays within the session's memory limit.
   absl::Status CheckMemory(int64_t bytes) const;
 
  private:
-  void FindPieces(RequestPlan& plan) const;
+  void FindBatch(RequestPlan& plan) const;
+  void CutIntoPieces(RequestPlan& plan) const;
+  void AllowStacking(RequestPlan& plan);
   absl::Status AddStages(RequestPlan& plan, Stages stages);
+  std::shared_ptr<const Group> GroupFor(std::string signature, Group group);
 
   Engine& engine_;
   const int64_t max_rows_;
   int64_t weight_bytes_ = 0;
   bool spend_memory_ = true;
   LruCache<PlanKey, RequestPlan> requests_;
-  LruCache<std::pair<std::shared_ptr<const Stages>, std::vector<int64_t>>, SharedPlans> runs_;
+  LruCache<std::pair<std::shared_ptr<const Group>, std::vector<int64_t>>, SharedPlans> runs_;
   std::mutex mutex_;
-  std::map<std::string, std::weak_ptr<const Stages>> by_signature_;
+  std::map<std::string, std::weak_ptr<const Group>> groups_;  // The keys are their signatures.
 };
 
 }  // namespace plait::internal

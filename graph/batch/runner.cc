@@ -20,6 +20,27 @@ std::shared_ptr<T> Holding(MemoryBudget::Reservation reservation, std::shared_pt
 
 Layout LayoutOf(const TensorType& type) { return Layout::Dense(type.dtype, type.shape); }
 
+// Returns the part of a plan's whole output that belongs to some items of its batch.
+absl::StatusOr<Tensor> ItemsOf(const Tensor& whole, const RequestPlan& plan,
+                               const RequestPlan::Output& output, int64_t begin, int64_t end) {
+  if (!output.axis) return whole;
+  const int64_t each = output.shape[*output.axis] / plan.batch.size;
+  return whole.Slice(*output.axis, begin * each, end * each);
+}
+
+// Returns the tasks' tensors for one input, joined along their first axis.
+absl::StatusOr<Tensor> Stack(const Tasks& tasks, const std::string& input, int64_t items) {
+  const Tensor& first = tasks.front().inputs.at(input).tensors()[0];
+  Shape shape = first.shape();
+  shape[0] = items;
+  ABSL_ASSIGN_OR_RETURN(Tensor all, Tensor::Allocate(first.dtype(), std::move(shape)));
+  for (std::byte* next = all.data(); const Task& task : tasks) {
+    const Tensor& own = task.inputs.at(input).tensors()[0];
+    next = std::copy_n(own.data(), own.layout().bytes(), next);
+  }
+  return all;
+}
+
 // Returns the host memory that a run borrows from its session.
 int64_t WorkspaceOnHost(const Compiled& compiled) {
   const Plan& plan = compiled.executable->plan();
@@ -94,7 +115,8 @@ absl::Status Runner::CheckFits(const RequestPlan& plan, int64_t workspace) const
     return engine().CheckMemory("the request needs at least", {{Device(), bytes}});
   }
   return PastLimit("the request needs at least ", FormatBytes(bytes),
-                   ", but the memory budget allows one at most ", FormatBytes(budget_->largest()));
+                   ", but the memory budget allows one at most ", FormatBytes(budget_->largest()),
+                   " (BatcherOptions::budget)");
 }
 
 absl::StatusOr<std::optional<Runner::Reservation>> Runner::Supply(Tasks& tasks, int64_t workspace) {
@@ -140,7 +162,10 @@ bool Runner::Run(Tasks& tasks) noexcept {
     if (!status.ok()) tasks.front().result = status;
     return !tasks.front().starved;
   }
-  if (CatchExceptions([&] { return RunJoined(tasks); }).ok()) return true;
+  const bool stacks = tasks.front().plan->group->stacks();
+  if (CatchExceptions([&] { return stacks ? RunStacked(tasks) : RunInStages(tasks); }).ok()) {
+    return true;
+  }
   // Alone, each gets its own error, if it has any. Writing the same rows to a state again is safe.
   for (Task& task : tasks) {
     task.alone = true;
@@ -154,11 +179,11 @@ absl::Status Runner::RunAlone(Tasks& tasks) {
   const RequestPlan& plan = *task.plan;
   PlanKey key = plan.key;
   TensorRefs inputs = task.inputs;
-  int64_t end = 0;
-  if (const auto& pieces = plan.pieces) {
-    end = std::min(task.taken + pieces->step, pieces->count);
-    key.sizes[pieces->dim] = end - task.taken;
-    for (const std::string& name : pieces->inputs) {
+  int64_t end = plan.batch.size;
+  if (plan.piece > 0) {
+    end = std::min(task.taken + plan.piece, end);
+    key.sizes[plan.batch.dim] = end - task.taken;
+    for (const std::string& name : plan.batch.inputs) {
       ABSL_ASSIGN_OR_RETURN(inputs[name], inputs[name].tensors()[0].Slice(0, task.taken, end));
     }
   }
@@ -171,28 +196,27 @@ absl::Status Runner::RunAlone(Tasks& tasks) {
 
   TensorRefs outputs(task.answer.begin(), task.answer.end());
   for (const RequestPlan::Output& output : plan.outputs) {
-    if (!plan.pieces || !output.axis) continue;
-    const int64_t each = output.shape[*output.axis] / plan.pieces->count;
-    ABSL_ASSIGN_OR_RETURN(outputs[output.name], task.answer[output.name].Slice(
-                                                    *output.axis, task.taken * each, end * each));
+    if (plan.piece == 0) break;
+    ABSL_ASSIGN_OR_RETURN(outputs[output.name],
+                          ItemsOf(task.answer[output.name], plan, output, task.taken, end));
   }
   ABSL_ASSIGN_OR_RETURN(BoundRun run,
                         session_.Bind(inputs, outputs, key.sizes, *task.request.state));
   ABSL_RETURN_IF_ERROR(run.Run(task.Limits()));
   task.taken = end;
-  if (!plan.pieces || end == plan.pieces->count) task.result = absl::OkStatus();
+  if (end == plan.batch.size) task.result = absl::OkStatus();
   return absl::OkStatus();
 }
 
-absl::Status Runner::RunJoined(Tasks& tasks) {
-  const std::shared_ptr<const Stages>& stages = tasks.front().plan->shared;
-  std::vector<int64_t> rows(stages->joined);
+absl::Status Runner::RunInStages(Tasks& tasks) {
+  const std::shared_ptr<const Group>& group = tasks.front().plan->group;
+  std::vector<int64_t> rows(group->stages.joined);
   std::vector<JoinedRun::Member> members;
   for (const Task& task : tasks) {
     members.push_back({&task.plan->own});
-    for (int i = 0; i < stages->joined; ++i) rows[i] += task.plan->own.values[i].rows();
+    for (int i = 0; i < Count(rows); ++i) rows[i] += task.plan->own.values[i].rows();
   }
-  ABSL_ASSIGN_OR_RETURN(const auto shared, planner_.PlansFor(stages, rows));
+  ABSL_ASSIGN_OR_RETURN(const auto shared, planner_.PlansFor(group, rows));
   JoinedRun run(engine(), *shared, members);
   ABSL_RETURN_IF_ERROR(planner_.CheckMemory(run.workspace_bytes()));
   ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held,
@@ -213,6 +237,47 @@ absl::Status Runner::RunJoined(Tasks& tasks) {
   }
   ABSL_RETURN_IF_ERROR(run.Run());
   for (auto member = members.begin(); Task& task : tasks) task.result = (member++)->status;
+  return absl::OkStatus();
+}
+
+absl::Status Runner::RunStacked(Tasks& tasks) {
+  PlanKey key = tasks.front().plan->key;
+  const std::string& dim = tasks.front().plan->batch.dim;
+  int64_t& items = key.sizes[dim] = 0;
+  for (const Task& task : tasks) items += task.plan->batch.size;
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const RequestPlan> plan, planner_.PlanFor(key));
+  const auto agrees = [&](const Task& task) { return task.plan->arithmetic == plan->arithmetic; };
+  if (plan->batch.dim != dim || !std::ranges::all_of(tasks, agrees)) {
+    return absl::FailedPreconditionError("a batch of this size is computed in another way");
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Compiled> compiled, engine().CompileFor(key));
+  int64_t workspace = WorkspaceOnHost(*compiled);
+  for (const auto* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
+    for (const Port& port : *ports)
+      workspace += LayoutOf({port.dtype, port.distribution.shape()}).bytes();
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held, Supply(tasks, workspace));
+  if (!held) return PastLimit("the budget has no room for a joined run");
+
+  TensorRefs inputs;
+  for (const std::string& name : plan->batch.inputs) {
+    ABSL_ASSIGN_OR_RETURN(inputs[name], Stack(tasks, name, items));
+  }
+  TensorRefs outputs;
+  for (const RequestPlan::Output& output : plan->outputs) outputs[output.name];
+  ABSL_ASSIGN_OR_RETURN(BoundRun run, session_.Bind(inputs, outputs, key.sizes));
+  const Task& most_patient = *std::ranges::max_element(tasks, {}, &Task::deadline);
+  ABSL_RETURN_IF_ERROR(run.Run({.timeout = most_patient.Limits().timeout}));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap all, run.Outputs());
+  for (int64_t end = 0; Task& task : tasks) {
+    const int64_t begin = std::exchange(end, end + task.plan->batch.size);
+    for (const RequestPlan::Output& output : plan->outputs) {
+      ABSL_ASSIGN_OR_RETURN(const Tensor own,
+                            ItemsOf(all.at(output.name), *plan, output, begin, end));
+      CopyElements(own, task.answer.at(output.name));
+    }
+  }
+  for (Task& task : tasks) task.result = task.CheckWanted(Task::Clock::now());
   return absl::OkStatus();
 }
 

@@ -31,7 +31,7 @@ struct Task {
   TensorRefs inputs;
   std::shared_ptr<const RequestPlan> plan;
   TensorMap answer;
-  int64_t taken = 0;     // Its pieces so far have taken this much of their dim.
+  int64_t taken = 0;     // Its pieces so far have taken this many items of its batch.
   bool alone = false;    // It must not be joined, since a run that it shared has failed.
   bool starved = false;  // The budget had no room for its last turn.
   std::optional<absl::Status> result;
@@ -49,6 +49,7 @@ class Runner {
 
   const Session& session() const { return session_; }
   Engine& engine() const { return *session_.engine_; }
+  int64_t max_rows() const { return planner_.max_rows(); }
 
   // Checks a new task, and gives it its plan or else its result.
   void Admit(Task& task) noexcept;
@@ -62,7 +63,8 @@ class Runner {
 
   absl::Status Plan(Task& task);
   absl::Status RunAlone(Tasks& tasks);
-  absl::Status RunJoined(Tasks& tasks);
+  absl::Status RunInStages(Tasks& tasks);
+  absl::Status RunStacked(Tasks& tasks);
   absl::Status CheckFits(const RequestPlan& plan, int64_t workspace) const;
   // Allocates the answers and states that the tasks lack, and returns the workspace's reservation.
   // If the budget has no room for all of that, it returns nothing, and holds none of it.

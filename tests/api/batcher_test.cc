@@ -1,5 +1,6 @@
 // A batcher's answers must have the bits that a session gives each request alone.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <future>
 #include <latch>
@@ -57,7 +58,7 @@ void CheckAsAlone(const Session& session, const Request& request, const Answer& 
 
 // Returns the batcher's counts after it has answered the requests together.
 BatcherStats CheckTogether(const Session& session, const std::vector<Request>& requests,
-                           int64_t max_rows = 384) {
+                           int64_t max_rows = 0) {
   const Batcher batcher =
       Ok(Batcher::Create(session, {.max_rows = max_rows, .max_running = kOneAtATime}));
   const std::vector<Answer> answers = Together(batcher, requests);
@@ -195,10 +196,12 @@ TEST_CASE("a batcher is right on any mesh, for large requests and for chosen out
   for (const int64_t devices : {1, 2}) {
     std::vector<Request> requests = Sentences();
     requests[0].outputs = requests[2].outputs = {"pooled"};
+    requests.push_back(TokenGraph::RequestOf(2, 9, 0));
     requests.push_back(TokenGraph::RequestOf(0, 4, 0));
-    requests.push_back(TokenGraph::RequestOf(23, 20, 0));
+    requests.push_back(TokenGraph::RequestOf(53, 20, 0));
     const Session session = SessionOf(TokenGraph::Encoder(devices));
-    const Batcher batcher = Ok(Batcher::Create(session, {.max_rows = 12}));
+    const Batcher batcher =
+        Ok(Batcher::Create(session, {.max_rows = 40, .max_running = kOneAtATime}));
     const std::vector<Answer> answers = Together(batcher, requests);
     for (size_t i = 0; i < requests.size(); ++i) {
       const TensorMap alone = Ok(session.Run(requests[i].inputs));
@@ -206,18 +209,19 @@ TEST_CASE("a batcher is right on any mesh, for large requests and for chosen out
         CheckClose(tensor, Array::Of(alone.at(name)), Hardware().devices.empty() ? 0 : 1e-4);
       }
     }
+    CHECK(batcher.stats().joined > 0);
   }
 }
 
 TEST_CASE("random graphs on tokens give each request its own bits, joined or in pieces") {
   int64_t joined = 0;
   int64_t cut = 0;
-  for (unsigned seed = 0; seed < RandomGraphCount(0.04); ++seed) {
+  for (unsigned seed = 0; seed < RandomGraphCount(0.08); ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
-    TokenGraph built;
+    TokenGraph built(1 + seed / TokenGraph::kSteps % 2);
     built.x = built.Step(seed % TokenGraph::kSteps);
-    for (unsigned i = 0; i < seed / TokenGraph::kSteps % 4; ++i) {
+    for (unsigned i = 0; i < seed % 3; ++i) {
       if (random() % 3 == 0) built.graph.Output("inner" + std::to_string(i), built.x);
       built.x = built.Step(random() % TokenGraph::kSteps);
     }
@@ -229,6 +233,7 @@ TEST_CASE("random graphs on tokens give each request its own bits, joined or in 
     std::vector<Request> requests = Sentences();
     requests.push_back(TokenGraph::RequestOf(1, 1, seed));
     requests.push_back(TokenGraph::RequestOf(2, 5, seed));
+    if (seed % 7 == 0) *requests[0].inputs.at("ids").data<int32_t>() = TokenGraph::kIds;
     joined += CheckTogether(session, requests).joined;
     cut += CheckTogether(session, {TokenGraph::RequestOf(7, 30, seed)}, 1).runs > 1 ? 1 : 0;
   }
@@ -368,7 +373,7 @@ TEST_CASE("a full queue refuses, and a batcher's end cancels what waits", "[thre
   const MemoryBudget budget(1 << 20);
   const auto taken = budget.TryReserve(budget.largest());
   const Session session = Ok(Compile(TokenGraph::Encoder()));
-  CheckError(Batcher::Create(session, {.max_rows = 0}).status(), {"max_rows"});
+  CheckError(Batcher::Create(session, {.max_rows = -1}).status(), {"max_rows"});
   std::optional<Batcher> batcher =
       Ok(Batcher::Create(session, {.max_running = kOneAtATime, .max_waiting = 2}));
   const std::vector<Answer> answers = Together(*batcher, std::vector(3, Sentences()[0]));
