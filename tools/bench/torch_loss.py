@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import plait.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-import plait.torch
 
 RANKS = 2
 Product = Callable[[Tensor, Tensor], Tensor]
