@@ -104,6 +104,7 @@ endforeach
 layers += static_library(
   'api',
   'tools/api/by_name.cc',
+  'tools/api/c/batcher.cc',
   'tools/api/c/boundary.cc',
   'tools/api/c/generator.cc',
   'tools/api/c/graph.cc',

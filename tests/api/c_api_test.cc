@@ -524,6 +524,42 @@ TEST_CASE("C runs share the state that they are bound to") {
   CHECK(append(7, 1, nullptr) == Floats{0, -7, 0});
 }
 
+TEST_CASE("a C batcher answers each request by itself, within its pool's budget") {
+  const auto pool = Make(plait_pool_free, plait_pool_new, 2, 1 << 20);
+  const auto session = Open(Build(kNegation.data()), {.pool = pool.get()});
+  const plait_batcher_options limits = {sizeof(limits), pool.get()};
+  const auto batcher = Make(plait_batcher_free, plait_batcher_new, session.get(), &limits);
+  std::atomic<int> succeeded = 0;
+  const auto submit = [&](HostFloats& x, const char* output = "y") {
+    const char* name = "x";
+    const DLTensor tensor = x.Describe();
+    const plait_tensors inputs = {1, &name, &tensor};
+    const plait_request_options options = {.struct_size = sizeof(options),
+                                           .outputs = &output,
+                                           .output_count = 1,
+                                           .on_done =
+                                               [](void* count, int code) {
+                                                 *static_cast<std::atomic<int>*>(count) +=
+                                                     code == PLAIT_OK ? 1 : 0;
+                                               },
+                                           .data = &succeeded};
+    return Make(plait_request_free, plait_batcher_submit, batcher.get(), &inputs, &options);
+  };
+  HostFloats one{{1, 2}, {1, 2}};
+  HostFloats two{{3, 4, 5, 6}, {2, 2}};
+  HostFloats huge{Floats(1 << 19), {1 << 18, 2}};
+  const std::array requests = {submit(one), submit(one, "z"), submit(huge), submit(two)};
+  const auto y_of = [&](int i) {
+    return FloatsOf(Make(plait_tensors_free, plait_request_wait, requests[i].get())->tensors[0]);
+  };
+  CHECK(y_of(0) == Floats{-1, -2});
+  CHECK(y_of(3) == Floats{-3, -4, -5, -6});
+  const plait_tensors* none = nullptr;
+  CheckError(FromC(plait_request_wait(requests[1].get(), &none)), {"\"z\""});
+  CHECK(absl::IsResourceExhausted(FromC(plait_request_wait(requests[2].get(), &none))));
+  CHECK(succeeded == 2);
+}
+
 TEST_CASE("a C generator gives its tokens and its logits") {
   // The logits are the last token's row of the table, so token t leads to t + 1.
   const auto session =
@@ -548,6 +584,13 @@ TEST_CASE("a C generator gives its tokens and its logits") {
   const ScratchFolder folder;
   Ok(FromC(plait_trace_save(trace.get(), (folder / "trace.json").c_str())));
   CHECK(folder.Read("trace.json").find("logits (gather)") != std::string::npos);
+
+  const auto batcher = Make(plait_batcher_free, plait_batcher_new, session.get(), nullptr);
+  const plait_generator_options shared = {.struct_size = sizeof(shared), .batcher = batcher.get()};
+  const auto second = Make(plait_generator_free, plait_generator_new, session.get(), &shared);
+  Ok(FromC(plait_generator_append(second.get(), &token, 1)));
+  Ok(FromC(plait_generator_next(second.get(), nullptr, &token)));
+  CHECK(token == 0);
 }
 
 // Two processes feed {1} and {2, 3}. Returns this one's elements, each with the sum of all added.

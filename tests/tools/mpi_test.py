@@ -73,6 +73,17 @@ class UnderMpirun(WithAClassifier):
 
 
 class Running(UnderMpirun):
+    def test_python_sessions_share_a_mesh(self):
+        program = """if True:
+            import plait
+            processes, graph = plait.Processes.start(), plait.Graph()
+            graph.output("sum", plait.sum(graph.input("x", "f32", ["n"])))
+            session = plait.Session(graph, mesh={"dp": 2}, processes=processes)
+            # Each rank reads only its own half.
+            assert session.run({"x": [[1, 99], [99, 2]][processes.rank]})["sum"] == 3
+            processes.leave()"""
+        self.finish(self.start(*[["python", "-c", program]] * 2))
+
     def test_the_first_writes_the_results_and_a_spare_process_idles(self):
         for count in [2, 4]:
             out, _ = self.together(*[[*RUN, "--shard", "w=dp:1"]] * count)

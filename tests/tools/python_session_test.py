@@ -226,7 +226,18 @@ class Generation(unittest.TestCase):
         filled = plait.arange(graph, "capacity") < past + ids.shape[1]
         total = plait.sum(plait.where(filled, seen, 0).astype("f32")).astype("i64")
         graph.output("logits", plait.constant(graph, np.tile(np.eye(7), (20, 1)))[total][None])
-        self.chat = plait.Generator(plait.Session(graph), capacity=12, chunk=2)
+        self.session = plait.Session(graph)
+        self.chat = plait.Generator(self.session, capacity=12, chunk=2)
+
+    def test_conversations_on_one_batcher_get_their_own_tokens(self):
+        batcher = plait.Batcher(self.session)
+
+        def talk(first):
+            return list(plait.Generator(batcher, capacity=12).generate([first], 6))
+
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            answers = list(pool.map(talk, range(1, 7)))
+        self.assertEqual(answers, [[n * 2**i % 7 for i in range(6)] for n in range(1, 7)])
 
     def test_tokens_stream_until_a_stop_token_and_the_conversation_goes_on(self):
         stream = self.chat.generate(np.array([[1, 0, 2]]), 9, stop_tokens=np.array([5]))
@@ -254,6 +265,47 @@ class Generation(unittest.TestCase):
         stop.set()
         self.assertRaises(plait.Cancelled, next, stream)
         self.assertEqual(self.chat.tokens, [1, 1, 3, 5])
+
+
+class Batching(unittest.TestCase):
+    def test_each_request_gets_its_own_answer_or_its_own_error(self):
+        batcher, x = plait.Batcher(doubling(threads=plait.SharedThreads(2))), X.copy()
+        requests = []
+        for _ in range(50):
+            requests.append(batcher.submit({"x": x}))
+            x += 1  # The request has its own copy.
+        bad = batcher.submit({"x": [1, 2, 3]})
+        for i, request in enumerate(requests):
+            self.assertEqual(list(request.result()), ["twice", "same"])
+            assert_array_equal(request.result()["twice"], 2 * (X + i), strict=True)
+        self.assertRaisesRegex(ValueError, r"x \(input\)", bad.result)
+        self.assertRaisesRegex(ValueError, 'no input "y"', batcher.run, {"x": X, "y": X})
+        self.assertEqual((batcher.stats().requests, batcher.stats().failures), (51, 1))
+
+    def test_an_answer_holds_its_part_of_the_budget_until_it_is_dropped(self):
+        budget = plait.MemoryBudget(2**20)
+        batcher = plait.Batcher(doubling(), budget=budget)
+        self.assertRaises(plait.LimitError, batcher.run, {"x": np.zeros((2**18, 2))})
+        answer = batcher.run({"x": np.ones((1000, 2))}, ["twice"])
+        del batcher
+        self.assertGreaterEqual(budget.used, answer["twice"].nbytes)
+        del answer
+        self.assertEqual(budget.used, 0)
+
+    def test_a_request_ends_when_it_is_cancelled_overdue_interrupted_or_dropped(self):
+        batcher = plait.Batcher(endless())
+        request = batcher.submit({})
+        self.assertFalse(request.done())
+        request.cancel()
+        self.assertRaises(plait.Cancelled, request.result)
+        self.assertRaises(TimeoutError, batcher.run, {}, timeout=0.01)
+        self.addCleanup(
+            signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        self.assertRaises(KeyboardInterrupt, batcher.run, {})
+        batcher.submit({})
+        del batcher, request  # This would wait for hours if the last request were still running.
 
 
 class Threads(unittest.TestCase):

@@ -65,7 +65,7 @@ def setUpModule():
     run("pip", "install", "--no-compile", os.environ["PLAIT_REQUIREMENT"])
     installed = re.findall(r"^[\w-]+", run("pip", "freeze"), re.MULTILINE)
     assert installed == ["numpy", "plait"], installed
-    run("pip", "install", "--no-compile", "-r", "requirements.txt", "onnx", "onnxruntime")
+    run("pip", "install", "--no-compile", "-r", "requirements.txt", "onnx", "onnxruntime", "openai")
 
     # Other Pythons find the packages that serve any version in this folder.
     [package] = scratch.glob("venv/lib/*/site-packages/plait")
@@ -157,6 +157,9 @@ class Examples(unittest.TestCase):
 
     def test_rerank(self):
         self.assertRegex(run("python", "rerank.py"), r"^ *[\d.]+  Berlin has 3.7 million")
+
+    def test_the_service(self):
+        run("python", ROOT / "tests/tools/service_client.py")
 
     def test_two_towers(self):
         torchrun = [PEERS / "bin/torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -20,10 +20,13 @@ extern "C" {
 typedef struct plait_status plait_status;
 typedef struct plait_graph plait_graph;
 typedef struct plait_processes plait_processes;
+typedef struct plait_pool plait_pool;
 typedef struct plait_session plait_session;
 typedef struct plait_state plait_state;
 typedef struct plait_trace plait_trace;
 typedef struct plait_run plait_run;
+typedef struct plait_batcher plait_batcher;
+typedef struct plait_request plait_request;
 typedef struct plait_generator plait_generator;
 
 const char* plait_version(void);
@@ -138,6 +141,11 @@ enum { PLAIT_CAPTURE_WHEN_WARM, PLAIT_CAPTURE_AT_ONCE, PLAIT_CAPTURE_NEVER };
 enum { PLAIT_QUANTIZE_NONE, PLAIT_QUANTIZE_INT8, PLAIT_QUANTIZE_INT4 };
 enum { PLAIT_LOG_INFO, PLAIT_LOG_WARNING };
 
+/* A pool is a plait::SharedThreads for sessions, and a plait::MemoryBudget for batchers, which may
+ * outlive it. With `threads` at 0 it has all that are allowed, and with `memory` at 0 no budget. */
+plait_status* plait_pool_new(int32_t threads, int64_t memory, plait_pool** pool);
+void plait_pool_free(plait_pool* pool);
+
 /* A field means what its namesake in plait::SessionOptions or plait::CudaOptions does. */
 typedef struct {
   size_t struct_size;
@@ -164,6 +172,7 @@ typedef struct {
   const plait_processes* processes;
   int32_t no_fuse;
   int32_t no_join_kernels;
+  const plait_pool* pool; /* Its threads replace `threads`. */
 } plait_session_options;
 
 /* `options` may be NULL. The text's weights are named relative to the working folder. */
@@ -300,10 +309,51 @@ plait_status* plait_run_output(plait_run* run, const char* name, DLManagedTensor
  */
 plait_status* plait_run_own_pieces(plait_run* run, const char* name, const plait_tensors** pieces);
 
+/* A field means what its namesake in plait::BatcherOptions does. The budget is that of `pool`. */
+typedef struct {
+  size_t struct_size;
+  const plait_pool* pool;
+  int64_t max_rows;
+  int32_t max_running;
+  int32_t max_waiting;
+} plait_batcher_options;
+
+/* A batcher joins the requests of any number of threads into runs, and may outlive its session.
+ * `options` may be NULL. Freeing it cancels the requests that wait, unless a generator has it. */
+plait_status* plait_batcher_new(const plait_session* session, const plait_batcher_options* options,
+                                plait_batcher** batcher);
+void plait_batcher_free(plait_batcher* batcher);
+
+typedef struct {
+  size_t struct_size;
+  double timeout_seconds;     /* It counts from the call. */
+  const char* const* outputs; /* The default is all. */
+  size_t output_count;
+  const plait_dim* dims; /* These size the named dims that no input has. */
+  size_t dim_count;
+  /* This is called once the answer is there, on one of Plait's threads or before the request's
+   * handle is returned. It must not wait or call Plait, and is not called if submitting fails. */
+  void (*on_done)(void* data, int code);
+  void* data;
+} plait_request_options;
+
+/* Queues a request without waiting. Its inputs are whole tensors on the host, whose data must not
+ * change until the answer. `options` may be NULL. */
+plait_status* plait_batcher_submit(const plait_batcher* batcher, const plait_tensors* inputs,
+                                   const plait_request_options* options, plait_request** request);
+/* Waits for the answer, and gives the outputs in the order of their names. */
+plait_status* plait_request_wait(const plait_request* request, const plait_tensors** outputs);
+/* Any thread may call this. */
+void plait_request_cancel(plait_request* request);
+/* Cancels the request if it has no answer yet, and waits until its inputs are no longer in use. */
+void plait_request_free(plait_request* request);
+
 typedef struct {
   size_t struct_size;
   int64_t capacity; /* The cache has room for this many tokens. The default is 2,048. */
   int64_t chunk;    /* One run takes at most this many tokens of a prompt. The default is 256. */
+  /* If this is set, the conversation is with its session, and shares its steps with others. */
+  const plait_batcher* batcher;
 } plait_generator_options;
 
 /* Starts a conversation with a session that was opened `for_generation`, and may outlive it.

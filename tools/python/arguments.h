@@ -9,7 +9,6 @@
 
 namespace plait::python {
 
-using NamedArrays = nb::typed<nb::dict, nb::str, nb::any>;
 using InputTypes = std::map<std::string, DType, std::less<>>;
 
 // This holds the arrays of one run. It needs the GIL only to be made and destroyed.

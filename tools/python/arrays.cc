@@ -77,4 +77,10 @@ nb::object ToNumpy(Tensor tensor) {
       held->strides().data(), std::bit_cast<nb::dlpack::dtype>(ToDLPack(held->dtype()))));
 }
 
+NamedArrays ToNumpy(const TensorMap& tensors) {
+  nb::dict arrays;
+  for (const auto& [name, tensor] : tensors) arrays[nb::cast(name)] = ToNumpy(tensor);
+  return arrays;
+}
+
 }  // namespace plait::python

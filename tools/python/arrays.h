@@ -9,6 +9,8 @@
 
 namespace plait::python {
 
+using NamedArrays = nb::typed<nb::dict, nb::str, nb::any>;
+
 // This is an array of the caller's, which it keeps alive.
 struct Array {
   TensorRef ref() const { return {tensor, device}; }
@@ -36,5 +38,6 @@ Tensor CopyOf(nb::handle value, std::string_view name);
 
 // The result shares the tensor's memory, unless it is bf16. NumPy lacks that type, and gets f32.
 nb::object ToNumpy(Tensor tensor);
+NamedArrays ToNumpy(const TensorMap& tensors);
 
 }  // namespace plait::python

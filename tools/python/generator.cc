@@ -14,6 +14,9 @@ class Conversation {
       : generator_(
             ResultWithoutGil([&] { return Generator::Create(open.session, {capacity, chunk}); })) {}
 
+  Conversation(const Batcher& batcher, int64_t capacity, int64_t chunk)
+      : generator_(Check(Generator::Create(batcher, {capacity, chunk}))) {}
+
   void Append(const std::vector<int64_t>& tokens) {
     const InUse use = Use();
     WithoutGil([&] { return generator_.Append(tokens); });
@@ -59,6 +62,7 @@ void DefineGenerators(nb::module_& module) {
   nb::class_<Sampling>(module, "Sampling").def(nb::init<double, int64_t, double, uint64_t>());
   nb::class_<Conversation>(module, "Generator")
       .def(nb::init<const OpenSession&, int64_t, int64_t>())
+      .def(nb::init<const Batcher&, int64_t, int64_t>())
       .def("append", &Conversation::Append)
       .def("next", &Conversation::Next, nb::arg(), nb::arg().none())
       .def("truncate", &Conversation::Truncate)

@@ -7,6 +7,7 @@ nanobind_folder = run_command(interpreter, '-c', 'import nanobind; print(*nanobi
 binding_sources = files(
   'arguments.cc',
   'arrays.cc',
+  'batcher.cc',
   'calls.cc',
   'generator.cc',
   'graph.cc',

@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {
   plait::python::DefineGraphs(module);
   plait::python::DefineOptions(module);
   plait::python::DefineSessions(module);
+  plait::python::DefineBatchers(module);
   plait::python::DefineGenerators(module);
   plait::python::DefineTorchLoss(module);
   plait::python::DefineTorchTransport(module);

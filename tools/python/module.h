@@ -8,6 +8,7 @@ namespace plait::python {
 void DefineGraphs(nanobind::module_& module);
 void DefineOptions(nanobind::module_& module);
 void DefineSessions(nanobind::module_& module);
+void DefineBatchers(nanobind::module_& module);
 void DefineGenerators(nanobind::module_& module);
 void DefineTorchLoss(nanobind::module_& module);
 void DefineTorchTransport(nanobind::module_& module);

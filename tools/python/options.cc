@@ -33,10 +33,14 @@ void DefineSessionOptions(nb::module_& module) {
       .value("off", Capture::kNever);
   nb::class_<CudaOptions>(module, "CudaOptions")
       .def(nb::init<Transport, Capture, bool, int, int>());
+  nb::class_<SharedThreads>(module, "SharedThreads", "CPU threads that several sessions use.")
+      .def(nb::init<int>(), nb::arg("count") = 0)
+      .def_prop_ro("count", &SharedThreads::size);
   nb::class_<SessionOptions>(module, "SessionOptions")
       .def("__init__", [](SessionOptions* self) { new (self) SessionOptions{.log = LogLater}; })
       .def_rw("devices", &SessionOptions::devices)
       .def_rw("threads", &SessionOptions::threads)
+      .def_rw("shared_threads", &SessionOptions::shared_threads, nb::arg().none())
       .def_rw("max_memory", &SessionOptions::max_memory)
       .def_rw("dims", &SessionOptions::dims)
       .def_rw("cuda", &SessionOptions::cuda)

@@ -65,14 +65,6 @@ HeldRun Bind(const OpenSession& self, const NamedArrays& inputs, const NamedArra
   return {std::move(arguments), std::move(run), state};
 }
 
-NamedArrays Params(const OpenSession& self) {
-  nb::dict arrays;
-  for (const auto& [name, tensor] : ResultWithoutGil([&] { return self.session.Params(); })) {
-    arrays[nb::cast(name)] = ToNumpy(tensor);
-  }
-  return arrays;
-}
-
 void DefineRuns(nb::module_& module) {
   const nb::class_<HeldState> state(module, "State", "A copy of a graph's states, on its devices.");
   nb::class_<HeldRun>(module, "BoundRun")
@@ -147,7 +139,10 @@ void DefineSessions(nb::module_& module) {
            })
       .def("updates", [](Self self) { return self.session.updates(); })
       .def("without_updates", [](Self self) { return OpenSession(self.session.WithoutUpdates()); })
-      .def("params", Params)
+      .def("params",
+           [](Self self) {
+             return ToNumpy(ResultWithoutGil([&] { return self.session.Params(); }));
+           })
       .def("save", [](Self self, const std::filesystem::path& path, bool weights_only,
                       const Metadata& metadata) {
         WithoutGil([&] { return self.session.Save(path, {weights_only, metadata}); });

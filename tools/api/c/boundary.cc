@@ -48,6 +48,11 @@ absl::StatusOr<DimSizes> SizesOf(const plait_dim* dims, size_t count) {
   return sizes;
 }
 
+absl::StatusOr<std::optional<std::chrono::duration<double>>> TimeoutOf(double seconds) {
+  if (!(seconds >= 0)) return BadInput("timeout_seconds cannot be ", seconds);
+  return seconds > 0 ? std::optional(std::chrono::duration<double>(seconds)) : std::nullopt;
+}
+
 char* NewString(const std::string& text) {
   char* copy = new char[text.size() + 1];
   std::copy_n(text.c_str(), text.size() + 1, copy);

@@ -66,6 +66,8 @@ absl::StatusOr<std::span<const Item>> NamedItems(const Item* items, size_t count
 }
 
 absl::StatusOr<DimSizes> SizesOf(const plait_dim* dims, size_t count);
+// Zero seconds mean no timeout.
+absl::StatusOr<std::optional<std::chrono::duration<double>>> TimeoutOf(double seconds);
 
 // The caller frees these results.
 char* NewString(const std::string& text);

@@ -23,7 +23,9 @@ plait_status* plait_generator_new(const plait_session* session,
     GeneratorOptions sizes;
     if (given.capacity != 0) sizes.capacity = given.capacity;
     if (given.chunk != 0) sizes.chunk = given.chunk;
-    ABSL_ASSIGN_OR_RETURN(Generator made, Generator::Create(session->session, sizes));
+    ABSL_ASSIGN_OR_RETURN(Generator made, given.batcher != nullptr
+                                              ? Generator::Create(given.batcher->batcher, sizes)
+                                              : Generator::Create(session->session, sizes));
     return new plait_generator{{}, std::move(made)};
   });
 }

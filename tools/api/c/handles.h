@@ -1,6 +1,7 @@
 // Defines what the handles of the C API hold.
 #pragma once
 
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,6 +17,20 @@ struct plait_graph {
 
 struct plait_processes {
   plait::Processes processes;
+};
+
+struct plait_pool {
+  plait::SharedThreads threads;
+  std::optional<plait::MemoryBudget> budget;
+};
+
+struct plait_batcher {
+  plait::Batcher batcher;
+};
+
+struct plait_request {
+  std::stop_source stop;
+  std::shared_future<absl::StatusOr<plait::TensorMap>> answer;
 };
 
 struct plait_session {
@@ -42,13 +57,11 @@ namespace plait::internal {
 // Holds what limits and observes the executions of a run or a generator.
 struct RunControl {
   absl::Status Begin(double timeout_seconds, bool check_nan, plait_trace* trace) {
-    if (!(timeout_seconds >= 0)) return BadInput("timeout_seconds cannot be ", timeout_seconds);
+    ABSL_ASSIGN_OR_RETURN(options.timeout, TimeoutOf(timeout_seconds));
     if (check_nan && nan_check == nullptr) nan_check = NewNanCheck();
     options.observers.clear();
     if (check_nan) options.observers.push_back(nan_check.get());
     if (trace != nullptr) options.observers.push_back(&trace->trace);
-    options.timeout.reset();
-    if (timeout_seconds > 0) options.timeout.emplace(timeout_seconds);
     const std::scoped_lock lock(mutex);
     options.stop = stop.get_token();
     return absl::OkStatus();

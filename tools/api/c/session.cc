@@ -27,6 +27,7 @@ absl::StatusOr<SessionOptions> SessionOptionsOf(const plait_session_options& giv
       .quantize = static_cast<Quantization>(given.quantize)};
   ABSL_ASSIGN_OR_RETURN(options.dims, SizesOf(given.dims, given.dim_count));
   if (given.processes != nullptr) options.processes = given.processes->processes;
+  if (given.pool != nullptr) options.shared_threads = given.pool->threads;
   if (given.cache_bytes != 0) options.cache_bytes = std::max<int64_t>(given.cache_bytes, 0);
   if (given.log != nullptr) {
     options.log = [log = given.log, data = given.log_data](LogLevel level,

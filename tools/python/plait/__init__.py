@@ -7,13 +7,17 @@ options, and also runs a `Graph` that is built with the functions of this module
 from plait import _core
 from plait._core import Declaration as Declaration
 from plait._core import Device as Device
+from plait._core import MemoryBudget as MemoryBudget
 from plait._core import Processes as Processes
+from plait._core import SharedThreads as SharedThreads
 from plait._core import State as State
 from plait._core import Stop as Stop
 from plait._core import available_devices as available_devices
 from plait._core import unusable_gpus as unusable_gpus
 from plait._reporting import Cancelled as Cancelled
 from plait._reporting import LimitError as LimitError
+from plait.batcher import Batcher as Batcher
+from plait.batcher import Request as Request
 from plait.generator import Generator as Generator
 from plait.graph import Graph as Graph
 from plait.graph import constant as constant

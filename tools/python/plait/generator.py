@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from plait import _core
+from plait.batcher import Batcher
 from plait.graph import whole
 from plait.session import Session, run_settings
 from plait.var import as_list
@@ -25,10 +26,14 @@ class Generator:
 
     The session needs `for_generation=True`, and any number of generators may share it. The cache
     has room for `capacity` tokens, and one run reads at most `chunk` tokens of a prompt.
+    Generators that are given one `Batcher` share their steps, and get the same tokens as alone.
     """
 
-    def __init__(self, session: Session, *, capacity: int = 2048, chunk: int = 256) -> None:
-        self._generator = _core.Generator(session._session, capacity, chunk)
+    def __init__(self, model: Session | Batcher, *, capacity: int = 2048, chunk: int = 256) -> None:
+        if isinstance(model, Batcher):
+            self._generator = _core.Generator(model._batcher, capacity, chunk)
+        else:
+            self._generator = _core.Generator(model._session, capacity, chunk)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a generator cannot be copied; append its tokens to a new one")

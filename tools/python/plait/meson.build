@@ -8,6 +8,7 @@ foreach source : [
   '_indexing.py',
   '_reporting.py',
   '_torch_transport.py',
+  'batcher.py',
   'generator.py',
   'graph.py',
   'inference_session.py',

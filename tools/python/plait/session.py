@@ -21,6 +21,11 @@ class CacheStats(NamedTuple):
     bytes: int
 
 
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout cannot be {timeout}")
+
+
 def run_settings(
     timeout: float | None = None,
     stop: _core.Stop | None = None,
@@ -30,8 +35,7 @@ def run_settings(
 ) -> _core.RunSettings | None:
     if timeout is None and stop is None and trace is None and not stop_at_nan and not streams:
         return None
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout cannot be {timeout}")
+    check_timeout(timeout)
     if not isinstance(stop, _core.Stop | None):
         raise TypeError(f"stop must be a plait.Stop, not {type(stop).__name__}")
     return _core.RunSettings(timeout, stop, trace, bool(stop_at_nan), dict(streams))
@@ -59,7 +63,8 @@ class Session:
         auto_shard: Whether Plait chooses the other placements, over the axes "dp", "tp" and "sp".
             By default it does if `mesh` is given and nothing is placed.
         devices: "cpu" or "cuda:N", dealt to the mesh's positions in turn. The default is the CPU.
-        threads: The number of CPU threads, with the caller's. The default is all that are allowed.
+        threads: The number of CPU threads, with the caller's, or `SharedThreads` that other
+            sessions have too. The default is all that are allowed.
         max_memory: The bytes that a run may need on each device. The default is what it has.
         dims: Fixed sizes of named dims.
         weights: A tensor file, whose tensors win over the graph's own weights and values.
@@ -85,7 +90,7 @@ class Session:
         placements: Mapping[str, Placement | int] = {},
         auto_shard: bool | None = None,
         devices: str | Sequence[str] | None = None,
-        threads: int | None = None,
+        threads: int | _core.SharedThreads | None = None,
         max_memory: float | None = None,
         dims: Mapping[str, int] = {},
         weights: PathLike | None = None,
@@ -105,7 +110,10 @@ class Session:
     ) -> None:
         options = _core.SessionOptions()
         options.devices = devices.split(",") if isinstance(devices, str) else list(devices or [])
-        options.threads = whole("threads", threads)
+        if isinstance(threads, _core.SharedThreads):
+            options.shared_threads = threads
+        else:
+            options.threads = whole("threads", threads)
         options.max_memory = whole("max_memory", max_memory)
         options.dims = dict(dims)
         options.processes = processes
