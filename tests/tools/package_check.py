@@ -52,7 +52,7 @@ class Package(WithThePackage):
             "libhwy": "Apache License",
             "libprotobuf": "Google Inc.",
             "libstdcxx": "RUNTIME LIBRARY EXCEPTION",
-            "cpp-httplib": "MIT License",
+            "libboost-headers": "Boost Software License",
         }.items():
             self.assertIn(words, "".join(file.read_text() for file in (licenses / name).iterdir()))
         self.assertEqual((licenses / "cuda-cudart").exists(), self.has_cuda)

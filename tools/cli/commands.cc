@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <filesystem>
 
 #include <absl/status/status_macros.h>
 #include <nlohmann/json.hpp>
@@ -15,9 +14,9 @@
 #include "plait/tools/cli/job.h"
 #include "plait/tools/cli/plan_text.h"
 #include "plait/tools/cli/profile.h"
+#include "plait/tools/cli/serve.h"
 #include "plait/tools/cli/steps.h"
 #include "plait/tools/cli/terminal.h"
-#include "plait/tools/serve/serve.h"
 
 namespace plait::cli {
 namespace {
@@ -103,19 +102,6 @@ absl::StatusOr<std::string> Plan(const Options& options) {
     ABSL_RETURN_IF_ERROR(SavePlanPicture(job.graph(), job.settings(), options.svg));
   }
   return options.json ? report.ToJson() : PlanText(report, job);
-}
-
-absl::StatusOr<std::string> Serve(const Options& options) {
-  ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
-  serve::Options server = options.server;
-  if (!options.given.contains("--name")) server.name = std::filesystem::path(options.graph).stem();
-  const auto announce = [&](const std::string& url) {
-    job.Announce("running");
-    Inform(absl::StrCat("serving ", server.name, " at ", url));
-  };
-  ABSL_RETURN_IF_ERROR(
-      serve::Serve(job.graph(), job.settings(), RunOptionsOf(options), server, announce));
-  return "";
 }
 
 std::string Ops() {

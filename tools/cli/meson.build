@@ -32,6 +32,7 @@ cli = static_library(
   'random.cc',
   'results.cc',
   'finite_difference.cc',
+  'serve.cc',
   'step_log.cc',
   'steps.cc',
   'summary.cc',

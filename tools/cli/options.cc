@@ -269,6 +269,19 @@ void AddGenerateCommand(CLI::App& app, Options& options) {
       ->excludes(command.add_flag("--json", options.json, "Print the tokens and rates as JSON"));
 }
 
+void AddServeCommand(CLI::App& app, Options& options) {
+  CLI::App& command = AddGraphCommand(app, "serve", "Serve graphs over HTTP", options);
+  command.remove_option(command.get_option("--input"));
+  command.get_option("GRAPH")->description("A graph file or an ONNX model; NAME=GRAPH names it");
+  command.add_option("MORE", options.more_graphs, "Further models, in the same form")
+      ->option_text("...");
+  command
+      .add_option("--name", options.model_name,
+                  "A single model's name in URLs (default: the graph file's)")
+      ->option_text("NAME");
+  serve::AddFlags(command, options.server, InBytes);
+}
+
 }  // namespace
 
 std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string& version) {
@@ -280,9 +293,7 @@ std::variant<Options, int> ParseOptions(int argc, char** argv, const std::string
 
   AddWorkCommands(app, options);
   AddGenerateCommand(app, options);
-  CLI::App& server = AddGraphCommand(app, "serve", "Serve a graph over HTTP", options);
-  server.remove_option(server.get_option("--input"));
-  serve::AddFlags(server, options.server, InBytes);
+  AddServeCommand(app, options);
 
   CLI::App& import =
       *app.add_subcommand("import", "Write an ONNX model as a graph file and its weights");

@@ -58,6 +58,8 @@ struct Options {
   int runs = 20;
   bool json = false;
   bool instructions = false;
+  std::vector<std::string> more_graphs;
+  std::string model_name;
   serve::Options server;
 };
 

@@ -12,7 +12,7 @@ from typing import Any
 from isolate import name_of
 
 # These packages are used only as headers, so no bundled library reveals them.
-COMPILED_IN = {"cli11", "cpp-httplib", "dlpack", "fmt", "nlohmann_json", "spdlog"}
+COMPILED_IN = {"cli11", "dlpack", "libboost-headers", "fmt", "nlohmann_json", "spdlog"}
 # Conda's libstdc++ comes with the runtime exception to the GPL, but not with the GPL itself.
 GPL = [Path("/usr/share/common-licenses/GPL-3"), Path("/usr/share/licenses/libgcc/COPYING3")]
 LIBRARY = re.compile(r"lib/lib[^/]*\.so")

@@ -1,14 +1,12 @@
-// The JSON of a request. Tensors are read as a stream, since a tree would take 16 bytes for each
-// element and 64 for each nested list, which is up to 32 times the size of the body.
+// The JSON of a request. Tensors' data is read straight into the tensors, since a tree would take
+// up to 32 times the size of the body, and could not hold Python's bare NaN and Infinity.
 #pragma once
 
-#include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <absl/status/statusor.h>
-#include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
 #include "plait/plait.h"
@@ -17,33 +15,33 @@ namespace plait::serve {
 
 using Json = nlohmann::json;
 
-// These are the contents of a "data" list.
-struct Elements {
-  Shape nesting;  // This is the length of its lists at each depth.
-  // All are in `integers` until one is not an integer, and from then on all are in `reals`.
-  std::vector<int64_t> integers;
-  std::vector<double> reals;
-  bool has_bools = false;
-};
-
-// In `tree`, the value of each "data" in a list's object is an index into `data`.
+// A list in an object in a list of the request, such as an input's "data", is left as text. In
+// `tree` it is a list of one index into `lists`.
 struct Document {
+  std::string_view ListAt(const Json& place) const { return lists.at(place.at(0).get<size_t>()); }
+
   Json tree;
-  std::vector<Elements> data;
+  std::vector<std::string_view> lists;
 };
 
-// Refuses a repeated key, uneven lists of data, and a tree that is deep or large.
-absl::StatusOr<Document> ParseDocument(std::string_view text);
+// Refuses a repeated key, and a tree that is deep or large.
+Document ParseDocument(std::string_view text);
+
+struct Field {
+  std::string_view key;
+  Json::value_t kind;
+  bool required = false;
+};
+
+// Refuses an object that does not have these fields. It drops those that are null, which is how
+// some clients leave one out.
+void CheckFields(std::string_view what, Json& object, std::initializer_list<Field> fields,
+                 bool allow_others = false);
 
 // Bytes that are not UTF-8 become U+FFFD.
 std::string Dump(const Json& value);
 
 // Formats a value for an error message, and cuts it short if it is long.
 std::string Quote(const Json& value);
-
-template <class... Parts>
-absl::Status BadRequest(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 }  // namespace plait::serve

@@ -13,6 +13,7 @@ namespace plait::serve {
 inline std::string WithFlagNames(std::string_view message) {
   return absl::StrReplaceAll(message, {{"(SessionOptions::dims)", "(--dim NAME=N)"},
                                        {"(SessionOptions::max_memory)", "(--max-memory)"},
+                                       {"(BatcherOptions::budget)", "(--max-memory)"},
                                        {"(CudaOptions::*_sm_margin)", "(--sm-margin)"},
                                        {"(Graph::SetMeshAxis)", "(--mesh dp=2,tp=2)"},
                                        {"(Graph::SetWeights)", "(--weights)"}});

@@ -18,13 +18,18 @@ inline void AddFlags(CLI::App& command, Options& options,
   const auto add = [&](const char* name, const char* form, auto& value, const char* help) {
     return command.add_option(name, value, help)->option_text(form);
   };
-  add("--name", "NAME", options.name, "The model's name in URLs (default: the graph file's)");
+  command.get_option("--timeout")
+      ->description("Refuse a request that is not answered so long after it came (default: 300)");
+  command.get_option("--max-memory")
+      ->description("The server's memory in all, such as 4GiB (default: most of the machine's)");
   add("--host", "ADDRESS", options.host, "Where to listen (default: 127.0.0.1)");
   add("--port", "N", options.port, "The port, or 0 for any free one (default: 8000)")
       ->check(CLI::Range(0, 65535));
-  add("--concurrency", "N", options.concurrency, "Requests that run at once (default: --threads)")
+  add("--concurrency", "N", options.concurrency,
+      "The most runs of a model at once (default: as the threads allow)")
       ->check(CLI::Range(1, kMostClients));
-  add("--max-queue", "N", options.max_queue, "Requests that may wait; more get 503 (default: 64)")
+  add("--max-queue", "N", options.max_queue,
+      "Requests that a model takes beyond --concurrency; more get 503 (default: no limit)")
       ->check(CLI::Range(0, kMostClients));
   add("--max-connections", "N", options.max_connections,
       "Open connections; more get 503 (default: 512)")
@@ -32,10 +37,10 @@ inline void AddFlags(CLI::App& command, Options& options,
   add("--max-body", "BYTES", options.max_body, "A larger request gets 413 (default: 64MiB)")
       ->transform(in_bytes);
   add("--client-timeout", "SECONDS", options.client_timeout,
-      "How long a client has to send a request, or to read an answer (default: 10)")
+      "How long a client may make no progress (default: 10)")
       ->check(CLI::Range(0.001, kDay));
   add("--cache", "BYTES", options.cache_bytes,
-      "The most that is kept in plans and idle arenas (default: half of --max-memory)")
+      "The most that is kept in plans and idle arenas (default: a twelfth of --max-memory)")
       ->transform(
           [in_bytes](const std::string& text) { return text == "0" ? text : in_bytes(text); });
 }

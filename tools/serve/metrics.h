@@ -5,11 +5,11 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
-#include <mutex>
+#include <span>
 #include <string>
 
-#include "plait/plait.h"
-#include "plait/tools/serve/queue.h"
+#include "plait/tools/serve/admission.h"
+#include "plait/tools/serve/model.h"
 
 namespace plait::serve {
 
@@ -18,13 +18,12 @@ class Metrics {
   void CountResponse(int code);
   void CountInference(std::chrono::duration<double> took);
 
-  std::string Format(Queue::Load load, CacheStats cache) const;
+  std::string Format(std::span<const Model> models, const Admission& admission) const;
 
  private:
   static constexpr std::array kBounds = {0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05,
                                          0.1,    0.25,  0.5,    1.0,   2.5,  5.0,   10.0};
 
-  mutable std::mutex mutex_;
   std::map<int, int64_t> responses_;
   std::array<int64_t, kBounds.size()> within_bound_ = {};
   int64_t inferences_ = 0;

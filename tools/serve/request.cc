@@ -1,203 +1,243 @@
-// Reading an inference request.
+#include "plait/tools/serve/request.h"
+
 #include <algorithm>
-#include <initializer_list>
 #include <utility>
 
-#include <absl/status/status_macros.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 
 #include "plait/tools/serve/document.h"
-#include "plait/tools/serve/protocol.h"
+#include "plait/tools/serve/elements.h"
+#include "plait/tools/serve/exchange.h"
 
 namespace plait::serve {
 namespace {
 
 using Kind = Json::value_t;
+using Port = Signature::Port;
 
-struct Field {
-  std::string_view key;
-  Kind kind;
-  bool required = false;
-};
-
-template <class Names>
-absl::Status Unknown(std::string_view what, const std::string& name, const Names& known) {
-  return BadRequest("unknown ", what, " ", Quote(name), "; the choices are ",
-                    absl::StrJoin(known, ", "));
+const Port& FindPort(const char* what, const std::vector<Port>& ports, const Json& object) {
+  const auto name = object["name"].get<std::string>();
+  const auto found = std::ranges::find(ports, name, &Port::name);
+  if (found != ports.end()) return *found;
+  const auto append = [](std::string* text, const Port& port) { *text += port.name; };
+  throw BadRequest("unknown ", what, " ", Quote(name), "; the choices are ",
+                   absl::StrJoin(ports, ", ", append));
 }
 
-// Drops the fields that are null, which is how some clients leave one out.
-absl::Status CheckFields(std::string_view what, Json& object, std::initializer_list<Field> fields,
-                         bool allow_others = false) {
-  if (!object.is_object()) return BadRequest(what, " must be an object, not ", Quote(object));
-  std::vector<std::string_view> keys;
-  for (const Field& field : fields) {
-    keys.push_back(field.key);
-    const auto value = object.find(field.key);
-    if (value == object.end() || value->is_null()) {
-      if (field.required) return BadRequest(what, " has no \"", field.key, "\"");
-      object.erase(field.key);
-    } else if (value->type() != field.kind) {
-      const bool whole = field.kind == Kind::number_integer;
-      return BadRequest("\"", field.key, "\" in ", what, " must be of type ",
-                        whole ? "integer" : Json(field.kind).type_name(), ", not ", Quote(*value));
-    }
+// Parameters such as a content type or a priority do not change the answer, and are ignored.
+Json& ParametersOf(Json& object, Field known) {
+  Json& parameters = *object.emplace("parameters", Json::object()).first;
+  CheckFields("\"parameters\"", parameters, {known}, /*allow_others=*/true);
+  for (const char* key : {"shared_memory_region", "classification"}) {
+    if (!parameters.contains(key)) continue;
+    throw BadRequest("unknown key \"", key, "\": this server lacks that extension");
   }
-  for (const auto& item : object.items()) {
-    if (allow_others || std::ranges::count(keys, item.key()) > 0) continue;
-    return BadRequest(what, ": ", Unknown("key", item.key(), keys).message());
-  }
-  return absl::OkStatus();
+  return parameters;
 }
 
-Json& ParametersOf(Json& object) { return *object.emplace("parameters", Json::object()).first; }
-
-absl::StatusOr<Shape> ReadShape(const Json& sizes) {
-  Shape shape;
-  for (const Json& size : sizes) {
-    if (!size.is_number_integer()) {
-      return BadRequest("\"shape\" must hold sizes, not ", Quote(size));
-    }
-    shape.push_back(size.get<int64_t>());
+// Calls `read`, and names the input in what it refuses.
+template <class Read>
+auto AtInput(const std::string& name, const Read& read) {
+  try {
+    return read();
+  } catch (const Refusal& refusal) {
+    throw Refusal(refusal.code(), name, " (input): ", refusal.what());
   }
+}
+
+Shape ReadShape(std::string_view list) {
+  constexpr size_t kLongest = 1024;
+  const Json sizes = Json::parse(list.substr(0, kLongest), nullptr, /*allow_exceptions=*/false);
+  if (!sizes.is_array() || !std::ranges::all_of(sizes, &Json::is_number_integer)) {
+    throw BadRequest("\"shape\" must hold sizes, not ", list.substr(0, 60));
+  }
+  Shape shape = sizes.get<Shape>();
   // Borrowing checks the shape, and allocates nothing.
-  ABSL_RETURN_IF_ERROR(Tensor::Borrow(&shape, DType::kU8, shape).status());
+  ValueOrRefuse(Tensor::Borrow(&shape, DType::kU8, shape));
   return shape;
 }
 
-absl::StatusOr<Tensor> FromElements(DType dtype, const Shape& shape, Elements elements) {
-  if (elements.nesting.size() > 1 && elements.nesting != shape) {
-    return BadRequest("\"data\" nests as ", ToString(elements.nesting), " but the shape is ",
-                      ToString(shape));
+// Takes a binary tensor off the front of `bytes`.
+Inference::Input ReadInput(const Port& port, Json& input, const Document& document,
+                           std::string_view& bytes) {
+  if (input["datatype"].get<std::string>() != Datatype(port.dtype)) {
+    throw BadRequest("its datatype is ", Datatype(port.dtype), ", not ", Quote(input["datatype"]));
   }
-  if ((elements.has_bools && dtype != DType::kBool) ||
-      (!elements.reals.empty() && !IsFloat(dtype))) {
-    return BadRequest("\"data\" has values that are not ", Datatype(dtype));
+  const Shape shape = ReadShape(document.ListAt(input["shape"]));
+  const Json& parameters = ParametersOf(input, {"binary_data_size", Kind::number_integer});
+  if (input.contains("data") == parameters.contains("binary_data_size")) {
+    throw BadRequest("it needs either \"data\" or the parameter binary_data_size");
   }
-  // For a float type, an integer is rounded like any other number.
-  if (IsFloat(dtype) && elements.reals.empty()) {
-    elements.reals.assign(elements.integers.begin(), elements.integers.end());
+  if (input.contains("data")) {
+    const std::string_view list = document.ListAt(input["data"]);
+    if (const int64_t count = CountElements(list); count != ElementCount(shape)) {
+      throw BadRequest("shape ", ToString(shape), " needs ", ElementCount(shape), " values, not ",
+                       count);
+    }
+    return {port.name, port.dtype, shape, list, false};
   }
-  ABSL_ASSIGN_OR_RETURN(const Tensor given, IsFloat(dtype)
-                                                ? Tensor::Of(shape, std::move(elements.reals))
-                                                : Tensor::Of(shape, std::move(elements.integers)));
-  return given.To(dtype);
-}
-
-// Takes the tensor off the front of `bytes`.
-absl::StatusOr<Tensor> FromBytes(DType dtype, const Shape& shape, int64_t size,
-                                 std::string_view& bytes) {
-  if (const int64_t needed = ElementCount(shape) * SizeOf(dtype); size != needed) {
-    return BadRequest("binary_data_size is ", size, " but ", Datatype(dtype), ToString(shape),
-                      " needs ", needed);
+  const auto size = parameters["binary_data_size"].get<int64_t>();
+  if (const int64_t needed = ElementCount(shape) * SizeOf(port.dtype); size != needed) {
+    throw BadRequest("binary_data_size is ", size, " but ", Datatype(port.dtype), ToString(shape),
+                     " needs ", needed);
   }
   if (size > std::ssize(bytes)) {
-    return BadRequest("binary_data_size is ", size, " but only ", bytes.size(), " bytes are left");
+    throw BadRequest("binary_data_size is ", size, " but only ", bytes.size(), " bytes are left");
   }
-  // A bool is read as a byte, so that converting it refuses any but 0 and 1.
-  ABSL_ASSIGN_OR_RETURN(const Tensor tensor,
-                        Tensor::Allocate(dtype == DType::kBool ? DType::kU8 : dtype, shape));
-  bytes.remove_prefix(bytes.copy(tensor.data<char>(), size));
-  return tensor.To(dtype);
+  const std::string_view data = bytes.substr(0, size);
+  bytes.remove_prefix(size);
+  return {port.name, port.dtype, shape, data, true};
 }
 
-absl::StatusOr<Tensor> ReadTensor(Json& input, DType dtype, std::vector<Elements>& data,
-                                  std::string_view& bytes) {
-  if (input["datatype"].get<std::string>() != Datatype(dtype)) {
-    return BadRequest("its datatype is ", Datatype(dtype), ", not ", Quote(input["datatype"]));
-  }
-  ABSL_ASSIGN_OR_RETURN(const Shape shape, ReadShape(input["shape"]));
-  Json& parameters = ParametersOf(input);
-  ABSL_RETURN_IF_ERROR(
-      CheckFields("\"parameters\"", parameters, {{"binary_data_size", Kind::number_integer}}));
-  if (input.contains("data") != parameters.empty()) {
-    return BadRequest("it needs either \"data\" or the parameter binary_data_size");
-  }
-  if (parameters.empty()) {
-    return FromElements(dtype, shape, std::move(data[input["data"].get<size_t>()]));
-  }
-  return FromBytes(dtype, shape, parameters["binary_data_size"].get<int64_t>(), bytes);
-}
-
-absl::StatusOr<TensorRefs> ReadInputs(const std::vector<Declaration>& declared, Document& document,
-                                      std::string_view bytes) {
-  std::vector<std::string_view> names(declared.size());
-  std::ranges::transform(declared, names.begin(), &Declaration::name);
-  TensorRefs inputs;
+std::vector<Inference::Input> ReadInputs(const std::vector<Port>& ports, Document& document,
+                                         std::string_view bytes) {
+  std::vector<Inference::Input> inputs;
+  const auto is_fed = [&](const Port& port) {
+    return std::ranges::count(inputs, port.name, &Inference::Input::name) > 0;
+  };
   for (Json& input : document.tree["inputs"]) {
-    ABSL_RETURN_IF_ERROR(CheckFields("an input", input,
-                                     {{"name", Kind::string, true},
-                                      {"datatype", Kind::string, true},
-                                      {"shape", Kind::array, true},
-                                      {"data", Kind::number_unsigned},
-                                      {"parameters", Kind::object}}));
-    const auto name = input["name"].get<std::string>();
-    const auto declaration = std::ranges::find(declared, name, &Declaration::name);
-    if (declaration == declared.end()) return Unknown("input", name, names);
-    if (inputs.contains(name)) return BadRequest(name, " (input): it is fed twice");
-    absl::StatusOr<Tensor> tensor = ReadTensor(input, declaration->dtype, document.data, bytes);
-    if (!tensor.ok()) return BadRequest(name, " (input): ", tensor.status().message());
-    inputs[name] = *std::move(tensor);
+    if (input.contains("data") && input["data"].is_primitive() && !input["data"].is_null()) {
+      throw BadRequest("\"data\" must be a list, not ", Quote(input["data"]));
+    }
+    CheckFields("an input", input,
+                {{"name", Kind::string, true},
+                 {"datatype", Kind::string, true},
+                 {"shape", Kind::array, true},
+                 {"data", Kind::array},
+                 {"parameters", Kind::object}});
+    const Port& port = FindPort("input", ports, input);
+    if (is_fed(port)) throw BadRequest(port.name, " (input): it is fed twice");
+    inputs.push_back(AtInput(port.name, [&] { return ReadInput(port, input, document, bytes); }));
   }
-  for (const std::string_view name : names) {
-    if (!inputs.contains(name)) return BadRequest(name, " (input): it is not fed");
+  for (const Port& port : ports) {
+    if (!is_fed(port)) throw BadRequest(port.name, " (input): it is not fed");
   }
-  if (!bytes.empty()) return BadRequest("no input claims the last ", bytes.size(), " bytes");
+  if (!bytes.empty()) throw BadRequest("no input claims the last ", bytes.size(), " bytes");
   return inputs;
 }
 
-absl::StatusOr<std::vector<Inference::Output>> ReadOutputs(const std::vector<std::string>& names,
-                                                           Json& request) {
-  // Other parameters, such as a priority, do not change the answer.
-  Json& parameters = ParametersOf(request);
-  ABSL_RETURN_IF_ERROR(CheckFields("\"parameters\"", parameters,
-                                   {{"binary_data_output", Kind::boolean}}, /*allow_others=*/true));
-  const bool binary = parameters.value("binary_data_output", false);
+std::vector<Inference::Output> AllOutputs(const std::vector<Port>& ports, bool binary) {
+  std::vector<Inference::Output> outputs;
+  outputs.reserve(ports.size());
+  for (const Port& port : ports) outputs.push_back({port.name, binary});
+  return outputs;
+}
 
+std::vector<Inference::Output> ReadOutputs(const std::vector<Port>& ports, Json& request) {
+  const bool binary = ParametersOf(request, {"binary_data_output", Kind::boolean})
+                          .value("binary_data_output", false);
   std::vector<Inference::Output> outputs;
   for (Json& output : request["outputs"]) {
-    ABSL_RETURN_IF_ERROR(CheckFields("an output", output,
-                                     {{"name", Kind::string, true}, {"parameters", Kind::object}}));
-    Json& own = ParametersOf(output);
-    ABSL_RETURN_IF_ERROR(CheckFields("\"parameters\"", own, {{"binary_data", Kind::boolean}}));
-    const auto name = output["name"].get<std::string>();
-    if (std::ranges::count(names, name) == 0) return Unknown("output", name, names);
+    CheckFields("an output", output, {{"name", Kind::string, true}, {"parameters", Kind::object}});
+    const Json& own = ParametersOf(output, {"binary_data", Kind::boolean});
+    const std::string& name = FindPort("output", ports, output).name;
     if (std::ranges::count(outputs, name, &Inference::Output::name) > 0) {
-      return BadRequest(name, " (output): it is asked for twice");
+      throw BadRequest(name, " (output): it is asked for twice");
     }
     outputs.push_back({name, own.value("binary_data", binary)});
   }
-  if (outputs.empty()) {
-    for (const std::string& name : names) outputs.push_back({name, binary});
+  return outputs.empty() ? AllOutputs(ports, binary) : outputs;
+}
+
+// A raw request is the bytes of the only input, whose number gives the size of one axis.
+Inference::Input ReadRaw(const Port& port, std::string_view bytes) {
+  Shape shape = port.shape;
+  // Triton takes a raw request for a batch of one.
+  if (std::ranges::count(shape, -1) == 2 && shape[0] == -1) shape[0] = 1;
+  if (std::ranges::count(shape, -1) > 1) {
+    throw BadRequest("a raw request cannot give the sizes of ", ToString(port.shape));
   }
-  return outputs;
+  if (const auto free = std::ranges::find(shape, -1); free != shape.end()) {
+    *free = 1;
+    *free = std::ssize(bytes) / std::max<int64_t>(ElementCount(shape) * SizeOf(port.dtype), 1);
+  }
+  if (ElementCount(shape) * SizeOf(port.dtype) != std::ssize(bytes)) {
+    throw BadRequest(bytes.size(), " bytes do not make ", Datatype(port.dtype),
+                     ToString(port.shape));
+  }
+  return {port.name, port.dtype, shape, bytes, true};
+}
+
+Tensor FromBytes(const Inference::Input& input) {
+  const auto is_bit = [](char byte) { return byte == 0 || byte == 1; };
+  if (input.dtype == DType::kBool) {
+    if (const auto other = std::ranges::find_if_not(input.data, is_bit);
+        other != input.data.end()) {
+      throw BadRequest("the value ", static_cast<uint8_t>(*other), " does not fit in bool");
+    }
+  }
+  Tensor tensor = ValueOrRefuse(Tensor::Allocate(input.dtype, input.shape));
+  std::ranges::copy(input.data, tensor.data<char>());
+  return tensor;
 }
 
 }  // namespace
 
-absl::StatusOr<Inference> ReadInference(const Session& session, std::string_view body,
-                                        const std::optional<std::string>& json_length) {
+Signature Signature::Of(const Graph& graph, const DimSizes& fixed) {
+  const auto sizes = [&](const std::vector<Dim>& dims) {
+    Shape shape;
+    for (const Dim& dim : dims) shape.push_back(dim.Evaluate(fixed).value_or(-1));
+    return shape;
+  };
+  Signature signature;
+  for (const Declaration& input : graph.inputs()) {
+    signature.inputs.push_back({input.name, input.dtype, sizes(input.shape)});
+  }
+  const std::vector<std::string> names = graph.outputs();
+  for (size_t i = 0; const Var& var : graph.output_vars()) {
+    signature.outputs.push_back({names[i++], var.dtype(), sizes(var.shape())});
+  }
+  return signature;
+}
+
+Inference Inference::Read(const Signature& model, std::string_view body,
+                          const std::optional<std::string>& json_length) {
   size_t length = body.size();
   if (json_length && (!absl::SimpleAtoi(*json_length, &length) || length > body.size())) {
-    return BadRequest(kJsonLength, " is ", Quote(*json_length), " but the body has ", body.size(),
-                      " bytes");
+    throw BadRequest(kJsonLength, " is ", Quote(*json_length), " but the body has ", body.size(),
+                     " bytes");
   }
-  ABSL_ASSIGN_OR_RETURN(Document document, ParseDocument(body.substr(0, length)));
-  Json& request = document.tree;
-  // Some clients repeat the model's name here.
-  ABSL_RETURN_IF_ERROR(CheckFields("the request", request,
-                                   {{"inputs", Kind::array, true},
-                                    {"outputs", Kind::array},
-                                    {"id", Kind::string},
-                                    {"parameters", Kind::object},
-                                    {"model_name", Kind::string}}));
   Inference inference;
+  if (json_length && length == 0) {
+    if (model.inputs.size() != 1) {
+      throw BadRequest("a raw request needs a model with one input, not ", model.inputs.size());
+    }
+    const Port& port = model.inputs[0];
+    inference.inputs = {AtInput(port.name, [&] { return ReadRaw(port, body); })};
+    inference.outputs = AllOutputs(model.outputs, /*binary=*/true);
+    return inference;
+  }
+  Document document = ParseDocument(body.substr(0, length));
+  Json& request = document.tree;
+  // Some clients repeat the model's name and version here.
+  CheckFields("the request", request,
+              {{"inputs", Kind::array, true},
+               {"outputs", Kind::array},
+               {"id", Kind::string},
+               {"parameters", Kind::object},
+               {"model_name", Kind::string},
+               {"model_version", Kind::string}});
   if (request.contains("id")) inference.id = request["id"].get<std::string>();
-  ABSL_ASSIGN_OR_RETURN(inference.inputs,
-                        ReadInputs(session.inputs(), document, body.substr(length)));
-  ABSL_ASSIGN_OR_RETURN(inference.outputs, ReadOutputs(session.outputs(), request));
+  inference.inputs = ReadInputs(model.inputs, document, body.substr(length));
+  inference.outputs = ReadOutputs(model.outputs, request);
   return inference;
+}
+
+int64_t Inference::bytes() const {
+  int64_t bytes = id ? std::ssize(*id) : 0;
+  for (const Input& input : inputs) bytes += ElementCount(input.shape) * SizeOf(input.dtype);
+  return bytes;
+}
+
+TensorMap Inference::ReadTensors() const {
+  TensorMap tensors;
+  for (const Input& input : inputs) {
+    tensors[input.name] = AtInput(input.name, [&] {
+      return input.binary ? FromBytes(input) : ReadElements(input.data, input.dtype, input.shape);
+    });
+  }
+  return tensors;
 }
 
 }  // namespace plait::serve

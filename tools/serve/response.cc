@@ -1,112 +1,104 @@
-// Writing outputs and metadata.
-#include <array>
-#include <charconv>
-#include <cmath>
+#include "plait/tools/serve/response.h"
 
-#include <absl/status/status_macros.h>
+#include <algorithm>
+#include <utility>
 
 #include "plait/tools/serve/document.h"
-#include "plait/tools/serve/protocol.h"
+#include "plait/tools/serve/elements.h"
 
 namespace plait::serve {
 namespace {
 
-Json DescribeTensor(const std::string& name, DType dtype, const Shape& shape) {
-  return {{"name", name}, {"datatype", Datatype(dtype)}, {"shape", shape}};
-}
+// A piece takes about a tenth of a millisecond to format, so other connections hardly wait.
+constexpr int64_t kPieceBytes = 16 << 10;
+constexpr int64_t kElementsAtOnce = 512;
 
-void AppendNumber(std::string& text, int64_t value) { absl::StrAppend(&text, value); }
-void AppendNumber(std::string& text, uint8_t value) { text += value != 0 ? "true" : "false"; }
-
-// JSON has no number that is not finite, so those are spelled as Protocol Buffers spells them.
-void AppendNumber(std::string& text, float value) {
-  if (std::isnan(value)) {
-    text += R"("NaN")";
-  } else if (std::isinf(value)) {
-    text += value > 0 ? R"("Infinity")" : R"("-Infinity")";
-  } else if (value == 0 && std::signbit(value)) {
-    text += "-0.0";
-  } else {
-    std::array<char, 32> digits;
-    text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
-  }
-}
-
-template <class T>
-absl::Status AppendData(std::string& text, const Tensor& tensor) {
-  ABSL_ASSIGN_OR_RETURN(const Tensor values, tensor.To(DTypeOf<T>()));
-  text += R"(,"data":[)";
-  for (int64_t i = 0; i < values.size(); ++i) {
-    if (i > 0) text += ',';
-    AppendNumber(text, values.data<T>()[i]);
-  }
-  text += ']';
-  return absl::OkStatus();
+std::string_view BytesOf(const Tensor& tensor) {
+  return {tensor.data<char>(), static_cast<size_t>(tensor.size() * SizeOf(tensor.dtype()))};
 }
 
 // Leaves the object open for more members.
-void AppendOpen(std::string& text, const Json& object) {
-  text += Dump(object);
-  text.pop_back();
-}
-
-Json DescribeTensors(const std::vector<Declaration>& tensors, const DimSizes& fixed) {
-  Json described = Json::array();
-  for (const Declaration& tensor : tensors) {
-    Shape shape;
-    for (const Dim& dim : tensor.shape) shape.push_back(dim.Evaluate(fixed).value_or(-1));
-    described.push_back(DescribeTensor(tensor.name, tensor.dtype, shape));
-  }
-  return described;
+std::string DumpOpen(const Json& object) {
+  std::string text = Dump(object);
+  text.back() = ',';
+  return text;
 }
 
 }  // namespace
 
-std::string_view Datatype(DType dtype) {
-  // In the order of the enum.
-  constexpr std::array kNames = {"FP32", "FP16", "BF16", "INT64", "INT32", "UINT8", "BOOL"};
-  return kNames.at(static_cast<size_t>(dtype));
-}
-
-absl::StatusOr<Response> WriteOutputs(const std::string& model, const Inference& inference,
-                                      const TensorMap& outputs) {
+AnswerBody::AnswerBody(const std::string& model, const Inference& inference,
+                       const TensorMap& outputs) {
   Json heading = {{"model_name", model}, {"model_version", "1"}};
   if (inference.id) heading["id"] = *inference.id;
-  Response response;
-  std::string& text = response.body;
-  AppendOpen(text, heading);
-  text += R"(,"outputs":[)";
-  std::vector<std::string_view> binaries;
-  for (const auto& [name, binary] : inference.outputs) {
-    const Tensor& tensor = outputs.at(name);
-    AppendOpen(text, DescribeTensor(name, tensor.dtype(), tensor.shape()));
+  std::string text = DumpOpen(heading) + R"("outputs":[)";
+  std::vector<Part> binaries;
+  for (const char* separator = ""; const auto& [name, binary] : inference.outputs) {
+    const Tensor tensor = ValueOrRefuse(outputs.at(name).To(outputs.at(name).dtype()));
+    text += std::exchange(separator, ",");
+    text += DumpOpen(
+        {{"name", name}, {"datatype", Datatype(tensor.dtype())}, {"shape", tensor.shape()}});
     if (binary) {
-      binaries.emplace_back(tensor.data<char>(), tensor.size() * SizeOf(tensor.dtype()));
-      absl::StrAppend(&text, R"(,"parameters":{"binary_data_size":)", binaries.back().size(), "}");
+      absl::StrAppend(&text, R"("parameters":{"binary_data_size":)", BytesOf(tensor).size(), "}}");
+      binaries.push_back({"", tensor, true});
     } else {
-      const auto append = IsFloat(tensor.dtype())          ? AppendData<float>
-                          : tensor.dtype() == DType::kBool ? AppendData<uint8_t>
-                                                           : AppendData<int64_t>;
-      ABSL_RETURN_IF_ERROR(append(text, tensor));
+      parts_.push_back({std::exchange(text, "]}") + R"("data":[)", tensor});
     }
-    text += "},";
   }
-  text.back() = ']';
-  text += '}';
-  if (binaries.empty()) return response;
-
-  response.content_type = "application/octet-stream";
-  response.json_length = text.size();
-  for (const std::string_view bytes : binaries) text += bytes;
-  return response;
+  parts_.push_back({text + "]}"});
+  parts_.insert(parts_.end(), binaries.begin(), binaries.end());
 }
 
-std::string DescribeModel(const std::string& model, const Session& session, const DimSizes& fixed) {
-  return Dump({{"name", model},
-               {"versions", Json::array({"1"})},
-               {"platform", "plait"},
-               {"inputs", DescribeTensors(session.inputs(), fixed)},
-               {"outputs", DescribeTensors(session.output_types(), fixed)}});
+int64_t AnswerBody::text_elements() const {
+  int64_t count = 0;
+  for (const Part& part : parts_) count += part.binary ? 0 : part.tensor.size();
+  return count;
+}
+
+ResponseHead AnswerBody::Measure(bool keep_text) {
+  int64_t json = 0, binary = 0;
+  for (Part& part : parts_) {
+    if (part.binary) {
+      binary += std::ssize(BytesOf(part.tensor));
+      continue;
+    }
+    const int64_t size = part.tensor.size();
+    if (keep_text) part.text.reserve(part.text.size() + size * kLongestElement);
+    for (int64_t begin = 0; begin < size; begin += kElementsAtOnce) {
+      AppendElements(keep_text ? part.text : piece_, part.tensor, begin,
+                     std::min(begin + kElementsAtOnce, size));
+      json += std::ssize(piece_);
+      piece_.clear();
+    }
+    json += std::ssize(part.text);
+    if (keep_text) part.tensor = {};
+  }
+  if (!parts_.back().binary) return {.length = json};
+  return {.content_type = "application/octet-stream", .length = json + binary, .json_length = json};
+}
+
+std::string_view AnswerBody::Next() {
+  piece_.clear();
+  while (!parts_.empty() && std::ssize(piece_) < kPieceBytes) {
+    Part& part = parts_.front();
+    const std::string_view bytes = part.binary ? BytesOf(part.tensor) : "";
+    // What is long goes out by itself, and is not copied.
+    if (std::ssize(part.text) > kPieceBytes || std::ssize(bytes) > kPieceBytes) {
+      if (!piece_.empty()) break;
+      if (!part.binary) return piece_ = std::exchange(part.text, {});
+      lent_ = std::move(part.tensor);
+      parts_.pop_front();
+      return bytes;
+    }
+    absl::StrAppend(&piece_, std::exchange(part.text, {}), bytes);
+    if (!part.binary && sent_ < part.tensor.size()) {
+      const int64_t end = std::min(sent_ + kElementsAtOnce, part.tensor.size());
+      AppendElements(piece_, part.tensor, std::exchange(sent_, end), end);
+    } else {
+      parts_.pop_front();
+      sent_ = 0;
+    }
+  }
+  return piece_;
 }
 
 }  // namespace plait::serve

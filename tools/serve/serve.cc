@@ -1,10 +1,6 @@
 #include "plait/tools/serve/serve.h"
 
-#include <sys/eventfd.h>
-
-#include <cerrno>
-#include <csignal>
-#include <system_error>
+#include <set>
 #include <utility>
 
 #include <absl/status/status_macros.h>
@@ -16,50 +12,55 @@
 namespace plait::serve {
 namespace {
 
-// Returns an eventfd that the first SIGTERM or SIGINT makes readable. A second ends the process.
-absl::StatusOr<int> WatchSignals() {
-  static const int stop = eventfd(0, EFD_CLOEXEC);
-  if (stop < 0) return absl::ErrnoToStatus(errno, "cannot watch for signals");
-  const auto on_signal = [](int /*signal*/) {
-    std::signal(SIGTERM, SIG_DFL);
-    std::signal(SIGINT, SIG_DFL);
-    eventfd_write(stop, 1);
-  };
-  std::signal(SIGTERM, on_signal);
-  std::signal(SIGINT, on_signal);
-  return stop;
-}
-
-std::string Address(const std::string& host, int port) {
-  const bool ipv6 = host.find(':') != std::string::npos;
-  return absl::StrCat(ipv6 ? "[" + host + "]" : host, ":", port);
+absl::Status CheckNames(const std::vector<ModelSource>& sources) {
+  std::set<std::string_view> names;
+  for (const ModelSource& source : sources) {
+    if (source.name.empty() || source.name.find('/') != std::string::npos) {
+      return absl::InvalidArgumentError(
+          "a model's name (--name, or NAME=GRAPH) cannot be empty or have a \"/\"");
+    }
+    if (!names.insert(source.name).second) {
+      return absl::InvalidArgumentError(absl::StrCat("two models are named \"", source.name,
+                                                     "\"; give one another name with NAME=GRAPH"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::Status Serve(const Graph& graph, SessionOptions settings, const RunOptions& run_options,
-                   const Options& options,
+absl::Status Serve(std::vector<ModelSource> sources, const Options& options,
                    const std::function<void(const std::string& url)>& announce) {
-  if (options.name.empty() || options.name.find('/') != std::string::npos) {
-    return absl::InvalidArgumentError("--name cannot be empty or have a \"/\"");
-  }
+  ABSL_RETURN_IF_ERROR(CheckNames(sources));
   // An unset shell variable must not open the server to every network.
   if (options.host.empty()) return absl::InvalidArgumentError("--host is empty");
-  settings.cache_bytes = options.cache_bytes;
-  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(graph, settings));
-  Service service(session.WithoutUpdates(), settings, run_options, options);
-
+  const MemoryLimit limit(options);
+  // The models' threads post to the server, so it outlives them.
   HttpServer server(options);
-  const std::optional<int> port = server.Listen();
-  if (!port) {
-    const std::string why = errno == 0 ? "unknown host" : std::generic_category().message(errno);
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", Address(options.host, options.port), ": ", why));
+
+  const SharedThreads threads(options.threads);
+  const int64_t cache_bytes = limit.cache_bytes() / std::ssize(sources);
+  std::vector<Model> models;
+  int64_t kept_bytes = 0;
+  for (ModelSource& source : sources) {
+    const std::string where = sources.size() > 1 ? "model " + source.name + ": " : "";
+    absl::StatusOr<Model> model = Model::Load(std::move(source), threads, cache_bytes);
+    if (!model.ok()) return {model.status().code(), absl::StrCat(where, model.status().message())};
+    kept_bytes += models.emplace_back(*std::move(model)).kept_bytes();
   }
-  ABSL_ASSIGN_OR_RETURN(const int stop, WatchSignals());
-  announce("http://" + Address(options.host, *port));
-  return server.Run(service, stop) ? absl::OkStatus()
-                                   : absl::UnavailableError("cannot accept any more connections");
+  ABSL_ASSIGN_OR_RETURN(const MemoryBudget budget, limit.BudgetBeside(kept_bytes));
+  for (Model& model : models) {
+    // A connection has one request at a time, so the batcher's queue is never full.
+    ABSL_RETURN_IF_ERROR(model.Start({.budget = budget,
+                                      .max_running = options.concurrency,
+                                      .max_waiting = 2 * options.max_connections}));
+  }
+
+  Service service(std::move(models), options, limit, budget);
+  ABSL_ASSIGN_OR_RETURN(const std::string url, server.Listen());
+  announce(url);
+  server.Run(service);
+  return absl::OkStatus();
 }
 
 }  // namespace plait::serve

@@ -1,117 +1,151 @@
 #include "plait/tools/serve/service.h"
 
-#include <future>
+#include <algorithm>
 #include <utility>
 
-#include <absl/status/status_macros.h>
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/strip.h>
 
-#include "plait/tools/serve/document.h"
-#include "plait/tools/serve/flag_names.h"
+#include "plait/tools/serve/calls.h"
 
 namespace plait::serve {
 namespace {
 
-constexpr int kAbandoned = 499;  // This is the code that nginx uses.
-
-int CodeOf(const absl::Status& status) {
-  if (IsOutOfMemory(status)) return 503;
-  if (absl::IsInvalidArgument(status) || absl::IsResourceExhausted(status)) return 400;
-  if (absl::IsCancelled(status)) return kAbandoned;
-  return absl::IsDeadlineExceeded(status) ? 504 : 500;
+std::optional<int> MostSubmitted(const Options& options) {
+  if (!options.max_queue) return std::nullopt;
+  const int threads = options.threads > 0 ? options.threads : DefaultThreads();
+  return *options.max_queue + (options.concurrency > 0 ? options.concurrency : threads);
 }
 
-int Concurrency(const SessionOptions& settings, const Options& options) {
-  if (options.concurrency > 0) return options.concurrency;
-  return settings.threads > 0 ? settings.threads : DefaultThreads();
-}
-
-// The session's threads do the work, so the server keeps to their number.
-absl::Status RunUnlessAbandoned(BoundRun& run, RunOptions options, const Request& request) {
-  std::stop_source stop;
-  options.stop = stop.get_token();
-  std::promise<void> done;
-  const std::future<void> ended = done.get_future();
-  ABSL_RETURN_IF_ERROR(run.Start(options, [&](const absl::Status&) { done.set_value(); }));
-  while (ended.wait_for(kPollInterval) == std::future_status::timeout) {
-    if (request.abandoned()) stop.request_stop();
+// Drops the query, and decodes the percent signs.
+std::string PathOf(std::string_view target) {
+  target = target.substr(0, target.find('?'));
+  std::string path;
+  for (std::string byte; !target.empty();) {
+    const bool escaped = target.size() >= 3 && target[0] == '%' &&
+                         absl::HexStringToBytes(target.substr(1, 2), &byte);
+    path += escaped ? byte[0] : target[0];
+    target.remove_prefix(escaped ? 3 : 1);
   }
-  return run.Wait(options);
+  return path;
 }
 
 }  // namespace
 
-Service::Service(Session session, const SessionOptions& settings, RunOptions run_options,
-                 const Options& options)
-    : session_(std::move(session)),
-      run_options_(std::move(run_options)),
-      name_(options.name),
-      metadata_(DescribeModel(name_, session_, settings.dims)),
-      queue_(Concurrency(settings, options), options.max_queue) {}
+Service::Service(std::vector<Model> models, const Options& options, const MemoryLimit& limit,
+                 const MemoryBudget& budget)
+    : models_(std::move(models)),
+      most_submitted_(MostSubmitted(options)),
+      limit_(limit),
+      admission_(options, budget) {}
 
-Response Service::Refusal(int code, std::string_view message) const {
-  return {code, Dump({{"error", WithFlagNames(message)}})};
+void Service::Tick() {
+  admission_.Relieve();
+  limit_.Trim();
 }
 
-Response Service::Answer(const Request& request) {
-  std::string route(request.path);
-  if (std::string_view rest = request.path; absl::ConsumePrefix(&rest, "/v2/models/")) {
-    const std::string_view model = rest.substr(0, rest.find('/'));
-    if (model != name_) {
-      return Refusal(404, absl::StrCat("unknown model ", Quote(model), "; this is ", Quote(name_)));
-    }
-    route = absl::StrCat("MODEL", absl::StripPrefix(rest.substr(model.size()), "/versions/1"));
-  } else if (!route.starts_with('/')) {
-    route.clear();
+Task<> Service::Answer(Exchange& exchange) {
+  const RequestHead& request = exchange.request();
+  const std::string whole = PathOf(request.target);
+  std::string_view path = whole;
+  Model* const model = Route(path);
+  if (model != nullptr ? path == "/infer" || path == "/generate" || path == "/generate_stream"
+                       : path == "/v2/repository/index") {
+    if (request.method != "POST") throw Refusal(405, "this path takes POST");
+    if (model == nullptr) co_return co_await Index(exchange);
+    co_return co_await Compute(exchange, *model, path);
   }
-  if (route == "MODEL/infer") {
-    return request.method == "POST" ? Infer(request) : Refusal(405, "this path takes POST");
+  std::optional<Page> page = model != nullptr ? Get(*model, path) : Get(path);
+  if (!page) throw Refusal(404, "unknown path ", Quote(whole));
+  if (request.method != "GET" && request.method != "HEAD") {
+    throw Refusal(405, "this path takes GET");
   }
-  std::optional<Response> page = Get(route);
-  if (!page) return Refusal(404, absl::StrCat("unknown path ", Quote(request.path)));
-  if (request.method == "GET" || request.method == "HEAD") return *std::move(page);
-  return Refusal(405, "this path takes GET");
+  co_await exchange.Respond(page->head, std::move(page->body));
 }
 
-std::optional<Response> Service::Get(std::string_view route) const {
-  if (route == "MODEL") return Response{.body = metadata_};
-  if (route == "MODEL/ready") return Response{.body = Dump({{"name", name_}, {"ready", true}})};
-  if (route == "/v2/health/live") return Response{.body = Dump({{"live", true}})};
-  if (route == "/v2/health/ready") return Response{.body = Dump({{"ready", true}})};
-  if (route == "/v2") {
-    return Response{.body = Dump({{"name", "plait"},
-                                  {"version", Version()},
-                                  {"extensions", Json::array({"binary_tensor_data"})}})};
+Model* Service::Route(std::string_view& path) {
+  std::string_view rest = path;
+  if (!absl::ConsumePrefix(&rest, "/v2/models/")) return nullptr;
+  const std::string_view name = rest.substr(0, rest.find('/'));
+  const auto model = std::ranges::find(models_, name, &Model::name);
+  if (model != models_.end()) {
+    path = absl::StripPrefix(rest.substr(name.size()), "/versions/1");
+    return &*model;
   }
-  if (route != "/metrics") return std::nullopt;
-  return Response{.body = metrics_.Format(queue_.load(), session_.cache_stats()),
-                  .content_type = "text/plain; version=0.0.4"};
+  if (rest == "stats") return nullptr;
+  std::string names;
+  for (const Model& other : models_) names += (names.empty() ? "" : ", ") + other.name();
+  throw Refusal(404, "unknown model ", Quote(name), "; the choices are ", names);
 }
 
-Response Service::Infer(const Request& request) {
-  // The body is read only once it has a place, so the queue bounds the memory of bodies too.
-  Queue::Ticket ticket(queue_);
-  if (!ticket.admitted()) return Refusal(503, "the queue is full (--max-queue); try again later");
-  std::string body;
-  if (std::optional<Response> refusal = request.read_body(body)) return *std::move(refusal);
-
-  const auto start = std::chrono::steady_clock::now();
-  if (!ticket.AwaitTurn(request.abandoned)) return Refusal(kAbandoned, "the client hung up");
-  absl::StatusOr<Response> response = Compute(request, body);
-  if (!response.ok()) return Refusal(CodeOf(response.status()), response.status().message());
-  metrics_.CountInference(std::chrono::steady_clock::now() - start);
-  return *std::move(response);
+std::optional<Service::Page> Service::Get(const Model& model, std::string_view path) {
+  if (path.empty()) return Page{.body = Dump(model.Metadata())};
+  if (path == "/config") return Page{.body = Dump(model.Config())};
+  if (path == "/stats") {
+    return Page{.body = Dump({{"model_stats", Json::array({model.Statistics()})}})};
+  }
+  if (path != "/ready") return std::nullopt;
+  const bool ready = model.ready();
+  return Page{{.code = ready ? 200 : 503}, Dump({{"name", model.name()}, {"ready", ready}})};
 }
 
-absl::StatusOr<Response> Service::Compute(const Request& request, std::string_view body) const {
-  ABSL_ASSIGN_OR_RETURN(const Inference inference,
-                        ReadInference(session_, body, request.json_length));
-  TensorRefs wanted;
-  for (const Inference::Output& output : inference.outputs) wanted[output.name] = {};
-  ABSL_ASSIGN_OR_RETURN(BoundRun run, session_.Bind(inference.inputs, wanted));
-  ABSL_RETURN_IF_ERROR(RunUnlessAbandoned(run, run_options_, request));
-  ABSL_ASSIGN_OR_RETURN(const TensorMap outputs, run.Outputs());
-  return WriteOutputs(name_, inference, outputs);
+std::optional<Service::Page> Service::Get(std::string_view path) const {
+  if (path == "/v2/health/live") return Page{.body = Dump({{"live", true}})};
+  if (path == "/v2/health/ready") {
+    const bool ready = std::ranges::all_of(models_, &Model::ready);
+    return Page{{.code = ready ? 200 : 503}, Dump({{"ready", ready}})};
+  }
+  if (path == "/v2") {
+    const Json extensions = {"binary_tensor_data", "model_configuration", "statistics"};
+    return Page{.body =
+                    Dump({{"name", "plait"}, {"version", Version()}, {"extensions", extensions}})};
+  }
+  if (path == "/v2/models/stats") {
+    Json all = Json::array();
+    for (const Model& model : models_) all.push_back(model.Statistics());
+    return Page{.body = Dump({{"model_stats", all}})};
+  }
+  if (path != "/metrics") return std::nullopt;
+  return Page{{.content_type = "text/plain; version=0.0.4"}, metrics_.Format(models_, admission_)};
+}
+
+Task<> Service::Index(Exchange& exchange) {
+  Ticket ticket(admission_, exchange);
+  const std::string_view body = co_await ticket.ReadBody();
+  bool only_ready = false;
+  co_await RunWork(exchange, body.size(), [&] {
+    if (body.empty()) return;
+    Json request = ParseDocument(body).tree;
+    CheckFields("the request", request, {{"ready", Json::value_t::boolean}});
+    only_ready = request.value("ready", false);
+  });
+  Json entries = Json::array();
+  for (const Model& model : models_) {
+    if (!only_ready || model.ready()) entries.push_back(model.IndexEntry());
+  }
+  co_await exchange.Respond({}, Dump(entries));
+}
+
+Task<> Service::Compute(Exchange& exchange, Model& model, std::string_view path) {
+  Ticket ticket(admission_, exchange);
+  const std::string_view body = co_await ticket.ReadBody();
+  if (most_submitted_ && model.submitted >= *most_submitted_) {
+    throw Refusal(503, "the queue is full (--max-queue); try again later");
+  }
+  ++model.submitted;
+  // The request leaves the queue once its result is known, however long that then takes to send.
+  auto conclude = [&, start = Clock::now(), open = true](bool succeeded) mutable {
+    if (!std::exchange(open, false)) return;
+    --model.submitted;
+    const Seconds took = Clock::now() - start;
+    model.Count(succeeded, took);
+    if (succeeded) metrics_.CountInference(took);
+  };
+  const absl::Cleanup failure = [&] { conclude(false); };
+  const Call call = {exchange, ticket, model, body, [&] { conclude(true); }};
+  if (path == "/infer") co_return co_await Infer(call);
+  co_await Generate(call, path == "/generate_stream");
 }
 
 }  // namespace plait::serve

@@ -1,36 +1,44 @@
-// The protocol's endpoints, for one session.
+// The protocol's endpoints.
 #pragma once
 
-#include <string>
+#include <optional>
+#include <string_view>
+#include <vector>
 
-#include "plait/plait.h"
+#include "plait/tools/serve/admission.h"
 #include "plait/tools/serve/http.h"
+#include "plait/tools/serve/memory.h"
 #include "plait/tools/serve/metrics.h"
-#include "plait/tools/serve/protocol.h"
-#include "plait/tools/serve/queue.h"
+#include "plait/tools/serve/model.h"
 
 namespace plait::serve {
 
 class Service final : public Site {
  public:
-  Service(Session session, const SessionOptions& settings, RunOptions run_options,
-          const Options& options);
+  Service(std::vector<Model> models, const Options& options, const MemoryLimit& limit,
+          const MemoryBudget& budget);
 
-  Response Answer(const Request& request) override;
-  Response Refusal(int code, std::string_view message) const override;
+  Task<> Answer(Exchange& exchange) override;
   void Count(int code) override { metrics_.CountResponse(code); }
+  void Tick() override;
 
  private:
-  // Answers a GET. In `route`, "MODEL" stands for the part of the path that names the model.
-  std::optional<Response> Get(std::string_view route) const;
-  Response Infer(const Request& request);
-  absl::StatusOr<Response> Compute(const Request& request, std::string_view body) const;
+  struct Page {
+    ResponseHead head;
+    std::string body;
+  };
 
-  const Session session_;
-  const RunOptions run_options_;
-  const std::string name_;
-  const std::string metadata_;
-  Queue queue_;
+  // Finds the model that a path names, if any, and leaves in `path` what follows that part.
+  Model* Route(std::string_view& path);
+  std::optional<Page> Get(std::string_view path) const;
+  static std::optional<Page> Get(const Model& model, std::string_view path);
+  Task<> Index(Exchange& exchange);
+  Task<> Compute(Exchange& exchange, Model& model, std::string_view path);
+
+  std::vector<Model> models_;
+  const std::optional<int> most_submitted_;
+  const MemoryLimit limit_;
+  Admission admission_;
   Metrics metrics_;
 };
 

@@ -1,0 +1,82 @@
+// A model that is being served.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "plait/plait.h"
+#include "plait/tools/serve/admission.h"
+#include "plait/tools/serve/document.h"
+#include "plait/tools/serve/request.h"
+#include "plait/tools/serve/serve.h"
+
+namespace plait::serve {
+
+// An exported language model is two graphs: the decoder that generates, and the export as it is,
+// for inference. Few clients want the second, so it is compiled only when one asks.
+class Model {
+ public:
+  struct Tally {
+    int64_t count = 0;
+    Seconds time{};
+  };
+
+  static absl::StatusOr<Model> Load(ModelSource source, const SharedThreads& threads,
+                                    int64_t cache_bytes);
+  int64_t kept_bytes() const { return first_.kept_bytes; }
+  absl::Status Start(const BatcherOptions& options);
+
+  const std::string& name() const { return source_.name; }
+  const Signature& signature() const { return signature_; }
+  const DimSizes& decoder_dims() const { return first_.dims; }
+
+  Task<Batcher> ForInference(Exchange& exchange, Ticket& ticket);
+  // Refuses if the model is not a decoder.
+  const Batcher& ForGeneration() const;
+
+  // These are sums over the model's graphs.
+  BatcherStats load() const;
+  CacheStats cache() const;
+  bool ready() const { return !load().device_lost; }
+
+  void Count(bool succeeded, Seconds took);
+
+  // These are the protocol's descriptions.
+  Json Metadata() const;
+  Json Config() const;
+  Json Statistics() const;
+  Json IndexEntry() const;
+
+  int submitted = 0;  // So many requests are with its batchers.
+
+ private:
+  struct Compiled {
+    std::optional<Session> session;
+    std::optional<Batcher> batcher;
+    DimSizes dims;
+    int64_t kept_bytes = 0;
+  };
+
+  Model(ModelSource source, SharedThreads threads, int64_t cache_bytes)
+      : source_(std::move(source)), threads_(std::move(threads)), cache_bytes_(cache_bytes) {}
+
+  absl::StatusOr<Compiled> Compile(LoadedGraph loaded) const;
+
+  ModelSource source_;
+  SharedThreads threads_;
+  int64_t cache_bytes_;
+  BatcherOptions batching_;
+  Signature signature_;
+  absl::Status generates_;
+  Compiled first_;
+  // These are for an export whose first graph is the decoder.
+  bool converted_ = false;
+  bool compiling_ = false;
+  Compiled export_;
+  MemoryBudget::Reservation export_memory_;
+
+  Tally successes_, failures_;
+  std::chrono::system_clock::time_point last_request_;
+};
+
+}  // namespace plait::serve
