@@ -116,11 +116,15 @@ class Cutter {
 
   // Puts each node in the first stage that it can be in.
   void PlaceSharedNodes() {
+    constexpr int kDeepestCommon = 64;  // `Import` follows common nodes by recursion.
+    std::vector<int> depths(program_.vars.size());
     for (const Node& node : program_.nodes) {
       const Kind kind = node.op->info().kind;
       const auto is_common = [&](VarId var) { return common_[var]; };
-      const bool common =
-          kind != Kind::kIota && kind != Kind::kSize && std::ranges::all_of(node.inputs, is_common);
+      int depth = 0;
+      for (const VarId input : node.inputs) depth = std::max(depth, depths[input] + 1);
+      const bool common = kind != Kind::kIota && kind != Kind::kSize && depth <= kDeepestCommon &&
+                          std::ranges::all_of(node.inputs, is_common);
       const bool worth_sharing =
           kind == Kind::kMatMul || kind == Kind::kQuantizedMatMul ||
           std::ranges::any_of(node.inputs, [&](VarId var) { return IsShared(homes_[var]); });
@@ -133,6 +137,7 @@ class Cutter {
       if (shared) last_ = std::max(last_, stage + 1);
       for (const VarId output : node.outputs) {
         common_[output] = common;
+        depths[output] = depth;
         homes_[output] = stage;
       }
     }

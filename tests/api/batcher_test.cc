@@ -243,7 +243,7 @@ TEST_CASE("random graphs on tokens give each request its own bits, joined or in 
 
 TEST_CASE("random graphs of any operators give each request its own bits") {
   int64_t joined = 0;
-  for (unsigned seed = 0; seed < RandomGraphCount(0.15); ++seed) {
+  for (unsigned seed = 0; seed < std::max(RandomGraphCount(0.15), 60U); ++seed) {
     CAPTURE(seed);
     RandomGraph random = RandomGraph::On(1, 1, seed);
     // All inputs but the first become weights.
