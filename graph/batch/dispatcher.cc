@@ -130,10 +130,12 @@ void Dispatcher::TakeTurn(Lane& lane) {
 }
 
 // A flood of new shapes must not keep the tasks that are ready from running, so planning stops
-// after a while.
+// after a while, once there are enough to share a run.
 void Dispatcher::AdmitArrivals(Lock& lock) {
   constexpr std::chrono::milliseconds kMostTime(50);
-  for (const auto end = Clock::now() + kMostTime; !arrived_.empty() && Clock::now() < end;) {
+  constexpr int kEnough = 16;
+  const auto end = Clock::now() + kMostTime;
+  for (int count = 0; !arrived_.empty() && (count < kEnough || Clock::now() < end); ++count) {
     Tasks one;
     one.splice(one.end(), arrived_, arrived_.begin());
     ++stats_.running;

@@ -29,8 +29,9 @@ bool IsView(const Node& node) {
 size_t ArithmeticOf(const Program& program) {
   std::string text;
   for (const Node& node : program.nodes) {
-    if (IsView(node) || node.inputs.empty() || dynamic_cast<const Reshard*>(node.op.get()))
+    if (IsView(node) || node.inputs.empty() || dynamic_cast<const Reshard*>(node.op.get())) {
       continue;
+    }
     absl::StrAppend(&text, node.op->info().name,
                     program.vars[node.outputs[0]].distribution.partial);
   }
@@ -132,7 +133,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   constexpr double kLongLoad = 4;
   if (std::shared_ptr<const RequestPlan> found = requests_.Find(key)) return found;
   ABSL_ASSIGN_OR_RETURN(const Program program, engine_.ProgramFor(key));
-  const auto plan = std::make_shared<RequestPlan>(key);
+  auto plan = std::make_shared<RequestPlan>(key);
   for (const auto& [name, var] : program.outputs) {
     plan->outputs.push_back({{program.vars[var]}, name});
   }
@@ -245,7 +246,7 @@ std::shared_ptr<const Group> Planner::GroupFor(std::string signature, Group grou
 absl::StatusOr<std::shared_ptr<const SharedPlans>> Planner::PlansFor(
     const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows) {
   if (std::shared_ptr<const SharedPlans> found = runs_.Find({group, rows})) return found;
-  const auto plans = std::make_shared<SharedPlans>();
+  auto plans = std::make_shared<SharedPlans>();
   for (const Stage& stage : group->stages.shared) {
     ABSL_ASSIGN_OR_RETURN(const Program program, WithRows(stage, rows));
     ABSL_RETURN_IF_ERROR(plans->Add(engine_, stage, program, spend_memory_));

@@ -253,8 +253,9 @@ absl::Status Runner::RunStacked(Tasks& tasks) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Compiled> compiled, engine().CompileFor(key));
   int64_t workspace = WorkspaceOnHost(*compiled);
   for (const auto* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
-    for (const Port& port : *ports)
+    for (const Port& port : *ports) {
       workspace += LayoutOf({port.dtype, port.distribution.shape()}).bytes();
+    }
   }
   ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held, Supply(tasks, workspace));
   if (!held) return PastLimit("the budget has no room for a joined run");

@@ -100,6 +100,7 @@ class Cutter {
   bool IsRowWise(const Node& node) const {
     constexpr int64_t kManyRows = (1 << 24) + 1;
     std::vector<bool> has_rows;
+    has_rows.reserve(node.inputs.size() + node.outputs.size());
     for (const VarId input : node.inputs) has_rows.push_back(!common_[input]);
     for (const VarId var : node.outputs) has_rows.push_back(read_[var] || var == node.outputs[0]);
     if (!SeparatesRows(program_, node, has_rows)) return false;

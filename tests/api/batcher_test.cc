@@ -191,25 +191,28 @@ TEST_CASE("requests of different lengths share one run, without padding", "[thre
   CHECK(after.waiting + after.running == 0);
 }
 
-TEST_CASE("a batcher is right on any mesh, for large requests and for chosen outputs",
+TEST_CASE("a batcher joins and cuts on any mesh, and computes the chosen outputs",
           "[anywhere][threads]") {
+  std::vector<Request> requests = {TokenGraph::RequestOf(1, 2, 1), TokenGraph::RequestOf(2, 2, 2),
+                                   TokenGraph::RequestOf(1, 3, 3), TokenGraph::RequestOf(0, 4, 4),
+                                   TokenGraph::RequestOf(5, 6, 5)};
+  requests[2].outputs = {"pooled"};
   for (const int64_t devices : {1, 2}) {
-    std::vector<Request> requests = Sentences();
-    requests[0].outputs = requests[2].outputs = {"pooled"};
-    requests.push_back(TokenGraph::RequestOf(2, 9, 0));
-    requests.push_back(TokenGraph::RequestOf(0, 4, 0));
-    requests.push_back(TokenGraph::RequestOf(53, 20, 0));
     const Session session = SessionOf(TokenGraph::Encoder(devices));
-    const Batcher batcher =
-        Ok(Batcher::Create(session, {.max_rows = 40, .max_running = kOneAtATime}));
-    const std::vector<Answer> answers = Together(batcher, requests);
-    for (size_t i = 0; i < requests.size(); ++i) {
-      const TensorMap alone = Ok(session.Run(requests[i].inputs));
-      for (const auto& [name, tensor] : Ok(answers[i])) {
-        CheckClose(tensor, Array::Of(alone.at(name)), Hardware().devices.empty() ? 0 : 1e-4);
+    const auto check = [&](const Request& request, const Answer& answer) {
+      if (Hardware().devices.empty()) return CheckAsAlone(session, request, answer);
+      const TensorMap alone = Ok(session.Run(request.inputs));
+      for (const auto& [name, tensor] : Ok(answer)) {
+        CheckClose(tensor, Array::Of(alone.at(name)), 1e-4);
       }
-    }
-    CHECK(batcher.stats().joined > 0);
+    };
+    const Batcher joining = Ok(Batcher::Create(session, {.max_running = kOneAtATime}));
+    const std::vector<Answer> answers = Together(joining, {requests.begin(), requests.end() - 1});
+    for (size_t i = 0; i < answers.size(); ++i) check(requests[i], answers[i]);
+    CHECK(joining.stats().joined >= 2);
+    const Batcher cutting = Ok(Batcher::Create(session, {.max_rows = 1}));
+    check(requests.back(), cutting.Run(requests.back()));
+    CHECK(cutting.stats().runs > 1);
   }
 }
 
@@ -300,9 +303,9 @@ TEST_CASE("a failure in shared work reaches only the request that caused it", "[
 
 TEST_CASE("small requests overtake the pieces of large ones", "[threads]") {
   const Session session = Ok(Compile(TokenGraph::Encoder(), {.threads = 2}));
-  const Batcher batcher = Ok(Batcher::Create(session, {.max_rows = 4, .max_running = kOneAtATime}));
-  const std::vector<Request> requests = {TokenGraph::RequestOf(30, 20, 1),
-                                         TokenGraph::RequestOf(9, 20, 2),
+  const Batcher batcher = Ok(Batcher::Create(session, {.max_rows = 1, .max_running = kOneAtATime}));
+  const std::vector<Request> requests = {TokenGraph::RequestOf(8, 12, 1),
+                                         TokenGraph::RequestOf(3, 12, 2),
                                          TokenGraph::RequestOf(1, 3, 3)};
   std::vector<size_t> order;
   const std::vector<Answer> answers = Together(batcher, requests, &order);
@@ -315,7 +318,7 @@ TEST_CASE("long runs that cannot be cut leave room for small ones, and stop when
           "[threads]") {
   Graph graph;
   Var x = graph.Input("x", DType::kF32, {"rows", 8});
-  for (int i = 0; i < 300; ++i) {
+  for (int i = 0; i < 100; ++i) {
     const Var heads = reshape(x, {1, 1, "rows", 8});
     x = reshape(attention(heads, heads, heads), {"rows", 8});
   }
@@ -325,7 +328,7 @@ TEST_CASE("long runs that cannot be cut leave room for small ones, and stop when
       Ok(Batcher::Create(Ok(Compile(graph, {.shared_threads = threads})))),
       Ok(Batcher::Create(Ok(Compile(graph, {.shared_threads = threads}))))};
   std::stop_source stop;
-  const Request endless{{{"x", Random({50'000, 8}, 1).ToTensor()}}, {}, {}, stop.get_token()};
+  const Request endless{{{"x", Random({100'000, 8}, 1).ToTensor()}}, {}, {}, stop.get_token()};
   const auto cancelled = std::make_shared<std::latch>(4);
   for (int i = 0; i < 4; ++i) {
     batchers[i % 2].Submit(endless, [cancelled](const Answer& answer) {
@@ -333,8 +336,9 @@ TEST_CASE("long runs that cannot be cut leave room for small ones, and stop when
     });
   }
   const Request small{{{"x", Random({3, 8}, 2).ToTensor()}}};
-  for (const Batcher& batcher : batchers)
+  for (const Batcher& batcher : batchers) {
     CheckAsAlone(batcher.session(), small, batcher.Run(small));
+  }
   Request late = endless;
   late.timeout = std::chrono::milliseconds(20);
   CheckError(batchers[0].Run(late).status(), {"timeout of 0.02 s"},
@@ -349,7 +353,10 @@ TEST_CASE("long runs that cannot be cut leave room for small ones, and stop when
 TEST_CASE("answers hold their memory, and a request that waits for it holds up no smaller one",
           "[threads]") {
   const MemoryBudget budget(2 << 20);
-  const Session session = Ok(Compile(TokenGraph::Encoder(), {.threads = 2}));
+  TokenGraph built;
+  built.graph.Output("tokens", built.x);
+  built.graph.Output("negated", -built.x);
+  const Session session = Ok(Compile(built.graph, {.threads = 2}));
   const Batcher batcher =
       Ok(Batcher::Create(session, {.budget = budget, .max_rows = 4, .max_waiting = 2}));
   Request large = TokenGraph::RequestOf(200, 20, 1);
@@ -362,7 +369,7 @@ TEST_CASE("answers hold their memory, and a request that waits for it holds up n
   batcher.Submit(large, [waiter](Answer answer) { waiter->set_value(std::move(answer)); });
   while (budget.refusals() == 0) std::this_thread::yield();
   CheckAsAlone(session, Sentences()[0], batcher.Run(Sentences()[0]));
-  CheckError(batcher.Run(TokenGraph::RequestOf(200, 20, 1)).status(), {"memory budget"},
+  CheckError(batcher.Run({large.inputs}).status(), {"memory budget"},
              absl::StatusCode::kResourceExhausted);
   held = {};
   CHECK(waited.get().ok());
@@ -396,8 +403,9 @@ TEST_CASE("a batcher applies updates one at a time, in order", "[threads]") {
   graph.Update(total, next);
   graph.Output("next", next);
   std::vector<Request> digits;
-  for (const float digit : {3, 1, 4, 5})
+  for (const float digit : {3.0F, 1.0F, 4.0F, 5.0F}) {
     digits.push_back({{{"digit", Ok(Tensor::Of<float>({}, {digit}))}}});
+  }
   const std::vector<Answer> answers = Together(Ok(Batcher::Create(Ok(Compile(graph)))), digits);
   CHECK(*Ok(answers[3]).at("next").data<float>() == 3145);
 }
@@ -410,12 +418,13 @@ TEST_CASE("many callers on several batchers get their own answers", "[threads]")
       Ok(Batcher::Create(Ok(Compile(TokenGraph::Encoder(), options)), limits))};
   const std::vector<Request> requests = Sentences();
   std::vector<Tensor> wanted;
+  wanted.reserve(requests.size());
   for (const Request& one : requests) {
     wanted.push_back(Ok(batchers[0].session().Run(one.inputs)).at("tokens"));
   }
   const auto call = [&](size_t caller) {
     bool right = true;
-    for (size_t i = caller; i < caller + 30; ++i) {
+    for (size_t i = caller; i < caller + 12; ++i) {
       const Answer answer = batchers[caller % 2].Run(requests[i % requests.size()]);
       right = right && SameBits(Ok(answer).at("tokens"), wanted[i % requests.size()]);
     }

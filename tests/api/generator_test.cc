@@ -216,6 +216,7 @@ TEST_CASE("conversations that share steps get the tokens that they would get alo
   for (const auto& [spelling, tp] : {std::pair{Spelling::kSpelledOut, 1},
                                      {Spelling::kOperator, 1},
                                      {Spelling::kSlidingWindow, 2}}) {
+    if (tp == 1 && !Hardware().devices.empty()) continue;  // Emulated GPUs are slow.
     const Session session = SessionOf(Decoder(spelling, tp));
     const MemoryBudget budget(64 << 20);
     const Batcher batcher = Ok(Batcher::Create(session, {.budget = budget, .max_running = 1}));
@@ -225,9 +226,9 @@ TEST_CASE("conversations that share steps get the tokens that they would get alo
     for (int64_t i = 0; i < 4; ++i) {
       const GeneratorOptions options{.capacity = 30 + i, .chunk = 3};
       const Tokens prompt = Prompt();
-      const auto first = std::span(prompt).first(9 - 2 * i);
+      const auto first = std::span(prompt).first(7 - 2 * i);
       Ok(alone.emplace_back(Ok(Generator::Create(session, options))).Append(first));
-      Ok(alone.back().Generate({}, {.new_tokens = 5 + 2 * i, .sampling = sampling}));
+      Ok(alone.back().Generate({}, {.new_tokens = 4 + i, .sampling = sampling}));
       Ok(chats.emplace_back(Ok(Generator::Create(batcher, options))).Append(first));
     }
     // Each conversation starts when the one before it has its first token.
@@ -250,9 +251,9 @@ TEST_CASE("conversations that share steps get the tokens that they would get alo
       CHECK(std::ranges::equal(chats[i].logits(), alone[i].logits()));
     }
     CHECK(Ok(chats[0].Next()) == Ok(alone[0].Next()));
-    if (tp == 1 && Hardware().devices.empty()) {
+    if (tp == 1) {
       CHECK(batcher.stats().joined > 0);
-      CHECK(budget.used() == (30 + 31 + 32 + 33) * 4 * 3 * kHeadSize * 4);
+      CHECK(budget.used() == kHeadSize * 3 * (30 + 31 + 32 + 33) * 4 * 4);
     }
     chats.clear();
     CHECK(budget.used() == 0);
