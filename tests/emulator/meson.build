@@ -81,3 +81,6 @@ executable(
   ),
   dependencies: [emulators['sanitized'], catch2],
 )
+
+# A program that preloads this library in place of the real one, as Python can, gets emulated GPUs.
+shared_library('plait', soversion: soversion, build_rpath: ':'.join(part_folders), dependencies: emulators['plain'])
