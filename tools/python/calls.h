@@ -11,6 +11,7 @@
 #include <utility>
 
 #include <absl/functional/function_ref.h>
+#include <absl/strings/str_cat.h>
 
 #include "plait/tools/python/casters.h"
 
