@@ -46,6 +46,10 @@ class Examples(unittest.TestCase):
         shown = re.search(r"^loss .*?(?=^```)", (ROOT / "README.md").read_text(), re.M | re.S)[0]
         self.assert_same_but_for_rounding(printed, shown, 2e-6)
 
+    def test_the_readme_quotes_its_python_example(self):
+        quoted = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+        self.assertIn(quoted, (ROOT / "examples/python/embed.py").read_text())
+
     def test_the_tutorial_shows_what_its_program_prints(self):
         printed = output_of("examples/example-tutorial")
         self.assert_same_but_for_rounding(printed, "".join(tutorial_blocks("text")), 1.5e-4)
