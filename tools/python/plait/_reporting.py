@@ -24,6 +24,7 @@ EXCEPTIONS: dict[str, type[Exception]] = {
 }
 # The library's messages name a setting as C++ spells it.
 SETTINGS = {
+    "(BatcherOptions::budget)": "(budget=)",
     "(CudaOptions::*_sm_margin)": "(sm_margins=)",
     "(Graph::SetMeshAxis)": "(mesh=)",
     "(Graph::SetWeights)": "(weights=)",
