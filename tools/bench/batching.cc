@@ -62,7 +62,8 @@ TensorMap Text(int64_t batch, int64_t length, std::mt19937& random) {
 
 class Sentences {
  public:
-  explicit Sentences(const Session& session) : batcher_(Ok(Batcher::Create(session))) {
+  Sentences(const Session& session, Batcher batcher)
+      : session_(session), batcher_(std::move(batcher)) {
     std::lognormal_distribution<double> length(std::log(30), 0.6);
     for (int i = 0; i < kCount; ++i) {
       texts_.push_back(Text(1, std::clamp(std::lround(length(random_)), 3L, 256L), random_));
@@ -74,7 +75,7 @@ class Sentences {
 
   void Report() {
     for (int i = 0; i < 2; ++i) Rate(16, [&](int text) { Ask(text); });
-    const auto bare = [&](int text) { Ok(batcher_.session().Run(texts_[text])); };
+    const auto bare = [&](int text) { Ok(session_.Run(texts_[text])); };
     std::vector<double> alone;
     std::vector<double> batched;
     const BatcherStats before = batcher_.stats();
@@ -90,8 +91,9 @@ class Sentences {
     std::vector<double> times;
     std::vector<double> added;
     for (int text = 0; text < kCount / 4; ++text) {
-      Ask(text);
+      bare(text);
       times.push_back(SecondsOf([&] { bare(text); }));
+      Ask(text);
       added.push_back(SecondsOf([&] { Ask(text); }) - times.back());
     }
     std::printf("1 caller: the batcher adds %.3f ms to %.2f ms\n", Quantile(added, 0.5) * 1e3,
@@ -131,6 +133,7 @@ class Sentences {
                 Quantile(times, 0.5) * 1e3, Quantile(times, 1) * 1e3);
   }
 
+  const Session session_;
   const Batcher batcher_;
   std::mt19937 random_{1};
   std::vector<TensorMap> texts_;
@@ -141,7 +144,8 @@ class Sentences {
 // Prompts have 10 to 45 tokens, and their time is counted.
 class Conversations {
  public:
-  explicit Conversations(const Session& session) : batcher_(Ok(Batcher::Create(session))) {
+  Conversations(const Session& session, Batcher batcher)
+      : session_(session), batcher_(std::move(batcher)) {
     std::mt19937 random(1);
     for (int i = 0; i < kCount; ++i) {
       prompts_.push_back(RandomTokens(10 + 5 * i, random));
@@ -153,7 +157,7 @@ class Conversations {
 
   void Report() {
     const auto alone = [&] {
-      Ok(Ok(Generator::Create(batcher_.session(), kOptions)).Generate(prompts_[3], {kNew}));
+      Ok(Ok(Generator::Create(session_, kOptions)).Generate(prompts_[3], {kNew}));
     };
     const auto converse = [&](int i) {
       Generator chat = Ok(Generator::Create(batcher_, kOptions));
@@ -196,15 +200,18 @@ class Conversations {
     ended->wait();
   }
 
+  const Session session_;
   const Batcher batcher_;
   std::vector<Tokens> prompts_;
   std::vector<Tokens> wanted_;
   std::atomic<bool> right_ = true;
 };
 
+// The bare runs have a session of their own, since a batcher's extra worker would compete with
+// them.
 template <class Case>
-bool Measure(const Session& session) {
-  Case measured(session);
+bool Measure(const Graph& graph, const SessionOptions& options) {
+  Case measured(Ok(Compile(graph, options)), Ok(Batcher::Create(Ok(Compile(graph, options)))));
   measured.Report();
   std::puts(measured.right() ? "every answer is the same as alone" : "SOME ANSWERS DIFFER");
   return measured.right();
@@ -213,9 +220,9 @@ bool Measure(const Session& session) {
 bool Measure(const std::string& what, const std::string& path, bool int8) {
   Graph graph = Ok(LoadGraph(path));
   if (what == "conversations") Ok(ConvertForGeneration(graph));
-  const Session session =
-      Ok(Compile(graph, {.quantize = int8 ? Quantization::kInt8 : Quantization::kNone}));
-  return what == "sentences" ? Measure<Sentences>(session) : Measure<Conversations>(session);
+  const SessionOptions options{.quantize = int8 ? Quantization::kInt8 : Quantization::kNone};
+  return what == "sentences" ? Measure<Sentences>(graph, options)
+                             : Measure<Conversations>(graph, options);
 }
 
 }  // namespace
