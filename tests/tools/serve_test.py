@@ -641,7 +641,7 @@ class Limits(Served):
         self.assertIn("timeout", self.json(INFER, *ENDLESS, status=504)["error"])
         self.serve(COUNT, "--max-memory", "8MiB")
         refusal = self.json(INFER, *zeros(16), status=400)["error"]
-        self.assertRegex(refusal, "needs .* memory")
+        self.assertIn("(--max-memory)", refusal)
 
     def test_requests_change_no_param_and_need_no_cache(self):
         doubled = [*PRODUCT["nodes"], {"op": "add", "in": ["w", "w"], "out": ["twice"]}]

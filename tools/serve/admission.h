@@ -53,6 +53,8 @@ class Ticket {
   Ticket(const Ticket&) = delete;
   Ticket& operator=(const Ticket&) = delete;
 
+  const MemoryBudget& budget() const { return admission_.budget(); }
+
   // The time that a client takes to send does not count against the deadline.
   Seconds TimeLeft() const;
   // A batcher knows only the time that was left, so this words its timeouts anew.

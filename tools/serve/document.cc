@@ -77,9 +77,8 @@ class Checker final : public nlohmann::json_sax<Json> {
   }
 
   bool key(std::string& name) override {
-    if (!keys_.back().insert(name).second)
-      throw BadRequest("the key ", Quote(name), " is repeated");
-    return true;
+    if (keys_.back().insert(name).second) return true;
+    throw BadRequest("the key ", Quote(name), " is repeated");
   }
 
   bool end_object() override {

@@ -2,6 +2,14 @@
 #pragma once
 
 #include <boost/asio/awaitable.hpp>
+// GCC is wrong about the linkage of a coroutine's frame in a unity build, and about its allocator.
+// It also warns that ThreadSanitizer ignores Asio's fences, whose order a mutex gives anyway.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wsubobject-linkage"
+#pragma GCC diagnostic ignored "-Wmismatched-new-delete"
+#pragma GCC diagnostic ignored "-Wtsan"
+#endif
+
 #include <chrono>
 #include <cstdint>
 #include <functional>

@@ -1,7 +1,7 @@
 // Answers Triton's requests to generate, in token ids.
 #include <algorithm>
 #include <bit>
-#include <optional>
+#include <memory>
 #include <utility>
 
 #include "plait/tools/serve/calls.h"
@@ -84,7 +84,7 @@ class Conversation {
         prompt_(prompt),
         deadline_(Clock::now() + call.ticket.TimeLeft()),
         stop_(call.exchange.stop()),
-        generator_(std::move(generator)) {
+        generator_(std::make_unique<Generator>(std::move(generator))) {
     tokens_.reserve(prompt.max_tokens);
   }
 
@@ -127,7 +127,7 @@ class Conversation {
   const Prompt& prompt_;
   const std::chrono::time_point<Clock, Seconds> deadline_;
   const std::stop_token stop_;
-  std::optional<Generator> generator_;
+  std::unique_ptr<Generator> generator_;
   int64_t made_ = 0;
   std::vector<int64_t> tokens_;
   absl::Status status_;
@@ -152,7 +152,7 @@ Task<> StreamTokens(Exchange& exchange, const Conversation& conversation) {
 
 Task<> Generate(const Call& call, bool stream) {
   Exchange& exchange = call.exchange;
-  const Batcher& batcher = call.model.ForGeneration();
+  const Batcher batcher = call.model.ForGeneration();
   Prompt prompt;
   co_await RunWork(exchange, call.body.size(),
                    [&] { prompt = ReadPrompt(call.model.name(), call.body); });

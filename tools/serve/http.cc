@@ -30,12 +30,16 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
+using Parser = http::request_parser<http::buffer_body>;
+using Serializer = http::response_serializer<http::buffer_body>;
 
 constexpr size_t kLongestHead = 16 << 10;
 constexpr std::chrono::milliseconds kTick(50);
 
 // Makes an operation awaitable, and has it report to `error` instead of throwing.
 auto Into(error_code& error) { return asio::redirect_error(asio::use_awaitable, error); }
+
+Refusal HangUp() { return Refusal(kAbandoned, "the client hung up"); }
 
 // Holds what all connections share.
 struct Shared {
@@ -152,7 +156,7 @@ class Connection final : public Exchange {
     const bool modern = !parser_ || parser_->get().version() >= 11;
     response_ = {};
     response_.result(head.code);
-    serializer_.emplace(response_);
+    serializer_ = std::make_unique<Serializer>(response_);
     phase_ = Phase::kWriting;
     if (interim) return;
     response_.version(modern ? 11 : 10);
@@ -183,7 +187,7 @@ class Connection final : public Exchange {
       pace_.Moved(co_await http::async_write_some(socket_, *serializer_, Into(error)));
     }
     if (!error || error == http::error::need_buffer) co_return true;
-    Interrupt(Refusal(kAbandoned, "the client hung up"));
+    Interrupt(HangUp());
     co_return false;
   }
 
@@ -243,7 +247,7 @@ class Connection final : public Exchange {
   Task<bool> ReadHead() {
     request_ = {};
     pace_ = {};
-    parser_.emplace();
+    parser_ = std::make_unique<Parser>();
     parser_->header_limit(kLongestHead);
     parser_->body_limit(boost::none);
     error_code error;
@@ -269,7 +273,7 @@ class Connection final : public Exchange {
     request_.method = head.method_string();
     request_.target = head.target();
     if (!parser_->chunked()) request_.length = parser_->content_length().value_or(0);
-    if (head.count(kJsonLength) > 0) request_.json_length = head[kJsonLength];
+    if (head.contains(kJsonLength)) request_.json_length = head[kJsonLength];
     expects_continue_ = boost::beast::iequals(head[http::field::expect], "100-continue");
     const auto encoding = head[http::field::content_encoding];
     if (!encoding.empty() && !boost::beast::iequals(encoding, "identity")) {
@@ -325,11 +329,11 @@ class Connection final : public Exchange {
   std::optional<Refusal> interruption_;
   std::stop_source stop_;
 
-  std::optional<http::request_parser<http::buffer_body>> parser_;
+  std::unique_ptr<Parser> parser_;
   RequestHead request_;
   bool expects_continue_ = false;
   http::response<http::buffer_body> response_;
-  std::optional<http::response_serializer<http::buffer_body>> serializer_;
+  std::unique_ptr<Serializer> serializer_;  // This is set once a response has begun.
 };
 
 }  // namespace
@@ -434,8 +438,7 @@ class HttpServer::Loop {
     }
     if (poll(watched.data(), watched.size(), 0) <= 0) return;
     for (size_t i = 0; Connection& connection : connections_) {
-      if (watched[i++].revents != 0)
-        connection.Interrupt(Refusal(kAbandoned, "the client hung up"));
+      if (watched[i++].revents != 0) connection.Interrupt(HangUp());
     }
   }
 

@@ -11,7 +11,7 @@ namespace {
 
 Task<TensorMap> RunInference(const Call& call, const Inference& inference) {
   Exchange& exchange = call.exchange;
-  const Batcher batcher = co_await call.model.ForInference(exchange, call.ticket);
+  co_await call.model.PrepareForInference(exchange, call.ticket);
   co_await call.ticket.Reserve(inference.bytes());
   Batcher::Request request;
   co_await RunWork(exchange, call.body.size(), [&] { request.inputs = inference.ReadTensors(); });
@@ -22,7 +22,7 @@ Task<TensorMap> RunInference(const Call& call, const Inference& inference) {
 
   absl::StatusOr<TensorMap> outputs;
   bool done = false;
-  batcher.Submit(std::move(request), [&](absl::StatusOr<TensorMap> result) {
+  call.model.ForInference().Submit(std::move(request), [&](absl::StatusOr<TensorMap> result) {
     outputs = std::move(result);
     exchange.Post([&] { done = true; });
   });

@@ -1,6 +1,7 @@
 #include "plait/tools/serve/model.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
@@ -41,93 +42,102 @@ Json DescribeTally(const Model::Tally& tally) {
 
 }  // namespace
 
-absl::StatusOr<Model> Model::Load(ModelSource source, const SharedThreads& threads,
-                                  int64_t cache_bytes) {
-  Model model(std::move(source), threads, cache_bytes);
-  absl::StatusOr<LoadedGraph> loaded = model.source_.load(/*for_generation=*/false);
-  ABSL_RETURN_IF_ERROR(loaded.status());
-  model.signature_ = Signature::Of(loaded->graph, loaded->settings.dims);
-  if (HasInput(loaded->graph, "past_key_values")) {
-    loaded = absl::UnknownError("");  // The weights are not to be held twice.
-    loaded = model.source_.load(/*for_generation=*/true);
-    model.generates_ = loaded.status();
-    model.converted_ = loaded.ok();
-    if (!loaded.ok()) loaded = model.source_.load(/*for_generation=*/false);
-    ABSL_RETURN_IF_ERROR(loaded.status());
-  } else if (loaded->graph.states().empty() || !HasInput(loaded->graph, "past_length")) {
-    model.generates_ = absl::InvalidArgumentError("it is not a decoder");
-  }
-  ABSL_ASSIGN_OR_RETURN(model.first_, model.Compile(*std::move(loaded)));
-  return model;
+absl::StatusOr<Model::Compiled> Model::Compiled::Of(LoadedGraph loaded,
+                                                    const SharedThreads& threads,
+                                                    int64_t cache_bytes) {
+  SessionOptions& settings = loaded.settings;
+  settings.shared_threads = threads;
+  settings.cache_bytes = cache_bytes;
+  ABSL_ASSIGN_OR_RETURN(const Session session, Compile(loaded.graph, settings));
+  return Compiled{session.WithoutUpdates(), settings, BytesKeptBy(session, loaded.graph, settings)};
 }
 
-absl::StatusOr<Model::Compiled> Model::Compile(LoadedGraph loaded) const {
-  SessionOptions& settings = loaded.settings;
-  settings.shared_threads = threads_;
-  settings.cache_bytes = cache_bytes_;
-  ABSL_ASSIGN_OR_RETURN(const Session session, plait::Compile(loaded.graph, settings));
-  return Compiled{.session = session.WithoutUpdates(),
-                  .dims = settings.dims,
-                  .kept_bytes = BytesKeptBy(session, loaded.graph, settings)};
+absl::StatusOr<Model> Model::Load(ModelSource source, const SharedThreads& threads,
+                                  int64_t cache_bytes) {
+  ABSL_ASSIGN_OR_RETURN(LoadedGraph loaded, source.load(/*for_generation=*/false));
+  Signature signature = Signature::Of(loaded.graph, loaded.settings.dims);
+  const bool exported = HasInput(loaded.graph, "past_key_values");
+  absl::Status generates;
+  if (exported) {
+    loaded.graph = Graph();  // The weights must not be held twice.
+    absl::StatusOr<LoadedGraph> decoder = source.load(/*for_generation=*/true);
+    generates = decoder.status();
+    ABSL_ASSIGN_OR_RETURN(
+        loaded, decoder.ok() ? std::move(decoder) : source.load(/*for_generation=*/false));
+  } else if (loaded.graph.states().empty() || !HasInput(loaded.graph, "past_length")) {
+    generates = absl::InvalidArgumentError("it is not a decoder");
+  }
+  ABSL_ASSIGN_OR_RETURN(Compiled first, Compiled::Of(std::move(loaded), threads, cache_bytes));
+  Model model(std::move(source), threads, std::move(first));
+  model.signature_ = std::move(signature);
+  model.generates_ = generates;
+  model.lacks_export_ = exported && generates.ok();
+  return model;
 }
 
 absl::Status Model::Start(const BatcherOptions& options) {
   batching_ = options;
-  ABSL_ASSIGN_OR_RETURN(first_.batcher, Batcher::Create(*first_.session, options));
+  ABSL_ASSIGN_OR_RETURN(Batcher batcher, Batcher::Create(first_.session, options));
+  batchers_.push_back(std::move(batcher));
   return absl::OkStatus();
 }
 
-Task<Batcher> Model::ForInference(Exchange& exchange, Ticket& ticket) {
-  if (!converted_) co_return *first_.batcher;
+Task<> Model::PrepareForInference(Exchange& exchange, Ticket& ticket) {
   while (compiling_) co_await ticket.WaitBriefly();
-  if (export_.batcher) co_return *export_.batcher;
+  if (!lacks_export_) co_return;
 
   compiling_ = true;
-  Compiled compiled;
+  std::optional<Batcher> batcher;
   MemoryBudget::Reservation memory;
   // The result is kept even if this client has hung up meanwhile.
   const absl::Cleanup finish = [&] {
     compiling_ = false;
-    if (!compiled.batcher) return;
-    export_ = compiled;
+    if (!batcher) return;
+    batchers_.push_back(*batcher);
     export_memory_ = std::move(memory);
+    lacks_export_ = false;
   };
   // The export has the decoder's weights, and its requests need some room too.
-  const MemoryBudget& budget = *batching_.budget;
+  const MemoryBudget& budget = ticket.budget();
   if (first_.kept_bytes > budget.limit() / 4 * 3) {
     throw BadRequest("inference needs a second copy of this decoder's weights, of ",
                      FormatBytes(first_.kept_bytes), ", which does not fit (--max-memory)");
   }
   while (!budget.TryGrow(memory, first_.kept_bytes)) co_await ticket.WaitBriefly();
   co_await exchange.Offload([&] {
-    compiled = ValueOrRefuse(Compile(ValueOrRefuse(source_.load(/*for_generation=*/false))));
-    compiled.batcher = ValueOrRefuse(Batcher::Create(*compiled.session, batching_));
+    const Compiled compiled =
+        ValueOrRefuse(Compiled::Of(ValueOrRefuse(source_.load(/*for_generation=*/false)), threads_,
+                                   first_.settings.cache_bytes.value_or(0)));
+    batcher = ValueOrRefuse(Batcher::Create(compiled.session, batching_));
   });
-  co_return *compiled.batcher;
 }
 
-const Batcher& Model::ForGeneration() const {
-  if (generates_.ok()) return *first_.batcher;
+Batcher Model::ForGeneration() const {
+  if (generates_.ok()) return batchers_.front();
   throw BadRequest("model ", Quote(name()), " cannot generate: ", generates_.message());
 }
 
 BatcherStats Model::load() const {
-  BatcherStats sum = first_.batcher->stats();
-  if (!export_.batcher) return sum;
-  const BatcherStats more = export_.batcher->stats();
-  sum.running += more.running;
-  sum.requests += more.requests;
-  sum.runs += more.runs;
-  sum.queue_time += more.queue_time;
-  sum.run_time += more.run_time;
-  sum.device_lost |= more.device_lost;
+  BatcherStats sum;
+  for (const Batcher& batcher : batchers_) {
+    const BatcherStats own = batcher.stats();
+    sum.running += own.running;
+    sum.requests += own.requests;
+    sum.runs += own.runs;
+    sum.queue_time += own.queue_time;
+    sum.run_time += own.run_time;
+    sum.device_lost |= own.device_lost;
+  }
   return sum;
 }
 
 CacheStats Model::cache() const {
-  const CacheStats own = first_.session->cache_stats();
-  const CacheStats more = export_.session ? export_.session->cache_stats() : CacheStats{};
-  return {own.plans + more.plans, own.bytes + more.bytes};
+  CacheStats sum = {};
+  for (const Batcher& batcher : batchers_) {
+    const CacheStats own = batcher.session().cache_stats();
+    sum = {sum.plans + own.plans, sum.bytes + own.bytes};
+  }
+  return sum;
 }
 
 void Model::Count(bool succeeded, Seconds took) {

@@ -1,8 +1,8 @@
 // A model that is being served.
 #pragma once
 
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "plait/plait.h"
 #include "plait/tools/serve/admission.h"
@@ -28,11 +28,12 @@ class Model {
 
   const std::string& name() const { return source_.name; }
   const Signature& signature() const { return signature_; }
-  const DimSizes& decoder_dims() const { return first_.dims; }
+  const DimSizes& decoder_dims() const { return first_.settings.dims; }
 
-  Task<Batcher> ForInference(Exchange& exchange, Ticket& ticket);
+  Task<> PrepareForInference(Exchange& exchange, Ticket& ticket);
+  Batcher ForInference() const { return batchers_.back(); }
   // Refuses if the model is not a decoder.
-  const Batcher& ForGeneration() const;
+  Batcher ForGeneration() const;
 
   // These are sums over the model's graphs.
   BatcherStats load() const;
@@ -51,28 +52,28 @@ class Model {
 
  private:
   struct Compiled {
-    std::optional<Session> session;
-    std::optional<Batcher> batcher;
-    DimSizes dims;
-    int64_t kept_bytes = 0;
+    static absl::StatusOr<Compiled> Of(LoadedGraph loaded, const SharedThreads& threads,
+                                       int64_t cache_bytes);
+
+    Session session;
+    SessionOptions settings;
+    int64_t kept_bytes;
   };
 
-  Model(ModelSource source, SharedThreads threads, int64_t cache_bytes)
-      : source_(std::move(source)), threads_(std::move(threads)), cache_bytes_(cache_bytes) {}
-
-  absl::StatusOr<Compiled> Compile(LoadedGraph loaded) const;
+  Model(ModelSource source, const SharedThreads& threads, Compiled first)
+      : source_(std::move(source)), threads_(threads), first_(std::move(first)) {}
 
   ModelSource source_;
   SharedThreads threads_;
-  int64_t cache_bytes_;
-  BatcherOptions batching_;
+  Compiled first_;
   Signature signature_;
   absl::Status generates_;
-  Compiled first_;
-  // These are for an export whose first graph is the decoder.
-  bool converted_ = false;
+  BatcherOptions batching_;
+  std::vector<Batcher> batchers_;  // There is one for each graph that has been compiled.
+
+  // These are for an export, whose first graph is the decoder.
+  bool lacks_export_ = false;
   bool compiling_ = false;
-  Compiled export_;
   MemoryBudget::Reservation export_memory_;
 
   Tally successes_, failures_;
