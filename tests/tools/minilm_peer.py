@@ -132,6 +132,16 @@ class MiniLm(unittest.TestCase):
         with self.assertRaisesRegex(triton.InferenceServerException, "attention_mask.*not fed"):
             client.infer("minilm", inputs[:1])
 
+        self.assertEqual(
+            client.get_model_config("minilm")["output"],
+            [{"name": "embedding", "data_type": "TYPE_FP32", "dims": [-1, 384]}],
+        )
+        for name in ["minilm", ""]:
+            (statistics,) = client.get_inference_statistics(name)["model_stats"]
+            self.assertEqual(statistics["inference_count"], 4)
+        (entry,) = client.get_model_repository_index()
+        self.assertEqual((entry["name"], entry["state"]), ("minilm", "READY"))
+
     def test_gradients_of_the_contrastive_loss_match(self):
         sides = {"a": prepare.tokenise(QUESTIONS), "b": prepare.tokenise(ANSWERS)}
         logits = SCALE * embed(self.model, sides["a"]) @ embed(self.model, sides["b"]).T
