@@ -4,6 +4,7 @@ suite_sources = {
   'runtime': [
     'runtime/executor_test.cc',
     'runtime/layout_test.cc',
+    'runtime/memory_budget_test.cc',
     'runtime/nan_check_test.cc',
     'runtime/tensor_file_test.cc',
     'runtime/tensor_test.cc',

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <ctime>
+#include <filesystem>
 #include <future>
 #include <thread>
 
@@ -212,6 +213,32 @@ TEST_CASE(
   waitpid(child, &status, 0);
   CHECK(status == 0);
   CHECK(SameBits(Ok(session->Run(Rows(9))).at("y"), want));
+}
+
+TEST_CASE("sessions that share threads start no more, and a child of fork needs its own") {
+  const auto count_threads = [] {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+  };
+  const Tensor want = Ok(Ok(Compile(Scorer(), {.threads = 3})).Run(Rows(9))).at("y");
+  std::optional<SessionOptions> options = SessionOptions{.shared_threads = SharedThreads(3)};
+  std::optional<Session> first = Ok(Compile(Scorer(), *options));
+  const int64_t with_one = count_threads();
+  std::optional<Session> second = Ok(Compile(Scorer(), *options));
+  CHECK(count_threads() <= with_one);
+  first.reset();
+
+  const pid_t child = fork();
+  if (child == 0) {
+    const bool refused = absl::IsFailedPrecondition(Compile(Scorer(), *options).status());
+    second.reset();
+    options.reset();
+    _exit(refused ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  CHECK(status == 0);
+  options.reset();
+  CHECK(SameBits(Ok(second->Run(Rows(9))).at("y"), want));
 }
 
 TEST_CASE("cancelling a blocked run ends that run only", "[threads]") {
