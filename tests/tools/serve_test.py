@@ -566,6 +566,7 @@ class Limits(Served):
             self.assertIn("timeout of 1 s", answer_on(connection)[1]["error"])
         self.assertEqual(self.metrics()["plait_runs_total"], 1)
 
+    @depends_on_memory_use
     def test_the_runs_of_all_models_stay_within_one_budget(self):
         nodes = [
             {"op": "transpose", "in": ["x"], "perm": [1, 0], "out": ["row"]},
