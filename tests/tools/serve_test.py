@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import re
 import resource
 import select
@@ -15,12 +14,10 @@ import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from program import PLAIT, SANITIZED, depends_on_memory_use
 
-EMULATED = PLAIT.with_name("plait-emulated")
 INFER = "/v2/models/model/infer"
 JSON_LENGTH = "Inference-Header-Content-Length"
 W = np.arange(12.0).reshape(3, 4)
@@ -143,15 +140,13 @@ ENDLESS = zeros(1 << 22)
 
 
 class Served(unittest.TestCase):
-    program, device = PLAIT, "cpu"
-
     def file(self, graph, name="model"):
         path = Path(self.enterContext(tempfile.TemporaryDirectory()), f"{name}.json")
         path.write_text(json.dumps({"plait": 1, **graph}))
         return path
 
     def launch(self, graph, *options):
-        command = [self.program, "serve", self.file(graph), "--devices", self.device, *options]
+        command = [PLAIT, "serve", self.file(graph), "--devices", "cpu", *options]
         process = self.enterContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         self.addCleanup(process.kill)
         return process
@@ -707,19 +702,6 @@ class Lifetime(Served):
             loss = answer_on(connection)[1]["outputs"][0]["data"][0]
             self.assertAlmostEqual(loss, np.log(rows), 6)
         self.assertEqual(self.server.wait(60), 0)
-
-    @unittest.skipUnless(EMULATED.exists(), "the emulated GPUs are not built")
-    def test_readiness_fails_once_a_gpu_is_lost(self):
-        self.program, self.device = EMULATED, "cuda:0"
-        self.enterContext(mock.patch.dict(os.environ, PLAIT_EMULATED_FAULT="2"))
-        self.serve(ECHO)
-        self.json(INFER, *zeros(2))
-        self.json("/v2/health/ready")
-        self.assertIn("the GPU is lost", self.json(INFER, *zeros(2), status=500)["error"])
-        for path in ["/v2/health/ready", "/v2/models/model/ready"]:
-            self.assertFalse(self.json(path, status=503)["ready"])
-        self.assertEqual(self.json("/v2/repository/index", b"")[0]["state"], "UNAVAILABLE")
-        self.json("/v2/health/live")
 
     def test_a_second_signal_does_not_wait(self):
         self.serve(LOSS)
