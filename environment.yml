@@ -17,7 +17,7 @@ dependencies:
   - nlohmann_json=3.12
   - cli11=2.7
   - dlpack=1.3
-  - cpp-httplib=0.43
+  - libboost-headers=1.90
   - miniz=3.1
   - libonnx=1.22
   - libprotobuf=7
