@@ -10,7 +10,7 @@ namespace plait::internal {
 namespace {
 
 constexpr int kLongRunsThread = -1;  // The pool's other dedicated threads have the numbers of GPUs.
-constexpr std::chrono::milliseconds kRetryInterval(2);
+constexpr std::chrono::milliseconds kRetryInterval(10);
 
 // This is set on the threads that call back, for which a dispatcher's destructor would wait.
 thread_local bool calls_back = false;

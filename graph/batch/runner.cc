@@ -10,15 +10,23 @@
 namespace plait::internal {
 namespace {
 
-// Returns a pointer to the same memory, which keeps the reservation for as long as it lives.
-template <class T>
-std::shared_ptr<T> Holding(MemoryBudget::Reservation reservation, std::shared_ptr<T> memory) {
+// Returns a pointer to the same memory, which keeps `held` for as long as it lives.
+template <class Held, class T>
+std::shared_ptr<T> Holding(Held held, std::shared_ptr<T> memory) {
   T* const address = memory.get();
-  using Both = std::pair<MemoryBudget::Reservation, std::shared_ptr<T>>;
-  return {std::make_shared<Both>(std::move(reservation), std::move(memory)), address};
+  using Both = std::pair<Held, std::shared_ptr<T>>;
+  return {std::make_shared<Both>(std::move(held), std::move(memory)), address};
 }
 
 Layout LayoutOf(const TensorType& type) { return Layout::Dense(type.dtype, type.shape); }
+
+int64_t AnswerBytes(const RequestPlan& plan) {
+  int64_t bytes = 0;
+  for (const RequestPlan::Output& output : plan.outputs) {
+    bytes = std::min(bytes, int64_t{1} << 61) + LayoutOf(output).bytes();
+  }
+  return bytes;
+}
 
 // Returns the part of a plan's whole output that belongs to some items of its batch.
 absl::StatusOr<Tensor> ItemsOf(const Tensor& whole, const RequestPlan& plan,
@@ -107,16 +115,23 @@ absl::Status Runner::Plan(Task& task) {
 }
 
 absl::Status Runner::CheckFits(const RequestPlan& plan, int64_t workspace) const {
-  int64_t bytes = workspace + plan.state_bytes;
-  for (const RequestPlan::Output& output : plan.outputs) {
-    bytes = std::min(bytes, int64_t{1} << 61) + LayoutOf(output).bytes();
-  }
+  const int64_t bytes = workspace + plan.state_bytes + AnswerBytes(plan);
   if (!budget_ || bytes <= budget_->largest()) {
     return engine().CheckMemory("the request needs at least", {{Device(), bytes}});
   }
   return PastLimit("the request needs at least ", FormatBytes(bytes),
                    ", but the memory budget allows one at most ", FormatBytes(budget_->largest()),
                    " (BatcherOptions::budget)");
+}
+
+bool Runner::HasRoomForStates(int count) const {
+  const int64_t others = states_.use_count() - 1;
+  return !budget_ || count == 0 || count + others == 1 || budget_->used() <= budget_->limit() / 2;
+}
+
+bool Runner::WaitsForOtherStates(const Task& task, int64_t workspace) const {
+  return budget_ && task.request.state->memory_ != nullptr && states_.use_count() > 2 &&
+         workspace + AnswerBytes(*task.plan) > budget_->largest() - budget_->limit() / 2;
 }
 
 absl::StatusOr<std::optional<Runner::Reservation>> Runner::Supply(Tasks& tasks, int64_t workspace) {
@@ -136,14 +151,16 @@ absl::StatusOr<std::optional<Runner::Reservation>> Runner::Supply(Tasks& tasks, 
       }
     }
   }
-  if (!reserve(workspace)) return std::nullopt;
+  const auto new_states = static_cast<int>(std::ranges::count_if(tasks, lacks_state));
+  if (!HasRoomForStates(new_states) || !reserve(workspace)) return std::nullopt;
 
   auto next = held.begin();
   for (Task& task : tasks) {
     if (lacks_state(task)) {
       ABSL_ASSIGN_OR_RETURN(auto state,
                             StateMemory::Allocate(session_.engine_, task.plan->key.sizes));
-      task.request.state->memory_ = Holding(std::move(*next++), std::move(state));
+      task.request.state->memory_ =
+          Holding(std::pair(std::move(*next++), states_), std::move(state));
     }
     for (const RequestPlan::Output& output : task.plan->outputs) {
       if (task.answer.contains(output.name)) continue;
@@ -187,12 +204,18 @@ absl::Status Runner::RunAlone(Tasks& tasks) {
       ABSL_ASSIGN_OR_RETURN(inputs[name], inputs[name].tensors()[0].Slice(0, task.taken, end));
     }
   }
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Compiled> compiled, engine().CompileFor(key));
-  const int64_t workspace = WorkspaceOnHost(*compiled);
+  if (!task.workspace) {
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Compiled> compiled, engine().CompileFor(key));
+    task.workspace = WorkspaceOnHost(*compiled);
+  }
+  const int64_t workspace = *task.workspace;
   ABSL_RETURN_IF_ERROR(CheckFits(plan, workspace));
   ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held, Supply(tasks, workspace));
-  task.starved = !held;
+  task.starved = !held && !WaitsForOtherStates(task, workspace);
   if (task.starved) return absl::OkStatus();
+  if (!held)
+    return absl::UnavailableError("other states leave no memory for this run; try again later");
+  task.workspace.reset();
 
   TensorRefs outputs(task.answer.begin(), task.answer.end());
   for (const RequestPlan::Output& output : plan.outputs) {

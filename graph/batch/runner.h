@@ -34,6 +34,7 @@ struct Task {
   int64_t taken = 0;     // Its pieces so far have taken this many items of its batch.
   bool alone = false;    // It must not be joined, since a run that it shared has failed.
   bool starved = false;  // The budget had no room for its last turn.
+  std::optional<int64_t> workspace;  // A turn that was starved needed this many bytes.
   std::optional<absl::Status> result;
 
   double due = 0;  // See Dispatcher::clock_.
@@ -66,12 +67,20 @@ class Runner {
   absl::Status RunInStages(Tasks& tasks);
   absl::Status RunStacked(Tasks& tasks);
   absl::Status CheckFits(const RequestPlan& plan, int64_t workspace) const;
+  // States may last for many requests, so a new one must leave half of the budget to their runs,
+  // unless it is the only one.
+  bool HasRoomForStates(int count) const;
+  // Returns whether a task that has a state needs more than that half. It must not wait for the
+  // other states to end, since they may all be waiting for the same.
+  bool WaitsForOtherStates(const Task& task, int64_t workspace) const;
   // Allocates the answers and states that the tasks lack, and returns the workspace's reservation.
   // If the budget has no room for all of that, it returns nothing, and holds none of it.
   absl::StatusOr<std::optional<Reservation>> Supply(Tasks& tasks, int64_t workspace);
 
   const Session session_;
   const std::optional<MemoryBudget> budget_;
+  // Each state that was made here holds a copy of this, so its use count tells their number.
+  const std::shared_ptr<bool> states_ = std::make_shared<bool>();
   Planner planner_;
 };
 

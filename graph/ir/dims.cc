@@ -80,9 +80,9 @@ absl::StatusOr<DimSizes> InferDims(const Program& program,
       } else if (const auto [size, added] = known.emplace(dim.name, shape[axis]); added) {
         sized_by[dim.name] = input.name;
       } else if (size->second != shape[axis]) {
+        const std::string_view source = sized_by[dim.name];
         return BadInput(input.name, " (input): dim \"", dim.name, "\" is ", shape[axis],
-                        " here but ", size->second,
-                        sized_by.contains(dim.name) ? " in " : " as given", sized_by[dim.name]);
+                        " here but ", size->second, source.empty() ? " as given" : " in ", source);
       }
     }
   }

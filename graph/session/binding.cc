@@ -164,7 +164,9 @@ absl::Status Binding::BindInput(const Port& port) {
 }
 
 absl::Status Binding::BindOutput(const Port& port) {
-  const TensorRef& ref = outputs_[port.name];
+  const TensorRef allocated;
+  const auto given = outputs_.find(port.name);
+  const TensorRef& ref = given == outputs_.end() ? allocated : given->second;
   if (!port.host) {
     BindOnDevices(port, ref, key_.layouts.outputs->at(port.name));  // NOLINT(*-optional-access)
     return absl::OkStatus();
@@ -175,7 +177,7 @@ absl::Status Binding::BindOutput(const Port& port) {
       callers ? ref.tensors()[0] : Tensor::Allocate(port.dtype, port.distribution.shape()));
   ABSL_ASSIGN_OR_RETURN(HostTensor output, BindOnHost(port, *port.host, std::move(whole)));
   if (!callers) {
-    slots_.allocated[port.name] = {&port, std::move(output)};
+    slots_.allocated.try_emplace(port.name, &port, std::move(output));
   } else if (output.needs_copies()) {
     slots_.fetches.push_back(std::move(output));
     slots_.fetched_names.push_back(port.name);

@@ -76,12 +76,13 @@ def use_gpus():
     stream = made_by("cudaStreamCreateWithPriority", 1, 0)
     x, y = GpuArray(stream), GpuArray(stream)
     assert_array_equal(session.run({"x": X})["y"], 2 * X)
-    x.write(X + 1)
-    assert_array_equal(session.run({"x": x})["y"], 2 * X + 2)
-    x.write(X + 2)
-    y.write(0)
-    session.run({"x": x}, out={"y": y})
-    assert_array_equal(y.read(), 2 * X + 4)
+    for i in range(1, 5):  # A run that plans and allocates is too slow to get ahead.
+        x.write(X + i)
+        assert_array_equal(session.run({"x": x})["y"], 2 * (X + i))
+        x.write(X * i)
+        y.write(0)
+        session.run({"x": x}, out={"y": y})
+        assert_array_equal(y.read(), 2 * i * X)
 
     bound = session.bind({"x": x}, {"y": y})
     streams = {0: stream.value}

@@ -143,6 +143,7 @@ class Errors(InFolder):
     def test_bad_options_are_named(self):
         for name, value in [("quantize", "int3"), ("threads", -1), ("dims", {"dims": 1})]:
             self.assertRaisesRegex(ValueError, name, doubling, **{name: value})
+        self.assertRaisesRegex(ValueError, "9 as given", doubling().run, {"x": X}, dims={"n": 9})
         self.assertRaisesRegex(ValueError, "tpu", doubling, devices="tpu")
         self.assertRaisesRegex(ValueError, "timeout", doubling().run, {"x": X}, timeout=-1)
 
@@ -239,6 +240,17 @@ class Generation(unittest.TestCase):
             answers = list(pool.map(talk, range(1, 7)))
         self.assertEqual(answers, [[n * 2**i % 7 for i in range(6)] for n in range(1, 7)])
 
+    def test_caches_leave_half_of_the_budget_to_the_runs_that_use_them(self):
+        batcher = plait.Batcher(self.session, budget=plait.MemoryBudget(1e6))
+        # The cache of one takes 80,000 bytes. The step that makes it takes more, but only briefly.
+        chats = [plait.Generator(batcher, capacity=10_000) for _ in range(7)]
+        for chat in chats[:6]:
+            self.assertEqual(list(chat.generate([1], 1, timeout=60)), [1])
+        self.assertRaises(TimeoutError, list, chats[6].generate([1], 1, timeout=0.05))
+        self.assertEqual(list(chats[0].generate([], 1, timeout=60)), [2])
+        del chats[0]
+        self.assertEqual(list(chats[-1].generate([3], 1, timeout=60)), [3])
+
     def test_tokens_stream_until_a_stop_token_and_the_conversation_goes_on(self):
         stream = self.chat.generate(np.array([[1, 0, 2]]), 9, stop_tokens=np.array([5]))
         self.assertEqual((next(stream), self.chat.tokens), (3, [1, 0, 2, 3]))
@@ -282,15 +294,11 @@ class Batching(unittest.TestCase):
         self.assertRaisesRegex(ValueError, 'no input "y"', batcher.run, {"x": X, "y": X})
         self.assertEqual((batcher.stats().requests, batcher.stats().failures), (51, 1))
 
-    def test_an_answer_holds_its_part_of_the_budget_until_it_is_dropped(self):
-        budget = plait.MemoryBudget(2**20)
-        batcher = plait.Batcher(doubling(), budget=budget)
+    def test_answers_that_the_caller_keeps_do_not_use_up_the_budget(self):
+        batcher = plait.Batcher(doubling(), budget=plait.MemoryBudget(1e6))
         self.assertRaises(plait.LimitError, batcher.run, {"x": np.zeros((2**18, 2))})
-        answer = batcher.run({"x": np.ones((1000, 2))}, ["twice"])
-        del batcher
-        self.assertGreaterEqual(budget.used, answer["twice"].nbytes)
-        del answer
-        self.assertEqual(budget.used, 0)
+        requests = [batcher.submit({"x": np.ones((5000, 2))}, timeout=60) for _ in range(60)]
+        self.assertEqual([each.result()["twice"].sum() for each in requests], [20000] * 60)
 
     def test_a_request_ends_when_it_is_cancelled_overdue_interrupted_or_dropped(self):
         batcher = plait.Batcher(endless())

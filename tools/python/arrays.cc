@@ -61,8 +61,12 @@ Array Import(nb::handle value, std::string_view name, Access access) {
 Tensor CopyOf(nb::handle value, std::string_view name) {
   const Array array = Import(value, name, Access::kValues);
   if (array.gpu >= 0) Check(BadArgument(name, ": it is on ", array.device, ", not on the host"));
-  const Tensor dense = Check(array.tensor.To(array.tensor.dtype()));
-  Tensor copy = Check(Tensor::Allocate(dense.dtype(), dense.shape()));
+  return Check(CopyOf(array.tensor));
+}
+
+absl::StatusOr<Tensor> CopyOf(const Tensor& tensor) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor dense, tensor.To(tensor.dtype()));
+  ABSL_ASSIGN_OR_RETURN(Tensor copy, Tensor::Allocate(dense.dtype(), dense.shape()));
   std::copy_n(dense.data(), dense.size() * SizeOf(dense.dtype()), copy.data());
   return copy;
 }

@@ -35,6 +35,7 @@ Array Import(nb::handle value, std::string_view name, Access access);
 
 // Returns the values of an array on the host, in memory of their own.
 Tensor CopyOf(nb::handle value, std::string_view name);
+absl::StatusOr<Tensor> CopyOf(const Tensor& tensor);
 
 // The result shares the tensor's memory, unless it is bf16. NumPy lacks that type, and gets f32.
 nb::object ToNumpy(Tensor tensor);

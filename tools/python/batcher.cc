@@ -1,6 +1,8 @@
 // Defines batchers, and the threads and the memory that they may share.
 #include <future>
 
+#include <absl/status/status_macros.h>
+
 #include "plait/tools/python/calls.h"
 #include "plait/tools/python/module.h"
 #include "plait/tools/python/session.h"
@@ -8,11 +10,20 @@
 namespace plait::python {
 namespace {
 
+// An answer that kept its part of the budget could block the request that the caller awaits first.
+absl::StatusOr<TensorMap> OutsideBudget(absl::StatusOr<TensorMap> answer) {
+  ABSL_RETURN_IF_ERROR(answer.status());
+  for (auto& [name, tensor] : *answer) {
+    ABSL_ASSIGN_OR_RETURN(tensor, CopyOf(tensor));
+  }
+  return answer;
+}
+
 // A request has its own copy of its inputs, so the library's threads never need the GIL.
 class Request {
  public:
   Request(const Batcher& batcher, const NamedArrays& inputs, std::vector<std::string> outputs,
-          DimSizes dims, std::optional<double> timeout) {
+          DimSizes dims, std::optional<double> timeout, bool budgeted) {
     Batcher::Request request{
         .outputs = std::move(outputs), .stop = stop_.get_token(), .dims = std::move(dims)};
     for (const auto [key, value] : inputs) {
@@ -22,8 +33,8 @@ class Request {
     if (timeout) request.timeout.emplace(*timeout);
     const auto promise = std::make_shared<std::promise<absl::StatusOr<TensorMap>>>();
     answer_ = promise->get_future();
-    batcher.Submit(std::move(request), [promise](absl::StatusOr<TensorMap> answer) {
-      promise->set_value(std::move(answer));
+    batcher.Submit(std::move(request), [promise, budgeted](absl::StatusOr<TensorMap> answer) {
+      promise->set_value(budgeted ? OutsideBudget(std::move(answer)) : std::move(answer));
     });
   }
   Request(const Request&) = delete;
@@ -71,7 +82,14 @@ void DefineStats(nb::module_& module) {
 void DefineBatchers(nb::module_& module) {
   DefineStats(module);
   nb::class_<MemoryBudget>(module, "MemoryBudget", "The bytes that batchers may hold together.")
-      .def(nb::init<int64_t>(), nb::arg("limit"))
+      .def(
+          "__init__",
+          [](MemoryBudget* self, double limit) {
+            if (!(limit > 0 && limit < 0x1p63))
+              Check(BadArgument("a budget cannot be ", limit, " bytes"));
+            new (self) MemoryBudget(static_cast<int64_t>(limit));
+          },
+          nb::arg("limit"))
       .def_prop_ro("limit", &MemoryBudget::limit)
       .def_prop_ro("used", &MemoryBudget::used);
   nb::class_<BatcherOptions>(module, "BatcherOptions")
@@ -89,8 +107,9 @@ void DefineBatchers(nb::module_& module) {
       .def("stats", &Batcher::stats);
   nb::class_<Request>(module, "Request")
       .def(nb::init<const Batcher&, const NamedArrays&, std::vector<std::string>, DimSizes,
-                    std::optional<double>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
+                    std::optional<double>, bool>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::keep_alive<1, 2>())
       .def("cancel", &Request::Cancel)
       .def("done", &Request::Done)
       .def("result", &Request::Result, nb::arg().none());

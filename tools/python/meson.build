@@ -45,7 +45,7 @@ foreach host : interpreters
     link_with: nanobind,
     dependencies: [headers, dlpack, nanobind_headers],
     gnu_symbol_visibility: 'hidden',
-    override_options: unity + light,
+    override_options: unity,
   )
   bindings += {'host': host, 'library': binding, 'limited_api': stable_abi ? '3.12' : ''}
 endforeach

@@ -54,6 +54,14 @@ nb::typed<nb::list, nb::any> Run(const OpenSession& self, const NamedArrays& inp
   return arrays;
 }
 
+// This is the commonest call, which Python would slow by naming the outputs itself.
+NamedArrays RunAll(const OpenSession& self, const NamedArrays& inputs) {
+  const nb::list arrays = Run(self, inputs, {}, {}, {}, nullptr, nullptr);
+  nb::dict named;
+  for (size_t i = 0; i < self.outputs.size(); ++i) named[nb::cast(self.outputs[i])] = arrays[i];
+  return named;
+}
+
 HeldRun Bind(const OpenSession& self, const NamedArrays& inputs, const NamedArrays& out,
              const DimSizes& dims, HeldState* state) {
   if (out.size() == 0) Check(BadArgument("a bound run needs an array for at least one output"));
@@ -118,6 +126,7 @@ void DefineSessions(nb::module_& module) {
       .def("outputs", [](Self self) { return self.session.output_types(); })
       .def("run", Run, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg().none())
+      .def("run_all", RunAll)
       .def("bind", Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<0, 1>(),
            nb::keep_alive<0, 5>())
       .def("new_state",

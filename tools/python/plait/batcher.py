@@ -32,8 +32,8 @@ class Batcher:
 
     Args:
         session: The model. Any number of threads may submit requests to it.
-        budget: Bounds the memory of runs and answers, together with other batchers that have it.
-            An answer counts until its arrays and its request are dropped.
+        budget: Bounds the memory of runs and of conversations, together with other batchers that
+            have it. An answer that is complete is yours, and does not count.
         max_rows: The rows, or tokens, that share one run. A larger request runs in pieces.
         max_running: The runs in progress at once. The default is as many as the threads allow.
         max_waiting: A request that finds this many others waiting raises `RuntimeError`.
@@ -55,6 +55,7 @@ class Batcher:
             if limit is not None:
                 setattr(options, name, limit)
         self.session = session
+        self._budgeted = budget is not None
         self._batcher = _core.Batcher(session._session, options)
         self._inputs = {each.name for each in session.inputs}
 
@@ -72,9 +73,13 @@ class Batcher:
                 f'there is no input "{unknown[0]}"; the inputs are {sorted(self._inputs)}'
             )
         check_timeout(timeout)
-        names = as_list(outputs) or []
-        request = _core.Request(self._batcher, dict(inputs), names, dict(dims), timeout)
-        return Request(request, names or self.session._names)
+        names = self.session._names if outputs is None else as_list(outputs)
+        if not names:
+            raise ValueError("no output is asked for")
+        request = _core.Request(
+            self._batcher, dict(inputs), names, dict(dims), timeout, self._budgeted
+        )
+        return Request(request, names)
 
     def run(
         self,

@@ -195,19 +195,23 @@ class Session:
             trace: A file for a timeline of the run, which Perfetto opens.
             stop_at_nan: Whether the first kernel that makes a NaN raises `FloatingPointError`.
         """
+        if type(inputs) is not dict:
+            inputs = dict(inputs)
+        if outputs is out is state is dims is timeout is stop is trace is None and not stop_at_nan:
+            return self._session.run_all(inputs)
         names = self._names if outputs is None else as_list(outputs)
         if not names and not out:
             raise ValueError("no output is asked for")
         new = [name for name in names if name not in out] if out else names
         arrays = self._session.run(
-            inputs if type(inputs) is dict else dict(inputs),
-            None if new is self._names else new,
+            inputs,
+            new,
             dict(out) if out else None,
             dict(dims) if dims else None,
             state,
             run_settings(timeout, stop, trace, stop_at_nan),
         )
-        results = dict(zip(new, arrays))  # noqa: B905 (`strict` would slow a small run.)
+        results = dict(zip(new, arrays, strict=True))
         return {**dict.fromkeys(names), **results, **out} if out else results
 
     def bind(
