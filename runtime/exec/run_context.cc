@@ -119,9 +119,13 @@ RunContext::~RunContext() = default;
 
 absl::StatusOr<Memory> RunContext::Lend(Device device, int64_t bytes) {
   if (bytes == 0) return Memory();
-  Block& block = lent_ < blocks_.size() ? blocks_[lent_] : blocks_.emplace_back();
-  ++lent_;
-  if (block.device != device || block.bytes < bytes) {
+  // A block keeps its device, since freeing a GPU's memory waits for all the work on that GPU.
+  const auto next = static_cast<std::ptrdiff_t>(lent_++);
+  auto spare = std::ranges::find(blocks_.begin() + next, blocks_.end(), device, &Block::device);
+  if (spare == blocks_.end()) spare = blocks_.emplace(spare);
+  std::rotate(blocks_.begin() + next, spare, spare + 1);
+  Block& block = blocks_[next];
+  if (block.bytes < bytes) {
     block = {};  // This frees the old memory first.
     ABSL_ASSIGN_OR_RETURN(Memory memory, comp_nodes_.Allocate(device, bytes));
     block = {std::move(memory), device, bytes};

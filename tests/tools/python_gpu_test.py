@@ -29,8 +29,8 @@ def made_by(function, *arguments):
 class GpuArray:
     """An array of a framework that works on a non-blocking stream, as PyTorch does."""
 
-    def __init__(self, stream):
-        self.stream, self.size = stream, ctypes.c_size_t(X.nbytes)
+    def __init__(self):
+        self.stream, self.size = None, ctypes.c_size_t(X.nbytes)
         self.data, self.pinned = (
             made_by("cudaMalloc", self.size),
             made_by("cudaHostAlloc", self.size, 0),
@@ -73,10 +73,10 @@ def use_gpus():
     graph.output("y", graph.input("x", "f32", ["n", 2], placement={"dp": plait.Shard(0)}) * 2)
     session = plait.Session(graph, devices="cuda:0,cuda:1")
     cuda("cuCtxPushCurrent_v2", made_by("cuDevicePrimaryCtxRetain", 0))
-    stream = made_by("cudaStreamCreateWithPriority", 1, 0)
-    x, y = GpuArray(stream), GpuArray(stream)
+    x, y = GpuArray(), GpuArray()
     assert_array_equal(session.run({"x": X})["y"], 2 * X)
-    for i in range(1, 5):  # A run that plans and allocates is too slow to get ahead.
+    for i in range(1, 12):  # Each emulated stream has a speed of its own, so some will lag.
+        stream = x.stream = y.stream = made_by("cudaStreamCreateWithPriority", 1, 0)
         x.write(X + i)
         assert_array_equal(session.run({"x": x})["y"], 2 * (X + i))
         x.write(X * i)
