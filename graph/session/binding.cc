@@ -136,12 +136,8 @@ absl::Status Binding::BindAll() {
     const absl::Status bound = BindInput(port);
     if (!bound.ok()) return Annotate(port.name + " (input)", bound);
   }
-  const ParamStore::Snapshot snapshot(engine_->params());
-  for (int i = 0; i < Count(ports.params); ++i) BindPieces(ports.params[i], snapshot.params()[i]);
+  for (const auto& [slot, address] : compiled_->weights) slots_.frame.slots[slot] = address;
   for (int i = 0; i < Count(ports.states); ++i) BindPieces(ports.states[i], states_->pieces[i]);
-  for (int i = 0; const Plan::PrepackedWeight& weight : compiled_->executable->plan().prepacked) {
-    slots_.frame.slots[weight.slot] = ports.prepacked[i++].get();
-  }
   for (const Port& port : ports.outputs) {
     const absl::Status bound = BindOutput(port);
     if (!bound.ok()) return Annotate(port.name + " (output)", bound);

@@ -33,6 +33,21 @@ int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 // The count is limited too, since kernels hold generated code whose size is not known.
 constexpr int kMostPlans = 256;
 
+std::vector<std::pair<int, std::byte*>> AddressesOfWeights(const Scheduled& scheduled,
+                                                           const ParamStore::Params& params) {
+  std::vector<std::pair<int, std::byte*>> addresses;
+  for (int i = 0; i < Count(scheduled.ports.params); ++i) {
+    for (int position = 0; position < Count(params[i]); ++position) {
+      const int slot = scheduled.ports.params[i].slots[position];
+      if (slot != kNone) addresses.emplace_back(slot, params[i][position].get());
+    }
+  }
+  for (int i = 0; const Plan::PrepackedWeight& weight : scheduled.plan.prepacked) {
+    addresses.emplace_back(weight.slot, scheduled.ports.prepacked[i++].get());
+  }
+  return addresses;
+}
+
 }  // namespace
 
 absl::Status InheritedError() {
@@ -199,9 +214,11 @@ absl::StatusOr<Scheduled> Engine::PlanFor(const PlanKey& key) const {
 
 absl::StatusOr<std::shared_ptr<const Compiled>> Engine::Load(const PlanKey& key,
                                                              Scheduled scheduled) {
-  ABSL_RETURN_IF_ERROR(
-      prepacked_.Supply(scheduled, ParamStore::Snapshot(params_).params(), *threads_));
-  auto compiled = std::make_shared<Compiled>(std::move(scheduled.ports));
+  const ParamStore::Snapshot snapshot(params_);
+  ABSL_RETURN_IF_ERROR(prepacked_.Supply(scheduled, snapshot.params(), *threads_));
+  auto compiled = std::make_shared<Compiled>();
+  compiled->weights = AddressesOfWeights(scheduled, snapshot.params());
+  compiled->ports = std::move(scheduled.ports);
   for (std::vector<Port>* ports : {&compiled->ports.inputs, &compiled->ports.outputs}) {
     for (Port& port : *ports) {
       if (port.host) ABSL_RETURN_IF_ERROR(port.host->Prepare(comp_nodes_));

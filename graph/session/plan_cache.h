@@ -22,6 +22,9 @@ struct PlanKey {
 struct Compiled {
   Ports ports;
   std::unique_ptr<const Executable> executable;
+  // These are the slots and the addresses of the params and their packed copies. Each run binds
+  // the updated params again.
+  std::vector<std::pair<int, std::byte*>> weights;
 };
 
 using PlanCache = LruCache<PlanKey, Compiled>;

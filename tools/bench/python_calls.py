@@ -19,8 +19,6 @@ import plait
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper
 
-ROUNDS = 9
-
 
 def median_seconds(call: Callable[[], Any], calls: int) -> float:
     times = []
@@ -31,12 +29,12 @@ def median_seconds(call: Callable[[], Any], calls: int) -> float:
     return statistics.median(times)
 
 
-def compare(case: str, ours: Callable[[], float], theirs: Callable[[], float]) -> None:
-    """The sides take turns, and the ratio is the median of the rounds' ratios."""
-    rounds = [(ours(), theirs()) for _ in range(ROUNDS)]
-    own, other = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-    ratios = sorted(a / b for a, b in rounds)
-    spread = f"{ratios[ROUNDS // 2]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+def compare(case: str, ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> None:
+    """The sides take turns. The ratio is the median of the rounds' own, with their quartiles."""
+    pairs = [(ours(), theirs()) for _ in range(rounds)]
+    own, other = (statistics.median(times) * 1e6 for times in zip(*pairs, strict=True))
+    low, ratio, high = statistics.quantiles(a / b for a, b in pairs)
+    spread = f"{ratio:.3f} ({low:.2f} to {high:.2f})"
     print(f"| {case} | {own:,.1f} µs | {other:,.1f} µs | {spread} |", flush=True)
 
 
@@ -56,7 +54,9 @@ def compare_tiny_calls() -> None:
         "Session": partial(own.session.run, feed),
     }
     for name, call in calls.items():
-        compare(f"`{name}.run` of {against}", partial(median_seconds, call, 5000), theirs)
+        compare(
+            f"`{name}.run` of {against}", partial(median_seconds, call, 5000), theirs, rounds=15
+        )
 
 
 def compare_minilm(program: str, batch: int, length: int, calls: int) -> None:
@@ -78,7 +78,16 @@ def compare_minilm(program: str, batch: int, length: int, calls: int) -> None:
             )
             return float(json.loads(printed)["median_ms"]) / 1e3
 
-        compare(f"MiniLM at {batch}×{length}, against `plait bench`", ours, theirs)
+        compare(f"MiniLM at {batch}×{length}, against `plait bench`", ours, theirs, rounds=15)
+
+    # `plait bench` times a bound run. Taking turns with one in this process leaves out most noise.
+    session = plait.InferenceSession(model)
+    hidden = np.empty((batch, length, 384), np.float32)
+    bound = session.session.bind(feed, {"last_hidden_state": hidden})
+    each = (
+        partial(median_seconds, run, 1) for run in (partial(session.run, None, feed), bound.run)
+    )
+    compare("the same, against a bound run", next(each), next(each), rounds=10 * calls)
 
 
 if __name__ == "__main__":
