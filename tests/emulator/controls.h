@@ -7,7 +7,7 @@
 //
 // Plait looks at the machine once, so a process's environment describes it: PLAIT_EMULATED_DRIVER
 // is the driver's version of CUDA, such as 12040, and PLAIT_EMULATED_SM the architecture, such as
-// 75.
+// 75. PLAIT_EMULATED_FAULT is the default of `faulting_kernel`, for tests of a whole program.
 #pragma once
 
 #include <cstddef>

@@ -134,7 +134,8 @@ cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, const void* kernel,
       Require(!IsPageable(word), "an argument points to memory of the host");
     }
     tally().most_blocks = std::max(tally().most_blocks, grid.x);
-    const bool faults = ++tally().kernels == controls().faulting_kernel;
+    static const int kFaultingKernel = FromEnvironment("PLAIT_EMULATED_FAULT", 0);
+    const bool faults = ++tally().kernels == controls().faulting_kernel.value_or(kFaultingKernel);
     if (controls().recorder) {
       return controls().recorder(KernelLaunch{kernel,
                                               grid.x,

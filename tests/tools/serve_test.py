@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import resource
 import select
@@ -10,14 +11,17 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from program import PLAIT, SANITIZED, depends_on_memory_use
 
+EMULATED = PLAIT.with_name("plait-emulated")
 INFER = "/v2/models/model/infer"
 JSON_LENGTH = "Inference-Header-Content-Length"
 W = np.arange(12.0).reshape(3, 4)
@@ -140,13 +144,15 @@ ENDLESS = zeros(1 << 22)
 
 
 class Served(unittest.TestCase):
+    program, device = PLAIT, "cpu"
+
     def file(self, graph, name="model"):
         path = Path(self.enterContext(tempfile.TemporaryDirectory()), f"{name}.json")
         path.write_text(json.dumps({"plait": 1, **graph}))
         return path
 
     def launch(self, graph, *options):
-        command = [PLAIT, "serve", self.file(graph), "--devices", "cpu", *options]
+        command = [self.program, "serve", self.file(graph), "--devices", self.device, *options]
         process = self.enterContext(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
         self.addCleanup(process.kill)
         return process
@@ -437,6 +443,13 @@ class Protocol(Served):
 
 
 class Generation(Served):
+    def test_the_capacity_of_an_exports_cache_can_be_fixed(self):
+        self.serve(EXPORT, "--dim", "capacity=8")
+        path = "/v2/models/model/generate"
+        answer = self.json(path, *encode({"input_ids": [1, 2], "max_tokens": 3}))
+        self.assertEqual(answer["output_ids"], continuation([1, 2], 3))
+        self.json(path, *encode({"input_ids": [1] * 9}), status=400)
+
     GENERATE = "/v2/models/model/generate"
 
     def events(self, request):
@@ -577,7 +590,7 @@ class Limits(Served):
         self.assert_peak_within(128)
 
     def test_answers_that_nobody_reads_stay_within_the_budget(self):
-        self.serve(COUNT, "--max-memory", "128MiB", "--client-timeout", "2")
+        self.serve(COUNT, "--max-memory", "128MiB", "--client-timeout", "1")
         large = zeros(40, binary_data_output=True)
         for _ in range(12):
             self.connect(raw(*large))
@@ -600,6 +613,38 @@ class Limits(Served):
         wide = {"op": "concat", "in": ["x"] * 4, "axis": 1, "out": ["y"]}
         self.serve({**ECHO, "nodes": [wide]}, "--max-memory", "128MiB")
         self.assertIn("no memory to run", self.json(INFER, *zeros(5 << 20), status=503)["error"])
+
+    def test_a_run_that_fits_only_without_its_small_input_gets_503(self):
+        wide = [{"op": "expand", "in": ["x"], "shape": ["batch", 100], "out": ["wide"]}]
+        wide += [{"op": "neg", "in": ["wide"], "out": ["y"]}]
+        self.serve({**ECHO, "nodes": wide}, "--max-memory", "128MiB")
+        largest = int(self.metrics()["plait_budget_bytes"]) // 16 * 15
+        self.assertIn("no memory", self.json(INFER, *zeros(largest // 402), status=503)["error"])
+
+    def test_uploads_without_lengths_do_not_wait_for_each_other_for_ever(self):
+        self.serve(ECHO, "--max-memory", "128MiB", "--client-timeout", "600")
+        halfway = threading.Barrier(3)
+
+        def chunks():
+            yield bytes(12 << 20)
+            halfway.wait()
+            yield bytes(12 << 20)
+
+        with ThreadPoolExecutor(3) as clients:
+            answers = clients.map(lambda _: self.ask(INFER, chunks(), {JSON_LENGTH: "0"}), range(3))
+            self.assertEqual({response.status for response, _ in answers}, {200, 503})
+
+    def test_a_slow_reader_keeps_its_answer_while_another_request_needs_the_memory(self):
+        self.serve(COUNT, "--max-memory", "128MiB", "--client-timeout", "1")
+        request = raw(*zeros(120, binary_data_output=True))
+        reader = response_on(self.connect(request))
+        waiting = self.connect(request)
+        body = reader.read(20 << 20)  # The socket's buffer grows, and then takes more only seldom.
+        for _ in range(30):
+            time.sleep(0.05)
+            body += reader.read(16 << 10)
+        self.assertEqual(tensor_bytes(reader, body + reader.read()), np.arange(120 << 16).tobytes())
+        self.assertEqual(response_on(waiting).status, 200)
 
     def test_paused_and_announced_uploads_keep_nobody_out(self):
         self.serve(ECHO, "--max-memory", "128MiB", "--client-timeout", "600")
@@ -702,6 +747,19 @@ class Lifetime(Served):
             loss = answer_on(connection)[1]["outputs"][0]["data"][0]
             self.assertAlmostEqual(loss, np.log(rows), 6)
         self.assertEqual(self.server.wait(60), 0)
+
+    @unittest.skipUnless(EMULATED.exists(), "the emulated GPUs are not built")
+    def test_readiness_fails_once_a_gpu_is_lost(self):
+        self.program, self.device = EMULATED, "cuda:0"
+        self.enterContext(mock.patch.dict(os.environ, PLAIT_EMULATED_FAULT="2"))
+        self.serve(ECHO)
+        self.json(INFER, *zeros(2))
+        self.json("/v2/health/ready")
+        self.assertIn("the GPU is lost", self.json(INFER, *zeros(2), status=500)["error"])
+        for path in ["/v2/health/ready", "/v2/models/model/ready"]:
+            self.assertFalse(self.json(path, status=503)["ready"])
+        self.assertEqual(self.json("/v2/repository/index", b"")[0]["state"], "UNAVAILABLE")
+        self.json("/v2/health/live")
 
     def test_a_second_signal_does_not_wait(self):
         self.serve(LOSS)

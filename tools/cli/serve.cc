@@ -13,6 +13,16 @@
 namespace plait::cli {
 namespace {
 
+// Only a decoder has the dim "capacity". Its export does not, and nor need the other models.
+absl::StatusOr<Job> LoadJob(Options options) {
+  absl::StatusOr<Job> job = Job::Load(options);
+  const auto is_capacity = [](const std::string& dim) { return dim.starts_with("capacity="); };
+  if (job.ok() || options.command == "generate" || std::erase_if(options.dims, is_capacity) == 0) {
+    return job;
+  }
+  return Job::Load(options);
+}
+
 // A file whose path has an "=" is taken whole.
 serve::ModelSource SourceOf(const std::string& argument, Options options) {
   std::error_code error;
@@ -25,7 +35,7 @@ serve::ModelSource SourceOf(const std::string& argument, Options options) {
   auto load = [options = std::move(options),
                first = true](bool for_generation) mutable -> absl::StatusOr<serve::LoadedGraph> {
     options.command = for_generation ? "generate" : "serve";
-    ABSL_ASSIGN_OR_RETURN(Job job, Job::Load(options));
+    ABSL_ASSIGN_OR_RETURN(Job job, LoadJob(options));
     if (std::exchange(first, false)) job.Announce("running");
     SessionOptions settings = job.settings();
     return serve::LoadedGraph{std::move(job).TakeGraph(), std::move(settings)};

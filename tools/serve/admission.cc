@@ -18,39 +18,60 @@ int Admission::unanswered() const {
 }
 
 template <class Chosen>
-void Admission::EndLargest(const Chosen& chosen, const Refusal& why) {
+void Admission::EndLargest(const Chosen& chosen, const Refusal& why, int64_t least) {
   Ticket* largest = nullptr;
   int64_t total = 0;
   for (Ticket* ticket : tickets_) {
-    if (!chosen(ticket->exchange_) || ticket->exchange_.stop().stop_requested()) continue;
+    if (!chosen(*ticket) || ticket->exchange_.stop().stop_requested()) continue;
     total += ticket->held();
     if (largest == nullptr || ticket->held() > largest->held()) largest = ticket;
   }
-  if (largest != nullptr && total >= bodies_.limit() / 32) largest->exchange_.Interrupt(why);
+  if (largest != nullptr && total >= least) largest->exchange_.Interrupt(why);
 }
 
 // Runs, answers and uploads all end by themselves. If they hold next to nothing, then it is the
 // waiting requests' own inputs that leave no room for them to go on.
-bool Admission::Deadlocked() const {
+int64_t Admission::PassingBytes() const {
   int64_t passing = budget_.used();
+  for (const MemoryBudget::Reservation& kept : kept_) passing -= kept.bytes();
   for (const Ticket* ticket : tickets_) {
     if (!ticket->exchange_.awaits_client()) passing -= ticket->memory_.bytes();
   }
-  return passing <= budget_.limit() / 16;
+  return passing;
+}
+
+// Bodies that did not announce their lengths can all be halfway when the room runs out.
+bool Admission::UploadsAreStuck() const {
+  int64_t moving = 0;
+  for (const Ticket* ticket : tickets_) {
+    if (!ticket->body_lacks_room_) moving += ticket->body_share_.bytes();
+  }
+  return moving <= bodies_.limit() / 16;
 }
 
 void Admission::Relieve() {
   constexpr int kPatientTicks = 20;
+  const int64_t much = bodies_.limit() / 32;
   const auto rose = [](int64_t& seen, int64_t now) { return std::exchange(seen, now) != now; };
   const bool full = rose(budget_refusals_, budget_.refusals());
-  if (rose(body_refusals_, bodies_.refusals()) || full) {
-    EndLargest([](const Exchange& exchange) { return exchange.stalled(); },
-               Refusal(408, "the client stalled, and other requests need its memory"));
+  const bool bodies_full = rose(body_refusals_, bodies_.refusals());
+  if (full || bodies_full) {
+    EndLargest([](const Ticket& ticket) { return ticket.exchange_.stalled(); },
+               Refusal(408, "the client stalled, and other requests need its memory"), much);
   }
-  deadlocked_ticks_ = full && Deadlocked() ? deadlocked_ticks_ + 1 : 0;
+  stuck_ticks_ = bodies_full && UploadsAreStuck() ? stuck_ticks_ + 1 : 0;
+  if (stuck_ticks_ >= kPatientTicks) {
+    stuck_ticks_ = 0;
+    EndLargest([](const Ticket& ticket) { return ticket.body_lacks_room_; },
+               Refusal(503, "other uploads leave no memory for this one; give a Content-Length"),
+               much);
+  }
+  const int64_t passing = PassingBytes();
+  deadlocked_ticks_ = full && passing <= budget_.limit() / 16 ? deadlocked_ticks_ + 1 : 0;
   if (deadlocked_ticks_ < kPatientTicks) return;
-  EndLargest([](const Exchange& exchange) { return !exchange.awaits_client(); },
-             Refusal(503, "the inputs that are waiting leave no memory to run (--max-memory)"));
+  EndLargest([](const Ticket& ticket) { return !ticket.exchange_.awaits_client(); },
+             Refusal(503, "the inputs that are waiting leave no memory to run (--max-memory)"),
+             passing == 0 ? 0 : much);
 }
 
 Ticket::Ticket(Admission& admission, Exchange& exchange)
@@ -85,6 +106,7 @@ bool Ticket::TryGrowBody(int64_t capacity, int64_t whole) {
   const bool granted =
       admission_.bodies_.TryGrow(body_share_, whole) && TryReserve(capacity - capacity_);
   body_share_.Shrink(granted ? capacity : capacity_);
+  body_lacks_room_ = !granted;
   if (!granted) return false;
   void* grown = std::realloc(body_.get(), capacity);
   if (grown == nullptr) throw std::bad_alloc();

@@ -5,6 +5,8 @@
 #include <list>
 #include <memory>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "plait/plait.h"
 #include "plait/tools/serve/exchange.h"
@@ -29,10 +31,11 @@ class Admission {
  private:
   friend class Ticket;
 
-  // Ends the largest of the chosen requests, if together they hold enough to matter.
+  // Ends the largest of the chosen requests, if together they hold at least `least`.
   template <class Chosen>
-  void EndLargest(const Chosen& chosen, const Refusal& why);
-  bool Deadlocked() const;
+  void EndLargest(const Chosen& chosen, const Refusal& why, int64_t least);
+  int64_t PassingBytes() const;
+  bool UploadsAreStuck() const;
 
   const Seconds timeout_;
   const MemoryBudget budget_;
@@ -40,9 +43,11 @@ class Admission {
   const MemoryBudget bodies_;
   const int64_t max_body_;
   std::list<Ticket*> tickets_;  // The newest is first.
+  std::vector<MemoryBudget::Reservation> kept_;
   int64_t budget_refusals_ = 0;
   int64_t body_refusals_ = 0;
   int deadlocked_ticks_ = 0;
+  int stuck_ticks_ = 0;
 };
 
 // A ticket is one request's share. Its waits throw a `Refusal` if the deadline passes.
@@ -71,6 +76,11 @@ class Ticket {
   Task<> Reserve(int64_t bytes);
   bool TryReserve(int64_t bytes);
 
+  // Has the server hold this memory until it ends.
+  void KeepForGood(MemoryBudget::Reservation memory) {
+    admission_.kept_.push_back(std::move(memory));
+  }
+
   // Gives back all that was reserved. The request now holds outputs, which the batcher reserved.
   void HoldAnswer(int64_t bytes);
 
@@ -90,6 +100,7 @@ class Ticket {
   // `realloc` moves a large block without copying it, and so without holding it twice.
   std::unique_ptr<char, void (*)(void*)> body_{nullptr, std::free};
   int64_t capacity_ = 0;
+  bool body_lacks_room_ = false;
 };
 
 }  // namespace plait::serve

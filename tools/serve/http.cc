@@ -53,23 +53,33 @@ struct Shared {
 // Measures how a client keeps up while the server waits for it.
 class Pace {
  public:
+  explicit Pace(Seconds timeout) : timeout_(timeout) {}
+
   bool waiting() const { return waiting_; }
   Seconds silence() const { return waiting_ ? Clock::now() - since_ : Seconds(); }
-  // Returns how far the client has fallen behind one that moves `kLeastRate` bytes a second.
+  // Returns how far the client has fallen behind one that moves `kLeastBytes` in each timeout.
   Seconds lag() const { return waiting_ ? lag_ + silence() : Seconds(); }
 
+  void Reset() { *this = Pace(timeout_); }
   void Wait() {
     since_ = Clock::now();
     waiting_ = true;
   }
-  void Moved(size_t bytes) {
-    lag_ = std::max(lag() - Seconds(static_cast<double>(bytes) / kLeastRate), Seconds());
+  void Received(size_t bytes) { Moved(bytes, Seconds()); }
+  // A client may be reading steadily from its socket's buffer, which takes more only in large
+  // steps. So the bytes that were sent earn it time.
+  void Sent(size_t bytes) { Moved(bytes, kMostTimeoutsAhead * timeout_); }
+
+ private:
+  static constexpr double kLeastBytes = 160 << 10;
+  static constexpr double kMostTimeoutsAhead = 12;
+
+  void Moved(size_t bytes, Seconds most_ahead) {
+    lag_ = std::max(lag() - timeout_ * (static_cast<double>(bytes) / kLeastBytes), -most_ahead);
     waiting_ = false;
   }
 
- private:
-  static constexpr double kLeastRate = 16 << 10;
-
+  Seconds timeout_;
   bool waiting_ = false;
   Clock::time_point since_;
   Seconds lag_{};
@@ -124,7 +134,8 @@ class Connection final : public Exchange {
     constexpr double kLongestLinger = 1;
     const double timeout = shared_.options.client_timeout;
     const double patience = phase_ == Phase::kClosing ? std::min(timeout, kLongestLinger) : timeout;
-    if (pace_.silence() > Seconds(patience)) {
+    const bool ahead = phase_ == Phase::kWriting && lag() < Seconds();
+    if (pace_.silence() > Seconds(patience) && !ahead) {
       Interrupt(Refusal(408, "the request stopped arriving (--client-timeout)"));
     } else if (interruption_ && phase_ == Phase::kReading) {
       Cut();  // A cancellation is lost if it falls between two steps of an operation.
@@ -140,13 +151,14 @@ class Connection final : public Exchange {
       Begin({.code = 100});
       co_await Write({}, true);
       serializer_.reset();
+      pace_.Reset();
       phase_ = Phase::kReading;
     }
     http::buffer_body::value_type& body = parser_->get().body();
     body = {.data = to.data(), .size = to.size()};
     error_code error;
     pace_.Wait();
-    pace_.Moved(co_await http::async_read_some(socket_, buffer_, *parser_, Into(error)));
+    pace_.Received(co_await http::async_read_some(socket_, buffer_, *parser_, Into(error)));
     if (error != http::error::need_buffer) CheckRead(error);
     co_return to.size() - body.size;
   }
@@ -184,7 +196,7 @@ class Connection final : public Exchange {
            !(serializer_->split() && serializer_->is_header_done())) {
       pace_.Wait();
       unacknowledged_ = 0;
-      pace_.Moved(co_await http::async_write_some(socket_, *serializer_, Into(error)));
+      pace_.Sent(co_await http::async_write_some(socket_, *serializer_, Into(error)));
     }
     if (!error || error == http::error::need_buffer) co_return true;
     Interrupt(HangUp());
@@ -246,7 +258,7 @@ class Connection final : public Exchange {
   // Returns false if no request begins. A head is small, so it must arrive within one timeout.
   Task<bool> ReadHead() {
     request_ = {};
-    pace_ = {};
+    pace_.Reset();
     parser_ = std::make_unique<Parser>();
     parser_->header_limit(kLongestHead);
     parser_->body_limit(boost::none);
@@ -258,12 +270,12 @@ class Connection final : public Exchange {
       if (error) co_return false;
     }
     phase_ = Phase::kReading;
-    pace_ = {};
+    pace_.Reset();
     pace_.Wait();
     while (!error && !parser_->is_header_done()) {
       co_await http::async_read_some(socket_, buffer_, *parser_, Into(error));
     }
-    pace_.Moved(0);
+    pace_.Received(0);
     CheckRead(error);
     NoteHead(parser_->get());
     co_return true;
@@ -292,7 +304,7 @@ class Connection final : public Exchange {
     int left = 0;
     if (ioctl(descriptor(), SIOCOUTQ, &left) != 0) return;
     if (left < unacknowledged_) {
-      pace_.Moved(unacknowledged_ - left);
+      pace_.Sent(unacknowledged_ - left);
       pace_.Wait();
     }
     unacknowledged_ = left;
@@ -322,7 +334,7 @@ class Connection final : public Exchange {
   asio::steady_timer pause_;
   boost::beast::flat_buffer buffer_{2 * kLongestHead};
   Phase phase_ = Phase::kIdle;
-  Pace pace_;
+  Pace pace_{Seconds(shared_.options.client_timeout)};
   int unacknowledged_ = 0;
 
   // An interruption is for good: the connection takes no further request.

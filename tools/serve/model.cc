@@ -94,7 +94,7 @@ Task<> Model::PrepareForInference(Exchange& exchange, Ticket& ticket) {
     compiling_ = false;
     if (!batcher) return;
     batchers_.push_back(*batcher);
-    export_memory_ = std::move(memory);
+    ticket.KeepForGood(std::move(memory));
     lacks_export_ = false;
   };
   // The export has the decoder's weights, and its requests need some room too.

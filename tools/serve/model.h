@@ -74,7 +74,6 @@ class Model {
   // These are for an export, whose first graph is the decoder.
   bool lacks_export_ = false;
   bool compiling_ = false;
-  MemoryBudget::Reservation export_memory_;
 
   Tally successes_, failures_;
   std::chrono::system_clock::time_point last_request_;
