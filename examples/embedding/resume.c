@@ -16,7 +16,7 @@ static const char* const kGraph =
 static void Check(plait_status* status) {
   if (status == NULL) return;
   fprintf(stderr, "%s\n", plait_status_message(status));
-  exit(1);
+  exit(1); /* NOLINT(concurrency-mt-unsafe): no run is in progress. */
 }
 
 int main(int argc, char** argv) {

@@ -213,8 +213,9 @@ absl::Status Runner::RunAlone(Tasks& tasks) {
   ABSL_ASSIGN_OR_RETURN(const std::optional<Reservation> held, Supply(tasks, workspace));
   task.starved = !held && !WaitsForOtherStates(task, workspace);
   if (task.starved) return absl::OkStatus();
-  if (!held)
+  if (!held) {
     return absl::UnavailableError("other states leave no memory for this run; try again later");
+  }
   task.workspace.reset();
 
   TensorRefs outputs(task.answer.begin(), task.answer.end());

@@ -526,7 +526,7 @@ TEST_CASE("C runs share the state that they are bound to") {
 
 TEST_CASE("a C batcher answers each request by itself, within its pool's budget") {
   const auto pool = Make(plait_pool_free, plait_pool_new, 2, 1 << 20);
-  const auto session = Open(Build(kNegation.data()), {.pool = pool.get()});
+  const auto session = Open(Build(std::string(kNegation).c_str()), {.pool = pool.get()});
   const plait_batcher_options limits = {sizeof(limits), pool.get()};
   const auto batcher = Make(plait_batcher_free, plait_batcher_new, session.get(), &limits);
   std::atomic<int> succeeded = 0;

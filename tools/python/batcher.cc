@@ -85,8 +85,8 @@ void DefineBatchers(nb::module_& module) {
       .def(
           "__init__",
           [](MemoryBudget* self, double limit) {
-            if (!(limit > 0 && limit < 0x1p63))
-              Check(BadArgument("a budget cannot be ", limit, " bytes"));
+            const bool valid = limit > 0 && limit < 0x1p63;
+            if (!valid) Check(BadArgument("a budget cannot be ", limit, " bytes"));
             new (self) MemoryBudget(static_cast<int64_t>(limit));
           },
           nb::arg("limit"))

@@ -64,7 +64,7 @@ NamedArrays RunAll(const OpenSession& self, const NamedArrays& inputs) {
 
 HeldRun Bind(const OpenSession& self, const NamedArrays& inputs, const NamedArrays& out,
              const DimSizes& dims, HeldState* state) {
-  if (out.size() == 0) Check(BadArgument("a bound run needs an array for at least one output"));
+  if (out.empty()) Check(BadArgument("a bound run needs an array for at least one output"));
   Arguments arguments(self.inputs, inputs, Access::kRead);
   arguments.Want({}, &out);
   BoundRun run = ResultWithoutGil([&] {

@@ -33,8 +33,9 @@ extern "C" {
 
 plait_status* plait_pool_new(int32_t threads, int64_t memory, plait_pool** pool) {
   return Making(__func__, {}, pool, [&]() -> absl::StatusOr<plait_pool*> {
-    if (threads < 0 || memory < 0)
+    if (threads < 0 || memory < 0) {
       return BadInput("a pool's threads and memory cannot be negative");
+    }
     std::optional<MemoryBudget> budget;
     if (memory > 0) budget.emplace(memory);
     return new plait_pool{SharedThreads(threads), std::move(budget)};

@@ -197,7 +197,11 @@ class Session:
         """
         if type(inputs) is not dict:
             inputs = dict(inputs)
-        if outputs is out is state is dims is timeout is stop is trace is None and not stop_at_nan:
+        if (
+            outputs is None
+            and timeout is None
+            and not (out or state or dims or stop or trace or stop_at_nan)
+        ):
             return self._session.run_all(inputs)
         names = self._names if outputs is None else as_list(outputs)
         if not names and not out:
