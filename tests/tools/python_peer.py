@@ -57,6 +57,13 @@ class InPlaceOfOnnxRuntime(unittest.TestCase):
         for got, want in zip(results, theirs, strict=True):
             assert_array_equal(got, want, strict=True)
 
+    def test_a_free_dimension_can_be_fixed(self):
+        options = plait.SessionOptions()
+        options.add_free_dimension_override_by_name("rows", 3)
+        session = plait.InferenceSession(model(), options)
+        assert_array_equal(session.run(["best"], {"x": X}), [[0, 0, 1]])
+        self.assertRaisesRegex(ValueError, "rows", session.run, None, {"x": X[:2]})
+
     def test_terminate_cancels_runs_until_it_is_cleared(self):
         session, options = plait.InferenceSession(model(), mesh={"dp": 2}), plait.RunOptions()
         options.terminate = True
@@ -85,6 +92,16 @@ class WithPyTorch(unittest.TestCase):
         del x  # The run keeps the memory.
         run.run()
         assert_allclose(y.float(), self.want, rtol=2**-8)
+
+    def test_autograd_refuses_a_tensor_that_a_run_has_overwritten(self):
+        x, y = torch.tensor(X, dtype=torch.bfloat16), torch.ones(3, 2, dtype=torch.bfloat16)
+        bound = self.session.bind({"x": x}, {"y": y})
+        for run in bound.run, lambda: self.session.run({"x": x}, out={"y": y}):
+            loss = (torch.ones(3, 2, dtype=y.dtype, requires_grad=True) * y).sum()
+            run()
+            self.assertRaisesRegex(RuntimeError, "inplace", loss.backward)
+        with torch.inference_mode():
+            self.session.run({"x": x}, out={"y": torch.empty_like(y)})
 
     def test_other_types_are_converted(self):
         for x in torch.tensor(X), torch.tensor(X).half(), X.astype(ml_dtypes.bfloat16):

@@ -1,5 +1,7 @@
 """Prepares the arguments that the extension cannot take as they are."""
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -37,3 +39,11 @@ def converted(value: Any, name: str) -> object:
             f"{name}: expected real numbers, not {type(value).__name__} of {array.dtype}"
         )
     return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def mark_written(arrays: Iterable[object]) -> None:
+    """Tells PyTorch of a write, so that it refuses a backward pass that saved the old values."""
+    if torch := sys.modules.get("torch"):
+        for array in arrays:
+            if isinstance(array, torch.Tensor):
+                torch.autograd.graph.increment_version(array)

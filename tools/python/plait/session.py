@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy.typing as npt
 
 from plait import _core
+from plait._arrays import mark_written
 from plait.graph import Graph, PathLike, Quantization, choose, own_copy, set_weights, whole
 from plait.placement import Placement, declared
 from plait.plan import Plan
@@ -207,6 +208,7 @@ class Session:
         if not names and not out:
             raise ValueError("no output is asked for")
         new = [name for name in names if name not in out] if out else names
+        mark_written((out or {}).values())
         arrays = self._session.run(
             inputs,
             new,
@@ -227,7 +229,8 @@ class Session:
         dims: Mapping[str, int] = {},
     ) -> BoundRun:
         """Returns a run that reads `inputs` and writes `out` in place, each time that it is run."""
-        return BoundRun(self._session.bind(dict(inputs), dict(out), dict(dims), state))
+        run = self._session.bind(dict(inputs), dict(out), dict(dims), state)
+        return BoundRun(run, list(out.values()))
 
     def new_state(self, dims: Mapping[str, int] = {}) -> _core.State:
         """Returns a copy of the graph's states, all zeros. `dims` sizes their shapes."""
@@ -271,8 +274,9 @@ class BoundRun:
     `torch.cuda.current_stream().cuda_stream`.
     """
 
-    def __init__(self, run: _core.BoundRun) -> None:
+    def __init__(self, run: _core.BoundRun, out: list[object]) -> None:
         self._run = run
+        self._out = out
 
     def run(
         self,
@@ -282,10 +286,12 @@ class BoundRun:
         streams: Mapping[int, int] = {},
     ) -> None:
         """Runs after the work on `streams`, or on a GPU that has none here, after all its work."""
+        mark_written(self._out)
         self._run.run(run_settings(timeout, stop, streams=streams))
 
     def enqueue(self, streams: Mapping[int, int]) -> None:
         """Queues the run on these streams, and returns at once. All its arrays must be on GPUs."""
+        mark_written(self._out)
         self._run.enqueue(_core.RunSettings(None, None, None, False, dict(streams)))
 
     def wait(self, *, timeout: float | None = None, stop: _core.Stop | None = None) -> None:
