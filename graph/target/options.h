@@ -50,6 +50,13 @@ struct SessionOptions {
   Quantization quantize = Quantization::kNone;
   // The session runs on these threads, and starts none of its own. Their number replaces `threads`.
   std::optional<SharedThreads> shared_threads;
+
+  // Whatever treats rows independently runs this many rows at a time. 0 is the whole batch.
+  int64_t micro_batch = 0;
+  // Splits the trained params, their gradients and the optimisers' state over the mesh axis `dp`.
+  bool fully_shard = false;
+  // An f32 graph computes in this half type, while its params stay f32.
+  std::optional<DType> precision;
 };
 
 }  // namespace plait
