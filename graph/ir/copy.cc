@@ -25,6 +25,8 @@ class GraphCopier {
     to.max_sizes = from_.max_sizes;
     to.optional_inputs = from_.optional_inputs;
     to.folded = from_.folded;
+    to.models = from_.models;
+    to.left_out = from_.left_out;
 
     // Whatever `replace` declares comes after these, so the params keep their indices.
     Declare(from_.inputs, to.inputs);

@@ -1,5 +1,7 @@
 #include "plait/graph/ir/graph.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 
 #include "plait/graph/ir/core_operators.h"
@@ -42,6 +44,13 @@ Var Var::Named(std::string name) const {
 }
 
 std::string Var::name() const { return program_ == nullptr ? "" : program_->vars[id_].name; }
+
+bool Declaration::Matches(const std::string& pattern) const {
+  const auto matches = [&](const std::string& text) {
+    return !text.empty() && (pattern == text || fnmatch(pattern.c_str(), text.c_str(), 0) == 0);
+  };
+  return matches(name) || matches(alias);
+}
 
 Graph::Graph(std::vector<MeshAxis> mesh) : program_(std::make_unique<Program>()) {
   program_->mesh = std::move(mesh);
@@ -193,6 +202,7 @@ const std::vector<Declaration>& Graph::inputs() const { return program_->inputs.
 const std::vector<Declaration>& Graph::params() const { return program_->params.declared; }
 const std::vector<Declaration>& Graph::states() const { return program_->states.declared; }
 const std::vector<std::string>& Graph::optional_inputs() const { return program_->optional_inputs; }
+const std::map<std::string, std::string>& Graph::models() const { return program_->models; }
 std::vector<std::string> Graph::outputs() const { return program_->OutputNames(); }
 
 std::vector<Var> Graph::output_vars() const {

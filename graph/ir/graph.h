@@ -80,12 +80,18 @@ struct ParamOptions {
 
 // An input, a param or a state.
 struct Declaration {
+  // Returns whether a shell pattern matches the name or the alias, or is one of them.
+  bool Matches(const std::string& pattern) const;
+
   std::string name;
   DType dtype;
   std::vector<Dim> shape;
   Placement placement;
   std::string key;
   std::optional<Tensor> value;
+  // If an exporter made up the param's name, this is the name that it had in its framework.
+  std::string alias;
+  bool buffer = false;  // The param is a model's constant or statistic, which patterns leave out.
 };
 
 // An operator node. The inputs of a `grad` node are `of`, then `wrt`, then any seeds, and it has
@@ -156,6 +162,8 @@ class Graph {
   const std::vector<Declaration>& params() const;
   const std::vector<Declaration>& states() const;
   const std::vector<std::string>& optional_inputs() const;
+  // Gives the file of each `model` by its name. The ONNX model that the graph itself is has none.
+  const std::map<std::string, std::string>& models() const;
   std::vector<std::string> outputs() const;
   std::vector<Var> output_vars() const;
   // Each node comes after the nodes that it reads.

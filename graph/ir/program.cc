@@ -54,6 +54,13 @@ int Program::ParamOf(VarId var) const {
                                                      : kNone;
 }
 
+bool Program::WeightsOverride(int param) const {
+  const auto holds = [&](const auto& model) {
+    return params.declared[param].name.starts_with(model.first + ".");
+  };
+  return param < overridden_params || (param < own_params() && std::ranges::any_of(models, holds));
+}
+
 std::string_view Program::RoleOf(const Sources& sources) const {
   return &sources == &inputs ? "input" : &sources == &params ? "param" : "state";
 }

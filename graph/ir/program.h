@@ -92,6 +92,9 @@ struct Program {
   // These initializers of an imported model became part of the nodes, so weights cannot change
   // them.
   TensorMap folded;
+  std::map<std::string, std::string> models;  // `Graph::models` describes this.
+  // Patterns matched these params, but left them out for these reasons.
+  std::map<std::string, std::string_view> left_out;
   std::vector<VarNode> vars;
   std::vector<Node> nodes;  // Each node comes after the nodes that it reads.
   std::vector<Output> outputs;
@@ -112,6 +115,8 @@ struct Program {
   VarId Declare(Sources& sources, Declaration declaration);
   // Returns the var's index among the params, or kNone.
   int ParamOf(VarId var) const;
+  // Returns whether a tensor in the weights wins over the param's value, whoever saved the weights.
+  bool WeightsOverride(int param) const;
   // Nothing may read or update the param.
   void RemoveParam(int index);
   std::array<Sources*, 3> AllSources() { return {&inputs, &params, &states}; }

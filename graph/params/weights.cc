@@ -162,7 +162,7 @@ class ParamSource {
 
   // Training from weights is a fresh start, so the weights never give an optimiser its state.
   bool FileOverrides(int index) const {
-    return index < (saved_by_plait() ? program_.own_params() : program_.overridden_params);
+    return saved_by_plait() ? index < program_.own_params() : program_.WeightsOverride(index);
   }
 
   const Program& program_;

@@ -33,18 +33,9 @@ absl::Status CheckDestination(const Engine& engine, const std::string& path,
                   "optimiser's state; choose another name");
 }
 
-absl::Status WriteParams(const Engine& engine, TensorMap params, const std::string& path,
-                         const SaveOptions& options) {
+absl::Status SaveFile(const Engine& engine, const Program& program, const TensorMap& params,
+                      const std::string& path, const SaveOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckDestination(engine, path, options));
-  const FloatWeights* floats = engine.float_weights();
-  if (floats != nullptr) {
-    ABSL_ASSIGN_OR_RETURN(params, floats->Restore(engine.program(), params));
-  } else if (engine.quantized()) {
-    return BadInput(path,
-                    ": a quantised session that trains nothing has no float weights to save; to "
-                    "store its quantised ones, import the graph (Quantize)");
-  }
-  const Program& program = floats != nullptr ? floats->original() : engine.program();
   // A checkpoint has all that the weights had, and so can do without them.
   const std::string& source_path =
       options.weights_only || engine.checkpoint().empty() ? program.weights : engine.checkpoint();
@@ -123,15 +114,30 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
   return wholes;
 }
 
-absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
+absl::Status WriteParams(Engine& engine, const std::string& path,
+                         const Session::ParamWriter& write) {
   Coordinator& coordinator = engine.coordinator();
   const auto lock = coordinator.Lock();
   ABSL_ASSIGN_OR_RETURN(const TensorMap params, FetchParams(engine));
-  absl::Status status;
-  if (coordinator.rank() == 0) {
-    status = CatchExceptions([&] { return WriteParams(engine, params, path, options); });
-  }
-  return coordinator.Agree("saving params", status);
+  const auto write_floats = [&]() -> absl::Status {
+    if (!engine.quantized()) return write(engine.program(), params);
+    const FloatWeights* floats = engine.float_weights();
+    if (floats == nullptr) {
+      return BadInput(path,
+                      ": a quantised session that trains nothing has no float weights to save; to "
+                      "store its quantised ones, import the graph (Quantize)");
+    }
+    ABSL_ASSIGN_OR_RETURN(const TensorMap restored, floats->Restore(engine.program(), params));
+    return write(floats->original(), restored);
+  };
+  return coordinator.Agree(
+      "saving params", coordinator.rank() == 0 ? CatchExceptions(write_floats) : absl::OkStatus());
+}
+
+absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
+  return WriteParams(engine, path, [&](const Program& program, const TensorMap& params) {
+    return SaveFile(engine, program, params, path, options);
+  });
 }
 
 }  // namespace plait::internal

@@ -6,8 +6,10 @@
 
 namespace plait::internal {
 
-// See Session::Params and Session::Save.
+// See Session::Params, Session::Save and Session::WriteParams.
 absl::StatusOr<TensorMap> FetchParams(Engine& engine);
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options);
+absl::Status WriteParams(Engine& engine, const std::string& path,
+                         const Session::ParamWriter& write);
 
 }  // namespace plait::internal

@@ -184,6 +184,10 @@ absl::Status Session::Save(const std::string& path, const SaveOptions& options) 
   return InThisProcess(*engine_, [&] { return SaveParams(*engine_, path, options); });
 }
 
+absl::Status Session::WriteParams(const std::string& path, const ParamWriter& write) const {
+  return InThisProcess(*engine_, [&] { return internal::WriteParams(*engine_, path, write); });
+}
+
 absl::StatusOr<Session> Compile(const Graph& graph, const SessionOptions& options) {
   return internal::CatchExceptions([&]() -> absl::StatusOr<Session> {
     ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Engine> engine, Engine::Create(graph, options));

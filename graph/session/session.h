@@ -141,6 +141,10 @@ class Session {
   // are several processes, rank 0 writes.
   absl::Status Save(const std::string& path, const SaveOptions& options = {}) const;
 
+  // This is internal. On rank 0, it calls `write` with the graph and its params, unquantised.
+  using ParamWriter = std::function<absl::Status(const internal::Program&, const TensorMap&)>;
+  absl::Status WriteParams(const std::string& path, const ParamWriter& write) const;
+
  private:
   friend class Batcher;
   friend class internal::Runner;
