@@ -90,6 +90,15 @@ absl::Status Parse(const Json& json, std::optional<T>* value) {
   return json.is_null() ? absl::OkStatus() : Parse(json, &value->emplace());
 }
 
+template <class T>
+absl::Status Parse(const Json& json, std::map<std::string, T>* values) {
+  if (!json.is_object()) return Expected("an object", json);
+  for (const auto& [name, item] : json.get_ref<const Json::object_t&>()) {
+    ABSL_RETURN_IF_ERROR(Annotate(name, Parse(item, &(*values)[name])));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Parse(const Json& json, Placement* placement) {
   if (!json.is_object()) return Expected(R"(an object such as {"dp": {"shard": 0}})", json);
   for (const auto& [axis, how] : json.get_ref<const Json::object_t&>()) {

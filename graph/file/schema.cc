@@ -70,6 +70,7 @@ struct FieldSchema {
   Json operator()(const bool* /*field*/) const { return {{"type", "boolean"}}; }
   Json operator()(const int64_t* /*field*/) const { return {{"type", "integer"}}; }
   Json operator()(const double* /*field*/) const { return Defined("number"); }
+  Json operator()(const std::string* /*field*/) const { return Defined("name"); }
   Json operator()(const DType* /*field*/) const { return Defined("dtype"); }
   Json operator()(const Dim* /*field*/) const { return Defined("dim"); }
   Json operator()(const Placement* /*field*/) const { return Defined("placement"); }
@@ -91,6 +92,11 @@ struct FieldSchema {
   template <class T>
   Json operator()(const std::optional<T>* /*field*/) const {
     return {{"anyOf", {(*this)(static_cast<const T*>(nullptr)), {{"type", "null"}}}}};
+  }
+
+  template <class T>
+  Json operator()(const std::map<std::string, T>* /*field*/) const {
+    return {{"type", "object"}, {"additionalProperties", (*this)(static_cast<const T*>(nullptr))}};
   }
 };
 

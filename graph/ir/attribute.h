@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -34,7 +35,8 @@ struct Attribute {
   std::variant<bool*, int64_t*, double*, DType*, Dim*, Placement*, Tensor*, Choice,
                std::vector<int64_t>*, std::vector<Dim>*, std::optional<int64_t>*,
                std::optional<double>*, std::optional<DType>*, std::optional<Dim>*,
-               std::optional<std::vector<int64_t>>*>
+               std::optional<std::vector<int64_t>>*, std::vector<std::string>*,
+               std::map<std::string, std::vector<double>>*>
       field;
   Presence presence = kOptional;
 };

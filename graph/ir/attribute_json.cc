@@ -10,6 +10,7 @@ namespace {
 
 OrderedJson ValueJson(bool value) { return value; }
 OrderedJson ValueJson(int64_t value) { return value; }
+OrderedJson ValueJson(const std::string& name) { return name; }
 OrderedJson ValueJson(DType dtype) { return Name(dtype); }
 OrderedJson ValueJson(const Placement& placement) { return ToJson(placement); }
 OrderedJson ValueJson(const Tensor& literal) { return ToJson(literal); }
@@ -40,6 +41,13 @@ OrderedJson ValueJson(const std::vector<T>& values) {
 template <class T>
 OrderedJson ValueJson(const std::optional<T>& value) {
   return value ? ValueJson(*value) : OrderedJson();
+}
+
+template <class T>
+OrderedJson ValueJson(const std::map<std::string, T>& values) {
+  OrderedJson::object_t object;
+  for (const auto& [name, value] : values) object[name] = ValueJson(value);
+  return object;
 }
 
 // Consumes `values`, and nests them in lists as `shape` says.

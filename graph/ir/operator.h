@@ -61,6 +61,9 @@ struct OperatorInfo {
   int saved_outputs = 0;  // These follow the other outputs, and only the gradient rule sees them.
   Range unread_inputs;    // These give only their type and distribution, not their values.
   bool stops_gradient = false;
+  // The operator multiplies matrices. Under `SessionOptions::precision`, it gets this many of its
+  // first inputs in the half type.
+  int half_inputs = 0;
 
   absl::Status CheckInputCount(int count) const;
   int OutputCount(int count) const { return outputs == kOnePerInput ? count : outputs; }

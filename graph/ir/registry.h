@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -64,6 +65,7 @@ struct Builtins {
   std::vector<Pattern> patterns;
   std::vector<Expansion> expansions;
   absl::StatusOr<Graph> (*quantize)(const Graph& graph, const QuantizeRequest& request) = nullptr;
+  absl::StatusOr<Program> (*mix_precision)(Program program, std::optional<DType> half) = nullptr;
 };
 
 // ops/builtin.cc.in defines this function from the list of families.

@@ -16,6 +16,7 @@ struct Optimisations {
   // A plan may spend memory to save time: on a packed copy of the weights, or on values that it
   // could compute again.
   bool spend_memory = true;
+  std::optional<DType> precision;  // The products of an f32 graph are computed in this half type.
 };
 
 // Reports the mistakes that show before any dim has a size.

@@ -21,6 +21,7 @@ TYPES = {
     "dim": "int | str",
     "dtype": "DTypeLike",
     "integer": "int",
+    "name": "str",
     "null": "None",
     "number": "float",
     "placement": "Placement",
@@ -29,7 +30,7 @@ HEADER = '''"""The operators, as functions of vars. This file is generated from 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from plait.graph import Graph
@@ -45,6 +46,8 @@ def type_of(schema: Schema) -> str:
         return " | ".join(map(type_of, choices))
     if "items" in schema:
         return f"{type_of(schema['items'])} | Sequence[{type_of(schema['items'])}]"
+    if "additionalProperties" in schema:
+        return f"Mapping[str, {type_of(schema['additionalProperties'])}]"
     return TYPES[schema.get("type") or schema["$ref"].rpartition("/")[2]]
 
 
@@ -70,7 +73,8 @@ def function(op: str, schema: Schema) -> tuple[str, str]:
             positional.append(f"{name}: {annotation}")
         else:
             keyword.append(f"{name}: {annotation} = {keys[name]['default']!r}")
-        values.append(f"{name!r}: " + (f"as_list({name})" if "Sequence" in annotation else name))
+        is_list = "Sequence" in annotation and not annotation.startswith("Mapping")
+        values.append(f"{name!r}: " + (f"as_list({name})" if is_list else name))
     parameters = ", ".join([*positional, *(["*", *keyword] if keyword else [])])
     single = keys["out"].get("maxItems") == 1
     signature = f"def {RENAMED.get(op, op)}({parameters}) -> {'Var' if single else 'list[Var]'}:"
