@@ -40,7 +40,7 @@ KernelFn PrepareBeginStep(const BeginStepKernel& /*kernel*/, const Signature& si
   };
 }
 
-template <class T>
+template <class T, class Gradient = T>
 StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factors f, int64_t begin,
                   int64_t end) {
   constexpr bool kHalf = !std::is_same_v<T, float>;
@@ -55,7 +55,7 @@ StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factor
   Vec nan_probe = hn::Zero(kFloats);
   ForEachVector(
       begin, end,
-      [=, &nan_probe, weights = context.input<T>(2), gradients = context.input<T>(3),
+      [=, &nan_probe, weights = context.input<T>(2), gradients = context.input<Gradient>(3),
        next = context.output<T>(0)](int64_t i, auto lanes) PLAIT_SIMD {
         const Vec old = Read(weights + i, lanes);
         Vec weight = old;
@@ -80,6 +80,8 @@ StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factor
           Write(v, out[kVariance] + i, lanes);
           nan_probe = hn::MulAdd(v, Splat(0), nan_probe);
         }
+        const Vec bounded = hn::Clamp(weight, Splat(f.low), Splat(f.high));
+        weight = hn::IfThenElse(hn::IsFinite(weight), bounded, weight);
         Write(weight, next + i, lanes);
         const Vec rounded = kHalf ? Read(next + i, lanes) : weight;
         if constexpr (kHalf) {
@@ -90,12 +92,15 @@ StepFault Descend(const KernelContext& context, int outputs, DescentRule::Factor
         nan_probe = hn::MulAdd(Keep(changed, Splat(0), lanes), Splat(0), nan_probe);
       });
   if (hn::AllFalse(kFloats, hn::IsNaN(nan_probe))) return StepFault::kNone;
-  return AllFinite<T>(context.input(3), begin, end) ? StepFault::kResult : StepFault::kGradient;
+  return AllFinite<Gradient>(context.input(3), begin, end) ? StepFault::kResult
+                                                           : StepFault::kGradient;
 }
 
 KernelFn PrepareDescent(const DescentKernel& kernel, const Signature& signature) {
-  const auto descend =
-      WithStorageType(signature.outputs[0].dtype, []<class T>(T) { return &Descend<T>; });
+  const DType dtype = signature.outputs[0].dtype;
+  const auto descend = signature.inputs[3].dtype != dtype
+                           ? &Descend<hwy::float16_t, float>
+                           : WithStorageType(dtype, []<class T>(T) { return &Descend<T>; });
   return [kernel, descend, outputs = Count(signature.outputs),
           count = signature.outputs[0].size()](const KernelContext& context) {
     const auto factors =

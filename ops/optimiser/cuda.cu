@@ -49,7 +49,7 @@ struct DescentArguments {
   State remainder, momentum, variance;
 };
 
-template <class T, int kWidth>
+template <class T, int kWidth, class Gradient = T>
 __global__ void Descend(const __grid_constant__ DescentArguments a) {
   using Floats = Pack<float, kWidth>;
   const DescentRule::Factors f = a.rule.FactorsAt(*a.step, *a.norm);
@@ -63,7 +63,7 @@ __global__ void Descend(const __grid_constant__ DescentArguments a) {
     };
     const Floats old = PacksAt<T, kWidth>(a.weight)[i].template As<float>();
     Floats w = old;
-    const Floats g = PacksAt<T, kWidth>(a.gradient)[i].template As<float>();
+    const Floats g = PacksAt<Gradient, kWidth>(a.gradient)[i].template As<float>();
     const Floats remainder = kIsHalf<T> ? read(a.remainder) : Floats{};
     Floats m = read(a.momentum);
     Floats v = read(a.variance);
@@ -79,6 +79,7 @@ __global__ void Descend(const __grid_constant__ DescentArguments a) {
         m[k] = fmaf(m[k], f.beta1, fmaf(w[k], f.decay, gradient));
         w[k] = fmaf(-m[k], f.rate, w[k]);
       }
+      if (IsFiniteFloat(w[k])) w[k] = fminf(fmaxf(w[k], f.low), f.high);
     }
     const Pack<T, kWidth> rounded = PacksAt<T, kWidth>(a.next_weight)[i] = w.template As<T>();
     const Floats kept = rounded.template As<float>();
@@ -170,6 +171,9 @@ cuda::KernelFn DescentKernel::ForCuda(const Signature& signature, cuda::Setup& s
   const auto aligned = [](const Layout& x) { return x.rank() == 0 || x.offset % kWidth == 0; };
   const bool packed = weight.size() % kWidth == 0 && std::ranges::all_of(signature.inputs, aligned);
   const auto kernel = cuda::WithFloatType(weight.dtype, [&]<class T>(T) {
+    if (signature.inputs[3].dtype != weight.dtype) {
+      return packed ? &cuda::Descend<__half, kWidth, float> : &cuda::Descend<__half, 1, float>;
+    }
     return packed ? &cuda::Descend<T, kWidth> : &cuda::Descend<T, 1>;
   });
   return [rule = rule, kernel, packs = weight.size() / (packed ? kWidth : 1),

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <limits>
+#include <numbers>
 #include <string>
 
 #include "plait/runtime/kernel/signature.h"
@@ -32,6 +34,7 @@ struct DescentRule {
     // These are the bias corrections of the two moments. The first includes the rate.
     float first, second;
     float eps;
+    float low, high;
   };
 
   double lr;
@@ -43,6 +46,10 @@ struct DescentRule {
   double beta2;
   double eps;
   bool adam;
+  bool cosine;
+  // A new weight is clamped to this range if it is finite, so that a bound hides no fault.
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
 
   constexpr Factors FactorsAt(int64_t step, float norm) const {
     const auto fraction = [](int64_t part, int64_t all) {
@@ -52,7 +59,8 @@ struct DescentRule {
     if (step <= warmup_steps) {
       rate *= fraction(step, warmup_steps);
     } else if (total_steps > 0) {
-      rate *= fraction(total_steps + 1 - step, total_steps - warmup_steps);
+      const double left = fraction(total_steps + 1 - step, total_steps - warmup_steps);
+      rate *= cosine ? Haversine(std::numbers::pi * left) : left;
     }
     const double clip = clip_norm / (norm + 1e-6);
     const auto f = [](double value) { return static_cast<float>(value); };
@@ -65,7 +73,17 @@ struct DescentRule {
             f(1 - beta2),
             f(rate / (1 - Power(beta1, step))),
             f(1 / (1 - Power(beta2, step))),
-            f(eps)};
+            f(eps),
+            low,
+            high};
+  }
+
+  // Returns (1 - cos x) / 2 for x up to pi. Taylor's series gives every device the same bits.
+  static constexpr double Haversine(double x) {
+    double term = -0.5;
+    double sum = 0;
+    for (int k = 2; k <= 22; k += 2) sum += term *= x * x * (-1.0 / (k * (k - 1)));
+    return sum;
   }
 
   static constexpr double Power(double base, int64_t exponent) {
@@ -77,9 +95,9 @@ struct DescentRule {
 
 // step, norm, weight, gradient, state... -> weight, state...
 // `step` is an i64 scalar that counts from 1, and `norm` is an f32 scalar. The other operands are
-// dense and have one shape. The weight and its gradient have one dtype, and the state is f32. If
-// the weight has a half type, the state starts with its rounding error. SGD's momentum, if any, or
-// AdamW's two moments follow.
+// dense and have one shape. The gradient has the weight's dtype, or is f32 if the weight is f16.
+// The state is f32. If the weight has a half type, the state starts with its rounding error. SGD's
+// momentum, if any, or AdamW's two moments follow.
 //
 // If a gradient or a momentum is not finite, neither is the new weight. The kernel therefore checks
 // only the weight and the variance. An infinite weight, as in a mask, may stay as it is.

@@ -1,10 +1,13 @@
 #include "plait/ops/optimiser/optimiser.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <unordered_set>
 #include <utility>
+
+#include <absl/strings/str_join.h>
 
 #include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/match.h"
@@ -89,6 +92,7 @@ class Optimiser final : public Cloneable<Optimiser> {
   }
 
   Attributes attributes() override {
+    static constexpr std::array<std::string_view, 2> kSchedules = {"linear", "cosine"};
     Attributes all = {{"lr", &descent_.lr, Attribute::kRequired}};
     if (is_adam_) {
       all.insert(all.end(),
@@ -101,6 +105,8 @@ class Optimiser final : public Cloneable<Optimiser> {
                            {"clip_norm", &descent_.clip_norm},
                            {"warmup_steps", &descent_.warmup_steps},
                            {"total_steps", &descent_.total_steps},
+                           {"schedule", Choice(&descent_.schedule, kSchedules)},
+                           {"bounds", &descent_.bounds},
                            {"state_placement", &descent_.state_placement}});
     return all;
   }
@@ -123,6 +129,7 @@ class Optimiser final : public Cloneable<Optimiser> {
       states.push_back({declared.name, DType::kF32, declared.shape,
                         StatePlacement(declared, descent_.state_placement)});
     }
+    ABSL_RETURN_IF_ERROR(Annotate("bounds", CheckBounds(states)));
 
     std::vector<Var> gradients =
         AddNode(std::make_shared<Grad>(1, Count(params), /*stay_partial=*/true), in, {});
@@ -162,6 +169,9 @@ class Optimiser final : public Cloneable<Optimiser> {
       return BadInput("cannot warm up for ", descent_.warmup_steps, " steps of ",
                       descent_.total_steps);
     }
+    if (descent_.schedule == RateSchedule::kCosine && descent_.total_steps == 0) {
+      return BadInput("a cosine schedule needs total_steps");
+    }
     const auto is_even_shard = [](const auto& entry) {
       const auto* shard = std::get_if<Shard>(&entry.second);
       return shard != nullptr && *shard == Shard{shard->axis};
@@ -171,6 +181,17 @@ class Optimiser final : public Cloneable<Optimiser> {
       return absl::OkStatus();
     }
     return BadInput("state_placement takes only shards, with no unit or sizes");
+  }
+
+  absl::Status CheckBounds(const std::vector<Declaration>& trained) const {
+    std::vector<std::string_view> names(trained.size());
+    std::ranges::transform(trained, names.begin(), &Declaration::name);
+    for (const auto& [name, range] : descent_.bounds) {
+      if (std::ranges::count(names, name) == 0) return UnknownName("trained param", name, names);
+      if (range.size() == 2 && range[0] <= range[1]) continue;
+      return BadInput(name, ": expected [low, high], not [", absl::StrJoin(range, ", "), "]");
+    }
+    return absl::OkStatus();
   }
 
   // A param of a half type would lose small steps, so its rounding error is kept as state.
@@ -184,15 +205,20 @@ class Optimiser final : public Cloneable<Optimiser> {
 
     // As in PyTorch, a param that the loss does not depend on stays as it is.
     const bool decays = has_gradient && (descent_.decay_vectors || like.shape.size() > 1);
-    const DescentRule rule{descent_.lr,
-                           decays ? descent_.weight_decay : 0,
-                           descent_.clip_norm,
-                           descent_.warmup_steps,
-                           descent_.total_steps,
-                           is_adam_ ? adam_.beta1 : sgd_.momentum,
-                           adam_.beta2,
-                           adam_.eps,
-                           is_adam_};
+    DescentRule rule{descent_.lr,
+                     decays ? descent_.weight_decay : 0,
+                     descent_.clip_norm,
+                     descent_.warmup_steps,
+                     descent_.total_steps,
+                     is_adam_ ? adam_.beta1 : sgd_.momentum,
+                     adam_.beta2,
+                     adam_.eps,
+                     is_adam_,
+                     descent_.schedule == RateSchedule::kCosine};
+    if (const auto range = descent_.bounds.find(like.name); range != descent_.bounds.end()) {
+      rule.low = static_cast<float>(range->second[0]);
+      rule.high = static_cast<float>(range->second[1]);
+    }
     const std::vector<Var> next = Descend({rule, like.name}, inputs);
     for (int i = 1; i < Count(next); ++i) State::Update(inputs[3 + i], next[i]);
     State::Update(param, next[0]);

@@ -2,11 +2,15 @@
 // as f32 params. It returns the norm of all their gradients, before any clipping.
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "plait/graph/ir/graph.h"
 
 namespace plait {
+
+enum class RateSchedule : uint8_t { kLinear, kCosine };
 
 struct DescentOptions {
   double lr = 1e-3;
@@ -15,12 +19,15 @@ struct DescentOptions {
   // All gradients are scaled down together to this norm. 0 means no limit.
   double clip_norm = 0;
   // The rate rises linearly to `lr` over the warm-up steps. If `total_steps` is set, the rate then
-  // falls linearly, and is 0 after that many steps.
+  // falls as `schedule` says, and is 0 after that many steps.
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;
   // The state is placed like its param. It is also split in this way over the mesh axes on which
   // the param is not sharded.
   Placement state_placement;
+  RateSchedule schedule = RateSchedule::kLinear;
+  // After each step, the elements of the named params are clamped to {low, high}.
+  std::map<std::string, std::vector<double>> bounds;
 };
 
 struct SgdOptions {
