@@ -19,6 +19,8 @@ families = [
   'cross_entropy',
   'clip_loss',
   'optimiser',
+  'dropout',
+  'precision',
 ]
 
 family_includes = []

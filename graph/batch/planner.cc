@@ -146,6 +146,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
 
   // The params of a graph that has updates could change between its stages or its pieces.
   const bool frozen = program.updates.empty();
+  const bool scales_losses = program.inputs.vars.size() > engine_.program().inputs.vars.size();
   const Topology& topology = engine_.target().topology;
   if (frozen && plan->load > 1) {
     FindBatch(*plan);
@@ -153,7 +154,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   } else if (frozen && (topology.size() > 1 || topology.OnGpu(0))) {
     FindBatch(*plan);
     AllowStacking(*plan);
-  } else if (frozen && plan->rows < max_rows_) {
+  } else if (frozen && plan->rows < max_rows_ && !scales_losses) {
     if (std::optional<Stages> stages = CutIntoStages(program)) {
       ABSL_RETURN_IF_ERROR(AddStages(*plan, *std::move(stages)));
     }

@@ -30,8 +30,9 @@ absl::Status ParamStore::Transaction::Begin(
   return absl::OkStatus();
 }
 
-void ParamStore::Transaction::Commit() {
+void ParamStore::Transaction::Commit(LossScale loss_scale) {
   const std::scoped_lock lock(store_.mutex_);
+  store_.loss_scale_ = loss_scale;
   std::swap(store_.current_, next_);
   if (!std::exchange(store_.first_, false)) std::swap(store_.spare_, next_);
 }
@@ -47,6 +48,7 @@ ParamStore::Transaction::~Transaction() {
 ParamStore::Snapshot::Snapshot(const ParamStore& store) : store_(store) {
   const std::scoped_lock lock(store_.mutex_);
   params_ = store_.current_;
+  loss_scale_ = store_.loss_scale_;
 }
 
 // The lock orders this reader before the step that finds the generation unused.

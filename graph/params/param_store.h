@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "plait/graph/io/host_tensor.h"
+#include "plait/graph/params/loss_scale.h"
 #include "plait/runtime/kernel/run_status.h"
 
 namespace plait::internal {
@@ -30,7 +31,7 @@ class ParamStore {
     absl::Status Begin(const RunOptions& options, RunStatus::Clock::time_point start,
                        absl::FunctionRef<absl::StatusOr<Params>(const Params&)> allocate);
     const Params& next() const { return *next_; }
-    void Commit();
+    void Commit(LossScale loss_scale);
 
    private:
     ParamStore& store_;
@@ -47,13 +48,18 @@ class ParamStore {
     ~Snapshot();
 
     const Params& params() const { return *params_; }
+    LossScale loss_scale() const { return loss_scale_; }
 
    private:
     const ParamStore& store_;
     std::shared_ptr<const Params> params_;
+    LossScale loss_scale_;
   };
 
-  void Load(Params first) { current_ = std::make_shared<Params>(std::move(first)); }
+  void Load(Params first, LossScale loss_scale) {
+    current_ = std::make_shared<Params>(std::move(first));
+    loss_scale_ = loss_scale;
+  }
 
  private:
   mutable std::mutex mutex_;
@@ -62,6 +68,7 @@ class ParamStore {
   bool first_ = true;  // The first generation may be the user's own memory.
   std::shared_ptr<Params> current_;
   std::shared_ptr<Params> spare_;
+  LossScale loss_scale_;  // The step after the current generation starts from this.
 };
 
 }  // namespace plait::internal

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "plait/graph/ir/registry.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
@@ -12,6 +13,8 @@ absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Me
   ABSL_ASSIGN_OR_RETURN(program, Specialise(std::move(program), sizes));
   ABSL_ASSIGN_OR_RETURN(program,
                         (optimisations.fuse ? FusePatterns : Decompose)(std::move(program)));
+  ABSL_ASSIGN_OR_RETURN(program,
+                        GetBuiltins().mix_precision(std::move(program), optimisations.precision));
   ABSL_ASSIGN_OR_RETURN(program, ExpandGradients(std::move(program)));
   return Partition(Recompute(Simplify(std::move(program))), mesh);
 }

@@ -70,6 +70,7 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
                     .idle_axes = IdleAxes(program, target.mesh)};
   for (const auto& [device, bytes] : usage) report.device_bytes[device.name()] = bytes;
   for (const Port& port : scheduled.ports.inputs) {
+    if (Count(report.inputs) == Count(graph.inputs.vars)) break;  // The loss scale may follow.
     report.inputs.push_back(Describe(port, target.mesh));
   }
   for (const Port& port : scheduled.ports.outputs) {

@@ -133,7 +133,8 @@ absl::Status Binding::BindAll() {
   const Ports& ports = compiled_->ports;
   slots_.held.reserve(ports.inputs.size());
   for (const Port& port : ports.inputs) {
-    const absl::Status bound = BindInput(port);
+    const bool declared = &port - ports.inputs.data() < Count(engine_->program().inputs.vars);
+    const absl::Status bound = declared ? BindInput(port) : BindScaling(port);
     if (!bound.ok()) return Annotate(port.name + " (input)", bound);
   }
   for (const auto& [slot, address] : compiled_->weights) slots_.frame.slots[slot] = address;
@@ -144,6 +145,13 @@ absl::Status Binding::BindAll() {
   }
   if (key_.layouts.outputs) return absl::OkStatus();
   for (const HostTensor& input : slots_.held) ABSL_RETURN_IF_ERROR(input.Copy(*context_));
+  return absl::OkStatus();
+}
+
+absl::Status Binding::BindScaling(const Port& port) {
+  ABSL_ASSIGN_OR_RETURN(Tensor zeros, Tensor::Of<float>({2}, {0, 0}));
+  ABSL_ASSIGN_OR_RETURN(
+      slots_.scaling, BindOnHost(port, *port.host, std::move(zeros)));  // NOLINT(*-optional-access)
   return absl::OkStatus();
 }
 

@@ -68,11 +68,13 @@ class Binding final : ThreadPool::Job {
     // These inputs were fed once or are used in place, and these outputs are fetched on request.
     std::vector<HostTensor> held;
     std::map<std::string_view, std::pair<const Port*, HostTensor>> allocated;
-    std::vector<Device> callers_gpus;  // These GPUs hold the caller's tensors.
+    std::optional<HostTensor> scaling;  // A plan has this input if it scales its losses.
+    std::vector<Device> callers_gpus;   // These GPUs hold the caller's tensors.
   };
 
   absl::Status BindAll();
   absl::Status BindInput(const Port& port);
+  absl::Status BindScaling(const Port& port);
   absl::Status BindOutput(const Port& port);
   absl::StatusOr<HostTensor> BindOnHost(const Port& port, const HostCopies& copies, Tensor whole);
   void BindOnDevices(const Port& port, const TensorRef& ref, const IoLayout& layout);
@@ -87,6 +89,10 @@ class Binding final : ThreadPool::Job {
   absl::Status FollowCaller(const RunOptions& options);
   absl::Status RunNow(const RunOptions& options, Time start, absl::Status readiness);
   absl::Status RunOnCurrentParams(const RunOptions& options, Time start, absl::Status readiness);
+  // Runs the plan, more than once if `loss_scale` turns out to be too high.
+  absl::Status RunPlan(const RunOptions& options, Time start, absl::Status readiness,
+                       LossScale& loss_scale);
+  absl::Status FeedScaling(Scaling scaling, const RunOptions& options, Time start);
   absl::Status Fetch(const RunOptions& options, Time start);
   void Work() noexcept override;
 

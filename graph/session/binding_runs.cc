@@ -50,8 +50,29 @@ absl::Status Binding::RunNow(const RunOptions& options, Time start, absl::Status
   if (!engine_->program().updates.empty()) {
     return RunOnCurrentParams(options, start, std::move(readiness));
   }
-  ABSL_RETURN_IF_ERROR(context_->Run(slots_.frame, {options, start, std::move(readiness)}));
+  LossScale initial;
+  ABSL_RETURN_IF_ERROR(RunPlan(options, start, std::move(readiness), initial));
   return Fetch(options, start);
+}
+
+absl::Status Binding::RunPlan(const RunOptions& options, Time start, absl::Status readiness,
+                              LossScale& loss_scale) {
+  const auto run = [&](Scaling scaling) {
+    if (readiness.ok()) readiness = FeedScaling(scaling, options, start);
+    const absl::Status status = context_->Run(slots_.frame, {options, start, readiness});
+    return status.message().ends_with(kStepRefused) ? absl::AbortedError(status.message()) : status;
+  };
+  // Every process gets the same status from a run, so all make the same search.
+  return slots_.scaling ? loss_scale.Search(key_.updates, run) : run({});
+}
+
+absl::Status Binding::FeedScaling(Scaling scaling, const RunOptions& options, Time start) {
+  if (!slots_.scaling) return absl::OkStatus();
+  Scaling& fed = *slots_.scaling->whole().data<Scaling>();
+  if (std::exchange(fed, scaling) == scaling) return absl::OkStatus();
+  absl::Status status = slots_.scaling->Copy(*context_, options, start);
+  if (!status.ok()) fed.scale = 0;
+  return status;
 }
 
 absl::Status Binding::Fetch(const RunOptions& options, Time start) {
@@ -75,21 +96,23 @@ absl::Status Binding::RunOnCurrentParams(const RunOptions& options, Time start,
   if (key_.updates) readiness.Update(transaction.Begin(options, start, allocate));
   // A process that has no room for the updates could not receive them, even to drain.
   ABSL_RETURN_IF_ERROR(engine_->coordinator().Agree("beginning a step", readiness));
+  // A run without updates starts from the initial scale, whatever other runs have done.
+  LossScale loss_scale;
   {
     const ParamStore::Snapshot snapshot(engine_->params());
+    if (key_.updates) loss_scale = snapshot.loss_scale();
     for (int i = 0; i < Count(updates); ++i) {
       BindPieces(ports.params[updates[i].param], snapshot.params()[updates[i].param]);
       if (key_.updates) BindPieces(ports.updates[i], transaction.next()[updates[i].param]);
     }
-    const absl::Status status = context_->Run(slots_.frame, {options, start});
+    const absl::Status status = RunPlan(options, start, absl::OkStatus(), loss_scale);
     if (engine_->coordinator().abandoned_messages() && key_.updates) {
       LeakOnPurpose(std::make_shared<ParamStore::Params>(transaction.next()));
     }
-    if (status.message().ends_with(kStepRefused)) return absl::AbortedError(status.message());
     ABSL_RETURN_IF_ERROR(status);
   }
   ABSL_RETURN_IF_ERROR(Fetch(options, start));
-  if (updates_ == Updates::kApplied) transaction.Commit();
+  if (updates_ == Updates::kApplied) transaction.Commit(loss_scale);
   return absl::OkStatus();
 }
 
@@ -137,6 +160,8 @@ absl::Status Binding::Enqueue(std::span<const GpuStream> streams) {
   }
   if (streams.empty()) return BadInput("no stream is given");
   if (state_ == State::kStarted) ABSL_RETURN_IF_ERROR(MakeIdle({}));
+  // The host does not wait for this run, so it could not repeat one that overflowed.
+  ABSL_RETURN_IF_ERROR(FeedScaling({}, {}, {}));
   ABSL_RETURN_IF_ERROR(context_->Follow({}, streams, {}));
   result_ = context_->Run(slots_.frame, {.options = {}, .callers = streams});
   state_ = result_->ok() ? State::kEnqueued : State::kIdle;

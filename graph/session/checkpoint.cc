@@ -91,12 +91,13 @@ absl::Status BindParam(const Engine& engine, const Declaration& param, const Dev
 
 }  // namespace
 
-absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
+absl::StatusOr<TensorMap> FetchParams(Engine& engine, LossScale* loss_scale) {
   const Program& program = engine.program();
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, SavedNames(program));
   Coordinator& coordinator = engine.coordinator();
   const auto lock = coordinator.Lock();
   const ParamStore::Snapshot snapshot(engine.params());
+  if (loss_scale != nullptr) *loss_scale = snapshot.loss_scale();
   const auto fetch = std::make_shared<ParamFetch>(engine.contexts().New());
   TensorMap wholes;
   for (int i = 0; i < Count(names); ++i) {
@@ -114,11 +115,11 @@ absl::StatusOr<TensorMap> FetchParams(Engine& engine) {
   return wholes;
 }
 
-absl::Status WriteParams(Engine& engine, const std::string& path,
-                         const Session::ParamWriter& write) {
+absl::Status WriteParams(Engine& engine, const std::string& path, const Session::ParamWriter& write,
+                         LossScale* loss_scale) {
   Coordinator& coordinator = engine.coordinator();
   const auto lock = coordinator.Lock();
-  ABSL_ASSIGN_OR_RETURN(const TensorMap params, FetchParams(engine));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap params, FetchParams(engine, loss_scale));
   const auto write_floats = [&]() -> absl::Status {
     if (!engine.quantized()) return write(engine.program(), params);
     const FloatWeights* floats = engine.float_weights();
@@ -135,9 +136,13 @@ absl::Status WriteParams(Engine& engine, const std::string& path,
 }
 
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options) {
-  return WriteParams(engine, path, [&](const Program& program, const TensorMap& params) {
-    return SaveFile(engine, program, params, path, options);
-  });
+  LossScale loss_scale;
+  const auto write = [&](const Program& program, const TensorMap& params) {
+    SaveOptions noted = options;
+    if (!options.weights_only) loss_scale.SaveTo(noted.metadata);
+    return SaveFile(engine, program, params, path, noted);
+  };
+  return WriteParams(engine, path, write, &loss_scale);
 }
 
 }  // namespace plait::internal

@@ -6,10 +6,11 @@
 
 namespace plait::internal {
 
-// See Session::Params, Session::Save and Session::WriteParams.
-absl::StatusOr<TensorMap> FetchParams(Engine& engine);
+// See Session::Params, Session::Save and Session::WriteParams. If `loss_scale` is given, it
+// gets the scale that belongs to those params, before `write` is called.
+absl::StatusOr<TensorMap> FetchParams(Engine& engine, LossScale* loss_scale = nullptr);
 absl::Status SaveParams(Engine& engine, const std::string& path, const SaveOptions& options);
-absl::Status WriteParams(Engine& engine, const std::string& path,
-                         const Session::ParamWriter& write);
+absl::Status WriteParams(Engine& engine, const std::string& path, const Session::ParamWriter& write,
+                         LossScale* loss_scale = nullptr);
 
 }  // namespace plait::internal

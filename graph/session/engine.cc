@@ -48,6 +48,12 @@ std::vector<std::pair<int, std::byte*>> AddressesOfWeights(const Scheduled& sche
   return addresses;
 }
 
+absl::StatusOr<LossScale> LossScaleOf(const std::string& checkpoint) {
+  if (checkpoint.empty()) return LossScale();
+  ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(checkpoint));
+  return Annotate(checkpoint, LossScale::From(file.metadata()));
+}
+
 }  // namespace
 
 absl::Status InheritedError() {
@@ -109,7 +115,8 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Progra
   ABSL_ASSIGN_OR_RETURN(std::vector<DevicePieces> loaded,
                         LoadParams(program, engine->quantized_ ? original : program,
                                    engine->target_, *engine->contexts_.New(), options, digests));
-  engine->params_.Load(std::move(loaded));
+  ABSL_ASSIGN_OR_RETURN(const LossScale loss_scale, LossScaleOf(options.checkpoint));
+  engine->params_.Load(std::move(loaded), loss_scale);
   for (const std::string& path : {program.weights, options.checkpoint}) {
     if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));
   }

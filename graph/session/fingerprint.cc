@@ -49,6 +49,7 @@ Fingerprint FingerprintOf(const Program& program, const Target& target,
           {"their graphs' nodes", Brief(nodes, "nodes")},
           {"their graphs' outputs and updates", Brief(results, "vars")},
           {"whether they resume", options.checkpoint.empty() ? "no checkpoint" : "a checkpoint"},
+          {"their precision", std::string(Name(options.precision.value_or(DType::kF32)))},
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 

@@ -56,6 +56,9 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   }
   if (options.max_memory < 0) return BadInput("max_memory cannot be ", options.max_memory);
   if (options.cache_bytes.value_or(0) < 0) return BadInput("cache_bytes cannot be negative");
+  if (options.precision && !IsHalf(*options.precision)) {
+    return BadInput("precision cannot be ", *options.precision, " (valid: bf16, f16)");
+  }
   ABSL_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(program.mesh));
   const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
   ABSL_ASSIGN_OR_RETURN(Topology topology, TopologyOf(options, mesh.size(), *coordinator));
@@ -63,7 +66,9 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   return Target{std::move(mesh),
                 std::move(topology),
                 threads > 0 ? threads : fair_share,
-                {.fuse = options.fuse, .join_kernels = options.fuse && options.join_kernels},
+                {.fuse = options.fuse,
+                 .join_kernels = options.fuse && options.join_kernels,
+                 .precision = options.precision},
                 options.max_memory};
 }
 

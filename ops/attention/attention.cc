@@ -121,7 +121,8 @@ class Attention final : public Cloneable<Attention, AttentionRules> {
             .inputs = "q, k, v, mask?",
             .summary = "softmax(scale * q k^T) v. A bool or u8 mask hides; a float one is added.",
             .kind = Kind::kAttention,
-            .saved_outputs = 1};
+            .saved_outputs = 1,
+            .half_inputs = 3};
   }
 
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {

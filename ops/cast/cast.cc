@@ -21,7 +21,9 @@ class CastOp final : public Cloneable<CastOp> {
     return Types{{dtype_, in[0].shape}};
   }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    return node.Elementwise(/*linear=*/node.in[0].dtype == dtype_);
+    // The pieces of a partial half var are f32 already.
+    const DType from = node.in[0].dtype;
+    return node.Elementwise(/*linear=*/from == dtype_ || (IsHalf(from) && dtype_ == DType::kF32));
   }
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
     return Gradients{cast(node.grads[0], node.inputs[0].dtype())};

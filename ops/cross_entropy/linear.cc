@@ -174,8 +174,10 @@ class LinearLoss final : public Cloneable<LinearLoss, ClassLoss> {
   explicit LinearLoss(LinearOptions linear) : linear_(linear) {}
 
   OperatorInfo info() const override {
-    return {
-        .name = "linear_cross_entropy", .inputs = "x, labels, weight, bias?", .saved_outputs = 2};
+    return {.name = "linear_cross_entropy",
+            .inputs = "x, labels, weight, bias?",
+            .saved_outputs = 2,
+            .half_inputs = 3};
   }
   Attributes attributes() override {
     Attributes all = ClassLoss::attributes();

@@ -75,7 +75,11 @@ class MatMul final : public Cloneable<MatMul, Product> {
   explicit MatMul(MatMulOptions options = {}) : options_(options) {}
 
   OperatorInfo info() const override {
-    return {"matmul", "a, b", "The matrix product, by NumPy's rules.", Kind::kMatMul};
+    return {.name = "matmul",
+            .inputs = "a, b",
+            .summary = "The matrix product, by NumPy's rules.",
+            .kind = Kind::kMatMul,
+            .half_inputs = 2};
   }
   Attributes attributes() override {
     return {{"transpose_a", &options_.transpose_a},

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "plait/ops/dropout/dropout.h"
 #include "plait/ops/onnx/rules.h"
 
 namespace plait::internal::onnx {
@@ -151,12 +152,22 @@ Value Tile(const NodeContext& n) {
 }
 
 Values Dropout(NodeContext& n) {
-  if (n.has(2) && n[2].number() != 0 && (!n.has(1) || n[1].number() != 0)) {
-    Refuse("training mode is not supported");
-  }
   n.Ignore("ratio");
-  n.Ignore("seed");
-  return {n[0], Expanded(Value::Known(n.graph, DType::kBool, {}, {1}), n[0].shape())};
+  const int64_t seed = n.Int("seed", 0);
+  const std::optional<double> training = n.has(2) ? n[2].number() : 0;
+  const std::optional<double> rate = n.has(1) ? n[1].number() : 0.5;
+  if (training == 0 || rate == 0) {
+    return {n[0], Expanded(Value::Known(n.graph, DType::kBool, {}, {1}), n[0].shape())};
+  }
+  if (!training || !rate) Refuse("ratio and training_mode must be constants");
+  if (n.wants(1) && n.scope.readers[n.node.outputs[1]] > 0) {
+    Refuse("its mask cannot be read in training mode");
+  }
+  // The importer merges equal nodes, so each gets a seed of its own.
+  const DropoutOptions options{*rate, seed ^ std::ssize(n.scope.values) << 32};
+  const Value y =
+      Value::Built({n[0]}, [=](const std::vector<Var>& x) { return dropout(x[0], options); });
+  return {y, y};
 }
 
 }  // namespace

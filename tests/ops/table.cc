@@ -485,6 +485,7 @@ Table OtherRows() {
   const Input cube{{5, 3, 7}};
   const std::vector<Input> parts = {{{2, 3}}, {{2, 0}}, {{2, 4}}};
   return {
+      {"dropout", {cube}, BUILD(dropout(x[0], {.rate = 0.5})), EXPECT(x[0])},
       {"stop_grad", {cube}, BUILD(stop_grad(x[0])), EXPECT(x[0]), EACH(0 * v[0])},
       {"constant",
        {},

@@ -123,7 +123,7 @@ class Grower {
       case 1:
         return {x.var * Partner(shape), shape};
       case 2:
-        return {tanh(x.var), shape};
+        return {dropout(tanh(x.var), {.rate = 0.25}), shape};
       case 3:
         return {softmax(x.var, {.causal = shape.size() > 1 ? Causal::kBottomRight : Causal::kNone}),
                 shape};

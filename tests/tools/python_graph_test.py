@@ -124,6 +124,14 @@ class Operators(unittest.TestCase):
         assert_allclose(outputs["dgamma"], [1.048528, 2.531371], rtol=1e-6)
         assert_array_equal(outputs["whole"], [[3, 4], [1, 7]])
 
+    def test_a_session_trains_in_a_precision_and_within_bounds(self):
+        graph = plait.Graph()
+        w = graph.param("w", "f32", [1, 1], value=1 + 2**-12)
+        graph.output("square", w @ w)
+        plait.sgd(-plait.sum(w @ w), [w], 1, bounds={"w": (-np.inf, 2)})
+        session = plait.Session(graph, precision="bf16")
+        self.assertEqual([session.run({})["square"].item() for _ in range(2)], [1, 4])
+
     def test_an_operator_may_have_several_outputs(self):
         graph = plait.Graph({"devices": 2})
         pieces = [graph.param(f"p{i}", "f32", [i + 1], placement=i, value=i) for i in range(2)]

@@ -49,6 +49,10 @@ void DefineSessionOptions(nb::module_& module) {
       .def_rw("cache_bytes", &SessionOptions::cache_bytes, nb::arg().none())
       .def_rw("join_kernels", &SessionOptions::join_kernels)
       .def("set_quantize", [](SessionOptions& self, Quantization to) { self.quantize = to; })
+      .def("set_precision",
+           [](SessionOptions& self, std::string_view dtype) {
+             self.precision = Check(ParseDType(dtype));
+           })
       .def("set_checkpoint",
            [](SessionOptions& self, const std::filesystem::path& path) { self.checkpoint = path; })
       .def("set_missing_param", SetMissingParam, nb::keep_alive<1, 2>());

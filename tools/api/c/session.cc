@@ -26,6 +26,9 @@ absl::StatusOr<SessionOptions> SessionOptionsOf(const plait_session_options& giv
       .join_kernels = given.no_join_kernels == 0,
       .quantize = static_cast<Quantization>(given.quantize)};
   ABSL_ASSIGN_OR_RETURN(options.dims, SizesOf(given.dims, given.dim_count));
+  if (given.precision != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(options.precision, Annotate("precision", ParseDType(given.precision)));
+  }
   if (given.processes != nullptr) options.processes = given.processes->processes;
   if (given.pool != nullptr) options.shared_threads = given.pool->threads;
   if (given.cache_bytes != 0) options.cache_bytes = std::max<int64_t>(given.cache_bytes, 0);

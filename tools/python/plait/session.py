@@ -14,7 +14,7 @@ from plait._arrays import mark_written
 from plait.graph import Graph, PathLike, Quantization, choose, own_copy, set_weights, whole
 from plait.placement import Placement, declared
 from plait.plan import Plan
-from plait.var import as_list
+from plait.var import DTypeLike, as_list, dtype_name
 
 
 class CacheStats(NamedTuple):
@@ -71,6 +71,7 @@ class Session:
         weights: A tensor file, whose tensors win over the graph's own weights and values.
         checkpoint: A file from `save`, which supplies every param.
         quantize: The format to which the weights of matrix products are quantised as they load.
+        precision: With "bf16" or "f16", an f32 graph computes its products in that type.
         for_generation: Whether a language model keeps its cache as state, for a `Generator`.
         required_inputs: Optional inputs of an ONNX model that every run will be fed.
         missing_param: Supplies a param that has no value and is not in the weights.
@@ -97,6 +98,7 @@ class Session:
         weights: PathLike | None = None,
         checkpoint: PathLike | None = None,
         quantize: Quantization | None = None,
+        precision: DTypeLike | None = None,
         for_generation: bool = False,
         required_inputs: Iterable[str] = (),
         missing_param: Callable[[_core.Declaration], npt.ArrayLike] | None = None,
@@ -131,6 +133,8 @@ class Session:
             options.set_checkpoint(Path(checkpoint).absolute())
         if quantize is not None:
             options.set_quantize(choose("quantize", quantize, _core.Quantization))
+        if precision is not None:
+            options.set_precision(dtype_name(precision))
         if missing_param is not None:
             options.set_missing_param(missing_param)
 
