@@ -97,8 +97,11 @@ class Running(UnderMpirun):
 
     def test_training_ends_where_one_process_does(self):
         self.optimise("sgd", lr=0.01, momentum=0.9, state_placement={"dp": {"shard": 0}})
-        self.plait(*TRAIN, "--steps", "5", "--save", "one.st")
-        self.together(*[[*TRAIN, "--steps", "5", "--save", "two.st"]] * 2)
+        command = [*TRAIN, "--steps", "5", "--shuffle", "1", "--validate", "data.safetensors"]
+        self.plait(*command, "--save", "one.st", "--log", "one.csv")
+        self.together(*[[*command, "--save", "two.st", "--log", "two.csv"]] * 2)
+        logs = [np.genfromtxt(self.folder / name, delimiter=",") for name in ["one.csv", "two.csv"]]
+        np.testing.assert_allclose(*logs, 1e-5)
         got = load_file(self.folder / "two.st")
         for name, want in load_file(self.folder / "one.st").items():
             np.testing.assert_allclose(got[name], want, atol=1e-6)

@@ -20,6 +20,8 @@ namespace {
 constexpr const char* kStepKey = "plait.step";
 constexpr const char* kRowKey = "plait.row";
 constexpr const char* kRowsKey = "plait.rows";
+constexpr const char* kEpochKey = "plait.epoch";
+constexpr const char* kShuffleKey = "plait.shuffle";
 
 // The result changes whenever the file is written or replaced. It is empty if there is no file.
 std::string VersionOf(const std::string& path) {
@@ -69,11 +71,17 @@ absl::StatusOr<Progress> ReadProgress(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
   for (const auto& [key, number] : {std::pair{kStepKey, &progress.step},
                                     {kRowKey, &progress.row},
-                                    {kRowsKey, &progress.rows}}) {
+                                    {kRowsKey, &progress.rows},
+                                    {kEpochKey, &progress.epoch}}) {
     const auto text = file.metadata().find(key);
     if (text == file.metadata().end()) continue;
     if (absl::SimpleAtoi(text->second, number) && *number >= 0 && *number >> 62 == 0) continue;
     return BadUsage(path, ": its ", key, " is \"", text->second, "\", not a count");
+  }
+  if (const auto seed = file.metadata().find(kShuffleKey);
+      seed != file.metadata().end() &&
+      !absl::SimpleAtoi(seed->second, &progress.shuffle.emplace())) {
+    return BadUsage(path, ": its ", kShuffleKey, " is \"", seed->second, "\", not a seed");
   }
   return progress;
 }
@@ -175,6 +183,9 @@ absl::Status Checkpoints::SaveAs(const std::string& path, Progress now) {
     noted = {{kStepKey, absl::StrCat(now.step)},
              {kRowKey, absl::StrCat(now.row)},
              {kRowsKey, absl::StrCat(now.rows)}};
+  }
+  if (now.shuffle) {
+    noted.insert({{kShuffleKey, absl::StrCat(*now.shuffle)}, {kEpochKey, absl::StrCat(now.epoch)}});
   }
   const Clock::time_point began = Clock::now();
   ABSL_RETURN_IF_ERROR(session_.Save(path, {.metadata = std::move(noted)}));

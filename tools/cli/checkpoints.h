@@ -10,9 +10,11 @@ namespace plait::cli {
 
 // This records how far training has come.
 struct Progress {
-  int64_t step = 0;  // So many steps are done.
-  int64_t row = 0;   // The next batch starts here.
-  int64_t rows = 0;  // The data has so many. It is 0 without batches, or if that is unknown.
+  int64_t step = 0;   // So many steps are done.
+  int64_t row = 0;    // The next batch starts here.
+  int64_t rows = 0;   // The data has so many. It is 0 without batches, or if that is unknown.
+  int64_t epoch = 0;  // So many shuffled passes over the data are done.
+  std::optional<uint64_t> shuffle;  // This seed orders the rows of the current pass.
 };
 
 // Reads the progress from the checkpoint at `path`. An empty path is a fresh start.

@@ -15,8 +15,10 @@ namespace {
 
 class FeedMatcher {
  public:
-  explicit FeedMatcher(Graph& graph)
-      : graph_(graph), optional_(graph.optional_inputs().begin(), graph.optional_inputs().end()) {
+  FeedMatcher(std::string_view flag, Graph& graph)
+      : flag_(flag),
+        graph_(graph),
+        optional_(graph.optional_inputs().begin(), graph.optional_inputs().end()) {
     for (const Declaration& input : graph.inputs()) required_.insert(input.name);
   }
 
@@ -33,7 +35,7 @@ class FeedMatcher {
     }
     if (std::error_code error;
         option.find('=') != std::string::npos && !std::filesystem::exists(option, error)) {
-      return BadUsage("-i ", option, ": the graph has no input \"",
+      return BadUsage(flag_, " ", option, ": the graph has no input \"",
                       option.substr(0, option.find('=')), "\"; ", InputNames());
     }
     return AddFile(option);
@@ -71,7 +73,7 @@ class FeedMatcher {
       const std::string stem = std::filesystem::path(path).stem();
       if (IsInput(stem)) return Match(stem, {file, "", path});
       if (required_.size() == 1) return Match(*required_.begin(), {file, "", path});
-      return BadUsage("say which input ", path, " feeds, as -i NAME=FILE; ", InputNames());
+      return BadUsage("say which input ", path, " feeds, as ", flag_, " NAME=FILE; ", InputNames());
     }
     const size_t before = feeds_.size();
     const std::vector<std::string> tensors = file->names();
@@ -79,7 +81,7 @@ class FeedMatcher {
       if (IsInput(name)) ABSL_RETURN_IF_ERROR(Match(name, {file, name, path}));
     }
     if (tensors.empty() || feeds_.size() > before) return CheckHasNoParam(*file, path);
-    return BadUsage("-i ", path, ": none of its tensors, such as \"", tensors[0],
+    return BadUsage(flag_, " ", path, ": none of its tensors, such as \"", tensors[0],
                     "\", is named after an input of the graph; ", InputNames());
   }
 
@@ -88,9 +90,9 @@ class FeedMatcher {
     if (SameFile(path, graph_.weights())) return absl::OkStatus();
     for (const Declaration& param : graph_.params()) {
       if (!file.Has(param.name) || feeds_.contains(param.name)) continue;
-      return BadUsage("-i ", path, ": \"", param.name,
-                      "\" is a param, which -i does not set; give ",
-                      "the file as --weights too, or feed each input as -i NAME=", path);
+      return BadUsage(flag_, " ", path, ": \"", param.name, "\" is a param, which ", flag_,
+                      " does not set; give ", "the file as --weights too, or feed each input as ",
+                      flag_, " NAME=", path);
     }
     return absl::OkStatus();
   }
@@ -104,6 +106,7 @@ class FeedMatcher {
     return absl::OkStatus();
   }
 
+  std::string_view flag_;
   Graph& graph_;
   std::set<std::string> required_;
   std::set<std::string> optional_;
@@ -113,8 +116,9 @@ class FeedMatcher {
 
 }  // namespace
 
-absl::StatusOr<Feeds> OpenFeeds(const std::vector<std::string>& options, Graph& graph) {
-  FeedMatcher matcher(graph);
+absl::StatusOr<Feeds> OpenFeeds(std::string_view flag, const std::vector<std::string>& options,
+                                Graph& graph) {
+  FeedMatcher matcher(flag, graph);
   for (const std::string& option : options) ABSL_RETURN_IF_ERROR(matcher.Add(option));
   return std::move(matcher).Take();
 }

@@ -1,4 +1,4 @@
-// Which tensor of which file feeds each input: the meaning of -i.
+// Which tensor of which file feeds each input: the meaning of -i and --validate.
 #pragma once
 
 #include <map>
@@ -19,6 +19,8 @@ struct Feed {
 using Feeds = std::map<std::string, Feed>;
 
 // Reads only the files' headers. An optional input that is fed becomes one of the graph's inputs.
-absl::StatusOr<Feeds> OpenFeeds(const std::vector<std::string>& options, Graph& graph);
+// Errors name the `flag` that these `options` were given with.
+absl::StatusOr<Feeds> OpenFeeds(std::string_view flag, const std::vector<std::string>& options,
+                                Graph& graph);
 
 }  // namespace plait::cli

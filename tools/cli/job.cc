@@ -27,40 +27,50 @@ std::string CheckpointOf(const Options& options) {
   return "";
 }
 
+// An input that training does not divide into batches may be the same for validation.
+absl::StatusOr<Dataset> OpenValidation(const Options& options, const DimSizes& dims,
+                                       const Dataset& training, Graph& graph) {
+  ABSL_ASSIGN_OR_RETURN(Feeds feeds, OpenFeeds("--validate", options.validation, graph));
+  bool one_batch = true;
+  for (const Declaration& input : graph.inputs()) {
+    const bool batched = training.IsBatched(input.name);
+    if (const auto feed = feeds.find(input.name); feed != feeds.end()) {
+      ABSL_ASSIGN_OR_RETURN(const Shape shape, feed->second.file->ShapeOf(feed->second.tensor));
+      if (batched && (shape.empty() || shape[0] != options.batch)) one_batch = false;
+    } else if (training.batches && !batched && training.feeds.contains(input.name)) {
+      feeds[input.name] = training.feeds.at(input.name);
+    } else {
+      return BadUsage(input.name, " (input): --validate does not feed it; use --validate ",
+                      input.name, "=FILE");
+    }
+  }
+  absl::StatusOr<Dataset> data =
+      Dataset::Of(graph, std::move(feeds), one_batch ? 0 : options.batch, dims);
+  if (!data.ok()) return BadUsage("--validate: ", data.status().message());
+  data->processes = training.processes;
+  return data;
+}
+
 }  // namespace
 
 absl::StatusOr<Job> Job::Load(const Options& options) {
   Job job;
   const ReadFiles read;
   ABSL_ASSIGN_OR_RETURN(job.graph_, LoadGraph(options.graph));
-  const bool generates = options.command == "generate";
-  if (generates) ABSL_RETURN_IF_ERROR(ConvertForGeneration(job.graph_));
+  if (options.command == "generate") ABSL_RETURN_IF_ERROR(ConvertForGeneration(job.graph_));
   ABSL_RETURN_IF_ERROR(ApplyOverrides(options, job.graph_));
-  ABSL_ASSIGN_OR_RETURN(job.feeds_, OpenFeeds(options.inputs, job.graph_));
+  ABSL_RETURN_IF_ERROR(job.OpenData(options));
   // Opening these finds their shards. If one is faulty, the code that needs it reports that.
   for (const std::string& path : {job.graph_.weights(), options.resume}) {
     if (!path.empty()) TensorFile::Open(path).IgnoreError();
   }
   job.files_ = read.paths();
-  // The first process of a check also runs the graph alone, on the whole inputs.
-  job.reads_own_parts_ =
-      options.processes && (options.command != "check" || options.processes->rank() > 0);
 
-  std::map<std::string, Shape> shapes;
-  for (const auto& [name, feed] : job.feeds_) {
-    ABSL_ASSIGN_OR_RETURN(shapes[name], feed.file->ShapeOf(feed.tensor));
-  }
-  ABSL_ASSIGN_OR_RETURN(DimSizes dims, ParseDims(options.dims));
-  if (options.batch > 0) {
-    ABSL_ASSIGN_OR_RETURN(job.batches_, Batches::Of(job.graph_, options.batch, shapes, dims));
-    job.batches_->CutToFirst(shapes);
-  }
-  if (generates) shapes.clear();  // The prompt's length is not that of any run.
-  ABSL_ASSIGN_OR_RETURN(dims, job.graph_.InferDims(shapes, std::move(dims)));
-  job.settings_ = {options.devices, options.threads, options.max_memory, std::move(dims)};
+  job.settings_ = {options.devices, options.threads, options.max_memory, job.data_.dims};
   job.settings_.cuda = options.cuda;
   job.settings_.fuse = !options.no_fuse;
   job.settings_.quantize = options.quantize;
+  job.settings_.precision = options.precision;
   job.settings_.join_kernels = !options.stop_at_nan;
   job.settings_.processes = options.processes;
   job.settings_.checkpoint = CheckpointOf(options);
@@ -80,6 +90,23 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   return job;
 }
 
+absl::Status Job::OpenData(const Options& options) {
+  ABSL_ASSIGN_OR_RETURN(const Feeds feeds, OpenFeeds("-i", options.inputs, graph_));
+  ABSL_ASSIGN_OR_RETURN(const DimSizes dims, ParseDims(options.dims));
+  // The prompt's length is not that of any run.
+  const Feeds sized = options.command == "generate" ? Feeds() : feeds;
+  ABSL_ASSIGN_OR_RETURN(data_, Dataset::Of(graph_, sized, options.batch, dims));
+  data_.feeds = feeds;
+  data_.random_seed = options.random_seed;
+  // The first process of a check also runs the graph alone, on the whole inputs.
+  if (options.processes && (options.command != "check" || options.processes->rank() > 0)) {
+    data_.processes = options.processes;
+  }
+  if (options.validation.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(validation_, OpenValidation(options, dims, data_, graph_));
+  return absl::OkStatus();
+}
+
 absl::Status Job::QuantizeNow() {
   if (settings_.quantize == Quantization::kNone) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(graph_, Quantize(graph_, settings_));
@@ -88,7 +115,6 @@ absl::Status Job::QuantizeNow() {
 }
 
 void Job::FillAtRandom(const Options& options, uint64_t seed) {
-  random_seed_ = seed;
   // The weights that the graph names need not exist, but those that --weights names must.
   std::error_code error;
   if (options.weights.empty() && !graph_.weights().empty() &&
@@ -170,7 +196,7 @@ std::string Job::DescribeDevices() const {
 
 void Job::Announce(std::string_view doing) const {
   Inform(absl::StrCat(doing, " as ", DescribeMesh(), " on ", DescribeDevices(),
-                      batches_ ? ", over " + batches_->Describe() : ""));
+                      batches() ? ", over " + batches()->Describe() : ""));
 }
 
 std::string Job::DescribeMesh() const {
@@ -181,47 +207,9 @@ std::string Job::DescribeMesh() const {
   return absl::StrJoin(graph_.mesh(), ",", append);
 }
 
-TensorParts Job::OwnParts(const Declaration& input, const Shape& shape) const {
-  if (!reads_own_parts_ || !settings_.processes) return std::nullopt;
-  return settings_.processes->PartsOf(graph_.mesh(), input.placement, shape);
-}
-
 absl::StatusOr<TensorMap> Job::ReadInputs() const {
-  const DimSizes dims = batches_ ? batches_->WithAllRows(settings_.dims) : settings_.dims;
-  TensorMap inputs;
-  for (const Declaration& input : graph_.inputs()) {
-    if (const auto feed = feeds_.find(input.name); feed != feeds_.end()) {
-      const auto& [file, tensor, path] = feed->second;
-      const bool batched = batches_ && batches_->batched().contains(input.name);
-      if (batched && file->IsSeekable(tensor)) continue;
-      ABSL_ASSIGN_OR_RETURN(const Shape shape, file->ShapeOf(tensor));
-      ABSL_ASSIGN_OR_RETURN(inputs[input.name],
-                            file->Read(tensor, batched ? TensorParts() : OwnParts(input, shape)));
-    } else if (random_seed_) {
-      ABSL_ASSIGN_OR_RETURN(inputs[input.name], RandomTensor(*random_seed_, input, dims));
-    } else {
-      return BadUsage(input.name, " (input): it is not fed; use -i FILE, -i ", input.name,
-                      "=FILE or --random SEED");
-    }
-  }
-  return inputs;
-}
-
-absl::StatusOr<TensorMap> Job::ReadBatch(TensorMap inputs, int64_t begin, int64_t end) const {
-  if (!batches_) return inputs;
-  for (const Declaration& input : graph_.inputs()) {
-    if (!batches_->batched().contains(input.name)) continue;
-    if (const auto whole = inputs.find(input.name); whole != inputs.end()) {
-      ABSL_ASSIGN_OR_RETURN(whole->second, whole->second.Slice(0, begin, end));
-    } else {
-      const auto& [file, tensor, path] = feeds_.at(input.name);
-      ABSL_ASSIGN_OR_RETURN(Shape shape, file->ShapeOf(tensor));
-      if (!shape.empty()) shape[0] = end - begin;
-      ABSL_ASSIGN_OR_RETURN(inputs[input.name],
-                            file->ReadRows(tensor, begin, end, OwnParts(input, shape)));
-    }
-  }
-  return inputs;
+  ABSL_ASSIGN_OR_RETURN(const DatasetReader reader, DatasetReader::Open(graph_, data_));
+  return reader.Read();
 }
 
 absl::StatusOr<BoundRun> Job::Bind() const {

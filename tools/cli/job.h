@@ -8,8 +8,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "plait/plait.h"
-#include "plait/tools/cli/batches.h"
-#include "plait/tools/cli/feeds.h"
+#include "plait/tools/cli/dataset.h"
 #include "plait/tools/cli/options.h"
 
 namespace plait::cli {
@@ -29,8 +28,10 @@ class Job {
   Graph TakeGraph() && { return std::move(graph_); }
   const SessionOptions& settings() const { return settings_; }
 
-  const Feeds& feeds() const { return feeds_; }
-  const std::optional<Batches>& batches() const { return batches_; }
+  const Dataset& data() const { return data_; }
+  const Feeds& feeds() const { return data_.feeds; }
+  const std::optional<Batches>& batches() const { return data_.batches; }
+  const std::optional<Dataset>& validation() const { return validation_; }
   // Returns whether this is the process that writes the results.
   bool is_first_process() const { return !settings_.processes || settings_.processes->rank() == 0; }
   // Gives all processes the first failure of any, as `Processes::Agree` does.
@@ -50,12 +51,8 @@ class Job {
   // Returns text such as "cuda:0,cuda:1" or "cpu with 2 threads".
   std::string DescribeDevices() const;
 
-  // Reads the inputs that were fed, and makes up the rest under --random. It leaves out those that
-  // can be read a batch at a time. Of several processes, each reads only its own pieces. The graph
-  // must have compiled.
+  // Reads the inputs of a job without batches. The graph must have compiled.
   absl::StatusOr<TensorMap> ReadInputs() const;
-  // Takes the result of `ReadInputs`, and gives each input that is batched just these rows.
-  absl::StatusOr<TensorMap> ReadBatch(TensorMap inputs, int64_t begin, int64_t end) const;
 
   // Compiles the graph and puts its inputs in place.
   absl::StatusOr<BoundRun> Bind() const;
@@ -64,18 +61,16 @@ class Job {
   absl::Status QuantizeNow();
 
  private:
-  TensorParts OwnParts(const Declaration& input, const Shape& shape) const;
+  absl::Status OpenData(const Options& options);
   void WarnOfIdleAxes() const;
   void ChooseDevices();
   void FillAtRandom(const Options& options, uint64_t seed);
 
   Graph graph_;
   SessionOptions settings_;
-  Feeds feeds_;
-  bool reads_own_parts_ = false;
+  Dataset data_;
+  std::optional<Dataset> validation_;
   std::set<std::string> files_;
-  std::optional<Batches> batches_;
-  std::optional<uint64_t> random_seed_;
 };
 
 }  // namespace plait::cli

@@ -111,6 +111,17 @@ void AddQuantizeOption(CLI::App& command, Quantization& quantize) {
       ->option_text("int8|int4");
 }
 
+void AddPrecisionOption(CLI::App& command, std::optional<DType>& precision) {
+  const auto choose = [&precision](const std::string& word) {
+    precision = word == "bf16" ? DType::kBF16 : DType::kF16;
+  };
+  command
+      .add_option_function<std::string>(
+          "--precision", choose, "Compute an f32 graph's products in this type; params stay f32")
+      ->check(CLI::IsMember({"bf16", "f16"}))
+      ->option_text("bf16|f16");
+}
+
 void AddMeshOptions(CLI::App& command, Options& options) {
   AddRepeatable(command, "--dim", options.dims, "NAME=N", "Give a named dim its size; repeatable")
       ->delimiter(',');
@@ -178,6 +189,16 @@ void AddStepOptions(CLI::App& run, Options& options) {
   run.add_option("--batch", options.batch, "Walk through the input files, so many rows a step")
       ->check(Positive())
       ->option_text("N");
+  run.add_option("--shuffle", options.shuffle, "Train on the rows in a new random order each epoch")
+      ->check(NotNegative())
+      ->needs("--batch")
+      ->option_text("SEED");
+  AddRepeatable(run, "--validate", options.validation, "[NAME=]FILE",
+                "Score these inputs before the first step and after the last; repeatable");
+  run.add_option("--validate-every", options.validate_every, "Score them after every N steps too")
+      ->check(Positive())
+      ->needs("--validate")
+      ->option_text("N");
   AddPath(run, "--save", options.save, "FILE",
           "Save a checkpoint of all params: at the end, by the clock, and if the run is cut short");
   run.add_option("--save-every", options.save_every, "Save it after every N steps too")
@@ -229,6 +250,7 @@ void AddWorkCommands(CLI::App& app, Options& options) {
       ->check(Positive())
       ->option_text("ERROR");
 
+  for (CLI::App* command : {&run, &bench, &plan}) AddPrecisionOption(*command, options.precision);
   for (CLI::App* command : {&run, &plan, &check}) {
     AddRepeatable(*command, "--fetch", options.fetches, "VAR",
                   "Make an inner var an output too; repeatable");

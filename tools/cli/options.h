@@ -30,6 +30,7 @@ struct Options {
   bool auto_shard = false;
   bool no_fuse = false;
   Quantization quantize = Quantization::kNone;
+  std::optional<DType> precision;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;
@@ -38,6 +39,9 @@ struct Options {
 
   std::optional<int64_t> steps;
   int64_t batch = 0;
+  std::optional<uint64_t> shuffle;
+  std::vector<std::string> validation;
+  int64_t validate_every = 0;
   std::string save;
   int64_t save_every = 0;
   std::optional<double> save_interval;

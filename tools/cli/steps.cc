@@ -1,61 +1,36 @@
 #include "plait/tools/cli/steps.h"
 
 #include <algorithm>
-#include <cmath>
 #include <memory>
 #include <span>
 #include <utility>
 
 #include <absl/status/status_macros.h>
+#include <absl/strings/str_join.h>
 
 #include "plait/tools/cli/checkpoints.h"
 #include "plait/tools/cli/destinations.h"
 #include "plait/tools/cli/ignored_options.h"
 #include "plait/tools/cli/interrupts.h"
+#include "plait/tools/cli/non_finite.h"
+#include "plait/tools/cli/row_order.h"
 #include "plait/tools/cli/step_log.h"
 #include "plait/tools/cli/terminal.h"
+#include "plait/tools/cli/validation.h"
 
 namespace plait::cli {
 namespace {
 
-enum NonFinite : uint8_t { kNan, kInfinity };
-
-// Returns the index of the first such element. Rounding to `dtype` may be what makes an infinity.
-absl::StatusOr<std::optional<int64_t>> Find(NonFinite kind, const Tensor& tensor, DType dtype) {
-  if (!IsFloat(dtype)) return std::nullopt;
-  ABSL_ASSIGN_OR_RETURN(const Tensor rounded, tensor.To(dtype));
-  ABSL_ASSIGN_OR_RETURN(const Tensor widened, rounded.To(DType::kF32));
-  const std::span<const float> values(widened.data<float>(), widened.size());
-  const auto found = std::ranges::find_if(
-      values, [&](float value) { return kind == kNan ? std::isnan(value) : std::isinf(value); });
-  return found == values.end() ? std::nullopt : std::optional<int64_t>(found - values.begin());
+std::string DescribeRows(std::span<const int64_t> rows, bool shuffled) {
+  constexpr size_t kMostNamed = 64;
+  if (!shuffled) return absl::StrCat(rows.front(), " to ", rows.back());
+  if (rows.size() <= kMostNamed) return absl::StrJoin(rows, ", ");
+  return absl::StrCat(absl::StrJoin(rows.first(kMostNamed), ", "), " and ",
+                      rows.size() - kMostNamed, " more");
 }
 
-// The error names the first input that has such an element, and its row.
-absl::Status CheckInputsLack(NonFinite kind, const Job& job, const TensorMap& fed,
-                             int64_t first_row) {
-  for (const Declaration& input : job.graph().inputs()) {
-    const Tensor& tensor = fed.at(input.name);
-    ABSL_ASSIGN_OR_RETURN(const std::optional<int64_t> found, Find(kind, tensor, input.dtype));
-    if (!found) continue;
-    std::string text = input.name + " (input) has " + (kind == kNan ? "a NaN" : "an infinity");
-    if (!input.shape.empty()) {
-      const bool batched = job.batches() && job.batches()->batched().contains(input.name);
-      absl::StrAppend(&text, " in row ",
-                      *found / (tensor.size() / tensor.shape()[0]) + (batched ? first_row : 0));
-    }
-    return absl::FailedPreconditionError(text);
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckParamsLackNan(const Session& session) {
-  ABSL_ASSIGN_OR_RETURN(const TensorMap params, session.Params());
-  for (const auto& [key, param] : params) {
-    ABSL_ASSIGN_OR_RETURN(const std::optional<int64_t> found, Find(kNan, param, param.dtype()));
-    if (found) return absl::FailedPreconditionError(key + " (param) has a NaN");
-  }
-  return absl::OkStatus();
+std::string DescribeOrder(std::optional<uint64_t> shuffle) {
+  return shuffle ? absl::StrCat("--shuffle ", *shuffle) : "no --shuffle";
 }
 
 // A run that saves onto the checkpoint that it resumes owns its log. Any other run with a
@@ -81,6 +56,7 @@ class Stepper {
 
   absl::Status Run(RunOptions watched) {
     ABSL_RETURN_IF_ERROR(job_.Agree(absl::OkStatus(), Fingerprint()));
+    ABSL_RETURN_IF_ERROR(CheckOptions());
     ABSL_RETURN_IF_ERROR(Prepare());
     if (!options_.save.empty() || !options_.exported.empty() || joins()) {
       watched.stop = DeferInterrupts();
@@ -111,13 +87,24 @@ class Stepper {
             {"the row of their checkpoints", absl::StrCat(done_.row)},
             {"--batch", absl::StrCat(options_.batch)},
             {"the rows of their data", absl::StrCat(batches_ != nullptr ? batches_->rows() : 0)},
+            {"the order of their checkpoints",
+             absl::StrCat(DescribeOrder(done_.shuffle), " in epoch ", done_.epoch)},
+            {"the order of their rows", DescribeOrder(options_.shuffle)},
+            {"the rows of --validate", DescribeValidation()},
+            {"--validate-every", absl::StrCat(options_.validate_every)},
             {"their last step", absl::StrCat(last_)},
             {"--save", given(options_.save)},
             {"--save-every", absl::StrCat(options_.save_every)},
             {"--export", given(options_.exported)}};
   }
 
-  absl::Status Prepare() {
+  std::string DescribeValidation() const {
+    const std::optional<Dataset>& data = job_.validation();
+    if (!data) return "none";
+    return data->batches ? data->batches->Describe() : "one batch";
+  }
+
+  absl::Status CheckOptions() const {
     if (done_.step > last_) {
       return BadUsage("there is no step to run, with ", done_.step, " of ", last_,
                       " done; --steps counts from the start of training");
@@ -134,51 +121,84 @@ class Stepper {
       Inform(absl::StrCat("resuming after step ", done_.step));
     }
     if (!session_.updates()) {
-      WarnIfGiven(options_, {"--save-every", "--save-interval"}, "the graph updates no param");
+      WarnIfGiven(options_, {"--save-every", "--save-interval", "--shuffle", "--validate"},
+                  "the graph updates no param");
     }
     for (const std::string& path : {options_.output, options_.trace}) {
       if (done_.step < last_ || path.empty()) continue;
       Warn("there is no step to run, so " + path + " is not written");
     }
-    if (done_.step > 0 && !options_.log.empty()) {
-      ABSL_ASSIGN_OR_RETURN(const PlanReport report, session_.Explain(job_.settings().dims));
-      for (const PlanReport::Port& output : report.outputs) {
-        if (output.shape.empty() && IsFloat(output.dtype)) scalars_[output.name] = 0;
-      }
-      ABSL_RETURN_IF_ERROR(log_.Check(scalars_));
-    }
-    if (batches_ != nullptr) {
-      if (done_.row >= batches_->rows()) done_.row = 0;
-      const int64_t before = std::exchange(done_.rows, batches_->rows());
-      if (before > 0 && before != done_.rows) {
-        Warn(absl::StrCat("the checkpoint was trained on ", before, " rows, but the files have ",
-                          done_.rows, "; going on from row ", done_.row));
-      }
-    }
-    ABSL_ASSIGN_OR_RETURN(inputs_, job_.ReadInputs());
     return absl::OkStatus();
+  }
+
+  absl::Status Prepare() {
+    for (const Declaration& output : session_.output_types()) {
+      if (output.shape.empty() && IsFloat(output.dtype)) scalars_[output.name] = 0;
+    }
+    if (const std::optional<Dataset>& data = job_.validation(); data && session_.updates()) {
+      ABSL_ASSIGN_OR_RETURN(validation_, Validation::Open(job_, *data, session_));
+    }
+    ABSL_RETURN_IF_ERROR(log_.SetColumns(scalars_, validation_ ? validation_->Zeros() : Scalars()));
+    if (batches_ != nullptr && session_.updates()) FindPlaceInRows();
+    ABSL_ASSIGN_OR_RETURN(reader_, DatasetReader::Open(job_.graph(), job_.data()));
+    return absl::OkStatus();
+  }
+
+  // An epoch ends in the order in which it began, so that it has each row once.
+  void FindPlaceInRows() {
+    if (done_.step > 0 && done_.shuffle != options_.shuffle) {
+      Warn(absl::StrCat("the checkpoint was trained with ", DescribeOrder(done_.shuffle),
+                        ", and this run has ", DescribeOrder(options_.shuffle),
+                        done_.row > 0 ? "; the order changes when the epoch ends" : ""));
+    }
+    if (done_.row >= batches_->rows()) BeginEpoch();
+    if (done_.row == 0) done_.shuffle = options_.shuffle;
+    const int64_t before = std::exchange(done_.rows, batches_->rows());
+    if (before > 0 && before != done_.rows) {
+      Warn(absl::StrCat("the checkpoint was trained on ", before, " rows, but the files have ",
+                        done_.rows, "; going on from row ", done_.row));
+    }
+  }
+
+  void BeginEpoch() {
+    done_.row = 0;
+    done_.epoch = done_.shuffle ? done_.epoch + 1 : 0;
+    if (session_.updates()) done_.shuffle = options_.shuffle;
   }
 
   absl::Status TakeSteps(RunOptions watched) {
     const int64_t count = last_ - done_.step;
     ProgressBar bar(session_.updates() ? "training" : "running");
     if (bar.visible() && count == 1) watched.observers.push_back(&bar);
+    if (validation_) ABSL_RETURN_IF_ERROR(Validate(watched));
     while (done_.step < last_) {
       ABSL_RETURN_IF_ERROR(Step(watched));
       ABSL_RETURN_IF_ERROR(Fetch());
       absl::Status kept = Keep();
       if (done_.step < last_) kept.Update(CheckInterrupts());
       ABSL_RETURN_IF_ERROR(job_.Agree(kept));
+      if (validation_) ABSL_RETURN_IF_ERROR(Validate(watched));
       if (count > 1) bar.Advance(count, Remark());
       if (done_.step < last_) ABSL_RETURN_IF_ERROR(checkpoints_.SaveIfDue(done_));
     }
     return absl::OkStatus();
   }
 
-  // Returns the end of the next step's rows.
-  int64_t RowsEnd() const {
-    if (batches_ == nullptr) return 0;
-    return done_.row + std::min(batches_->size(), batches_->rows() - done_.row);
+  // Scores the params if that is due, and ends the log's row.
+  absl::Status Validate(RunOptions watched) {
+    const int64_t every = options_.validate_every;
+    if (done_.step > 0 && done_.step < last_ && (every == 0 || done_.step % every != 0)) {
+      return job_.Agree(log_.AddScores({}));
+    }
+    run_.reset();  // This frees its memory for the validation.
+    watched.observers.clear();
+    const absl::StatusOr<Scalars> scores =
+        validation_->Score(watched);  // NOLINT(*-optional-access)
+    if (absl::IsCancelled(scores.status())) ABSL_RETURN_IF_ERROR(CheckInterrupts());
+    ABSL_RETURN_IF_ERROR(scores.status());
+    Inform(absl::StrCat("step ", done_.step, ": ",
+                        absl::StrJoin(*scores, ", ", absl::PairFormatter(" "))));
+    return job_.Agree(log_.AddScores(*scores));
   }
 
   absl::Status Step(const RunOptions& watched) {
@@ -187,7 +207,8 @@ class Stepper {
     if (status.ok() && options_.stop_at_nan && !session_.updates()) status = CheckSourcesLackNan();
     if (status.ok()) {
       ++done_.step;
-      if (batches_ != nullptr) done_.row = RowsEnd() % batches_->rows();
+      if (batches_ != nullptr) done_.row += std::ssize(rows_);
+      if (batches_ != nullptr && done_.row == batches_->rows()) BeginEpoch();
       return status;
     }
     if (absl::IsCancelled(status) && !CheckInterrupts().ok()) return CheckInterrupts();
@@ -195,53 +216,52 @@ class Stepper {
     if (last_ > 1) text = absl::StrCat("step ", done_.step + 1, ": ", text);
     if (absl::IsAborted(status)) {
       // A NaN is the likelier cause, since a mask may have infinities on purpose.
-      absl::Status cause = CheckFedLack(kNan);
-      if (cause.ok()) cause = CheckFedLack(kInfinity);
+      absl::Status cause = CheckInputsLack(NonFinite::kNan, job_, fed_, rows_);
+      if (cause.ok()) cause = CheckInputsLack(NonFinite::kInfinity, job_, fed_, rows_);
       if (absl::IsFailedPrecondition(cause)) absl::StrAppend(&text, "; ", cause.message());
     }
     if (absl::IsInvalidArgument(status) && batches_ != nullptr) {
-      absl::StrAppend(&text, "; the batch has rows ", done_.row, " to ", RowsEnd() - 1);
+      absl::StrAppend(&text, "; the batch has rows ",
+                      DescribeRows(rows_, done_.shuffle.has_value()));
     }
     return {status.code(), text};
   }
 
-  // Each process has only its own pieces of the inputs.
-  absl::Status CheckFedLack(NonFinite kind) const {
-    return job_.Agree(CheckInputsLack(kind, job_, fed_, done_.row));
-  }
-
   // The observer of --stop-at-nan blames no kernel that reads a NaN, so it misses these.
   absl::Status CheckSourcesLackNan() const {
-    ABSL_RETURN_IF_ERROR(CheckFedLack(kNan));
+    ABSL_RETURN_IF_ERROR(CheckInputsLack(NonFinite::kNan, job_, fed_, rows_));
     return done_.step == 0 ? CheckParamsLackNan(session_) : absl::OkStatus();
   }
 
   absl::Status Bind() {
-    const bool first = !run_;
     run_.reset();  // This frees its memory for the next run.
     fed_.clear();
-    absl::StatusOr<TensorMap> batch = job_.ReadBatch(inputs_, done_.row, RowsEnd());
+    if (batches_ != nullptr) {
+      const int64_t count = std::min(batches_->size(), batches_->rows() - done_.row);
+      rows_ = RowOrder(batches_->rows(), done_.shuffle, done_.epoch)
+                  .Between(done_.row, done_.row + count);
+    }
+    absl::StatusOr<TensorMap> batch = reader_->Read(rows_);  // NOLINT(*-optional-access)
     ABSL_RETURN_IF_ERROR(job_.Agree(batch.status()));
     fed_ = *std::move(batch);
     ABSL_ASSIGN_OR_RETURN(BoundRun run, session_.Bind(fed_));
     run_ = std::make_unique<BoundRun>(std::move(run));
-    if (first) job_.Announce("running");
+    if (!std::exchange(announced_, true)) job_.Announce("running");
     return absl::OkStatus();
   }
 
-  // The first step's outputs show which are scalars. Later steps need only those, until the last.
+  // Until the last step, only the scalars are needed.
   absl::Status Fetch() {
-    if (outputs_.empty() || done_.step == last_ || joins()) {
+    if (done_.step == last_ || joins()) {
       ABSL_ASSIGN_OR_RETURN(outputs_, run_->Outputs());
     } else {
       for (const auto& [name, value] : scalars_) {
         ABSL_ASSIGN_OR_RETURN(outputs_[name], run_->Output(name));
       }
     }
-    for (const auto& [name, output] : outputs_) {
-      if (!output.shape().empty() || !IsFloat(output.dtype())) continue;
-      ABSL_ASSIGN_OR_RETURN(const std::vector<double> values, output.Values<double>());
-      scalars_[name] = values[0];
+    for (auto& [name, value] : scalars_) {
+      ABSL_ASSIGN_OR_RETURN(const std::vector<double> values, outputs_.at(name).Values<double>());
+      value = values[0];
     }
     return absl::OkStatus();
   }
@@ -275,9 +295,12 @@ class Stepper {
   int64_t last_;
   Checkpoints checkpoints_;
   StepLog log_;
-  TensorMap inputs_;
+  std::optional<DatasetReader> reader_;
+  std::optional<Validation> validation_;
+  std::vector<int64_t> rows_;  // These rows of the files are fed.
   TensorMap fed_;
   std::unique_ptr<BoundRun> run_;
+  bool announced_ = false;
   TensorMap outputs_;
   Scalars scalars_;
   std::optional<Results> joined_;
@@ -294,6 +317,12 @@ absl::StatusOr<std::optional<Results>> RunSteps(const Job& job, const Options& o
   if (const std::optional<Batches>& batches = job.batches()) {
     // The last batch may be shorter.
     for (const std::string& dim : batches->dims()) settings.dims.erase(dim);
+  }
+  if (const std::optional<Dataset>& validation = job.validation()) {
+    std::erase_if(settings.dims, [&](const auto& dim) {
+      const auto other = validation->dims.find(dim.first);
+      return other != validation->dims.end() && other->second != dim.second;
+    });
   }
   TensorMap outputs;
   {

@@ -16,10 +16,12 @@ namespace plait::cli {
 namespace {
 
 bool silenced = false;
+std::atomic<bool> bar_painted = false;  // A message erases the bar, which then reappears below it.
 
 void Log(spdlog::level::level_enum level, std::string_view message) {
   static spdlog::logger logger("plait", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   logger.set_pattern(level == spdlog::level::info ? "%n: %v" : "%n: %^%l%$: %v");
+  if (bar_painted.exchange(false)) std::fputs("\r\x1b[K", stderr);
   logger.log(level, spdlog::string_view_t(Printable(message)));
 }
 
@@ -103,9 +105,9 @@ void ProgressBar::Paint(const std::stop_token& stop) const {
     const std::scoped_lock reading(mutex_);
     std::fprintf(stderr, "\r%s [%s] %3d%% %.1f s  %s\x1b[K", title_.c_str(), bar.c_str(),
                  static_cast<int>(100 * done / total), elapsed.count(), Printable(remark_).c_str());
-    painted = true;
+    bar_painted = painted = true;
   }
-  if (painted) std::fputs("\r\x1b[K", stderr);
+  if (bar_painted.exchange(false)) std::fputs("\r\x1b[K", stderr);
 }
 
 }  // namespace plait::cli
