@@ -13,8 +13,10 @@ Pieces AddLocally(Lowering& node, std::span<const Pieces> terms) {
     if (!total.distribution.Includes(position)) continue;
     std::vector<Operand> pieces;
     for (const Pieces& term : terms) pieces.push_back(term.at[position]);
-    total.at[position] = node.plan.New(position, pieces[0].dtype(), pieces[0].shape());
-    node.plan.Sum(pieces, total.at[position]);
+    const MemoryOrder order(pieces);
+    total.at[position] = order.New(node.plan, position, pieces[0].dtype(), pieces[0].shape());
+    for (Operand& piece : pieces) piece = order.Sorted(piece);
+    node.plan.Sum(pieces, order.Sorted(total.at[position]));
   }
   return total;
 }

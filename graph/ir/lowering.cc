@@ -18,15 +18,19 @@ Box Piece::output_box(int index) const {
   return node_->outputs[index]->distribution.BoxAt(node_->mesh, position_);
 }
 
-Operand Piece::NewOutput(int index) {
+Operand Piece::NewOutput(int index, const MemoryOrder& order) {
   Pieces& output = *node_->outputs[index];
   return output.at[position_] =
-             Temporary(output.distribution.StorageOf(output.dtype), output_box(index).shape);
+             order.New(plan(), position_, output.distribution.StorageOf(output.dtype),
+                       output_box(index).shape);
 }
 
 void Piece::ConvertToOutput(const Operand& values, int index) {
   const Pieces& output = *node_->outputs[index];
-  SetOutput(plan().As(output.distribution.StorageOf(output.dtype), values), index);
+  if (values.dtype() == output.distribution.StorageOf(output.dtype))
+    return SetOutput(values, index);
+  const MemoryOrder order(std::span(&values, 1));
+  plan().Copy(order.Sorted(values), order.Sorted(NewOutput(index, order)));
 }
 
 }  // namespace plait::internal

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "plait/comm/collectives/redistribute.h"
-#include "plait/runtime/plan/plan_builder.h"
+#include "plait/runtime/plan/memory_order.h"
 
 namespace plait::internal {
 
@@ -44,8 +44,8 @@ class Piece {
   Shape whole_output(int index) const { return node_->outputs[index]->distribution.shape(); }
   Box output_box(int index) const;
 
-  // Gives an output a new dense buffer.
-  Operand NewOutput(int index = 0);
+  // Gives an output a new buffer, which is dense in this order.
+  Operand NewOutput(int index = 0, const MemoryOrder& order = MemoryOrder());
   // Returns a new output if something reads it. Otherwise it returns an empty operand, which
   // kernels skip.
   Operand NewOutputIfNeeded(int index) {

@@ -161,15 +161,20 @@ class Elementwise final : public Cloneable<Elementwise> {
   }
 
   void LowerPiece(Piece& piece) const override {
-    const Operand y = piece.NewOutput();
+    const Shape shape = piece.output_box(0).shape;
     std::vector<Operand> inputs;
     inputs.reserve(piece.input_count());
-    for (int i = 0; i < piece.input_count(); ++i) {
-      const Operand& x = piece.input(i);
-      const bool copies = piece.plan().OnGpu(piece.position()) && IsTransposed(x.layout);
-      inputs.push_back((copies ? piece.plan().Dense(x) : x).Broadcast(y.shape()));
+    for (int i = 0; i < piece.input_count(); ++i) inputs.push_back(piece.input(i).Broadcast(shape));
+    const MemoryOrder order(inputs);
+    for (Operand& x : inputs) {
+      x = order.Sorted(x);
+      const Operand distinct = x.With(x.layout.WithoutRepeats(x.layout.rank()));
+      if (piece.plan().OnGpu(piece.position()) && IsTransposed(distinct.layout)) {
+        x = piece.plan().Dense(distinct).Broadcast(x.shape());
+      }
     }
-    piece.plan().Launch(ElementwiseKernel{chosen().function}, std::move(inputs), {y});
+    piece.plan().Launch(ElementwiseKernel{chosen().function}, std::move(inputs),
+                        {order.Sorted(piece.NewOutput(0, order))});
   }
 
  private:

@@ -25,11 +25,24 @@ int64_t GpuChunksFor(int64_t outer, int64_t length, int64_t row_bytes) {
   return std::max<int64_t>(std::min(kBlocks / strips, worthwhile), 1);
 }
 
+// Moves the last kept axis to the end if that makes the view dense, as it does for an image whose
+// channels are last in memory. An axis of one element takes its place, so no sum changes its order.
+Operand WithKeptAxisLast(const Operand& x, AxisSet axes) {
+  Layout moved = x.layout;
+  int kept = moved.rank() - 1;
+  while (kept >= 0 && axes[kept]) --kept;
+  if (kept < 0 || moved.rank() == kMaxRank || moved.IsDense()) return x;
+  moved.shape.push_back(std::exchange(moved.shape[kept], 1));
+  moved.strides.push_back(x.layout.strides[kept]);
+  return moved.IsDense() ? x.With(moved) : x;
+}
+
 }  // namespace
 
-void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, AxisSet axes,
+void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& given, AxisSet axes,
                    const Operand& result) {
   if (result.layout.size() == 0) return;
+  const Operand x = WithKeptAxisLast(given, axes);
   const int comp_node = plan.CompNodeOf(result);
   const DType running = IsFloat(result.dtype()) ? DType::kF32 : DType::kI64;
   const bool as_it_is = !plan.OnGpu(comp_node) || (IsFloat(x.dtype()) && IsFloat(running));

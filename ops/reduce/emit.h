@@ -10,8 +10,8 @@ namespace plait::internal {
 
 using AxisSet = std::bitset<kMaxRank>;
 
-// Folds `axes` of `x` into `result`, which is dense and has as many elements as are left.
-void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& x, AxisSet axes,
+// Folds `axes` of `given` into `result`, which is dense and has as many elements as are left.
+void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& given, AxisSet axes,
                    const Operand& result);
 
 }  // namespace plait::internal

@@ -126,12 +126,15 @@ class Concat final : public Cloneable<Concat> {
   }
 
   void LowerPiece(Piece& piece) const override {
-    const Operand joined = piece.NewOutput();
+    std::vector<Operand> parts(piece.input_count());
+    for (int i = 0; Operand& part : parts) part = piece.input(i++);
+    const MemoryOrder order(parts);
+    const Operand joined = piece.NewOutput(0, order);
     const int axis = *ResolveAxis(axis_, joined.layout.rank());
     int64_t begin = 0;
-    for (int i = 0; i < piece.input_count(); ++i) {
-      const int64_t length = piece.input(i).shape()[axis];
-      piece.plan().Copy(piece.input(i), joined.Slice(axis, begin, length));
+    for (const Operand& part : parts) {
+      const int64_t length = part.shape()[axis];
+      piece.plan().Copy(order.Sorted(part), order.Sorted(joined.Slice(axis, begin, length)));
       begin += length;
     }
   }

@@ -1,1 +1,1 @@
-layer_sources += files('all_gather.cc', 'plan.cc', 'plan_builder.cc', 'topology.cc')
+layer_sources += files('all_gather.cc', 'memory_order.cc', 'plan.cc', 'plan_builder.cc', 'topology.cc')
