@@ -40,6 +40,18 @@ Start Inference(Peers& peers, const std::string& model, int64_t batch, int64_t l
   };
 }
 
+// Runs a model whose one input is a batch of images or sounds.
+Start OnMedia(Peers& peers, const std::string& model, int64_t batch) {
+  return [=, &peers]() -> absl::StatusOr<Trial> {
+    ABSL_ASSIGN_OR_RETURN(const Graph graph, Imported(peers, model));
+    const Declaration& input = graph.inputs()[0];
+    Shape shape;
+    for (const Dim& dim : input.shape) shape.push_back(dim.named() ? batch : dim.size);
+    ABSL_ASSIGN_OR_RETURN(const Tensor x, RandomTensor(input.dtype, shape));
+    return TrialOf(graph, {.threads = kThreads}, {{input.name, x}});
+  };
+}
+
 // Runs the example's encoder, with every weight's gradient as "d.NAME".
 Start Training(Peers& peers, int64_t batch, int64_t length, bool recompute = false) {
   return [=, &peers]() -> absl::StatusOr<Trial> {
@@ -191,6 +203,14 @@ std::vector<Case> ModelCases(Peers& peers) {
                    Inference(peers, "distilgpt2", 1, 256),
                    {peers.Doing("ONNX Runtime", "distilgpt2", 1 / 1.1)},
                    9});
+  for (const auto& [name, model, batch] : {std::tuple{"ResNet-50", "resnet", 1},
+                                           {"ResNet-50", "resnet", 8},
+                                           {"MobileNetV2", "mobilenet", 1},
+                                           {"Whisper-tiny's encoder", "whisper", 1}}) {
+    cases.push_back({absl::StrCat(name, " at batch ", batch),
+                     OnMedia(peers, model, batch),
+                     {peers.Doing("ONNX Runtime", model, 1), peers.Doing("OpenVINO", model, 1)}});
+  }
   for (const char* axis : {"dp", "tp"}) {
     cases.push_back({absl::StrCat("MiniLM at 8×128 on ", axis, "=2"),
                      Inference(peers, "minilm", 8, 128, axis),

@@ -54,7 +54,7 @@ def model(name: str, scratch: Path) -> str:
         return str(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors"))
     path = scratch / f"{name}.onnx"
     if not path.exists():
-        importlib.import_module("peer_pytorch").export_gpt2(path)
+        importlib.import_module("peer_pytorch").export(name, path)
     return str(path)
 
 

@@ -55,6 +55,6 @@ def bound(
 def load(work: str, trial: Path, model: Callable[[str], str]) -> list[Callable[[], object]]:
     """Small work may be faster on one thread."""
     tensors = load_file(trial)
-    if work in ["minilm", "minilm-int8", "distilgpt2"]:
+    if work in ["minilm", "minilm-int8", "distilgpt2", "resnet", "mobilenet", "whisper"]:
         return [bound(model(work), tensors, 2, quantised=work.endswith("int8"))]
     return [bound(small_model(work, tensors), tensors, threads) for threads in [1, 2]]

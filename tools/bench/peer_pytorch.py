@@ -14,21 +14,41 @@ torch.set_num_threads(2)
 Results = dict[str, torch.Tensor]
 
 
-def export_gpt2(path: Path) -> None:
-    from transformers import AutoModelForCausalLM
+def export(name: str, path: Path) -> None:
+    """The first output is the only one. MobileNet's weights are random."""
+    import transformers as hf
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    forward = model.forward
-    model.forward = lambda input_ids: forward(input_ids, use_cache=False).logits
+    options, given, axes = {}, torch.zeros(2, 3, 224, 224), {0: "batch"}
+    if name == "distilgpt2":
+        model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        options, given = {"use_cache": False}, torch.zeros(2, 7, dtype=torch.int64)
+        axes[1] = "seq"
+    elif name == "whisper":
+        model = hf.WhisperModel.from_pretrained("openai/whisper-tiny").get_encoder()
+        given = torch.zeros(2, 80, 3000)
+    elif name == "resnet":
+        model = hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    else:
+        config = hf.MobileNetV2Config(tf_padding=False, initializer_range=0.1)
+        model = hf.MobileNetV2ForImageClassification(config)
+    forward = model.eval().forward
+    model.forward = lambda x: forward(x, **options)[0]
+    # The newer exporter gives two of ResNet's folded biases one name, which spoils the file.
+    dynamo = name != "resnet"
+    first = model.main_input_name
+    sizes: dict[str, Any] = (
+        {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {first: axes}}
+    )
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
-            (torch.zeros(2, 7, dtype=torch.int64),),
+            (given,),
             path,
-            input_names=["input_ids"],
-            output_names=["logits"],
-            dynamic_shapes=[{0: "batch", 1: "seq"}],
+            input_names=[first],
+            output_names=["y"],
+            dynamo=dynamo,
             verbose=False,
+            **sizes,
         )
 
 
