@@ -10,6 +10,7 @@ families = [
   'statistics',
   'gather',
   'matmul',
+  'conv',
   'quantize',
   'norm',
   'softmax',

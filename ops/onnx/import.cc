@@ -25,8 +25,8 @@ constexpr int64_t kLastOpset = 25;
 const Rules& AllRules() {
   static const Rules kAll = [] {
     Rules all;
-    for (const auto some :
-         {MathRules, ShapeRules, IndexRules, LayerRules, AttentionRules, QuantizeRules}) {
+    for (const auto some : {MathRules, ShapeRules, IndexRules, LayerRules, ConvRules,
+                            AttentionRules, QuantizeRules}) {
       all.merge(some());
     }
     return all;

@@ -98,47 +98,10 @@ Values SkipNormalisation(NodeContext& n, bool centered) {
   return {y, y, y, sum};
 }
 
-// A convolution whose windows tile the image is one product.
-Value PatchEmbedding(NodeContext& n) {
-  const Value& weights = n[1];
-  const int spatial = weights.rank() - 2;
-  const auto all_are = [&](const char* name, int64_t value) {
-    return std::ranges::all_of(n.Find<Shape>(name).value_or(Shape()),
-                               [&](int64_t v) { return v == value; });
-  };
-  const Shape strides = n.Find<Shape>("strides").value_or(Shape(std::max(spatial, 0), 1));
-  n.Ignore("kernel_shape");
-  n.Word("auto_pad", {"NOTSET", "VALID"});
-  if (spatial < 1 || n[0].rank() != weights.rank() || n.Int("group", 1) != 1 ||
-      !all_are("pads", 0) || !all_are("dilations", 1) ||
-      DimExprs(strides.begin(), strides.end()) !=
-          DimExprs(weights.shape().begin() + 2, weights.shape().end())) {
-    Refuse(
-        "only a patch embedding is supported: one group, no padding, and strides that equal the "
-        "kernel");
-  }
-  Value x = n[0];
-  DimExprs cut = {x.size(0), x.size(1)};
-  Shape order = {0};
-  Shape channels_first = {0, spatial + 1};
-  for (int i = 0; i < spatial; ++i) {
-    const DimExpr patches = x.size(2 + i) / strides[i];
-    x = Sliced(x, 2 + i, 0, patches * strides[i]);
-    cut.insert(cut.end(), {patches, strides[i]});
-    order.push_back(2 + 2 * i);
-    channels_first.push_back(1 + i);
-  }
-  for (int axis = 1; axis < Count(cut); axis += 2) order.push_back(axis);
-  const Value y = Multiplied(Rows(Transposed(Reshaped(x, cut), order), spatial + 1),
-                             Rows(weights, 1), false, true);
-  return Transposed(n.has(2) ? y + n[2] : y, channels_first);
-}
-
 }  // namespace
 
 Rules LayerRules() {
   return {
-      {"Conv", PLAIT_RULE(PatchEmbedding(n))},
       {"Gemm", PLAIT_RULE(Gemm(n))},
       {"LayerNormalization", [](NodeContext& n) { return Normalisation(n, /*centered=*/true); }},
       {"LogSoftmax", PLAIT_RULE(AlongAxis(n, LogSoftmax))},

@@ -2,6 +2,7 @@
 layers += static_library(
   'onnx',
   'attention_rules.cc',
+  'conv_rules.cc',
   'import.cc',
   'index_rules.cc',
   'initializers.cc',

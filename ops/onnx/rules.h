@@ -91,6 +91,7 @@ Rules MathRules();
 Rules ShapeRules();
 Rules IndexRules();
 Rules LayerRules();
+Rules ConvRules();
 Rules AttentionRules();
 Rules QuantizeRules();
 

@@ -1,6 +1,7 @@
 #include "plait/tests/ops/reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -34,7 +35,114 @@ Array LogSumExpOfRows(const Array& x) {
   return Map({largest, total}, [](auto& v) { return v[0] + std::log(v[1]); });
 }
 
+// Returns the pixel that a tap of a window reads. Both indices have two leading entries.
+template <class Options>
+Index Tapped(const Options& options, Index pixel, const Index& tap) {
+  for (size_t i = 0; i + 2 < pixel.size(); ++i) {
+    pixel[2 + i] = pixel[2 + i] * options.strides[i] - options.padding[i].size +
+                   tap[2 + i] * (options.dilations.empty() ? 1 : options.dilations[i]);
+  }
+  return pixel;
+}
+
+bool IsInside(const Index& pixel, const Shape& shape) {
+  for (size_t axis = 2; axis < shape.size(); ++axis) {
+    if (pixel[axis] < 0 || pixel[axis] >= shape[axis]) return false;
+  }
+  return true;
+}
+
+int64_t OffsetOf(const Index& index, const Shape& shape) {
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) offset = offset * shape[axis] + index[axis];
+  return offset;
+}
+
+// Calls `visit(feature, weight, pixel)` with the offsets of each term of a convolution.
+void ForEachTerm(const Shape& features, const Shape& w, const Shape& image,
+                 const ConvOptions& options,
+                 const std::function<void(int64_t, int64_t, int64_t)>& visit) {
+  Shape windows = features;
+  Shape taps = w;
+  windows[1] = taps[0] = taps[1] = 1;
+  const int64_t outputs = ElementCount(std::span(features).subspan(2));
+  const int64_t inputs = ElementCount(std::span(image).subspan(2));
+  ForEachIndex(windows, [&](const Index& window) {
+    ForEachIndex(taps, [&](const Index& tap) {
+      const Index pixel = Tapped(options, window, tap);
+      if (!IsInside(pixel, image)) return;
+      const std::array at = {OffsetOf(window, features), OffsetOf(tap, w), OffsetOf(pixel, image)};
+      for (int64_t pair = 0, each = ElementCount(taps); pair < w[0] * w[1]; ++pair) {
+        const int64_t out = pair / w[1];
+        const int64_t in = out / (w[0] / options.groups) * w[1] + pair % w[1];
+        visit(at[0] + out * outputs, at[1] + pair * each, at[2] + in * inputs);
+      }
+    });
+  });
+}
+
+// Returns by how much the padding exceeds the span of a window along a spatial axis.
+int64_t Slack(const Array& w, const ConvOptions& options, int axis) {
+  return options.padding[axis].size + options.padding[w.rank() - 2 + axis].size - 1 -
+         (w.shape[2 + axis] - 1) * (options.dilations.empty() ? 1 : options.dilations[axis]);
+}
+
 }  // namespace
+
+Array Conv(const Array& x, const Array& w, const ConvOptions& options) {
+  Shape shape = {x.shape[0], w.shape[0]};
+  for (int i = 0; i + 2 < x.rank(); ++i) {
+    shape.push_back((x.shape[2 + i] + Slack(w, options, i)) / options.strides[i] + 1);
+  }
+  Array y{shape, std::vector<double>(ElementCount(shape))};
+  ForEachTerm(shape, w.shape, x.shape, options,
+              [&](int64_t feature, int64_t weight, int64_t pixel) {
+                y.values[feature] += w.values[weight] * x.values[pixel];
+              });
+  return y;
+}
+
+Array ConvTranspose(const Array& x, const Array& w, const ConvOptions& options) {
+  Shape shape = {x.shape[0], w.shape[1] * options.groups};
+  for (int i = 0; i + 2 < x.rank(); ++i) {
+    shape.push_back((x.shape[2 + i] - 1) * options.strides[i] - Slack(w, options, i));
+  }
+  Array y{shape, std::vector<double>(ElementCount(shape))};
+  ForEachTerm(x.shape, w.shape, shape, options,
+              [&](int64_t feature, int64_t weight, int64_t pixel) {
+                y.values[pixel] += w.values[weight] * x.values[feature];
+              });
+  return y;
+}
+
+Array Pool(Pooling how, const Array& x, const PoolOptions& options, const Shape& sizes) {
+  Shape shape = {x.shape[0], x.shape[1]};
+  Shape taps = {1, 1};
+  Shape padded = x.shape;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    shape.push_back(sizes[i]);
+    taps.push_back(options.kernel[i]);
+    padded[2 + i] += options.padding[sizes.size() + i].size;
+  }
+  return Array::Tabulate(shape, [&](const Index& window) {
+    double total = 0;
+    double count = 0;
+    double largest = kMinusInfinity;
+    double winner = -1;
+    ForEachIndex(taps, [&](const Index& tap) {
+      const Index pixel = Tapped(options, window, tap);
+      const bool inside = IsInside(pixel, x.shape);
+      const bool counted =
+          std::equal(pixel.begin(), pixel.end(), padded.begin(), std::less<int64_t>());
+      count += (options.count_include_pad ? counted : inside) ? 1 : 0;
+      total += inside ? x[pixel] : 0;
+      if (!inside || x[pixel] <= largest) return;
+      largest = x[pixel];
+      winner = static_cast<double>(OffsetOf(tap, taps));
+    });
+    return how == Pooling::kMean ? total / count : how == Pooling::kMax ? largest : winner;
+  });
+}
 
 Array Map(const Arrays& in, const std::function<double(const std::vector<double>&)>& function) {
   Shape shape;

@@ -32,6 +32,13 @@ Array Attention(const Arrays& in, AttentionOptions options = {}, bool adds_mask 
 Array RmsNorm(const Array& x, const Array& gamma, RmsNormOptions options = {});
 Array LayerNorm(const Array& x, const Array& gamma, const Array& beta, double eps = 1e-5);
 
+// The options must have no defaults left but an empty `dilations`, and padding for both ends.
+Array Conv(const Array& x, const Array& w, const ConvOptions& options);
+Array ConvTranspose(const Array& x, const Array& w, const ConvOptions& options);
+enum class Pooling : uint8_t { kMean, kMax, kArgMax };
+// `sizes` are the spatial sizes of the result.
+Array Pool(Pooling how, const Array& x, const PoolOptions& options, const Shape& sizes);
+
 // The loss of each pair.
 Array ClipLoss(const Array& image, const Array& text, const Array& scale);
 

@@ -453,6 +453,81 @@ Array Rotated(const ref::Arrays& x) {
   });
 }
 
+Table ConvRows() {
+  const auto forwards = [](const char* name, Shape image, Shape w, const ConvOptions& options) {
+    return Row{name,
+               {{std::move(image)}, {std::move(w), -0.5, 0.5}},
+               BUILD(conv(x[0], x[1], options)),
+               EXPECT(ref::Conv(x[0], x[1], options))};
+  };
+  const auto backwards = [](const char* name, Shape image, Shape w, const ConvOptions& options) {
+    return Row{name,
+               {{std::move(image)}, {std::move(w), -0.5, 0.5}},
+               BUILD(conv_transpose(x[0], x[1], options)),
+               EXPECT(ref::ConvTranspose(x[0], x[1], options))};
+  };
+  const ConvOptions same{{1, 1}, {1, 1, 1, 1}};
+  const ConvOptions strided{{2}, {1, 0}};
+  return {
+      forwards("conv", {2, 3, 7, 6}, {5, 3, 3, 2}, {{2, 1}, {1, 0, 2, 3}, {1, 2}}),
+      forwards("conv of several leaves and tiles", {1, 45, 5, 6}, {70, 45, 3, 3}, same),
+      forwards("conv of single pixels", {2, 6, 3, 4}, {4, 3, 1, 1}, {{1, 1}, {0, 0, 0, 0}, {}, 2}),
+      forwards("conv with a wide halo", {2, 4, 9}, {6, 2, 5}, {{1}, {7, -1}, {3}, 2}),
+      forwards("conv that skips inputs", {2, 2, 11}, {3, 2, 2}, {{4}, {0, 0}}),
+      forwards("conv by channel", {2, 19, 5, 17}, {19, 1, 3, 3}, {{2, 1}, {1, 1, 1, 1}, {}, 19}),
+      forwards("conv of a volume", {1, 2, 4, 3, 4}, {2, 2, 2, 2, 3},
+               {{2, 1, 2}, {1, 0, 1, 0, 1, 1}}),
+      forwards("conv of no channels", {2, 0, 4}, {3, 0, 2}, strided),
+      forwards("conv of no images", {0, 2, 4}, {3, 2, 2}, strided),
+      backwards("conv_transpose", {2, 4, 4, 3}, {4, 3, 3, 4}, {{2, 3}, {1, 2, 0, -3}, {2, 1}, 2}),
+      backwards("conv_transpose with gaps", {1, 2, 2, 3, 2}, {2, 2, 1, 1, 3},
+                {{2, 3, 2}, {0, 0, 1, -1, 0, 0}}),
+      backwards("conv_transpose by channel", {2, 5, 6}, {5, 1, 4}, {{2}, {1, 1}, {}, 5}),
+      {"conv with an epilogue",
+       {Singles({2, 3, 4, 5}), Singles({4, 3, 3, 3}), Singles({4, 1, 1}), Singles({2, 4, 4, 5})},
+       BUILD(relu(clip(conv(x[0], x[1], same) * x[2] + x[2], -9, 9) + x[3])),
+       EXPECT(ref::Map({ref::Conv(x[0], x[1], same), x[2], x[3]},
+                       [](auto& v) {
+                         return std::max(std::clamp(v[0] * v[1] + v[1], -9.0, 9.0) + v[2], 0.0);
+                       }))},
+      {"grad of a convolution's gradient",
+       {{{2, 3, 8}}, {{4, 3, 3}, -0.5, 0.5}, {{2, 4, 4}}},
+       BUILD(grad({grad({conv(x[0], x[1], strided)}, {x[1]}, {x[2]})[0]}, {x[2]}, {x[1]})[0]),
+       EXPECT(ref::Conv(x[0], x[1], strided))},
+  };
+}
+
+Table PoolRows() {
+  using ref::Pooling;
+  const PoolOptions overlapping{{3, 2}, {2, 1}, {1, 0, 1, 1}, {1, 2}};
+  const PoolOptions ceiling{{3}, {2}, {1, 1}, {}, true, true};
+  // Finite differences need a largest element that no rounding to a half type can tie.
+  const Input image = Singles({2, 18, 6, 9});
+  return {
+      {"max_pool",
+       {image},
+       BUILD(max_pool(x[0], overlapping)),
+       EXPECT(ref::Pool(Pooling::kMax, x[0], overlapping, {3, 8}))},
+      {"max_pool past the end",
+       {{{1, 2, 6}}},
+       BUILD(max_pool(x[0], ceiling)),
+       EXPECT(ref::Pool(Pooling::kMax, x[0], ceiling, {4}))},
+      {"argmax_pool",
+       {{image.shape}},
+       BUILD(argmax_pool(x[0], overlapping)),
+       EXPECT(ref::Pool(Pooling::kArgMax, x[0], overlapping, {3, 8})),
+       EXPECT(Array{{2, 18, 3, 8}, std::vector<double>(864)})},
+      {"avg_pool",
+       {{{2, 3, 6, 9}}},
+       BUILD(avg_pool(x[0], overlapping)),
+       EXPECT(ref::Pool(Pooling::kMean, x[0], overlapping, {3, 8}))},
+      {"avg_pool that counts its padding",
+       {{{2, 3, 6}}},
+       BUILD(avg_pool(x[0], ceiling)),
+       EXPECT(ref::Pool(Pooling::kMean, x[0], ceiling, {4}))},
+  };
+}
+
 Table DecoderRows() {
   return {
       {"append",
@@ -527,8 +602,8 @@ Table OtherRows() {
 std::vector<Row> OperatorTable() {
   Table all;
   for (const Table& rows : {ElementwiseRows(), MathFunctionRows(), ReductionRows(), ExtremeRows(),
-                            MatMulRows(), QuantizedRows(), AttentionRows(), FusedRows(),
-                            ArrangementRows(), DecoderRows(), OtherRows()}) {
+                            MatMulRows(), QuantizedRows(), AttentionRows(), FusedRows(), ConvRows(),
+                            PoolRows(), ArrangementRows(), DecoderRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -117,7 +117,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(20)) {
+    switch (Pick(22)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -173,6 +173,10 @@ class Grower {
         return Append(x, axis);
       case 18:
         return Rotate(x);
+      case 19:
+        return Convolve(x);
+      case 20:
+        return Pool(x);
       default:
         return Contrast(x);
     }
@@ -200,6 +204,48 @@ class Grower {
     const Var halves = concat({x.var, sin(x.var)}, -1);
     const Var cosines = NewInput(shape).var;
     return {rotary(halves, cosines, NewInput({shape.back()}).var), shape};
+  }
+
+  static Value AsImage(const Value& x) {
+    Shape shape = x.shape;
+    shape.insert(shape.begin(), std::max<int64_t>(3 - std::ssize(shape), 0), 1);
+    if (shape.size() > 5) shape = {1, 1, ElementCount(shape)};
+    return {reshape(x.var, {shape.begin(), shape.end()}), shape};
+  }
+
+  static Value WithItsShape(Var var) {
+    Value value{var};
+    for (const Dim& dim : var.shape()) value.shape.push_back(dim.size);
+    return value;
+  }
+
+  Value Convolve(const Value& given) {
+    const Value x = AsImage(given);
+    const bool transposed = Pick(3) == 0 && ElementCount(x.shape) > 0 && x.shape.size() < 5;
+    ConvOptions options{.groups = Pick(2) == 0 ? 1 : std::gcd(x.shape[1], 1 + Pick(6))};
+    Shape w = {options.groups * (1 + Pick(2)), x.shape[1] / options.groups};
+    if (transposed) w = {x.shape[1], 1 + Pick(2)};
+    for (const int64_t size : std::span(x.shape).subspan(2)) {
+      options.strides.push_back(1 + Pick(3));
+      const int64_t reach =
+          (w.emplace_back(1 + Pick(3)) - 1) * options.dilations.emplace_back(1 + Pick(2));
+      options.padding.emplace_back(transposed ? Pick(reach / 2 + 1)
+                                              : std::max((reach + 2 - size) / 2, Pick(2)));
+    }
+    return WithItsShape(
+        (transposed ? conv_transpose : conv)(x.var, NewInput(w).var * 0.5, options));
+  }
+
+  // The maximum is of an input, where no rounding can change which element is the largest.
+  Value Pool(const Value& given) {
+    const Value x = AsImage(given);
+    if (ElementCount(x.shape) == 0) return x;
+    PoolOptions options{.ceil_mode = Pick(2) == 0, .count_include_pad = Pick(2) == 0};
+    for (size_t axis = 2; axis < x.shape.size(); ++axis) {
+      options.padding.emplace_back(options.kernel.emplace_back(1 + Pick(3)) / 2);
+      options.strides.push_back(1 + Pick(3));
+    }
+    return WithItsShape(avg_pool(x.var, options) * max_pool(NewInput(x.shape).var, options));
   }
 
   Value Append(const Value& rows, int64_t axis) {

@@ -234,12 +234,6 @@ LAYERS = [
         alpha=0.01,
         beta=0.3,
     ),
-    case(
-        "Conv",
-        [(2, 3, 4, 5), (4, 3, 2, 2), (4,)],
-        lambda x, w, b: functional.conv2d(x, w, b, 2),
-        strides=[2, 2],
-    ),
     case("Softmax", [X], lambda x: x.softmax(-1)),
     case("Softmax", [CUBE], lambda x: x.softmax(0), axis=0),
     case("LogSoftmax", [X], lambda x: x.log_softmax(-1)),

@@ -14,6 +14,7 @@ import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx_cases import CASES, DTYPES, FLOATS, Typed
+from onnx_conv_cases import CONV_CASES
 from onnx_support import ModelTest, Refused, listed, model_of, plait, reference, run
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
@@ -95,7 +96,11 @@ class Instance:
         model = onnx.shape_inference.infer_shapes(
             self.model(self.draw(np.random.default_rng(), ""))
         )
-        codes = [y.type.tensor_type.elem_type for y in model.graph.output]
+        # ONNX infers nothing for GroupNormalization.
+        ports = (
+            model.graph.input[:1] if self.case.op == "GroupNormalization" else model.graph.output
+        )
+        codes = [y.type.tensor_type.elem_type for y in ports]
         dtypes = [helper.tensor_dtype_to_np_dtype(code) for code in codes]
         if (
             self.case.op == "RMSNormalization"
@@ -162,7 +167,7 @@ def largest(x):
 
 INSTANCES = [
     Instance(serial, case, dtype)
-    for serial, case in enumerate(CASES)
+    for serial, case in enumerate(CASES + CONV_CASES)
     for dtype in DTYPES
     if is_allowed(case, dtype)
 ]
