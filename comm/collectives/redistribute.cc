@@ -141,7 +141,8 @@ Distribution Midway(const Mesh& mesh, const Distribution& from, const Distributi
 
 // Returns whether the distributions differ only by an all-reduce.
 bool OnlyAllReduces(const Distribution& from, const Distribution& to) {
-  return from.splits == to.splits && (from.partial ^ to.partial) == AllReduced(from, to);
+  return from.splits == to.splits && from.micro_batch == to.micro_batch &&
+         (from.partial ^ to.partial) == AllReduced(from, to);
 }
 
 Pieces AllReduceGroups(PlanBuilder& plan, const Mesh& mesh, const Pieces& from,

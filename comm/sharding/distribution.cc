@@ -166,7 +166,18 @@ Box Distribution::BoxAt(const Mesh& mesh, int position) const {
     box.begin.push_back(split.bounds[piece]);
     box.shape.push_back(split.SizeOf(piece));
   }
+  if (micro_batch && micro_batch->axis) {
+    const auto& [axis, unit, count, index] = *micro_batch;
+    const int64_t rows = box.shape[*axis] / unit;
+    box.begin[*axis] += (rows / count * index + std::min<int64_t>(rows % count, index)) * unit;
+    box.shape[*axis] = (rows / count + (index < rows % count ? 1 : 0)) * unit;
+  }
   return box;
+}
+
+DType Distribution::StorageOf(DType dtype) const {
+  const bool is_term = partial != 0 || (micro_batch && !micro_batch->axis);
+  return is_term && IsHalf(dtype) ? DType::kF32 : dtype;
 }
 
 Placement Distribution::Describe(const Mesh& mesh) const {

@@ -31,11 +31,26 @@ struct Split {
   bool operator==(const Split&) const = default;
 };
 
+// A run in micro-batches cuts the rows of each position's piece into `count` parts, as evenly as it
+// can, and works on one part after another.
+struct MicroBatch {
+  // This axis has the rows. Without it, the tensor is one micro-batch's term of a sum over them.
+  std::optional<int> axis;
+  int64_t unit = 1;  // A row has this many entries of the axis.
+  int count = 1;
+  int index = 0;
+
+  bool operator==(const MicroBatch&) const = default;
+};
+
 // A mesh axis splits at most one tensor axis, or is partial, or else replicates.
 struct Distribution {
   std::vector<Split> splits;  // Indexed by tensor axis.
   MeshAxes partial = 0;
   std::optional<int> device;  // If the tensor is pinned, only this position holds it, whole.
+  // If this is set, a position holds only that part of its piece. The splits and the shape are
+  // still those of the whole tensor, so an operator sees a micro-batch as it sees a shard.
+  std::optional<MicroBatch> micro_batch;
 
   static Distribution Replicated(const Shape& shape);
   static Distribution Pinned(const Shape& shape, int device);
@@ -49,8 +64,8 @@ struct Distribution {
   bool Includes(int position) const { return !device || *device == position; }
   Box BoxAt(const Mesh& mesh, int position) const;
 
-  // Returns the type of the pieces of a var of `dtype`. Partial pieces are never of a half type.
-  DType StorageOf(DType dtype) const { return partial != 0 && IsHalf(dtype) ? DType::kF32 : dtype; }
+  // Returns the type of the pieces of a var of `dtype`. The terms of a sum are never halves.
+  DType StorageOf(DType dtype) const;
 
   // Returns this distribution as a placement. Where two mesh axes cut one tensor axis irregularly,
   // each lists the sizes of all the pieces.

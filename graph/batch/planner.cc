@@ -154,7 +154,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   } else if (frozen && (topology.size() > 1 || topology.OnGpu(0))) {
     FindBatch(*plan);
     AllowStacking(*plan);
-  } else if (frozen && plan->rows < max_rows_ && !scales_losses) {
+  } else if (frozen && plan->rows < max_rows_ && !scales_losses && program.micro_batches == 1) {
     if (std::optional<Stages> stages = CutIntoStages(program)) {
       ABSL_RETURN_IF_ERROR(AddStages(*plan, *std::move(stages)));
     }

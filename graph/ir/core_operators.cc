@@ -103,6 +103,18 @@ void GradientSum::Lower(Lowering& node) const {
   result = AddLocally(node, sums);
 }
 
+std::vector<int> CountReadsWithLosses(const Program& program) {
+  std::vector<VarId> kept = program.Results();
+  const std::vector<int> reads = program.CountReads(kept);
+  for (const Node& node : program.nodes) {
+    const GradientSum* sum = AsGradientSum(node);
+    if (sum != nullptr && sum->role() == GradientSum::Role::kOnes && node.IsComputed(reads)) {
+      kept.push_back(node.inputs[0]);
+    }
+  }
+  return program.CountReads(kept);
+}
+
 void Reshard::Lower(Lowering& node) const {
   *node.outputs[0] =
       Redistribute(node.plan, node.mesh, *node.inputs[0], node.outputs[0]->distribution);

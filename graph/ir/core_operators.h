@@ -65,15 +65,29 @@ class GradientSum final : public Cloneable<GradientSum> {
   Role role_;
 };
 
+inline const GradientSum* AsGradientSum(const Node& node) {
+  return dynamic_cast<const GradientSum*>(node.op.get());
+}
+
+// Returns `Program::CountReads` of the results and of the scalars that are differentiated, which a
+// run may check even if nothing reads them.
+std::vector<int> CountReadsWithLosses(const Program& program);
+
 // `Partition` adds this operator where a node needs a var in another distribution.
 class Reshard final : public Cloneable<Reshard> {
  public:
-  OperatorInfo info() const override { return {"reshard", "x"}; }
+  OperatorInfo info() const override {
+    return {.name = "reshard", .inputs = "x", .kind = Kind::kIdentity};
+  }
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     return node.AsPlaced({node.out[0].distribution});
   }
   void Lower(Lowering& node) const override;
 };
+
+inline bool IsReshard(const Node& node) {
+  return dynamic_cast<const Reshard*>(node.op.get()) != nullptr;
+}
 
 }  // namespace plait::internal

@@ -28,6 +28,7 @@ enum class Kind : uint8_t {
   kSubtract,   // a - b
   kMultiply,   // a * b
   kSelect,     // condition ? a : b
+  kIdentity,   // The result is x, perhaps in another placement.
   kCast,       // The result is x in another dtype.
   kReshape,    // The result has the elements of x in the same row-major order.
   kBroadcast,  // The result repeats x.

@@ -187,7 +187,11 @@ std::string Listing(const Program& program) {
     }
   };
   std::string text;
-  for (const Node& node : program.nodes) {
+  for (int loop = 0; const Node& node : program.nodes) {
+    if (std::exchange(loop, node.loop) != node.loop && loop != 0) {
+      absl::StrAppend(&text, "for each of ", program.micro_batches, " micro-batches:\n");
+    }
+    if (loop != 0) text += "  ";
     absl::StrAppend(&text, absl::StrJoin(node.outputs, ", ", describe), " = ", node.op->info().name,
                     "(", absl::StrJoin(node.inputs, ", ", name), ")", FormatAttributes(*node.op),
                     "\n");

@@ -49,6 +49,8 @@ struct Node {
   // If a pass made the node, this describes it in terms of the user's nodes.
   std::shared_ptr<const std::string> purpose;
   bool backward = false;  // This is set if a gradient rule built the node.
+  // Loops are numbered from 1. The nodes of one are neighbours, and run once for each micro-batch.
+  int loop = 0;
 };
 
 struct Program {
@@ -106,6 +108,10 @@ struct Program {
   bool applies_updates = true;  // Even if this is false, other runs still change those params.
   // These inputs are fed as pieces, in a distribution that the caller chose.
   std::map<VarId, Distribution> fed_as;
+  // These params are stored split over `dp`, and are read in the placement that they had before.
+  std::map<VarId, Placement> fully_sharded;
+  int64_t micro_batch = 0;  // A micro-batch has this many rows, unless it is 0.
+  int micro_batches = 1;    // `CutIntoMicroBatches` sets this number of turns for every loop.
 
   absl::Status status;  // This holds the first mistake made in building.
   // Once this is set, shape rules read and write shapes in numbers.

@@ -1,6 +1,7 @@
 #include "plait/graph/passes/forecast.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "plait/graph/ir/operator.h"
 
@@ -30,6 +31,32 @@ int64_t Holders(const Distribution& sharding, const Mesh& mesh) {
 }
 
 }  // namespace
+
+PlanBuilder LowerAlone(const Program& program, const Node& node, const Mesh& mesh,
+                       std::vector<bool> needed) {
+  PlanBuilder plan = PlanBuilder::Counting({std::vector<Device>(mesh.size())});
+  std::map<VarId, Pieces> values;
+  const auto declare = [&](VarId id) -> Pieces& {
+    const VarNode& var = program.vars[id];
+    Pieces& value = values[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh.size())};
+    if (var.distribution.device && mesh.size() == 1) value.distribution.device = 0;
+    return value;
+  };
+  Lowering lowering{.plan = plan, .mesh = mesh, .needed = std::move(needed)};
+  for (const VarId id : node.inputs) {
+    Pieces& value = declare(id);
+    const Distribution& sharding = value.distribution;
+    for (int position = 0; position < mesh.size(); ++position) {
+      if (!sharding.Includes(position)) continue;
+      value.at[position] =
+          plan.New(position, sharding.StorageOf(value.dtype), sharding.BoxAt(mesh, position).shape);
+    }
+    lowering.inputs.push_back(&value);
+  }
+  for (const VarId id : node.outputs) lowering.outputs.push_back(&declare(id));
+  node.op->Lower(lowering);
+  return plan;
+}
 
 Forecast::Forecast(const Program& program, const Mesh& mesh) : program_(program), mesh_(mesh) {
   if (!SurelyFits(program, mesh)) reads_ = program.CountReads(program.Results());
@@ -73,31 +100,9 @@ int64_t Forecast::CountInstructions(const Node& node) const {
     return pieces;
   }
 
-  PlanBuilder plan = PlanBuilder::Counting({std::vector<Device>(mesh.size())});
-  std::map<VarId, Pieces> values;
-  const auto declare = [&](VarId id) -> Pieces& {
-    const VarNode& var = program_.vars[id];
-    Pieces& value = values[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh.size())};
-    if (alone) value.distribution.device = 0;
-    return value;
-  };
-  Lowering lowering{plan, mesh};
-  for (const VarId id : node.inputs) {
-    Pieces& value = declare(id);
-    const Distribution& sharding = value.distribution;
-    for (int position = 0; position < mesh.size(); ++position) {
-      if (!sharding.Includes(position)) continue;
-      value.at[position] =
-          plan.New(position, sharding.StorageOf(value.dtype), sharding.BoxAt(mesh, position).shape);
-    }
-    lowering.inputs.push_back(&value);
-  }
-  for (const VarId id : node.outputs) {
-    lowering.outputs.push_back(&declare(id));
-    lowering.needed.push_back(IsRead(id));
-  }
-  node.op->Lower(lowering);
-  return plan.count();
+  std::vector<bool> needed(node.outputs.size());
+  for (int i = 0; i < Count(needed); ++i) needed[i] = IsRead(node.outputs[i]);
+  return LowerAlone(program_, node, mesh, std::move(needed)).count();
 }
 
 }  // namespace plait::internal

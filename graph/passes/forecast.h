@@ -7,8 +7,14 @@
 #include <vector>
 
 #include "plait/graph/ir/program.h"
+#include "plait/runtime/plan/plan_builder.h"
 
 namespace plait::internal {
+
+// Lowers a node on pieces that nothing computes, and returns the builder that counted its
+// instructions. A pinned var is moved to the first position if the mesh has no other.
+PlanBuilder LowerAlone(const Program& program, const Node& node, const Mesh& mesh,
+                       std::vector<bool> needed);
 
 // The forecast lowers nodes into a builder that only counts. It reuses a count for all nodes that
 // have the same operator and attributes, and whose vars are split over the same mesh axes.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "plait/graph/ir/core_operators.h"
+#include "plait/graph/passes/cuts.h"
 #include "plait/graph/passes/forecast.h"
 #include "plait/graph/passes/passes.h"
 
@@ -28,10 +29,19 @@ class Partitioner {
     return absl::OkStatus();
   }
 
+  absl::Status PlaceFullySharded() {
+    for (const auto& [param, placement] : program_.fully_sharded) {
+      ABSL_ASSIGN_OR_RETURN(Distribution whole,
+                            Distribution::Resolve(placement, mesh_, program_.vars[param].shape));
+      Present(param, std::move(whole));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Place(Node node) {
-    absl::StatusOr<ShardingChoice> placed = node.op->Place(
-        {mesh_, *node.op, VarNodes(program_, node.inputs), VarNodes(program_, node.outputs)});
+    absl::StatusOr<ShardingChoice> placed = Choose(node);
     if (!placed.ok()) return Annotate(program_.Label(node), placed.status());
+    if (program_.micro_batch > 0) SplitLikeBatch(node, placed->outputs[0]);
     for (int i = 0; i < Count(node.inputs); ++i) {
       if (node.op->info().Reads(i)) {
         node.inputs[i] =
@@ -54,6 +64,54 @@ class Partitioner {
   }
 
  private:
+  // Makes sharding rules take `var` to have another distribution than it has. Full sharding then
+  // changes where params are kept, but not how the work is split.
+  void Present(VarId var, Distribution distribution) {
+    const VarId stand_in = stand_ins_[var] = program_.NewVar();
+    program_.vars[stand_in] = program_.vars[var];
+    program_.vars[stand_in].distribution = std::move(distribution);
+  }
+
+  // A position can cut only its own rows into micro-batches. So a constant that is expanded to the
+  // batch's size is split as the batch is, which costs nothing.
+  void SplitLikeBatch(const Node& node, Distribution& result) const {
+    if (node.op->info().kind != Kind::kBroadcast || result.splits.empty() || result.device) return;
+    const Batch batch = BatchOf(program_);
+    const Shape& from = program_.vars[node.inputs[0]].shape;
+    if (batch.rows < 2 || (from.size() == result.splits.size() && from[0] != 1)) return;
+    const Split& rows = program_.vars[batch.inputs[0]].distribution.splits[0];
+    if (result.splits[0] == Split::Whole(batch.rows) &&
+        ((result.sharded() | result.partial) & rows.over) == 0) {
+      result.splits[0] = rows;
+    }
+  }
+
+  absl::StatusOr<ShardingChoice> Choose(const Node& node) {
+    const auto ask = [&](std::span<const VarId> inputs) {
+      return node.op->Place(
+          {mesh_, *node.op, VarNodes(program_, inputs), VarNodes(program_, node.outputs)});
+    };
+    if (stand_ins_.empty()) return ask(node.inputs);
+    std::vector<VarId> presented = node.inputs;
+    for (int i = 0; i < Count(presented); ++i) {
+      const auto found = stand_ins_.find(presented[i]);
+      if (found != stand_ins_.end() && node.op->info().Reads(i)) presented[i] = found->second;
+    }
+    ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, ask(presented));
+    if (node.inputs.empty() || !program_.fully_sharded.contains(node.inputs[0])) return placed;
+
+    // Each term of a gradient is scattered by itself, so that none waits whole for the others.
+    if (AsGradientSum(node) != nullptr) std::ranges::fill(placed.inputs, placed.outputs[0]);
+    // If the rows that are looked up are smaller than their table, they move and the table stays.
+    const auto size = [&](VarId var) { return ElementCount(program_.vars[var].shape); };
+    if (node.op->info().kind != Kind::kGather || size(node.outputs[0]) >= size(node.inputs[0])) {
+      return placed;
+    }
+    Present(node.outputs[0], std::move(placed.outputs[0]));
+    presented[0] = node.inputs[0];
+    return ask(presented);
+  }
+
   // Returns a var with the value of `var` and the wanted distribution. If there is none yet, it is
   // made from the copy that is cheapest to move.
   VarId PlacedAs(const Distribution& wanted, VarId var, absl::FunctionRef<std::string()> reader) {
@@ -83,6 +141,7 @@ class Partitioner {
   const Mesh& mesh_;
   const std::shared_ptr<const Operator> reshard_ = std::make_shared<Reshard>();
   std::map<VarId, std::vector<VarId>> copies_;
+  std::map<VarId, VarId> stand_ins_;
 };
 
 }  // namespace
@@ -92,6 +151,7 @@ absl::StatusOr<Program> Partition(Program program, const Mesh& mesh) {
   for (const Program::Sources* sources : program.AllSources()) {
     ABSL_RETURN_IF_ERROR(partitioner.PlaceSources(*sources));
   }
+  ABSL_RETURN_IF_ERROR(partitioner.PlaceFullySharded());
   Forecast forecast(program, mesh);
   std::vector<Node> unplaced = std::exchange(program.nodes, {});
   program.nodes.reserve(unplaced.size());

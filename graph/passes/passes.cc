@@ -16,7 +16,9 @@ absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Me
   ABSL_ASSIGN_OR_RETURN(program,
                         GetBuiltins().mix_precision(std::move(program), optimisations.precision));
   ABSL_ASSIGN_OR_RETURN(program, ExpandGradients(std::move(program)));
-  return Partition(Recompute(Simplify(std::move(program))), mesh);
+  ABSL_ASSIGN_OR_RETURN(program, Partition(Recompute(Simplify(std::move(program))), mesh));
+  ABSL_ASSIGN_OR_RETURN(program, CutIntoMicroBatches(ScatterEarly(std::move(program)), mesh));
+  return GatherAhead(std::move(program));
 }
 
 }  // namespace plait::internal

@@ -32,6 +32,10 @@ absl::Status CheckUpdate(const Program& program, const Program::Update& update,
 // nodes read the replacement. Expansion, fusion and decomposition all work in this way.
 absl::StatusOr<Program> Rewrite(Program program, absl::FunctionRef<Var(const Match&)> rule);
 
+// Splits the params over the mesh axis `dp`, except those that are already split over it, pinned,
+// or tiny beside the others. It must come before `ExpandOptimisers`, and `Prepare` does not run it.
+absl::StatusOr<Program> FullyShard(Program program);
+
 // Replaces each optimiser by its gradients, state and updates. Placements must be final by now,
 // because the state is placed like the params.
 absl::StatusOr<Program> ExpandOptimisers(Program program);
@@ -57,6 +61,17 @@ Program Recompute(Program program);
 
 // Gives every var its distribution, and adds a `reshard` wherever a node needs a different one.
 absl::StatusOr<Program> Partition(Program program, const Mesh& mesh);
+
+// Moves the reduce-scatter of each fully sharded param's gradient up to the node that computes it.
+Program ScatterEarly(Program program);
+
+// Puts the nodes that treat the batch's rows independently into loops over micro-batches. Whatever
+// mixes rows runs between the loops, and a loop computes again what it needs of an earlier one.
+absl::StatusOr<Program> CutIntoMicroBatches(Program program, const Mesh& mesh);
+
+// Groups the readers of fully sharded params into blocks. Each block gets copies of its own, which
+// are gathered before the previous block starts.
+Program GatherAhead(Program program);
 
 // Runs all the passes above, in order.
 absl::StatusOr<Program> Prepare(Program program, const DimSizes& sizes, const Mesh& mesh,

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/params/prepacked_weights.h"
 #include "plait/runtime/base/status.h"
@@ -58,6 +59,17 @@ void Grow(MemoryUsage& total, const MemoryUsage& part) {
   for (const auto& [device, bytes] : part) Grow(total[device], bytes);
 }
 
+std::vector<Port> GradientsOfParams(const Program& program) {
+  const std::vector<int> reads = program.CountReads(program.Results());
+  std::vector<Port> gradients;
+  for (const Node& node : program.nodes) {
+    if (AsGradientSum(node) == nullptr || !node.IsComputed(reads)) continue;
+    const VarNode& sum = program.vars[node.outputs[0]];
+    if (program.params.Has(node.inputs[0])) gradients.push_back({"", sum.dtype, sum.distribution});
+  }
+  return gradients;
+}
+
 }  // namespace
 
 MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh) {
@@ -81,7 +93,8 @@ MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh) {
   return total;
 }
 
-std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& scheduled,
+std::vector<PlanReport::Position> MemoryUsageByPosition(const Program& program,
+                                                        const Scheduled& scheduled,
                                                         const Mesh& mesh) {
   using Position = PlanReport::Position;
   const Plan& plan = scheduled.plan;
@@ -107,6 +120,7 @@ std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& schedul
   add(scheduled.ports.states, &Position::param_bytes);
   add(scheduled.ports.inputs, &Position::input_bytes);
   add(scheduled.ports.outputs, &Position::output_bytes);
+  add(GradientsOfParams(program), &Position::gradient_bytes);
   return positions;
 }
 

@@ -17,7 +17,8 @@ using MemoryUsage = std::map<Device, int64_t>;
 // share equal pieces of an input or a param, and the host has each input and output whole.
 MemoryUsage MemoryUsageOf(const Scheduled& scheduled, const Mesh& mesh);
 
-std::vector<PlanReport::Position> MemoryUsageByPosition(const Scheduled& scheduled,
+std::vector<PlanReport::Position> MemoryUsageByPosition(const Program& program,
+                                                        const Scheduled& scheduled,
                                                         const Mesh& mesh);
 
 absl::StatusOr<MemoryUsage> MemoryUsageOfParams(const Program& program, const Target& target);

@@ -96,6 +96,19 @@ class Painter {
     return lane_of_[queue] != kNone && column < most_columns_;
   }
 
+  struct Step {
+    const Instruction* first = nullptr;
+    int column = 0;
+    int64_t moved = 0;
+    int copies = 1;
+  };
+
+  // On a large mesh, a box for each copy would leave no room for the kernels.
+  bool SharesBox(const Step& step, const Instruction& next) const {
+    return plan_.topology.size() > 4 && step.first != nullptr && next.exchange != kNone &&
+           next.exchange == step.first->exchange;
+  }
+
   // Returns how many columns the whole plan takes.
   int PaintInstructions() {
     struct Queue {
@@ -104,6 +117,7 @@ class Painter {
       // Each wait since that step has a peer and its column.
       std::vector<std::pair<int, int>> waits;
       std::vector<int> records;  // It holds the value of `free` at each record.
+      Step last;                 // It is painted once no copy can join it.
     };
     std::vector<Queue> queues(plan_.topology.queues());
     for (const Instruction& instruction : plan_.instructions) {
@@ -114,6 +128,9 @@ class Painter {
         const int reached = queues[instruction.peer].records[instruction.count - 1];
         queue.waits.emplace_back(instruction.peer, std::max(reached - 1, 0));
         queue.free = std::max(queue.free, reached);
+      } else if (SharesBox(queue.last, instruction) && queue.free == queue.worked) {
+        queue.last.moved += plan_.MovedBytes(instruction);
+        ++queue.last.copies;
       } else {
         for (int idle = queue.worked; idle < queue.free && Shows(instruction.queue, idle); ++idle) {
           absl::SubstituteAndAppend(&waits_, "<path class=\"idle\" d=\"M$0 $1h$2\"/>\n", Left(idle),
@@ -123,12 +140,14 @@ class Painter {
           for (const auto& [peer, column] : queue.waits) {
             PaintWait(peer, column, instruction.queue, queue.free);
           }
-          PaintStep(instruction, queue.free);
         }
+        PaintStep(
+            std::exchange(queue.last, {&instruction, queue.free, plan_.MovedBytes(instruction)}));
         queue.waits.clear();
         queue.worked = ++queue.free;
       }
     }
+    for (const Queue& queue : queues) PaintStep(queue.last);
     return std::ranges::max_element(queues, {}, &Queue::worked)->worked;
   }
 
@@ -150,13 +169,21 @@ class Painter {
         gutter + 12, edge, gutter + 6, Middle(to, lane_of_[queue]), Left(to) - 6);
   }
 
-  void PaintStep(const Instruction& step, int column) {
-    const int64_t moved = plan_.MovedBytes(step);
+  std::string NameOf(const Step& box) const {
+    const Instruction& step = *box.first;
+    if (box.moved == 0) return std::string(step.name());
+    if (box.copies > 1) return absl::StrCat(FormatBytes(box.moved), " in ", box.copies);
+    return absl::StrCat(
+        FormatBytes(box.moved), " from ",
+        step.is_message() ? step.peer : plan_.buffers[step.inputs[0].buffer].comp_node);
+  }
+
+  void PaintStep(const Step& box) {
+    const auto& [first, column, moved, copies] = box;
+    if (first == nullptr || !Shows(first->queue, column)) return;
+    const Instruction& step = *first;
     const bool launch = step.kind == Instruction::Kind::kLaunch;
-    const std::string name = moved == 0
-                                 ? std::string(step.name())
-                                 : absl::StrCat(FormatBytes(moved), " from ",
-                                                plan_.buffers[step.inputs[0].buffer].comp_node);
+    const std::string name = NameOf(box);
     const std::string& label = plan_.labels[step.label];
     absl::SubstituteAndAppend(
         &steps_,

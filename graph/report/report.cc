@@ -52,6 +52,19 @@ absl::StatusOr<Scheduled> ScheduleWhole(const Program& program, const Target& ta
   return Schedule(program, target.mesh, whole, target.threads, {}, optimisations);
 }
 
+struct Setup {
+  Program program;
+  Target target;
+};
+
+// Returns what a session would plan from.
+absl::StatusOr<Setup> SetUp(const Graph& graph, const SessionOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(Program program, QuantizedProgram(graph, options, /*only_for_plan=*/true));
+  ABSL_ASSIGN_OR_RETURN(Target target, Target::For(program, options));
+  ABSL_ASSIGN_OR_RETURN(program, Configure(std::move(program), options));
+  return Setup{std::move(program), std::move(target)};
+}
+
 // A listing has a line for each item, so a name must not start another.
 void KeepToOneLine(std::string& name) { absl::StrReplaceAll({{"\n", "\\x0a"}}, &name); }
 
@@ -65,7 +78,7 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
 
   const MemoryUsage usage = MemoryUsageOf(scheduled, target.mesh);
   PlanReport report{.memory_bytes = Total(usage),
-                    .positions = MemoryUsageByPosition(scheduled, target.mesh),
+                    .positions = MemoryUsageByPosition(program, scheduled, target.mesh),
                     .moves = TransferReport(program, plan, target.mesh),
                     .idle_axes = IdleAxes(program, target.mesh)};
   for (const auto& [device, bytes] : usage) report.device_bytes[device.name()] = bytes;
@@ -97,19 +110,16 @@ absl::StatusOr<PlanReport> Report(const Program& graph, const Target& target, co
 absl::StatusOr<PlanReport> Explain(const Graph& graph, const SessionOptions& options,
                                    Listings listings) {
   return internal::CatchExceptions([&]() -> absl::StatusOr<PlanReport> {
-    ABSL_ASSIGN_OR_RETURN(const auto whole,
-                          internal::QuantizedProgram(graph, options, /*only_for_plan=*/true));
-    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(whole, options));
-    return Report(whole, target, options.dims, listings);
+    ABSL_ASSIGN_OR_RETURN(const auto setup, internal::SetUp(graph, options));
+    return Report(setup.program, setup.target, options.dims, listings);
   });
 }
 
 absl::Status SavePlanPicture(const Graph& graph, const SessionOptions& options,
                              const std::string& path) {
   return internal::CatchExceptions([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const auto whole,
-                          internal::QuantizedProgram(graph, options, /*only_for_plan=*/true));
-    ABSL_ASSIGN_OR_RETURN(const auto target, internal::Target::For(whole, options));
+    ABSL_ASSIGN_OR_RETURN(const auto setup, internal::SetUp(graph, options));
+    const auto& [whole, target] = setup;
     ABSL_ASSIGN_OR_RETURN(const auto program,
                           Prepare(whole, options.dims, target.mesh, target.optimisations));
     ABSL_ASSIGN_OR_RETURN(const auto scheduled, internal::ScheduleWhole(program, target));

@@ -35,6 +35,7 @@ struct PlanReport {
     int64_t param_bytes = 0;  // It includes the constants, the states and room for the updates.
     int64_t input_bytes = 0;
     int64_t output_bytes = 0;
+    int64_t gradient_bytes = 0;  // The params' gradients take this much of the workspace.
 
     bool operator==(const Position&) const = default;
   };

@@ -26,6 +26,7 @@ OrderedJson PositionsJson(const std::vector<PlanReport::Position>& positions) {
     list.push_back({{"device", position.device},
                     {"workspace_bytes", position.workspace_bytes},
                     {"param_bytes", position.param_bytes},
+                    {"gradient_bytes", position.gradient_bytes},
                     {"input_bytes", position.input_bytes},
                     {"output_bytes", position.output_bytes}});
   }

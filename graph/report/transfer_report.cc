@@ -7,8 +7,6 @@
 namespace plait::internal {
 namespace {
 
-bool IsReshard(const Node& node) { return dynamic_cast<const Reshard*>(node.op.get()) != nullptr; }
-
 // Finds which nodes a run computes, and which nodes read each var.
 struct Demand {
   explicit Demand(const Program& program) : reader(program.vars.size()) {
@@ -35,7 +33,7 @@ void NameRedistribution(const Program& program, const Mesh& mesh, const Demand& 
   if (IsReshard(node)) {
     move.var = program.NameOf(from);
     if (const Node* reader = demand.reader[node.outputs[0]]) move.node = program.Label(*reader);
-  } else if (dynamic_cast<const GradientSum*>(node.op.get()) != nullptr) {
+  } else if (AsGradientSum(node) != nullptr) {
     const auto placed_otherwise = [&](VarId term) { return program.vars[term].distribution != to; };
     const auto term = std::find_if(node.inputs.begin() + 1, node.inputs.end(), placed_otherwise);
     if (term == node.inputs.end()) return;

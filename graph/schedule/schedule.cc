@@ -56,10 +56,7 @@ class Scheduler {
     }
     for (const VarId var : program_.states.vars) ports.states.push_back(State(var));
     if (optimisations.spend_memory) MarkWeights();
-    for (const Node& node : program_.nodes) {
-      Lower(node, optimisations.spend_memory);
-      ABSL_RETURN_IF_ERROR(plan_.status());
-    }
+    ABSL_RETURN_IF_ERROR(LowerNodes(optimisations.spend_memory));
     for (const auto& [name, var] : program_.outputs) {
       const IoLayout layout = layouts.outputs ? layouts.outputs->at(name) : IoLayout();
       ABSL_ASSIGN_OR_RETURN(ports.outputs.emplace_back(),
@@ -90,7 +87,7 @@ class Scheduler {
     std::set<VarId> losses;
     for (const Node& node : program_.nodes) {
       if (!node.IsComputed(reads)) continue;
-      const auto* sum = dynamic_cast<const GradientSum*>(node.op.get());
+      const GradientSum* sum = AsGradientSum(node);
       if (sum != nullptr && sum->role() == GradientSum::Role::kOnes) losses.insert(node.inputs[0]);
     }
     return losses;
@@ -109,7 +106,9 @@ class Scheduler {
 
   Pieces& Declare(VarId id) {
     const VarNode& var = program_.vars[id];
-    return values_[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh_.size())};
+    Pieces& value = values_[id] = {var.dtype, var.distribution, std::vector<Operand>(mesh_.size())};
+    if (value.distribution.micro_batch) value.distribution.micro_batch->index = turn_;
+    return value;
   }
 
   absl::StatusOr<Port> Input(VarId var, const IoLayout& layout) {
@@ -192,12 +191,35 @@ class Scheduler {
     }
   }
 
-  void Lower(const Node& node, bool spend_memory) {
+  absl::Status LowerNodes(bool spend_memory) {
+    for (std::span<const Node> left = program_.nodes; !left.empty();) {
+      const int loop = left[0].loop;
+      const auto end = std::ranges::find_if(left, [&](auto& node) { return node.loop != loop; });
+      const std::span body(left.begin(), end);
+      left = {end, left.end()};
+      std::vector<int> labels(body.size(), kNone);
+      turns_ = loop == 0 ? 1 : program_.micro_batches;
+      for (turn_ = 0; turn_ < turns_; ++turn_) {
+        for (int i = 0; i < Count(body); ++i) {
+          Lower(body[i], labels[i], spend_memory);
+          ABSL_RETURN_IF_ERROR(plan_.status());
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // The turns of a loop share a node's label, which the first one adds.
+  void Lower(const Node& node, int& label, bool spend_memory) {
     Lowering lowering{.plan = plan_,
                       .mesh = mesh_,
                       .spend_memory = spend_memory,
                       .in_place = program_.WritesState(node)};
-    for (const VarId input : node.inputs) lowering.inputs.push_back(&values_[input]);
+    for (const VarId input : node.inputs) {
+      // A var that only lends its distribution may be computed later, or never.
+      const bool has_value = reads_left_[input] > 0 && !values_[input].at.empty();
+      lowering.inputs.push_back(has_value ? &values_[input] : &Declare(input));
+    }
     const bool from_gradient = node.backward || std::ranges::any_of(node.inputs, [&](VarId input) {
                                  return from_gradient_[input];
                                });
@@ -207,8 +229,10 @@ class Scheduler {
       lowering.needed.push_back(reads_left_[output] > 0);
     }
     if (!node.IsComputed(reads_left_)) return;
-    plan_.Label(program_.Label(node));
+    if (label == kNone) label = plan_.Label(program_.Label(node));
+    plan_.Label(label);
     node.op->Lower(lowering);
+    if (turn_ + 1 < turns_) return;
     for (int i = 0; const VarId input : node.inputs) {
       if (node.op->info().Reads(i++) && --reads_left_[input] == 0) {
         values_[input].at = std::vector<Operand>();
@@ -232,6 +256,8 @@ class Scheduler {
   std::vector<Pieces> values_;       // Indexed by var.
   std::vector<int> reads_left_;      // Indexed by var.
   std::vector<bool> from_gradient_;  // Indexed by var.
+  int turn_ = 0;                     // The nodes are being lowered for this one of `turns_`.
+  int turns_ = 1;
 };
 
 }  // namespace

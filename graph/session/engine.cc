@@ -66,8 +66,11 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Create(const Graph& graph,
   const absl::StatusOr<Program> program =
       CatchExceptions([&] { return QuantizedProgram(graph, options); });
   absl::StatusOr<Target> target = program.ok() ? Target::For(*program, options) : program.status();
-  absl::StatusOr<Program> expanded =
-      target.ok() ? CatchExceptions([&] { return ExpandOptimisers(*program); }) : target.status();
+  absl::StatusOr<Program> expanded = CatchExceptions([&]() -> absl::StatusOr<Program> {
+    ABSL_RETURN_IF_ERROR(target.status());
+    ABSL_ASSIGN_OR_RETURN(Program configured, Configure(*program, options));
+    return ExpandOptimisers(std::move(configured));
+  });
   const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
   const auto lock = coordinator->Lock();
   ABSL_RETURN_IF_ERROR(coordinator->Compare("compiling a graph", expanded.status(), [&] {

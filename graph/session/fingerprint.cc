@@ -50,6 +50,8 @@ Fingerprint FingerprintOf(const Program& program, const Target& target,
           {"their graphs' outputs and updates", Brief(results, "vars")},
           {"whether they resume", options.checkpoint.empty() ? "no checkpoint" : "a checkpoint"},
           {"their precision", std::string(Name(options.precision.value_or(DType::kF32)))},
+          {"their micro-batches", absl::StrCat(options.micro_batch, " rows")},
+          {"full sharding", options.fully_shard ? "it on" : "it off"},
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 

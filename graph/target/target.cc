@@ -72,6 +72,13 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
                 options.max_memory};
 }
 
+absl::StatusOr<Program> Configure(Program program, const SessionOptions& options) {
+  if (options.micro_batch < 0) return BadInput("micro_batch cannot be ", options.micro_batch);
+  program.micro_batch = options.micro_batch;
+  if (!options.fully_shard) return program;
+  return FullyShard(std::move(program));
+}
+
 absl::StatusOr<std::string> ShareNcclId([[maybe_unused]] const Topology& topology,
                                         [[maybe_unused]] Coordinator& coordinator) {
   if constexpr (kBuiltWithCuda) {

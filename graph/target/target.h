@@ -19,6 +19,9 @@ struct Target {
   int64_t max_memory;
 };
 
+// Gives effect to `micro_batch` and `fully_shard`, in a program that `Target::For` has accepted.
+absl::StatusOr<Program> Configure(Program program, const SessionOptions& options);
+
 // Checks that every process can use its GPUs, and returns the unique id with which they all join
 // NCCL. It is empty unless the mesh has GPUs in several processes.
 absl::StatusOr<std::string> ShareNcclId(const Topology& topology, Coordinator& coordinator);

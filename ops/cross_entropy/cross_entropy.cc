@@ -1,6 +1,7 @@
 #include "plait/ops/cross_entropy/cross_entropy.h"
 
 #include "plait/graph/ir/registry.h"
+#include "plait/graph/passes/passes.h"
 #include "plait/ops/cross_entropy/class_loss.h"
 #include "plait/ops/cross_entropy/kernels.h"
 #include "plait/ops/cross_entropy/linear.h"
@@ -45,6 +46,10 @@ class CrossEntropyGrad final : public Cloneable<CrossEntropyGrad> {
                         {piece.NewOutput()});
   }
 };
+
+Var MeanOfCounted(Var losses, Var ignored) {
+  return sum(losses) / maximum(sum(cast(logical_not(ignored), DType::kF32)), ScalarLike(losses, 1));
+}
 
 class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
  public:
@@ -95,9 +100,7 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
     const Var logits = where(AsColumn(ignored), nothing, cast(in[0], DType::kF32));
     const Var picked = where(equal(AsColumn(labels), classes), LogSoftmax(logits, -1), nothing);
     const Var losses = where(ignored, nothing, -sum(picked, {.axes = {-1}}));
-    if (options.reduction == LossReduction::kNone) return losses;
-    return sum(losses) /
-           maximum(sum(cast(logical_not(ignored), DType::kF32)), ScalarLike(losses, 1));
+    return options.reduction == LossReduction::kNone ? losses : MeanOfCounted(losses, ignored);
   }
 
  private:
@@ -111,9 +114,23 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
   }
 };
 
+// The mean divides by the number of labels that count, which ties the rows together. If other nodes
+// count them, the loss can run in micro-batches.
+absl::StatusOr<Program> SeparateMeans(Program program) {
+  if (program.micro_batch == 0) return program;
+  return Rewrite(std::move(program), [](const Match& y) {
+    const auto* loss = y.op<CrossEntropy>();
+    if (loss == nullptr || loss->options.reduction != LossReduction::kMean) return Var();
+    const Var labels = cast(y[1].var(), DType::kI64);
+    return MeanOfCounted(cross_entropy(y[0].var(), y[1].var(), {LossReduction::kNone}),
+                         equal(labels, ScalarBeside(labels, kIgnoredLabel, DType::kI64)));
+  });
+}
+
 }  // namespace
 
 void RegisterCrossEntropy(Builtins& builtins) {
+  builtins.expansions.push_back(SeparateMeans);
   builtins.operators.Add(CrossEntropy());
   builtins.patterns.push_back([](const Match& y) {
     const auto* loss = y.op<CrossEntropy>();

@@ -140,7 +140,7 @@ class CopyOp final : public Cloneable<CopyOp, Move> {
  public:
   explicit CopyOp(int64_t device = 0) : device_(device) {}
   OperatorInfo info() const override {
-    return {"copy", "x", "x, whole, pinned to a mesh position."};
+    return {"copy", "x", "x, whole, pinned to a mesh position.", Kind::kIdentity};
   }
   Attributes attributes() override { return {{"device", &device_, Attribute::kRequired}}; }
 
@@ -153,7 +153,9 @@ class CopyOp final : public Cloneable<CopyOp, Move> {
 class RedistributeOp final : public Cloneable<RedistributeOp, Move> {
  public:
   explicit RedistributeOp(Placement placement = {}) : placement_(std::move(placement)) {}
-  OperatorInfo info() const override { return {"redistribute", "x", "x, with a new placement."}; }
+  OperatorInfo info() const override {
+    return {"redistribute", "x", "x, with a new placement.", Kind::kIdentity};
+  }
   Attributes attributes() override { return {{"placement", &placement_, Attribute::kRequired}}; }
 
  private:

@@ -19,7 +19,10 @@ PlanBuilder PlanBuilder::Counting(Topology topology) {
   return builder;
 }
 
-void PlanBuilder::Label(std::string label) { plan_.labels.push_back(std::move(label)); }
+int PlanBuilder::Label(std::string label) {
+  plan_.labels.push_back(std::move(label));
+  return label_ = Count(plan_.labels) - 1;
+}
 
 Operand PlanBuilder::New(int comp_node, DType dtype, Shape shape) {
   Operand operand{Count(plan_.buffers), Layout::Dense(dtype, std::move(shape))};
@@ -281,7 +284,7 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
 void PlanBuilder::Emit(Instruction instruction) {
   count_ += counting_ && instruction.exchange != kNone ? 2 : 1;
   if (counting_ || count_ > kMaxInstructions || !IsLocal(instruction.comp_node)) return;
-  instruction.label = Count(plan_.labels) - 1;
+  instruction.label = label_;
   plan_.instructions.push_back(std::move(instruction));
 }
 

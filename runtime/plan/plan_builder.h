@@ -31,14 +31,18 @@ class PlanBuilder {
   // Returns a builder that only counts instructions, with a wait for each copy between comp nodes.
   static PlanBuilder Counting(Topology topology);
   int64_t count() const { return count_; }
+  // Returns whether any bytes go from one comp node to another.
+  bool communicates() const { return exchanges_ > 0; }
 
   int team() const { return plan_.team; }
   bool OnGpu(int comp_node) const { return plan_.topology.OnGpu(comp_node); }
   bool IsLocal(int comp_node) const { return plan_.topology.IsLocal(comp_node); }
   int CompNodeOf(const Operand& operand) const { return plan_.buffers[operand.buffer].comp_node; }
 
-  // Names the instructions that follow, in messages and traces.
-  void Label(std::string label);
+  // Names the instructions that follow, in messages and traces. The result selects that label
+  // again.
+  int Label(std::string label);
+  void Label(int earlier) { label_ = earlier; }
 
   // Returns a new dense buffer in the comp node's arena.
   Operand New(int comp_node, DType dtype, Shape shape);
@@ -113,6 +117,7 @@ class PlanBuilder {
   bool counting_ = false;
   int64_t count_ = 0;
   int exchanges_ = 0;
+  int label_ = 0;
   absl::Status status_;
 };
 

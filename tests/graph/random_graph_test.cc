@@ -37,8 +37,13 @@ TEST_CASE("random graphs train to the one-device params on any mesh", "[anywhere
   for (unsigned seed = 0; seed < RandomGraphCount(0.2); ++seed) {
     INFO("seed " << seed);
     const RandomGraph single = RandomGraph::Training(1, 1, seed);
-    const RandomGraph split = RandomGraph::Training(2 + seed % 2, 1 + seed / 2 % 2, seed);
-    const Session session = SessionOf(split.graph);
+    RandomGraph split = RandomGraph::Training(2 + seed % 2, 1 + seed / 2 % 2, seed);
+    const bool fully_shard = seed % 3 == 0;
+    if (fully_shard) split.graph.SetMeshAxis("dp", 2 + seed / 3 % 2);
+    SessionOptions options = Fitted(Hardware(), split.graph);
+    options.threads = 2;
+    options.fully_shard = fully_shard;
+    const Session session = Ok(Compile(split.graph, options));
     const TensorMap before = Ok(session.Params());
     const TensorMap after = train(session, split.feeds);
     for (const auto& [name, want] : train(Ok(Compile(single.graph)), single.feeds)) {
@@ -47,6 +52,30 @@ TEST_CASE("random graphs train to the one-device params on any mesh", "[anywhere
     }
     for (const char* name : {"unused", "stopped"}) CHECK(SameBits(after.at(name), before.at(name)));
   }
+}
+
+TEST_CASE("random graphs give the whole batch's results in micro-batches", "[anywhere]") {
+  unsigned cut = 0;
+  for (unsigned seed = 0; seed < RandomGraphCount(0.5); ++seed) {
+    INFO("seed " << seed);
+    const RandomGraph single = RandomGraph::On(1, 1, seed);
+    const RandomGraph split =
+        seed % 4 == 0 ? RandomGraph::On(1, 1, seed) : RandomGraph::Split(seed);
+    SessionOptions options = Fitted(Hardware(), split.graph);
+    options.micro_batch = 1 + seed / 4 % 2;
+    const absl::StatusOr<Session> session = Compile(split.graph, options);
+    if (!session.ok()) {
+      CheckError(session.status(), {"no node can run in micro-batches"});
+      continue;
+    }
+    cut += Ok(session->Explain({}, Listings::kNodes)).nodes.find("for each") != std::string::npos;
+    const TensorMap got = Ok(session->Run(split.feeds));
+    for (const auto& [name, want] : Ok(Ok(Compile(single.graph)).Run(single.feeds))) {
+      INFO(name);
+      CheckClose(got.at(name), Array::Of(want), 5e-5);
+    }
+  }
+  CHECK(cut >= RandomGraphCount(0.5) / 4);
 }
 
 TEST_CASE("random graphs survive a graph file") {

@@ -95,6 +95,15 @@ class Running(UnderMpirun):
         self.assertEqual(self.together(*[["bench", *job, "--json"]] * 2)[0].count("median_ms"), 1)
         self.assertIn("2 passed, 0 unsure, 0 failed", self.together(*[["check", *job]] * 2)[0])
 
+    def test_fully_sharded_micro_batches_end_where_whole_batches_do(self):
+        self.optimise("sgd", lr=0.01, momentum=0.9)
+        self.plait(*TRAIN, "--steps", "4", "--save", "one.st")
+        options = ["--micro-batch", "2", "--fully-shard", "--steps", "4", "--save", "two.st"]
+        self.together(*[[*TRAIN, *options]] * 2)
+        got, want = (load_file(self.folder / name) for name in ["two.st", "one.st"])
+        for name in ["w", "optimiser.w.momentum"]:
+            np.testing.assert_allclose(got[name], want[name], atol=1e-5)
+
     def test_training_ends_where_one_process_does(self):
         self.optimise("sgd", lr=0.01, momentum=0.9, state_placement={"dp": {"shard": 0}})
         command = [*TRAIN, "--steps", "5", "--shuffle", "1", "--validate", "data.safetensors"]

@@ -85,6 +85,20 @@ class Steps(WithAClassifier):
         np.testing.assert_array_equal(saved["unused"], LABELS)
         self.assertEqual(set(load_file(self.folder / "new.st")), {"w", "unused"})
 
+    def test_micro_batches_and_full_sharding_take_the_steps_of_the_whole_batch(self):
+        self.optimise("sgd", lr=0.01)
+        options = ["--micro-batch", "3", "--fully-shard"]
+        self.plait(*TRAIN, *options, "--steps", "3", "--save", "all.st")
+        w = W.astype("f8")
+        for first in [0, 4, 8]:
+            w = w - 0.01 * loss_and_gradient(w, slice(first, first + 4))[1]
+        np.testing.assert_allclose(load_file(self.folder / "all.st")["w"], w, atol=1e-6)
+        job = ["graph.json", "-i", "data.safetensors", *options]
+        self.assertIn("0 failed", self.plait("check", *job).stdout)
+        plan = self.plait("plan", *job).stdout
+        self.assertIn("for each of 4 micro-batches", plan)
+        self.assertRegex(plan, r"gradients in workspace\n0-1 .* 117 KiB\n")
+
     def test_updates_of_a_graph_file_are_applied_at_each_step(self):
         self.graph(
             params=[{"name": "p", "dtype": "f32", "shape": [2], "value": [1, 3], "key": "k"}],

@@ -174,6 +174,8 @@ typedef struct {
   int32_t no_join_kernels;
   const plait_pool* pool; /* Its threads replace `threads`. */
   const char* precision;  /* With "bf16" or "f16", an f32 graph's products are of that type. */
+  int64_t micro_batch;
+  int32_t fully_shard;
 } plait_session_options;
 
 /* `options` may be NULL. The text's weights are named relative to the working folder. */

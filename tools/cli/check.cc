@@ -207,6 +207,8 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   SessionOptions settings = job.settings();
   settings.processes.reset();
   settings.devices.resize(1);
+  settings.micro_batch = 0;
+  settings.fully_shard = false;
   const Graph unsharded = job.graph().Copy({.unsharded = true});
   ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(unsharded, settings, inputs, run));
   Findings findings;

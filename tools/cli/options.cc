@@ -218,6 +218,16 @@ void AddStepOptions(CLI::App& run, Options& options) {
   AddPath(run, "--log", options.log, "FILE", "Write each step's scalar outputs as CSV");
 }
 
+void AddMemoryOptions(CLI::App& command, Options& options) {
+  command
+      .add_option("--micro-batch", options.micro_batch,
+                  "Run so many rows at a time, with the results and gradients of the whole batch")
+      ->check(Positive())
+      ->option_text("N");
+  command.add_flag("--fully-shard", options.fully_shard,
+                   "Split the params, their gradients and the optimiser's state over mesh axis dp");
+}
+
 void AddWorkCommands(CLI::App& app, Options& options) {
   CLI::App& run = AddGraphCommand(app, "run", "Run a graph and summarise its outputs", options);
   AddPath(run, "-o,--output", options.output, "OUT",
@@ -251,6 +261,7 @@ void AddWorkCommands(CLI::App& app, Options& options) {
       ->option_text("ERROR");
 
   for (CLI::App* command : {&run, &bench, &plan}) AddPrecisionOption(*command, options.precision);
+  for (CLI::App* command : {&run, &bench, &plan, &check}) AddMemoryOptions(*command, options);
   for (CLI::App* command : {&run, &plan, &check}) {
     AddRepeatable(*command, "--fetch", options.fetches, "VAR",
                   "Make an inner var an output too; repeatable");

@@ -31,6 +31,8 @@ struct Options {
   bool no_fuse = false;
   Quantization quantize = Quantization::kNone;
   std::optional<DType> precision;
+  int64_t micro_batch = 0;
+  bool fully_shard = false;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;

@@ -1,5 +1,7 @@
 #include "plait/tools/cli/plan_text.h"
 
+#include <algorithm>
+
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
@@ -51,6 +53,8 @@ Table MoveTable(const PlanReport& report) {
 // Adjacent positions with the same sizes share a row.
 Table PositionTable(const PlanReport& report) {
   Table table = {{"position", "device", "workspace", "params", "inputs", "outputs", "total"}};
+  const bool trains = std::ranges::any_of(report.positions, &PlanReport::Position::gradient_bytes);
+  if (trains) table[0].emplace_back("gradients in workspace");
   for (size_t first = 0, last = 0; first < report.positions.size(); first = ++last) {
     const PlanReport::Position& held = report.positions[first];
     while (last + 1 < report.positions.size() && report.positions[last + 1] == held) ++last;
@@ -63,6 +67,7 @@ Table PositionTable(const PlanReport& report) {
       total += static_cast<double>(bytes);
     }
     table.back().push_back(FormatBytes(static_cast<int64_t>(std::min(total, 0x1p62))));
+    if (trains) table.back().push_back(FormatBytes(held.gradient_bytes));
   }
   return table;
 }

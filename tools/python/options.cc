@@ -48,6 +48,8 @@ void DefineSessionOptions(nb::module_& module) {
       .def_rw("fuse", &SessionOptions::fuse)
       .def_rw("cache_bytes", &SessionOptions::cache_bytes, nb::arg().none())
       .def_rw("join_kernels", &SessionOptions::join_kernels)
+      .def_rw("micro_batch", &SessionOptions::micro_batch)
+      .def_rw("fully_shard", &SessionOptions::fully_shard)
       .def("set_quantize", [](SessionOptions& self, Quantization to) { self.quantize = to; })
       .def("set_precision",
            [](SessionOptions& self, std::string_view dtype) {

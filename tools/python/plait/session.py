@@ -72,6 +72,10 @@ class Session:
         checkpoint: A file from `save`, which supplies every param.
         quantize: The format to which the weights of matrix products are quantised as they load.
         precision: With "bf16" or "f16", an f32 graph computes its products in that type.
+        micro_batch: Whatever treats rows independently runs this many at a time. The results and
+            the gradients are still those of the whole batch.
+        fully_shard: Whether the params, their gradients and the optimisers' state are split over
+            the mesh axis "dp".
         for_generation: Whether a language model keeps its cache as state, for a `Generator`.
         required_inputs: Optional inputs of an ONNX model that every run will be fed.
         missing_param: Supplies a param that has no value and is not in the weights.
@@ -99,6 +103,8 @@ class Session:
         checkpoint: PathLike | None = None,
         quantize: Quantization | None = None,
         precision: DTypeLike | None = None,
+        micro_batch: int | None = None,
+        fully_shard: bool = False,
         for_generation: bool = False,
         required_inputs: Iterable[str] = (),
         missing_param: Callable[[_core.Declaration], npt.ArrayLike] | None = None,
@@ -121,6 +127,8 @@ class Session:
         options.dims = dict(dims)
         options.processes = processes
         options.cache_bytes = None if cache_bytes is None else whole("cache_bytes", cache_bytes)
+        options.micro_batch = whole("micro_batch", micro_batch)
+        options.fully_shard = bool(fully_shard)
         options.fuse = bool(fuse)
         options.join_kernels = bool(join_kernels)
         options.cuda = _core.CudaOptions(
