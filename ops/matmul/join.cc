@@ -16,9 +16,9 @@ std::optional<Operand> TermAddedToProduct(const KernelPair& pair) {
   if (addends.size() != 2 || !IsFloat(product.dtype())) return std::nullopt;
   const bool first = pair.consumer.inputs[addends[0]].buffer == product.buffer;
   const Operand& term = pair.consumer.inputs[addends[first ? 1 : 0]];
+  if (!InSameOrder(product, pair.consumer.inputs[addends[first ? 0 : 1]])) return std::nullopt;
   const std::optional<Layout> view = term.layout.Reshape(product.shape());
-  if (!InSameOrder(product, pair.consumer.inputs[addends[first ? 0 : 1]]) ||
-      term.buffer == product.buffer || !view || !sum.layout.IsDense() || sum.layout.offset != 0) {
+  if (term.buffer == product.buffer || !view || !sum.layout.IsDense() || sum.layout.offset != 0) {
     return std::nullopt;
   }
   // On a CPU the output holds unfinished sums, so it may not be a term.
