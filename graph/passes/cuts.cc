@@ -33,7 +33,7 @@ class Trial {
       input.distribution = DistributionOf(given[i], input.shape);
     }
     const ShardingContext context{mesh_, *node_.op, VarNodes(alone_, node_.inputs),
-                                  VarNodes(alone_, node_.outputs)};
+                                  VarNodes(alone_, node_.outputs), &(rule_ = {})};
     // A placement that a graph asks for says nothing of time.
     const absl::StatusOr<ShardingChoice> placed =
         node_.op->info().kind == Kind::kIdentity ? context.AsPlaced({context.in[0].distribution})
@@ -50,8 +50,14 @@ class Trial {
     return cuts;
   }
 
-  // Returns whether the positions would exchange data, when they are placed as they last were.
-  bool Communicates(std::vector<bool> needed) const {
+  // Returns whether the positions depend on each other, when they are placed as they last were.
+  bool Couples(const NodeCuts& cuts, std::vector<bool> needed) const {
+    for (int i = 0; i < std::min(Count(cuts.inputs), Count(rule_.inputs)); ++i) {
+      const Cut& cut = cuts.inputs[i];
+      if (HasRows(cut) && std::ranges::count(rule_.coupled, rule_.inputs[i][*cut->axis]) > 0) {
+        return true;
+      }
+    }
     return LowerAlone(alone_, node_, mesh_, std::move(needed)).communicates();
   }
 
@@ -87,6 +93,7 @@ class Trial {
   const Mesh mesh_ = *Mesh::Create({{"rows", 3}});
   Program alone_;
   Node node_;
+  AxisRule rule_;
   const int64_t rows_;
 };
 
@@ -165,24 +172,25 @@ class CutFinder {
         if (shape[axis] == 0 || shape[axis] % rows_ != 0) continue;
         std::vector<Cut> one(node.inputs.size());
         one[i] = MicroBatch{axis, shape[axis] / rows_};
-        const std::optional<NodeCuts> cuts = trial.Place(one);
+        std::optional<NodeCuts> cuts = trial.Place(one);
         if (cuts && cuts->outputs[0] == wanted && Accept(index, trial, *cuts)) return;
       }
     }
   }
 
   // Keeps the cuts, and returns true, if the micro-batches can run apart.
-  bool Accept(int index, const Trial& trial, const NodeCuts& cuts) {
+  bool Accept(int index, const Trial& trial, NodeCuts& cuts) {
     const Node& node = program_.nodes[index];
     std::vector<bool> needed;
     for (int i = 0; const VarId output : node.outputs) {
-      // A lookup in the rows of a mask is formally a sum, but it is better done once.
-      const Cut& cut = cuts.outputs[i++];
-      if (!cut || (!cut->axis && !IsFloat(program_.vars[output].dtype))) return false;
+      Cut& cut = cuts.outputs[i++];
       needed.push_back(reads_[output] > 0);
+      if (!cut && i > 1 && !needed.back()) cut.emplace();  // Nothing will collect it.
+      // A lookup in the rows of a mask is formally a sum, but it is better done once.
+      if (!cut || (!cut->axis && !IsFloat(program_.vars[output].dtype))) return false;
     }
     if (program_.WritesState(node) || !RowsStayInPlace(node, cuts) ||
-        trial.Communicates(std::move(needed))) {
+        trial.Couples(cuts, std::move(needed))) {
       return false;
     }
     found_[index] = cuts;

@@ -283,9 +283,9 @@ class LoopWriter {
     }
   }
 
-  VarId NewVar(VarId like, Cut cut) {
+  VarId NewVar(VarId like, Cut cut, const char* suffix = "[i]") {
     VarNode var = program_.vars[like];
-    var.name = program_.NameOf(like) + (cut && cut->axis ? "[i]" : "");
+    var.name = program_.NameOf(like) + suffix;
     if (cut) cut->count = program_.micro_batches;
     var.distribution.micro_batch = cut;
     program_.vars.push_back(std::move(var));
@@ -347,7 +347,7 @@ class LoopWriter {
     const bool adds = !cut->axis;
     const std::string purpose = (adds ? "accumulating " : "collecting ") + program_.NameOf(var);
     // A total is cut as its terms are, which keeps it in f32 until it is finished.
-    const auto new_total = [&] { return NewVar(owner, adds ? cut : Cut()); };
+    const auto new_total = [&] { return NewVar(owner, adds ? cut : Cut(), " so far"); };
     auto& [so_far, terms_left] = totals_[owner];
     if (so_far == kNone)
       program_.nodes.push_back(NewNode(Zeros(), {}, so_far = new_total(), purpose));

@@ -166,7 +166,9 @@ TEST_CASE("a mean over the labels that count needs no second forward pass", "[an
                    {"labels", Array{{5}, {-100, -100, 0, 0, 1}}.ToTensor(DType::kI32)}}));
   CheckClose(got.at("loss"), {{}, {std::log(2)}});
   CheckClose(got.at("dw"), {{1, 2}, {0.5, -0.5}});
-  CHECK(TimesComputed(PlanOf(graph, 12, 3), "product", "matmul") == 1);
+  const PlanReport report = PlanOf(graph, 12, 3);
+  CHECK(TimesComputed(report, "product", "matmul") == 1);
+  CHECK(report.nodes.find("= collect(") == std::string::npos);
 }
 
 TEST_CASE("the terms of a half gradient are added in f32", "[anywhere]") {

@@ -97,7 +97,7 @@ class Steps(WithAClassifier):
         self.assertIn("0 failed", self.plait("check", *job).stdout)
         plan = self.plait("plan", *job).stdout
         self.assertIn("for each of 4 micro-batches", plan)
-        self.assertRegex(plan, r"gradients in workspace\n0-1 .* 117 KiB\n")
+        self.assertRegex(plan, r"gradients in workspace\n0-1 .* 117.2 KiB\n")
 
     def test_updates_of_a_graph_file_are_applied_at_each_step(self):
         self.graph(
