@@ -20,6 +20,7 @@ suite_sources = {
     'graph/graph_file_test.cc',
     'graph/growth_test.cc',
     'graph/large_runs_test.cc',
+    'graph/loop_test.cc',
     'graph/passes_test.cc',
     'graph/random_graph_test.cc',
     'graph/service_test.cc',

@@ -8,6 +8,7 @@
 #include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/passes/passes.h"
+#include "plait/graph/passes/unroll.h"
 
 namespace plait {
 namespace internal {
@@ -143,6 +144,7 @@ absl::StatusOr<DimSizes> SolveDims(Program program, const DimSizes& given) {
   const auto size_of = [&](const std::string& name) {
     return DimExpr::Named(name).Substitute(given);
   };
+  ABSL_ASSIGN_OR_RETURN(program, Unroll(std::move(program), sizes));
   ABSL_ASSIGN_OR_RETURN(const Assumptions assumed, Substitute(program, size_of));
   std::set<std::string> seen;
   for (const VarNode& var : program.vars) {

@@ -7,6 +7,7 @@
 #include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/passes/passes.h"
+#include "plait/graph/passes/unroll.h"
 
 namespace plait {
 namespace internal {
@@ -234,6 +235,7 @@ absl::StatusOr<std::map<std::string, RowAxis>> RowAxesOf(Program program,
                                                          const DimSizes& dims) {
   ABSL_RETURN_IF_ERROR(CheckDeclarations(program));
   program.max_sizes.clear();  // They bound one run, not all the rows.
+  ABSL_ASSIGN_OR_RETURN(program, Unroll(std::move(program), dims));
   ABSL_ASSIGN_OR_RETURN(Program sized, Specialise(program, dims));
   std::vector<VarId> sources;
   std::set<std::string> walked;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "plait/graph/ir/operator.h"
+#include "plait/graph/ir/loop.h"
 
 namespace plait::internal {
 namespace {
@@ -45,6 +45,7 @@ std::set<std::string> DimNames(const Program& program) {
       if (!names.contains(dim->name)) names.merge(NamesIn(*dim));
     }
   }
+  for (const std::string& index : LoopIndices(program)) names.erase(index);
   names.erase("");
   return names;
 }

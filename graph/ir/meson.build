@@ -5,6 +5,7 @@ layer_sources += files(
   'core_operators.cc',
   'dims.cc',
   'graph.cc',
+  'loop.cc',
   'lowering.cc',
   'operator.cc',
   'program.cc',

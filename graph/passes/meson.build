@@ -11,4 +11,5 @@ layer_sources += files(
   'rewrite.cc',
   'simplify.cc',
   'specialise.cc',
+  'unroll.cc',
 )

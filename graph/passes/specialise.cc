@@ -4,6 +4,7 @@
 #include "plait/graph/ir/dims.h"
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
+#include "plait/graph/passes/unroll.h"
 
 namespace plait::internal {
 namespace {
@@ -110,6 +111,7 @@ absl::StatusOr<Program> Specialise(Program program, const DimSizes& sizes) {
                       most);
     }
   }
+  ABSL_ASSIGN_OR_RETURN(program, Unroll(std::move(program), sizes));
   program.specialised = true;
   for (const Program::Sources* sources : program.AllSources()) {
     for (int i = 0; i < Count(sources->vars); ++i) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/ir/loop.h"
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/passes/passes.h"
 #include "plait/ops/cache/cache.h"
@@ -92,6 +93,11 @@ absl::StatusOr<Program> InStandardDims(Program program) {
   program.recomputed.clear();
   program.max_sizes.clear();
   program = Simplify(std::move(program));
+  if (const auto loop = std::ranges::find_if(program.nodes, AsLoop); loop != program.nodes.end()) {
+    return BadInput(program.Label(*loop),
+                    ": one plan serves every step of a decoder, so its control "
+                    "flow cannot depend on named dims");
+  }
   DimMeanings meanings(program);
   ABSL_RETURN_IF_ERROR(meanings.Find());
   for (const std::string& name : DimNames(program)) ABSL_RETURN_IF_ERROR(meanings(name).status());

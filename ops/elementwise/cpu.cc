@@ -21,14 +21,17 @@ namespace {
 #define PLAIT_FORMULA HWY_INLINE
 
 using hn::Abs;
+using hn::Floor;
 using hn::MulAdd;
 using hn::Neg;
+using hn::Round;
 using scalar::IfThenElse;
 using scalar::Or;
 using scalar::Truth;
 
 Vec Truth(Mask mask) { return hn::IfThenElseZero(mask, Splat(1)); }
 Vec Reciprocal(Vec x) { return Splat(1) / x; }
+Vec Quotient(Vec x, Vec y) { return hn::Trunc(x / y); }
 
 // Highway's functions are accurate only within a range. Lanes outside it are rare, and are computed
 // by libm.
@@ -50,12 +53,14 @@ HWY_INLINE Vec ValidIn(Vec x, Vec y, float low, float high, float (*exact)(float
 }
 
 Vec Exp(Vec x) { return ValidIn(x, hn::Exp(kFloats, x), -kInfinity, 88, expf); }
+Vec Expm1(Vec x) { return ValidIn(x, hn::Expm1(kFloats, x), -80, 80, expm1f); }
 Vec Log(Vec x) { return ValidIn(x, hn::Log(kFloats, x), 1e-37F, 1e38F, logf); }
+Vec Log1p(Vec x) { return ValidIn(x, hn::Log1p(kFloats, x), 0, 1e38F, log1pf); }
 Vec Sin(Vec x) { return ValidIn(x, hn::Sin(kFloats, x), -8192, 8192, sinf); }
 Vec Cos(Vec x) { return ValidIn(x, hn::Cos(kFloats, x), -8192, 8192, cosf); }
 Vec Tanh(Vec x) { return ValidIn(x, hn::Tanh(kFloats, x), -1e38F, 1e38F, tanhf); }
 
-// erf and pow are rare once patterns are fused, so libm computes each of their lanes.
+// These functions are rare once patterns are fused, so libm computes each of their lanes.
 HWY_NOINLINE Vec EachLane(Vec x, Vec y, float (*function)(float, float)) {
   HWY_ALIGN std::array<float, kLanes> first;
   HWY_ALIGN std::array<float, kLanes> second;
@@ -68,6 +73,7 @@ Vec Erf(Vec x) {
   return EachLane(x, x, [](float value, float /*unused*/) { return std::erf(value); });
 }
 Vec Pow(Vec x, Vec y) { return EachLane(x, y, powf); }
+Vec Remainder(Vec x, Vec y) { return EachLane(x, y, fmodf); }
 
 #include "plait/ops/elementwise/formulas-inl.h"
 

@@ -18,12 +18,18 @@ PLAIT_FORMULA float Splat(float x) { return x; }
 PLAIT_FORMULA float Neg(float x) { return -x; }
 PLAIT_FORMULA float Abs(float x) { return fabsf(x); }
 PLAIT_FORMULA bool IsNaN(float x) { return x != x; }
+PLAIT_FORMULA float Floor(float x) { return floorf(x); }
+PLAIT_FORMULA float Round(float x) { return rintf(x); }
+PLAIT_FORMULA float Quotient(float x, float y) { return truncf(x / y); }
 PLAIT_FORMULA float Sqrt(float x) { return sqrtf(x); }
 PLAIT_FORMULA float Exp(float x) { return expf(x); }
 PLAIT_FORMULA float Tanh(float x) { return tanhf(x); }
 
 // These are too long to repeat for each of a thread's elements.
 [[gnu::noinline]] __device__ float Log(float x) { return logf(x); }
+[[gnu::noinline]] __device__ float Expm1(float x) { return expm1f(x); }
+[[gnu::noinline]] __device__ float Log1p(float x) { return log1pf(x); }
+[[gnu::noinline]] __device__ float Remainder(float x, float y) { return fmodf(x, y); }
 [[gnu::noinline]] __device__ float Sin(float x) { return sinf(x); }
 [[gnu::noinline]] __device__ float Cos(float x) { return cosf(x); }
 [[gnu::noinline]] __device__ float Erf(float x) { return erff(x); }

@@ -81,7 +81,7 @@ constexpr std::array kDefinitions = {
              {#name, PLAIT_TEXT inputs, summary, KindOf(Function::k##Id)},        \
              Takes::takes,                                                        \
              trait,                                                               \
-             __VA_OPT__([](const Terms& t) { return Gradients{__VA_ARGS__}; })},
+             __VA_OPT__([]([[maybe_unused]] const Terms& t) { return Gradients{__VA_ARGS__}; })},
 #include "plait/ops/elementwise/functions.inc"
 };
 
@@ -143,7 +143,8 @@ class Elementwise final : public Cloneable<Elementwise> {
     Gradients gradients =
         chosen().derivative({in[0], in[1], in[2], term(node.outputs[0]), term(node.grads[0])});
     for (int i = 0; i < Count(gradients); ++i) {
-      if (gradients[i]) gradients[i] = Unbroadcast(gradients[i], TypeOf(in[i]).shape);
+      if (!gradients[i]) continue;
+      gradients[i] = Unbroadcast(gradients[i], TypeOf(in[i]).shape);
       if (widen) gradients[i] = cast(gradients[i], dtype);
     }
     return gradients;

@@ -2,8 +2,9 @@
 //
 // A back end includes this inside a namespace of its own. There it has defined PLAIT_FORMULA, which
 // goes before a function; `Vec`, which is one f32 or a vector of them; and for that type Highway's
-// Abs, IfThenElse, IsNaN, MulAdd, Neg, Or and Sqrt, with Splat, Truth, Polynomial, BoundedExp,
-// Reciprocal, Exp, Log, Sin, Cos, Tanh, Erf and Pow. V is Vec or Integer.
+// Abs, Floor, IfThenElse, IsNaN, MulAdd, Neg, Or, Round and Sqrt, with Splat, Truth, Polynomial,
+// BoundedExp, Reciprocal, Quotient, Remainder, Exp, Expm1, Log, Log1p, Sin, Cos, Tanh, Erf and Pow.
+// V is Vec or Integer.
 
 // Both give NaN if either operand is NaN.
 template <class V>

@@ -30,6 +30,14 @@ PLAIT_FUNCTION(Mul, mul, (a, b), "", kAnything, kPlain, "a * b.",
                a * b, t.dy * t.b, t.dy * t.a)
 PLAIT_FUNCTION(Div, div, (a, b), "", kFloats, kMultiStep, "a / b.",
                a / b, t.dy / t.b, -(t.dy * (t.y / t.b)))
+PLAIT_FUNCTION(DivTrunc, div_trunc, (a, b), "", kNumbers, kPlain, "a / b, rounded towards zero. An integer divided by 0 is 0.",
+               Quotient(a, b), Var())
+PLAIT_FUNCTION(Fmod, fmod, (a, b), "", kNumbers, kMultiStep, "What div_trunc leaves of a, which has the sign of a.",
+               Remainder(a, b), t.dy, -(t.dy * div_trunc(t.a, t.b)))
+PLAIT_FUNCTION(Floor, floor, (x), "Floor", kFloats, kPlain, "x, rounded down.",
+               Floor(a), Var())
+PLAIT_FUNCTION(Round, round, (x), "Round", kFloats, kPlain, "The nearest integer, or the even one of two.",
+               Round(a), Var())
 PLAIT_FUNCTION(Maximum, maximum, (a, b), "", kAnything, kPlain, "The larger, or NaN if either is.",
                Greatest(a, b), OfExtremum(t, less(t.a, t.b), less(t.b, t.a)))
 PLAIT_FUNCTION(Minimum, minimum, (a, b), "", kAnything, kPlain, "The smaller, or NaN if either is.",
@@ -50,6 +58,10 @@ PLAIT_FUNCTION(Exp, exp, (x), "Exp", kFloats, kPlain, "e to the power x.",
                Exp(a), t.dy * t.y)
 PLAIT_FUNCTION(Log, log, (x), "Log", kFloats, kPlain, "The natural logarithm.",
                Log(a), t.dy / t.a)
+PLAIT_FUNCTION(Expm1, expm1, (x), "", kFloats, kMultiStep, "exp(x) - 1, accurate near 0.",
+               Expm1(a), t.dy * exp(t.a))
+PLAIT_FUNCTION(Log1p, log1p, (x), "", kFloats, kMultiStep, "log(1 + x), accurate near 0.",
+               Log1p(a), t.dy / (t.a + t.number(1)))
 PLAIT_FUNCTION(Sqrt, sqrt, (x), "Sqrt", kFloats, kMultiStep, "The square root.",
                Sqrt(a), t.dy / (t.y + t.y))
 PLAIT_FUNCTION(Rsqrt, rsqrt, (x), "", kFloats, kMultiStep, "1 / sqrt(x).",

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "plait/runtime/base/dtype.h"
+
 namespace plait::internal {
 
 // An i64 whose arithmetic wraps.
@@ -18,6 +20,18 @@ class Integer {
   friend constexpr bool operator<(Integer a, Integer b) { return int64_t{a} < int64_t{b}; }
   friend constexpr Integer Neg(Integer x) { return -x.bits_; }
   friend constexpr bool IsNaN(Integer /*x*/) { return false; }
+  friend constexpr Integer Quotient(Integer a, Integer b) {
+    // The hardware would trap on 0, and on the lowest value over -1.
+    if (b == 0 || b == Neg(Integer(1))) return a * b;
+    return int64_t{a} / int64_t{b};
+  }
+  friend constexpr Integer Remainder(Integer a, Integer b) { return a - Quotient(a, b) * b; }
+
+  // Keeps the low bits that an integer dtype has room for.
+  constexpr int64_t WrappedTo(DType dtype) const {
+    if (dtype == DType::kU8) return static_cast<uint8_t>(bits_);
+    return dtype == DType::kI32 ? static_cast<int32_t>(bits_) : int64_t{*this};
+  }
 
  private:
   uint64_t bits_;

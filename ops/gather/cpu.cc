@@ -18,6 +18,31 @@ bool CheckIds(const KernelContext& context, int64_t count, const TablePiece& pie
   return false;
 }
 
+// Each thread owns a range of the table's rows. It calls `start` for their elements, and then
+// `write` for each id that falls in the range, with the offsets of its source and its target.
+template <class Start, class Write>
+KernelFn WriteRows(const TablePiece& piece, const Signature& signature, Start start, Write write) {
+  return [=, count = signature.inputs[1].size(),
+          shape = signature.outputs[0].shape](const KernelContext& context) {
+    const int64_t rows = shape[1];
+    const int64_t inner = shape[2];
+    if (!CheckIds(context, count, piece)) return;
+    const int64_t grain =
+        std::max(CeilDiv(shape[0] * rows, int64_t{4} * context.team), GrainFor(inner));
+    context.ParallelFor(shape[0] * rows, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
+      start(context, begin * inner, end * inner);
+      for (int64_t outer = begin / rows; outer * rows < end; ++outer) {
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t row = piece.RowOf(context.input<int64_t>(1)[i]);
+          const int64_t target = outer * rows + row;
+          if (row < 0 || row >= rows || target < begin || target >= end) continue;
+          write(context, (outer * count + i) * inner, target * inner, inner);
+        }
+      }
+    });
+  };
+}
+
 }  // namespace
 
 KernelFn GatherKernel::ForCpu(const Signature& signature) const {
@@ -50,29 +75,33 @@ KernelFn GatherKernel::ForCpu(const Signature& signature) const {
   };
 }
 
-// Each thread owns a range of the table's rows and picks out the ids that fall in it.
 KernelFn GatherGradKernel::ForCpu(const Signature& signature) const {
-  return [*this, count = signature.inputs[1].size(),
-          shape = signature.outputs[0].shape](const KernelContext& context) {
-    const int64_t rows = shape[1];
-    const int64_t inner = shape[2];
-    if (!CheckIds(context, count, *this)) return;
-    const int64_t grain =
-        std::max(CeilDiv(shape[0] * rows, int64_t{4} * context.team), GrainFor(inner));
-    context.ParallelFor(shape[0] * rows, grain, [&](int64_t begin, int64_t end, int /*lane*/) {
-      float* sums = context.output<float>(0);
-      std::fill(sums + begin * inner, sums + end * inner, 0.0F);
-      for (int64_t outer = begin / rows; outer * rows < end; ++outer) {
-        for (int64_t i = 0; i < count; ++i) {
-          const int64_t row = RowOf(context.input<int64_t>(1)[i]);
-          const int64_t target = outer * rows + row;
-          if (row < 0 || row >= rows || target < begin || target >= end) continue;
-          const float* dy = context.input<float>(0) + (outer * count + i) * inner;
-          for (int64_t k = 0; k < inner; ++k) sums[target * inner + k] += dy[k];
-        }
-      }
-    });
+  return WriteRows(
+      *this, signature,
+      [](const KernelContext& context, int64_t begin, int64_t end) {
+        std::fill(context.output<float>(0) + begin, context.output<float>(0) + end, 0.0F);
+      },
+      [](const KernelContext& context, int64_t from, int64_t to, int64_t count) {
+        const float* dy = context.input<float>(0) + from;
+        float* sums = context.output<float>(0) + to;
+        for (int64_t k = 0; k < count; ++k) sums[k] += dy[k];
+      });
+}
+
+KernelFn ScatterKernel::ForCpu(const Signature& signature) const {
+  const auto prepare = [&]<class T>(T) {
+    return WriteRows(
+        *this, signature,
+        [](const KernelContext& context, int64_t begin, int64_t end) {
+          std::copy_n(context.input<T>(0) + begin, end - begin, context.output<T>(0) + begin);
+        },
+        [*this](const KernelContext& context, int64_t from, int64_t to, int64_t count) {
+          const T* fresh = context.input<T>(2) + from;
+          T* row = context.output<T>(0) + to;
+          for (int64_t k = 0; k < count; ++k) row[k] = Combined(row[k], fresh[k]);
+        });
   };
+  return IsFloat(dtype) ? prepare(float{}) : prepare(int64_t{});
 }
 
 }  // namespace plait::internal

@@ -5,17 +5,11 @@
 #include "plait/graph/ir/operator.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/ops/gather/kernels.h"
+#include "plait/ops/gather/lookup.h"
 
 namespace plait {
 namespace internal {
 namespace {
-
-// Replaces the entry of `items` at `axis` by all the entries of `of_ids`.
-template <class T>
-std::vector<T> Splice(std::vector<T> items, int axis, const std::vector<T>& of_ids) {
-  items.insert(items.erase(items.begin() + axis), of_ids.begin(), of_ids.end());
-  return items;
-}
 
 class Lookup : public Operator {
  public:
@@ -42,15 +36,10 @@ class Lookup : public Operator {
   static void Launch(const Piece& piece, const Box& box, const Shape& table, int axis,
                      const Operand& from, const Operand& to) {
     PlanBuilder& plan = piece.plan();
-    const int64_t outer = ElementCount(std::span(box.shape).first(axis));
-    const int64_t inner = ElementCount(std::span(box.shape).subspan(axis + 1));
     if (to.layout.size() == 0) return;
-    const auto flat = [&](const Operand& x) {
-      return plan.Reshape(plan.Dense(x), {outer, x.layout.size() / outer / inner, inner});
-    };
-    const Operand ids = plan.Dense(plan.As(DType::kI64, piece.input(1)));
-    plan.Launch(Direction{{box.begin[axis], table[axis]}},
-                {flat(from), plan.Reshape(ids, {ids.layout.size()})}, {flat(to)});
+    const Operand ids = AsIdList(plan, piece.input(1));
+    plan.Launch(Direction{{box.begin[axis], table[axis]}}, {AsRows(plan, from, box, axis), ids},
+                {AsRows(plan, to, box, axis)});
   }
 };
 
@@ -138,7 +127,10 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
 Var ScatterRows(Var dy, Var ids, Var table) { return Apply(GatherGrad(), {dy, ids, table}); }
 
-void RegisterGather(Builtins& builtins) { builtins.operators.Add(Gather()); }
+void RegisterGather(Builtins& builtins) {
+  builtins.operators.Add(Gather());
+  RegisterScatter(builtins);
+}
 
 }  // namespace internal
 

@@ -1,4 +1,4 @@
-// The lookup of rows by index.
+// Reading and writing rows by index.
 #pragma once
 
 #include "plait/graph/ir/graph.h"
@@ -13,6 +13,17 @@ struct GatherOptions {
 // counts from the end, and an id out of range fails the run. If the axis is sharded, the result is
 // partial.
 Var gather(Arg table, Arg ids, GatherOptions options = {});
+
+enum class ScatterReduction : uint8_t { kNone, kAdd, kMul, kMax, kMin };
+
+struct ScatterOptions {
+  int64_t axis = 0;
+  ScatterReduction reduction = ScatterReduction::kNone;
+};
+
+// Returns the table, with `rows` at the places that `gather` would read. They replace its entries
+// or are combined with them, in the order of the ids. `rows` has the shape of that gather's result.
+Var scatter(Arg table, Arg ids, Arg rows, ScatterOptions options = {});
 
 namespace internal {
 

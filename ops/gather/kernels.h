@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "plait/ops/elementwise/integer.h"
 #include "plait/runtime/kernel/signature.h"
 
 namespace plait::internal {
@@ -35,6 +36,35 @@ struct GatherGradKernel : TablePiece {
   static std::string_view name() { return "gather_grad"; }
   KernelFn ForCpu(const Signature& signature) const;
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
+};
+
+// table [outer, rows, inner], ids [N], rows [outer, N, inner] -> the new table. All but the ids are
+// f32, or all are i64.
+struct ScatterKernel : TablePiece {
+  // These are in the order of `ScatterReduction`.
+  enum Combine : uint8_t { kReplace, kAdd, kMultiply, kLarger, kSmaller };
+
+  // A NaN is both the largest and the smallest value.
+  template <class T>
+  constexpr T Chosen(T old, T fresh) const {
+    const bool is_nan = old != old;  // NOLINT(misc-redundant-expression)
+    const bool stays = is_nan || (combine == kLarger ? fresh <= old : old <= fresh);
+    return combine != kReplace && stays ? old : fresh;
+  }
+  constexpr float Combined(float old, float fresh) const {
+    return combine == kAdd ? old + fresh : combine == kMultiply ? old * fresh : Chosen(old, fresh);
+  }
+  constexpr int64_t Combined(int64_t old, int64_t fresh) const {
+    if (combine != kAdd && combine != kMultiply) return Chosen(old, fresh);
+    return (combine == kAdd ? Integer(old) + fresh : Integer(old) * fresh).WrappedTo(dtype);
+  }
+
+  static std::string_view name() { return "scatter"; }
+  KernelFn ForCpu(const Signature& signature) const;
+  cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
+
+  Combine combine;
+  DType dtype;  // Integers wrap to this type.
 };
 
 }  // namespace plait::internal

@@ -1,2 +1,2 @@
-layer_sources += files('cpu.cc', 'gather.cc')
-cuda_sources += files('cuda.cu', 'cuda_grad.cu')
+layer_sources += files('cpu.cc', 'gather.cc', 'scatter.cc')
+cuda_sources += files('cuda.cu', 'cuda_scatter.cu')

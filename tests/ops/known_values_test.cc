@@ -233,6 +233,10 @@ TEST_CASE("elementwise functions are accurate over the whole range, special valu
   const std::vector<Function> functions = {
       {exp, [](double x) { return std::exp(x); }},
       {log, [](double x) { return std::log(x); }},
+      {expm1, [](double x) { return std::expm1(x); }},
+      {log1p, [](double x) { return std::log1p(x); }},
+      {floor, [](double x) { return std::floor(x); }},
+      {round, [](double x) { return std::nearbyint(x); }},
       {sin, [](double x) { return std::sin(x); }},
       {cos, [](double x) { return std::cos(x); }},
       {tanh, [](double x) { return std::tanh(x); }},
@@ -261,6 +265,23 @@ TEST_CASE("elementwise functions are accurate over the whole range, special valu
       }
     }
   });
+}
+
+TEST_CASE("integer division neither rounds nor traps", "[anywhere]") {
+  constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
+  Graph graph;
+  const Var a = constant(graph, Ok(Tensor::Of<int64_t>({4}, {kLowest, kLowest + 1, -7, 7})));
+  const Var b = constant(graph, Ok(Tensor::Of<int64_t>({4}, {-1, 3, 2, 0})));
+  CHECK(Ok(Evaluate(graph, div_trunc(a, b)).Values<int64_t>()) ==
+        std::vector<int64_t>{kLowest, -3074457345618258602, -3, 0});
+  CHECK(Ok(Evaluate(graph, fmod(a, b)).Values<int64_t>()) == std::vector<int64_t>{0, -1, -1, 7});
+}
+
+TEST_CASE("argsort takes NaN for the largest value, and keeps equal ones in order", "[anywhere]") {
+  Graph graph;
+  const Var x = Given(graph, {{6}, {0, kNaN, -kInf, -0.0, kInf, kNaN}});
+  CheckClose(Evaluate(graph, argsort(x)), {{6}, {2, 0, 3, 4, 1, 5}}, 0);
+  CheckClose(Evaluate(graph, argsort(x, {.descending = true})), {{6}, {1, 5, 4, 0, 3, 2}}, 0);
 }
 
 TEST_CASE("a NaN spreads as in NumPy, and no further", "[anywhere]") {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace plait::test::reference {
 namespace {
@@ -322,6 +323,41 @@ Array Gather(const Array& table, const Array& ids, int axis) {
     index.insert(index.erase(first, first + ids.rank()), id < 0 ? id + table.shape[axis] : id);
     return table[index];
   });
+}
+
+Array Scatter(Array table, const Array& ids, const Array& rows, ScatterOptions options) {
+  Array places = table;
+  std::iota(places.values.begin(), places.values.end(), 0);
+  for (size_t i = 0;
+       const double place : Gather(places, ids, static_cast<int>(options.axis)).values) {
+    double& old = table.values[static_cast<size_t>(place)];
+    const double fresh = rows.values[i++];
+    old = std::array{fresh, old + fresh, old * fresh, std::max(old, fresh),
+                     std::min(old, fresh)}[static_cast<int>(options.reduction)];
+  }
+  return table;
+}
+
+Array Cumsum(Array x, CumsumOptions options) {
+  const int64_t step = ElementCount(std::span(x.shape).subspan(options.axis + 1));
+  if (options.reverse) std::ranges::reverse(x.values);
+  for (int64_t i = 0; i < std::ssize(x.values); ++i) {
+    if (i / step % x.shape[options.axis] > 0) x.values[i] += x.values[i - step];
+  }
+  if (options.reverse) std::ranges::reverse(x.values);
+  return x;
+}
+
+Array Argsort(const Array& x, bool descending) {
+  Array order = x;
+  for (int64_t row = 0; row < std::ssize(x.values); row += x.shape.back()) {
+    const std::span indices = std::span(order.values).subspan(row, x.shape.back());
+    std::iota(indices.begin(), indices.end(), 0);
+    std::ranges::stable_sort(indices, {}, [&](double i) {
+      return x.values[row + static_cast<int64_t>(i)] * (descending ? -1 : 1);
+    });
+  }
+  return order;
 }
 
 }  // namespace plait::test::reference

@@ -49,5 +49,10 @@ Array Transpose(const Array& x, const std::vector<int>& perm);
 Array Slice(const Array& x, int axis, int64_t begin, int64_t end);
 Array Concat(const Arrays& parts, int axis);
 Array Gather(const Array& table, const Array& ids, int axis);
+// The axes of these options are not negative.
+Array Scatter(Array table, const Array& ids, const Array& rows, ScatterOptions options);
+Array Cumsum(Array x, CumsumOptions options);
+
+Array Argsort(const Array& x, bool descending);
 
 }  // namespace plait::test::reference

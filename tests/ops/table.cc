@@ -105,6 +105,8 @@ Table MathFunctionRows() {
       {"rsqrt", {positive}, BUILD(rsqrt(x[0])), EACH(1 / std::sqrt(v[0]))},
       {"sin", {wide}, BUILD(sin(x[0])), EACH(std::sin(v[0]))},
       {"cos", {wide}, BUILD(cos(x[0])), EACH(std::cos(v[0]))},
+      {"expm1", {wide}, BUILD(expm1(x[0])), EACH(std::expm1(v[0]))},
+      {"log1p", {{{5, 37}, -0.9, 9}}, BUILD(log1p(x[0])), EACH(std::log1p(v[0]))},
       {"tanh", {wide}, BUILD(tanh(x[0])), EACH(std::tanh(v[0]))},
       {"erf", {wide}, BUILD(erf(x[0])), EACH(std::erf(v[0]))},
       {"pow",
@@ -123,6 +125,22 @@ Table MathFunctionRows() {
        BUILD(cast(x[0], DType::kU8)),
        EACH(std::clamp(std::trunc(v[0]), 0.0, 255.0))},
       {"cast to bool", {integers[0]}, BUILD(cast(x[0], DType::kBool)), EACH(v[0] != 0)},
+  };
+}
+
+Table RoundingRows() {
+  const Input wide{{5, 37}, -6, 6};
+  const std::vector<Input> pair = {Singles({5, 1, 19}), {{4, 19}, 0.2, 1, DType::kF32}};
+  const std::vector<Input> integers = {Ints({5, 1, 7}), Ints({4, 7}, -4, 4)};
+  return {
+      {"floor", {wide}, BUILD(floor(x[0])), EACH(std::floor(v[0])), EACH(0 * v[0])},
+      {"round", {wide}, BUILD(round(x[0])), EACH(std::nearbyint(v[0])), EACH(0 * v[0])},
+      {"div_trunc", pair, BUILD(div_trunc(x[0], x[1])), EACH(std::trunc(v[0] / v[1]))},
+      {"div_trunc of integers", integers, BUILD(div_trunc(x[0], x[1])),
+       EACH(v[1] == 0 ? 0 : std::trunc(v[0] / v[1]))},
+      {"fmod", pair, BUILD(fmod(x[0], x[1])), EACH(std::fmod(v[0], v[1]))},
+      {"fmod of integers", integers, BUILD(fmod(x[0], x[1])),
+       EACH(v[1] == 0 ? v[0] : std::fmod(v[0], v[1]))},
   };
 }
 
@@ -549,6 +567,58 @@ Table DecoderRows() {
   };
 }
 
+Row CumsumRow(const std::string& name, Input input, CumsumOptions options) {
+  return {"cumsum " + name,
+          {std::move(input)},
+          BUILD(cumsum(x[0], options)),
+          EXPECT(ref::Cumsum(x[0], options))};
+}
+
+Row ArgsortRow(const std::string& name, Input input, bool descending, int64_t count) {
+  return {"argsort " + name,
+          {std::move(input)},
+          BUILD(argsort(x[0], {descending, count})),
+          EXPECT(ref::Slice(ref::Argsort(x[0], descending), x[0].rank() - 1, 0, count))};
+}
+
+Row ScatterRow(const std::string& name, std::vector<Input> inputs, ScatterOptions options) {
+  return {"scatter " + name, std::move(inputs), BUILD(scatter(x[0], x[1], x[2], options)),
+          EXPECT(ref::Scatter(x[0], x[1], x[2], options))};
+}
+
+Table OrderRows() {
+  using enum ScatterReduction;
+  const std::vector<Input> repeated = {{{2, 5, 3}}, Ints({2, 4}, -5, 5), {{2, 2, 4, 3}}};
+  const std::vector<Input> unequal = {Singles({5, 3}), Ints({7}, -5, 5), Singles({7, 3})};
+  return {
+      CumsumRow("of a middle axis", {{3, 5, 19}}, {1}),
+      CumsumRow("of long columns in reverse", {{600, 2}}, {0, true}),
+      CumsumRow("of many integers", Ints({70000}, -9, 9, DType::kI32), {0}),
+      CumsumRow("of nothing", {{3, 0}}, {1}),
+      ArgsortRow("of whole rows", {{3, 2, 37}}, false, 37),
+      ArgsortRow("for the top of equal integers", Ints({3, 300}), true, 21),
+      ArgsortRow("of one element", {{4, 1}}, true, 1),
+      ScatterRow("replacing", repeated, {1}),
+      ScatterRow("adding", repeated, {1, kAdd}),
+      ScatterRow("multiplying", repeated, {1, kMul}),
+      ScatterRow("the largest", unequal, {0, kMax}),
+      ScatterRow("the smallest", unequal, {0, kMin}),
+      ScatterRow("many integers", {Ints({9}), Ints({1100}), Ints({1100})}, {0}),
+      ScatterRow("nothing", {{{4, 3}}, Ints({0}), {{0, 3}}}, {0, kAdd}),
+  };
+}
+
+Table LoopRows() {
+  const std::vector<Input> pair = {{{5, 7}}, {{5, 7}, -1, 1}};
+  return {
+      {"loop that chooses a branch", pair, BUILD(loop({x[0]}, {x[0] * x[1]}, {1})[0]),
+       EACH(v[0] * v[1])},
+      {"carried through two turns", pair,
+       BUILD(loop({x[0]}, {carried(g, "i", {5, 7}, x[0].dtype()) * x[1]}, {2, "i"})[0]),
+       EACH(v[0] * v[1] * v[1])},
+  };
+}
+
 // A param of norm 5, for the optimisers. tests/graph/training_test.cc checks their updates.
 Var W(Graph& graph) {
   if (const absl::StatusOr<Var> known = graph.Find("w"); known.ok()) return *known;
@@ -601,9 +671,10 @@ Table OtherRows() {
 
 std::vector<Row> OperatorTable() {
   Table all;
-  for (const Table& rows : {ElementwiseRows(), MathFunctionRows(), ReductionRows(), ExtremeRows(),
-                            MatMulRows(), QuantizedRows(), AttentionRows(), FusedRows(), ConvRows(),
-                            PoolRows(), ArrangementRows(), DecoderRows(), OtherRows()}) {
+  for (const Table& rows :
+       {ElementwiseRows(), MathFunctionRows(), ReductionRows(), ExtremeRows(), MatMulRows(),
+        QuantizedRows(), AttentionRows(), FusedRows(), ConvRows(), PoolRows(), ArrangementRows(),
+        DecoderRows(), RoundingRows(), OrderRows(), LoopRows(), OtherRows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -117,7 +117,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(22)) {
+    switch (Pick(25)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -177,9 +177,33 @@ class Grower {
         return Convolve(x);
       case 20:
         return Pool(x);
+      case 21:
+        return {cumsum(x.var, {axis, Pick(2) == 0}), shape};
+      case 22:
+        return Scatter(x, axis);
+      case 23:
+        return Repeat(x);
       default:
         return Contrast(x);
     }
+  }
+
+  // The order comes from an input, where no rounding can change it.
+  Value Scatter(const Value& rows, int64_t axis) {
+    Shape shape = rows.shape;
+    const int64_t count = shape[axis];
+    shape[axis] += Pick(3);
+    const Var order = argsort(NewInput({shape[axis]}).var, {Pick(2) == 0, count});
+    const Var ids = Pick(2) == 0 ? div_trunc(order, 2) : fmod(order, 3);
+    const auto reduction = static_cast<ScatterReduction>(Pick(3));
+    return {scatter(NewInput(shape).var, ids, tanh(rows.var), {axis, reduction}), shape};
+  }
+
+  Value Repeat(const Value& x) {
+    const std::string index = "turn" + std::to_string(values_.size());
+    const Var before = carried(graph_, index, {x.shape.begin(), x.shape.end()});
+    const Var next = sin(before * Partner(x.shape) + cast(size(graph_, index), DType::kF32));
+    return {loop({x.var}, {next}, {Pick(4), index})[0], x.shape};
   }
 
   static Value SwapWithLast(const Value& x, int64_t axis) {

@@ -1,0 +1,2 @@
+layer_sources += files('cpu.cc', 'cumsum.cc')
+cuda_sources += files('cuda.cu')

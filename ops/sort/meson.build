@@ -1,0 +1,2 @@
+layer_sources += files('cpu.cc', 'sort.cc')
+cuda_sources += files('cuda.cu')
