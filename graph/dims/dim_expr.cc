@@ -248,6 +248,7 @@ DimExpr operator/(const DimExpr& a, const DimExpr& b) {
   if (!a.sum_ && !b.sum_) return a.number_ / b.number_;
   if (const std::optional<DimExpr> exact = a.ExactQuotient(b)) return *exact;
   if (!a.NeverNegative()) return Larger(a, 0) / b - Larger(0 - a, 0) / b;
+  if ((b - a - 1).NeverNegative()) return 0;
   const auto grouped = [](const DimExpr& x) {
     return IsFormula(x.dim()) ? absl::StrCat("(", x, ")") : x.ToString();
   };

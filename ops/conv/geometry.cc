@@ -62,9 +62,10 @@ absl::StatusOr<DimExprs> Geometry::Slide(const ShapeContext& in, DimExprs x,
       return BadInput("the window spans ", extent, " along axis ", 2 + axis, ", but x has only ",
                       padded, " there with its padding");
     }
-    const DimExpr last = (room - extent) / stride(axis);
+    // In this form, a size is plainly not negative, and the formula of a deep network stays short.
+    const DimExpr count = Larger(room - extent + stride(axis), 0) / stride(axis);
     size =
-        1 + (ceil_mode ? Smaller(last, Larger(size + before(axis) - 1, 0) / stride(axis)) : last);
+        ceil_mode ? Smaller(count, 1 + Larger(size + before(axis) - 1, 0) / stride(axis)) : count;
   }
   return x;
 }
