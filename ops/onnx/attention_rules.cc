@@ -4,6 +4,7 @@
 
 #include "plait/ops/attention/attention.h"
 #include "plait/ops/elementwise/elementwise.h"
+#include "plait/ops/onnx/projections.h"
 #include "plait/ops/onnx/rules.h"
 
 namespace plait::internal::onnx {
@@ -65,10 +66,7 @@ Value Attended(const Values& in, AttentionOptions options, double cap = 0) {
 }
 
 // A query that sees no key gives zeros, as in PyTorch and in the errata of the specification.
-Values Attention(NodeContext& n) {
-  if (n.has(6) || n.wants(3)) Refuse("nonpad_kv_seqlen and qk_matmul_output are not supported");
-  n.Ignore("qk_matmul_output_mode");
-  n.Ignore("softmax_precision");
+Values Attention(const NodeContext& n) {
   const Value q = InHeads(n[0], n.Int("q_num_heads", 0));
   Value k = InHeads(n[1], n.Int("kv_num_heads", 0));
   Value v = InHeads(n[2], n.Int("kv_num_heads", 0));
@@ -121,7 +119,7 @@ Value RotatedAt(const Value& x, const Value& cosines, const Value& sines, const 
                  Gathered(Required("sin_cache", sines, table), positions), interleaved);
 }
 
-Value RotaryEmbedding(NodeContext& n) {
+Value RotaryEmbedding(const NodeContext& n) {
   const Value x = InHeads(n[0], n.Int("num_heads", 0));
   const int64_t given = n.Int("rotary_embedding_dim", 0);
   const DimExpr half = (given == 0 ? x.size(3) : given) / 2;
@@ -133,13 +131,10 @@ Value RotaryEmbedding(NodeContext& n) {
 }
 
 // ONNX Runtime takes any other value than 1 for false.
-bool ContribFlag(NodeContext& n, std::string_view name) { return n.Int(name, 0) == 1; }
+bool ContribFlag(const NodeContext& n, std::string_view name) { return n.Int(name, 0) == 1; }
 
 // ONNX Runtime's form has its inputs in another order. One position is that of the first token.
-Value ContribRotaryEmbedding(NodeContext& n) {
-  n.RefuseInputs(4, {});
-  n.RequireDefault("is_packed_batching");
-  if (n.Float("scale", 1) != 1) Refuse("a scale is not supported");
+Value ContribRotaryEmbedding(const NodeContext& n) {
   const DimExpr width = 2 * n[2].size(1);
   const int64_t heads = n.Int("num_heads", 0);
   const int64_t given = n.Int("rotary_embedding_dim", 0);
@@ -153,7 +148,7 @@ Value ContribRotaryEmbedding(NodeContext& n) {
 }
 
 // In ONNX Runtime's operators, a scale of 0 stands for the default.
-std::optional<double> ContribScale(NodeContext& n) {
+std::optional<double> ContribScale(const NodeContext& n) {
   const double scale = n.Float("scale", 0);
   return scale == 0 ? std::nullopt : std::optional(scale);
 }
@@ -169,19 +164,75 @@ Value AfterPast(const NodeContext& n, int input, const Value& fresh) {
   return Joined({n[input], fresh}, 2);
 }
 
-// Returns MultiHeadAttention's key_padding_mask as bools that are true where they hide.
-Value Padding(const Value& given, const Value& q, const Value& k) {
+// Returns a mask of padding as bools that are true where they hide. A vector has the end of each
+// sequence, and perhaps then the start of each.
+Value Padding(std::string_view role, const Value& given, const Value& q, const Value& k) {
   const auto mask = [&](const DimExprs& shape) {
-    return CastTo(DType::kI64, Required("key_padding_mask", given, shape));
+    return CastTo(DType::kI64, Required(role, given, shape));
   };
+  const DimExpr& batch = q.size(0);
   const Value one = Integer(q.graph(), 1);
-  if (given.rank() == 3) return Unsqueezed(Less(mask({q.size(0), q.size(2), k.size(2)}), one), 1);
-  if (given.rank() == 2) return Unsqueezed(Less(mask({q.size(0), k.size(2)}), one), 1, 2);
-  return Not(Less(Value::Arange(q.graph(), k.size(2)), Unsqueezed(mask({q.size(0)}), 1, 3)));
+  if (given.rank() == 3) return Unsqueezed(Less(mask({batch, q.size(2), k.size(2)}), one), 1);
+  if (given.rank() == 2) return Unsqueezed(Less(mask({batch, k.size(2)}), one), 1, 2);
+  const auto is_before = [&](const Value& bounds) {
+    return Less(Value::Arange(q.graph(), k.size(2)), Unsqueezed(bounds, 1, 3));
+  };
+  if (given.shape() != DimExprs{2 * batch}) return Not(is_before(mask({batch})));
+  const Value both = mask({2 * batch});
+  return Maximum(Not(is_before(Sliced(both, 0, 0, batch))),
+                 is_before(Sliced(both, 0, batch, 2 * batch)));
 }
 
-Values MultiHeadAttention(NodeContext& n) {
-  n.RefuseInputs(8, {"past_sequence_length", "cache_indirection"});
+// `in` is q, k and v. Input `mask` has the padding, which is a finite bias, so that a row that is
+// all padding attends to every key. Input 5 is another bias.
+Value AttendedWithPadding(const NodeContext& n, Values in, int mask, std::string_view role) {
+  const Value filter = n[0].Scalar(n.Float("mask_filter_value", -10000));
+  if (n.has(mask)) {
+    const Value bias = Where(Padding(role, n[mask], in[0], in[1]), filter, filter.Scalar(0));
+    in.push_back(n.has(5) ? n[5] + bias : bias);
+  } else if (n.has(5)) {
+    in.push_back(n[5]);
+  }
+  const Causal causal = ContribFlag(n, "unidirectional") ? Causal::kBottomRight : Causal::kNone;
+  return AsGiven(Attended(in, {ContribScale(n), causal}), n[0]);
+}
+
+Values ProjectedHeads(const NodeContext& n) {
+  DimExprs widths(3, n[1].size(-1) / 3);
+  if (const std::optional<Shape> given = n.Find<Shape>("qkv_hidden_sizes")) {
+    widths.assign(given->begin(), given->end());
+  }
+  if (n[0].rank() != 3 || widths.size() != 3)
+    Refuse("it needs an input of three axes, and three hidden sizes");
+  const DimExpr total = widths[0] + widths[1] + widths[2];
+  const Value weights = Required("weights", n[1], {n[0].size(2), total});
+  const bool even = widths[0] == widths[1] && widths[1] == widths[2];
+  Values parts = (even ? SeparateProjections(n, 3) : std::nullopt).value_or(Values());
+  for (DimExpr begin = 0; parts.size() < 3;) {
+    const DimExpr end = begin + widths[parts.size()];
+    const Value product = Multiplied(n[0], Sliced(weights, 1, begin, end));
+    parts.push_back(n.has(2) ? product + Sliced(Required("bias", n[2], {total}), 0, begin, end)
+                             : product);
+    begin = end;
+  }
+  for (Value& part : parts) part = InHeads(part.Rounded(), n.Int("num_heads"));
+  return parts;
+}
+
+// The past and the present have the keys and then the values along their first axis.
+Values ContribAttention(const NodeContext& n) {
+  Values in = ProjectedHeads(n);
+  for (int i = 1; i <= 2 && n.has(4); ++i) {
+    const Value past =
+        Required("past", n[4], {2, in[i].size(0), in[i].size(1), n[4].size(3), in[i].size(3)});
+    in[i] = Joined({Gathered(past, Integer(n.graph, i - 1)), in[i]}, 2);
+  }
+  Values results = {AttendedWithPadding(n, in, 3, "mask_index")};
+  if (n.wants(1)) results.push_back(Joined({Unsqueezed(in[1], 0), Unsqueezed(in[2], 0)}, 0));
+  return results;
+}
+
+Values MultiHeadAttention(const NodeContext& n) {
   if (n[0].rank() != 3 || !n.has(2)) Refuse("packed queries, keys or values are not supported");
   if (n.has(6) != n.has(7)) Refuse("it needs both past_key and past_value, or neither");
   const DimExpr width = n[0].size(2);
@@ -193,26 +244,15 @@ Values MultiHeadAttention(NodeContext& n) {
                    n.Int("num_heads"));
   };
   Values in = {in_heads(0), in_heads(1), in_heads(2)};
-  AttentionOptions options{ContribScale(n)};
-  if (ContribFlag(n, "unidirectional")) {
-    options.causal = Causal::kBottomRight;
+  if (ContribFlag(n, "unidirectional"))
     in[1] = Required("a unidirectional key", in[1], in[0].shape());
-  }
   in[1] = AfterPast(n, 6, in[1]);
   in[2] = AfterPast(n, 7, in[2]);
-  // Padding is a finite bias, so a row that is all padding attends to every key.
-  const Value filter = n[0].Scalar(n.Float("mask_filter_value", -10000));
-  if (n.has(4)) {
-    const Value bias = Where(Padding(n[4], in[0], in[1]), filter, filter.Scalar(0));
-    in.push_back(n.has(5) ? n[5] + bias : bias);
-  } else if (n.has(5)) {
-    in.push_back(n[5]);
-  }
-  return {AsGiven(Attended(in, options), n[0]), in[1], in[2]};
+  return {AttendedWithPadding(n, in, 4, "key_padding_mask"), in[1], in[2]};
 }
 
 // Returns GroupQueryAttention's queries, keys and values, in heads.
-Values GroupedHeads(NodeContext& n) {
+Values GroupedHeads(const NodeContext& n) {
   const int64_t heads = n.Int("num_heads");
   const int64_t groups = n.Int("kv_num_heads");
   if (n.has(1) || n.has(2)) {
@@ -269,12 +309,7 @@ Value Compacted(const Value& all, const Sequences& rows, const DimExpr& capacity
   return Swapped(Where(Unsqueezed(is_used, 2, 2), picked, all.Scalar(0)), 1, 2);
 }
 
-Values GroupQueryAttention(NodeContext& n) {
-  n.RefuseInputs(9, {"position_ids", "attention_bias", "head_sink", "k_scale", "v_scale",
-                     "q_norm_weight", "k_norm_weight", "query_seqlens"});
-  for (const char* name : {"qk_output", "sliding_window_cache"}) n.RequireDefault(name);
-  n.RequireDefault("causal", 1);
-  if (ContribFlag(n, "smooth_softmax")) Refuse("smooth_softmax is not supported");
+Values GroupQueryAttention(const NodeContext& n) {
   if (n[0].rank() != 3) Refuse("the query needs three axes");
   if (n.has(3) != n.has(4)) Refuse("it needs both past_key and past_value, or neither");
   Values in = GroupedHeads(n);
@@ -306,11 +341,31 @@ Values GroupQueryAttention(NodeContext& n) {
 
 Rules AttentionRules() {
   return {
-      {"Attention", Attention},
-      {"RotaryEmbedding", PLAIT_RULE(RotaryEmbedding(n))},
-      {"com.microsoft.GroupQueryAttention", GroupQueryAttention},
-      {"com.microsoft.MultiHeadAttention", MultiHeadAttention},
-      {"com.microsoft.RotaryEmbedding", PLAIT_RULE(ContribRotaryEmbedding(n))},
+      {"Attention", Attention,
+       "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision",
+       "Q K V attn_mask past_key past_value !nonpad_kv_seqlen",
+       "Y present_key present_value !qk_matmul_output"},
+      {"RotaryEmbedding", PLAIT_RULE(RotaryEmbedding(n)),
+       "interleaved num_heads rotary_embedding_dim"},
+      {"com.microsoft.Attention", ContribAttention,
+       "do_rotary=0 mask_filter_value num_heads past_present_share_buffer=0 qkv_hidden_sizes "
+       "rotary_embedding_dim scale unidirectional",
+       "input weights bias mask_index past attention_bias !past_sequence_length", "output present"},
+      {"com.microsoft.GroupQueryAttention", GroupQueryAttention,
+       "causal=1 do_rotary kv_num_heads local_window_size num_heads qk_output=0 rotary_interleaved "
+       "scale sliding_window_cache=0 smooth_softmax=0|-1 softcap",
+       "query key value past_key past_value seqlens_k total_sequence_length cos_cache sin_cache "
+       "!position_ids !attention_bias !head_sink !k_scale !v_scale !q_norm_weight !k_norm_weight "
+       "!query_seqlens",
+       "output present_key present_value !output_qk"},
+      {"com.microsoft.MultiHeadAttention", MultiHeadAttention,
+       "mask_filter_value num_heads scale unidirectional",
+       "query key value bias key_padding_mask attention_bias past_key past_value "
+       "!past_sequence_length !cache_indirection",
+       "output present_key present_value !qk"},
+      {"com.microsoft.RotaryEmbedding", PLAIT_RULE(ContribRotaryEmbedding(n)),
+       "interleaved is_packed_batching=0 num_heads rotary_embedding_dim scale=1",
+       "input position_ids cos_cache sin_cache"},
   };
 }
 

@@ -24,12 +24,12 @@ Value PerChannel(std::string_view role, const Value& vector, const Value& x) {
 
 // The attributes of a node that slides a window.
 struct WindowAttributes {
-  WindowAttributes(NodeContext& n, DimExprs kernel)
+  WindowAttributes(const NodeContext& n, DimExprs kernel)
       : count(SpatialRank(n[0])),
         taps(std::move(kernel)),
         strides(List(n, "strides", count, 1)),
         dilations(List(n, "dilations", count, 1)),
-        auto_pad(n.Word("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})) {
+        auto_pad(n.Word("auto_pad", "NOTSET")) {
     if (Count(taps) != count) Refuse("its kernel has ", taps.size(), " axes but needs ", count);
     if (std::ranges::min(strides) < 1) Refuse("strides ", ToString(strides), " must be positive");
     for (const int64_t pad : List(n, "pads", 2 * count, 0)) {
@@ -37,7 +37,7 @@ struct WindowAttributes {
     }
   }
 
-  static Shape List(NodeContext& n, std::string_view name, int length, int64_t fallback) {
+  static Shape List(const NodeContext& n, std::string_view name, int length, int64_t fallback) {
     Shape list = n.Find<Shape>(name).value_or(Shape(length, fallback));
     if (Count(list) != length) Refuse(name, " has ", list.size(), " entries but needs ", length);
     return list;
@@ -72,7 +72,7 @@ struct WindowAttributes {
   DimExprs padding;
 };
 
-WindowAttributes WindowOfWeights(NodeContext& n) {
+WindowAttributes WindowOfWeights(const NodeContext& n) {
   SpatialRank(n[1]);
   const DimExprs taps(n[1].shape().begin() + 2, n[1].shape().end());
   const std::optional<Shape> declared = n.Find<Shape>("kernel_shape");
@@ -83,7 +83,7 @@ WindowAttributes WindowOfWeights(NodeContext& n) {
 }
 
 // Half operands suit a GPU's tensor cores. The bias is added before the result is rounded.
-Value Convolved(NodeContext& n, const WindowAttributes& window, decltype(&conv) function) {
+Value Convolved(const NodeContext& n, const WindowAttributes& window, decltype(&conv) function) {
   const auto as = [&](std::optional<DType> dtype) {
     const ConvOptions options{window.strides, DimsOf(window.padding), window.dilations,
                               n.Int("group", 1), dtype};
@@ -94,13 +94,13 @@ Value Convolved(NodeContext& n, const WindowAttributes& window, decltype(&conv) 
   return n.has(2) ? y + PerChannel("the bias", n[2], y) : y;
 }
 
-Value Conv(NodeContext& n) {
+Value Conv(const NodeContext& n) {
   WindowAttributes window = WindowOfWeights(n);
   window.PadFor(n[0]);
   return Convolved(n, window, conv);
 }
 
-Value ConvTranspose(NodeContext& n) {
+Value ConvTranspose(const NodeContext& n) {
   WindowAttributes window = WindowOfWeights(n);
   const Shape extra = WindowAttributes::List(n, "output_padding", window.count, 0);
   const std::optional<Shape> wanted = n.Find<Shape>("output_shape");
@@ -121,7 +121,7 @@ Value ConvTranspose(NodeContext& n) {
   return Convolved(n, window, conv_transpose);
 }
 
-PoolOptions PoolOptionsOf(NodeContext& n) {
+PoolOptions PoolOptionsOf(const NodeContext& n) {
   const std::optional<Shape> kernel = n.Find<Shape>("kernel_shape");
   if (!kernel) Refuse("it lacks the attribute kernel_shape");
   WindowAttributes window(n, {kernel->begin(), kernel->end()});
@@ -129,7 +129,7 @@ PoolOptions PoolOptionsOf(NodeContext& n) {
   return {*kernel, window.strides, DimsOf(window.padding), window.dilations, n.Flag("ceil_mode")};
 }
 
-Value AveragePool(NodeContext& n) {
+Value AveragePool(const NodeContext& n) {
   PoolOptions options = PoolOptionsOf(n);
   options.count_include_pad = n.Flag("count_include_pad");
   return Value::Computed({n[0]}, [&](const auto& in) { return avg_pool(in[0], options); });
@@ -156,7 +156,7 @@ Value PickedIndices(const Value& x, const PoolOptions& options, bool column_majo
   return corners + Gathered(Rows(within, 0), CastTo(DType::kI64, taps));
 }
 
-Values MaxPool(NodeContext& n) {
+Values MaxPool(const NodeContext& n) {
   const PoolOptions options = PoolOptionsOf(n);
   const bool column_major = n.Flag("storage_order");
   const Value x = n[0].dtype() == DType::kU8 ? CastTo(DType::kF32, n[0]) : n[0];
@@ -173,9 +173,7 @@ Value OverImage(Reduction how, const Value& x) {
 }
 
 // The statistics are not trained, so no gradient reaches them.
-Value BatchNormalization(NodeContext& n) {
-  n.RequireDefault("training_mode");
-  n.Ignore("momentum");
+Value BatchNormalization(const NodeContext& n) {
   SpatialRank(n[0], 0);
   const auto wide = [&](int input, std::string_view role) {
     const Value& given = n[input];
@@ -192,7 +190,7 @@ Value BatchNormalization(NodeContext& n) {
 
 // Only numbers for each channel are grouped. The image is never reshaped, so it may be split along
 // any axis, and stays as it is in memory.
-Value NormalisedInGroups(NodeContext& n, std::optional<int64_t> groups, const Value& scale,
+Value NormalisedInGroups(const NodeContext& n, std::optional<int64_t> groups, const Value& scale,
                          const Value& bias) {
   const Value x = n[0].Wide();
   const auto group_mean = [&](const Value& image) {
@@ -208,9 +206,8 @@ Value NormalisedInGroups(NodeContext& n, std::optional<int64_t> groups, const Va
   return CastTo(n[0].dtype(), centered * factor + PerChannel("the bias", bias.Wide(), x));
 }
 
-Value GroupNormalization(NodeContext& n) {
+Value GroupNormalization(const NodeContext& n) {
   const int64_t groups = n.Int("num_groups");
-  n.Ignore("stash_type");
   SpatialRank(n[0], 0);
   const DimExpr& channels = n[0].size(1);
   if (groups < 1 || channels.number().value_or(0) % groups != 0) {
@@ -226,7 +223,7 @@ Value GroupNormalization(NodeContext& n) {
 }
 
 // The window slides over the channels, so the pixels take their place.
-Value LocalResponseNormalization(NodeContext& n) {
+Value LocalResponseNormalization(const NodeContext& n) {
   const int64_t size = n.Int("size");
   SpatialRank(n[0], 0);
   const Value x = n[0].Wide();
@@ -244,19 +241,26 @@ Value LocalResponseNormalization(NodeContext& n) {
 
 }  // namespace
 
+#define PLAIT_WINDOW \
+  "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides "
+
 Rules ConvRules() {
   return {
-      {"AveragePool", PLAIT_RULE(AveragePool(n))},
-      {"BatchNormalization", PLAIT_RULE(BatchNormalization(n))},
-      {"Conv", PLAIT_RULE(Conv(n))},
-      {"ConvTranspose", PLAIT_RULE(ConvTranspose(n))},
+      {"AveragePool", PLAIT_RULE(AveragePool(n)), PLAIT_WINDOW "ceil_mode count_include_pad"},
+      {"BatchNormalization", PLAIT_RULE(BatchNormalization(n)), "epsilon momentum training_mode=0"},
+      {"Conv", PLAIT_RULE(Conv(n)), PLAIT_WINDOW "group"},
+      {"ConvTranspose", PLAIT_RULE(ConvTranspose(n)),
+       PLAIT_WINDOW "group output_padding output_shape"},
       {"GlobalAveragePool", PLAIT_RULE(OverImage(Reduction::kMean, n[0]))},
       {"GlobalMaxPool", PLAIT_RULE(OverImage(Reduction::kMax, n[0]))},
-      {"GroupNormalization", PLAIT_RULE(GroupNormalization(n))},
-      {"InstanceNormalization", PLAIT_RULE(NormalisedInGroups(n, std::nullopt, n[1], n[2]))},
-      {"LRN", PLAIT_RULE(LocalResponseNormalization(n))},
-      {"MaxPool", MaxPool},
+      {"GroupNormalization", PLAIT_RULE(GroupNormalization(n)), "epsilon num_groups stash_type"},
+      {"InstanceNormalization", PLAIT_RULE(NormalisedInGroups(n, std::nullopt, n[1], n[2])),
+       "epsilon"},
+      {"LRN", PLAIT_RULE(LocalResponseNormalization(n)), "alpha beta bias size"},
+      {"MaxPool", MaxPool, PLAIT_WINDOW "ceil_mode storage_order"},
   };
 }
+
+#undef PLAIT_WINDOW
 
 }  // namespace plait::internal::onnx

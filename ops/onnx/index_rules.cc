@@ -1,17 +1,16 @@
-// Operators that pick elements.
+// Operators that pick elements, or put them in place.
 #include <algorithm>
+#include <array>
 #include <numeric>
 
+#include "plait/ops/gather/gather.h"
 #include "plait/ops/onnx/packed.h"
+#include "plait/ops/onnx/projections.h"
 #include "plait/ops/onnx/rules.h"
+#include "plait/ops/sort/sort.h"
 
 namespace plait::internal::onnx {
 namespace {
-
-// Returns 0, 1, ... along one axis of a tensor of `rank`.
-Value Along(Graph& graph, const DimExpr& count, int axis, int rank) {
-  return Unsqueezed(Value::Arange(graph, count), 1, rank - axis - 1);
-}
 
 Value Stepped(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& stop,
               int64_t step) {
@@ -48,7 +47,7 @@ Value Slice(const NodeContext& n) {
   return x;
 }
 
-Values Split(NodeContext& n) {
+Values Split(const NodeContext& n) {
   const int64_t axis = n.Int("axis", 0);
   const int64_t count = n.Int("num_outputs", Count(n.node.outputs));
   if (count != Count(n.node.outputs)) Refuse("num_outputs is not the number of its outputs");
@@ -74,11 +73,17 @@ Values Split(NodeContext& n) {
     parts.push_back(Sliced(x, axis, begin, begin + length));
     begin = begin + length;
   }
-  return parts;
+  return AsProjections(n, parts);
 }
 
-// Returns x at the coordinates, which are for its leading axes and broadcast together.
-Value Picked(const Value& x, const Values& coordinates) {
+// The leading axes of a tensor, merged into one, and places along that.
+struct Places {
+  Value rows;
+  Value ids;
+};
+
+// The coordinates are for the leading axes of x, and broadcast together.
+Places PlacesAt(const Value& x, const Values& coordinates) {
   if (coordinates.empty() || Count(coordinates) > x.rank()) {
     Refuse("its indices do not suit the data's rank");
   }
@@ -91,113 +96,96 @@ Value Picked(const Value& x, const Values& coordinates) {
   }
   DimExprs rows(x.shape().begin() + Count(coordinates) - 1, x.shape().end());
   rows[0] = Product(x.shape(), 0, Count(coordinates));
-  return Gathered(Reshaped(x, rows), flat.value_or(x));
+  return {Reshaped(x, rows), flat.value_or(x)};
 }
 
-Value Gather(NodeContext& n) {
-  const int64_t axis = n.Int("axis", 0);
-  const Value plain = Gathered(n[0], n[1], axis);
-  return n[0].Axis(axis) == 0 ? PackedRows(n).value_or(plain) : plain;
-}
-
-Value GatherElements(NodeContext& n) {
-  const Value& ids = n[1];
-  const int picked = n[0].Axis(n.Int("axis", 0));
+// Each id is a coordinate along one axis, and has its own along the others.
+Places ElementPlaces(const Value& x, const Value& ids, int64_t picked) {
+  if (ids.rank() != x.rank()) Refuse("its indices do not suit the data's rank");
   Values coordinates;
-  for (int axis = 0; axis < n[0].rank(); ++axis) {
-    coordinates.push_back(axis == picked ? ids : Along(n.graph, ids.size(axis), axis, ids.rank()));
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    coordinates.push_back(
+        axis == x.Axis(picked) ? ids : Along(x.graph(), ids.size(axis), axis, ids.rank()));
   }
-  return Picked(n[0], coordinates);
+  return PlacesAt(x, coordinates);
 }
 
-Value GatherNd(NodeContext& n) {
-  const Value& ids = n[1];
-  const int rank = ids.rank() - 1;
+// The last axis of the ids has coordinates for the axes that follow the batch's.
+Places TuplePlaces(const Value& x, const Value& ids, int64_t batch_dims) {
   const int64_t depth = ids.size(-1).number().value_or(0);
-  const int batch = ids.Axis(n.Int("batch_dims", 0));
   Values coordinates;
-  for (int axis = 0; axis < batch; ++axis) {
-    coordinates.push_back(Along(n.graph, ids.size(axis), axis, rank));
+  for (int axis = 0; axis < ids.Axis(batch_dims); ++axis) {
+    coordinates.push_back(Along(x.graph(), ids.size(axis), axis, ids.rank() - 1));
   }
   for (int64_t k = 0; k < std::min<int64_t>(depth, kMaxRank + 1); ++k) {
     coordinates.push_back(
         Reshaped(Sliced(ids, -1, k, k + 1), {ids.shape().begin(), ids.shape().end() - 1}));
   }
-  return Picked(n[0], coordinates);
+  return PlacesAt(x, coordinates);
 }
 
-Value Triangle(NodeContext& n) {
+Value Picked(const Places& places) { return Gathered(places.rows, places.ids); }
+
+Value Scattered(const NodeContext& n, const Places& places) {
+  constexpr auto kNames = std::to_array<std::string_view>({"none", "add", "mul", "max", "min"});
+  const auto reduction = static_cast<ScatterReduction>(
+      std::ranges::find(kNames, n.Word("reduction", "none")) - kNames.begin());
+  const Value rows = Value::Computed({places.rows, places.ids, n[2]}, [&](const auto& in) {
+    return scatter(in[0], in[1], in[2], {.reduction = reduction});
+  });
+  return Reshaped(rows, n[0].shape());
+}
+
+Value Gather(const NodeContext& n) {
+  const int64_t axis = n.Int("axis", 0);
+  const Value plain = Gathered(n[0], n[1], axis);
+  return n[0].Axis(axis) == 0 ? PackedRows(n).value_or(plain) : plain;
+}
+
+Values TopK(const NodeContext& n) {
+  const int64_t axis = n.Int("axis", -1);
+  const ArgsortOptions options{n.Flag("largest", true), n[1].ToSizes().at(0).dim()};
+  const Value last = Value::Exact({Swapped(n[0], axis, -1)},
+                                  [&](const auto& in) { return argsort(in[0], options); });
+  const Value ids = Swapped(last, axis, -1);
+  return {Picked(ElementPlaces(n[0], ids, axis)), ids};
+}
+
+// An index that is out of range gives a row with no hot element.
+Value OneHot(const NodeContext& n) {
+  const int axis = Must(ResolveAxis(n.Int("axis", -1), n[0].rank() + 1));
+  const DimExpr depth = CastTo(DType::kI64, n[1]).ToSizes().at(0);
+  const Value ids = Unsqueezed(CastTo(DType::kI64, n[0]), axis);
+  const Value classes = Along(n.graph, depth, axis, ids.rank());
+  const Value hot = Maximum(Equal(ids, classes), Equal(ids, classes - Integer(n.graph, depth)));
+  const Value values = Required("values", n[2], {2});
+  return Where(hot, Sliced(values, 0, 1, 2), Sliced(values, 0, 0, 1));
+}
+
+Value Triangle(const NodeContext& n) {
   const Value& x = n[0];
   const Value above = Value::Arange(n.graph, x.size(-1)) - Along(n.graph, x.size(-2), 0, 2);
   const Value k = n.has(1) ? Reshaped(n[1], {}) : above.Scalar(0);
   return Where(n.Flag("upper", true) ? Less(above, k) : Less(k, above), x.Scalar(0), x);
 }
 
-// Interpolates along one axis, from two neighbours or, with a cubic's coefficient, from four.
-Value Interpolated(const Value& x, int axis, const DimExpr& length, const std::string& mapping,
-                   std::optional<double> cubic) {
-  Graph& graph = x.graph();
-  const auto real = [&](const DimExpr& size) { return CastTo(DType::kF32, Integer(graph, size)); };
-  const Value from = real(x.size(axis));
-  const Value to = real(length);
-  const auto number = [&](double value) { return from.Scalar(value); };
-  Value at = CastTo(DType::kF32, Along(graph, length, 0, 2));
-  if (mapping == "align_corners") {
-    at = at * (from - number(1)) / Maximum(to - number(1), number(1));
-  } else {
-    at = ((at + number(0.5)) * from / to - number(0.5)) *
-         real(mapping == "half_pixel" ? 1 : IsLess(1, length));
-  }
-  // Adding 1 first makes the cast round down.
-  const Value ids = CastTo(DType::kI64, at + number(1)) + Value::Arange(graph, cubic ? 4 : 2) -
-                    Integer(graph, cubic ? 2 : 1);
-  const Value offset = at - CastTo(DType::kF32, ids);
-  const Value d = Absolute(offset);
-  Value weights = number(1) - d;
-  if (cubic) {
-    const Value a = number(*cubic);
-    weights = Where(Less(d, number(1)), ((a + number(2)) * d - a - number(3)) * d * d + number(1),
-                    a * (((d - number(5)) * d + number(8)) * d - number(4)));
-  }
-  const Value inside = Minimum(Maximum(ids, ids.Scalar(0)), Integer(graph, x.size(axis) - 1));
-  const Value terms =
-      Gathered(x, inside, axis) * Unsqueezed(CastTo(x.dtype(), weights), 2, x.rank() - axis - 1);
-  return Reduced(Reduction::kSum, terms, {axis + 1}, false);
-}
-
-// This covers the way in which vision transformers resize their position embeddings.
-Value Resize(NodeContext& n) {
-  if (!n.has(3) || !IsFloat(n[0].dtype()) || !n.Find<std::string>("mode") || n.Flag("antialias") ||
-      n.Flag("exclude_outside")) {
-    Refuse("only plain linear and cubic resizing of floats, to given sizes, is supported");
-  }
-  const std::string mapping = n.Word("coordinate_transformation_mode",
-                                     {"half_pixel", "pytorch_half_pixel", "align_corners"});
-  std::optional<double> cubic = n.Float("cubic_coeff_a", -0.75);
-  if (n.Word("mode", {"linear", "cubic"}) == "linear") cubic.reset();
-  n.Word("keep_aspect_ratio_policy", {"stretch"});
-  n.Ignore("nearest_mode");
-  n.Ignore("extrapolation_value");
-  const std::optional<Shape> axes = n.Find<Shape>("axes");
-  Value x = n[0];
-  const DimExprs lengths = n[3].ToSizes();
-  if (Count(lengths) != (axes ? Count(*axes) : x.rank())) Refuse("it needs a size for each axis");
-  for (int i = 0; const DimExpr& length : lengths) {
-    const int axis = x.Axis(axes ? axes->at(i) : i);
-    if (length != x.size(axis)) x = Interpolated(x, axis, length, mapping, cubic);
-    ++i;
-  }
-  return x;
-}
-
 }  // namespace
 
 Rules IndexRules() {
   return {
-      {"Gather", PLAIT_RULE(Gather(n))},     {"GatherElements", PLAIT_RULE(GatherElements(n))},
-      {"GatherND", PLAIT_RULE(GatherNd(n))}, {"Resize", PLAIT_RULE(Resize(n))},
-      {"Slice", PLAIT_RULE(Slice(n))},       {"Split", Split},
-      {"Trilu", PLAIT_RULE(Triangle(n))},
+      {"Gather", PLAIT_RULE(Gather(n)), "axis"},
+      {"GatherElements", PLAIT_RULE(Picked(ElementPlaces(n[0], n[1], n.Int("axis", 0)))), "axis"},
+      {"GatherND", PLAIT_RULE(Picked(TuplePlaces(n[0], n[1], n.Int("batch_dims", 0)))),
+       "batch_dims"},
+      {"OneHot", PLAIT_RULE(OneHot(n)), "axis", "indices =depth values"},
+      {"ScatterElements", PLAIT_RULE(Scattered(n, ElementPlaces(n[0], n[1], n.Int("axis", 0)))),
+       "axis reduction=none|add|mul|max|min"},
+      {"ScatterND", PLAIT_RULE(Scattered(n, TuplePlaces(n[0], n[1], 0))),
+       "reduction=none|add|mul|max|min"},
+      {"Slice", PLAIT_RULE(Slice(n)), "", "data =starts =ends =axes =steps"},
+      {"Split", Split, "axis num_outputs split", "input =split"},
+      {"TopK", TopK, "axis largest sorted", "X =K"},
+      {"Trilu", PLAIT_RULE(Triangle(n)), "upper"},
   };
 }
 

@@ -3,28 +3,36 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <ranges>
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_split.h>
 
-#include "plait/ops/onnx/refusal.h"
-#include "plait/ops/onnx/value.h"
+#include "plait/ops/onnx/subgraphs.h"
+#include "plait/ops/onnx/support.h"
 
 namespace plait::internal::onnx {
 namespace {
 
-// Whether the rule of an operator needs the elements of this input while it imports.
-bool DecidesShape(std::string_view op, int input) {
-  constexpr auto kAllButTheData =
-      std::to_array<std::string_view>({"CumSum", "Dropout", "Expand", "Reshape", "Resize", "Slice",
-                                       "Split", "Squeeze", "Tile", "Unsqueeze"});
-  return op == "ConstantOfShape" || op == "Range" ||
-         (input > 0 && (op.starts_with("Reduce") || std::ranges::count(kAllButTheData, op) > 0));
-}
+using Sources = std::unordered_multimap<std::string_view, std::string_view>;
 
-bool ReadsElements(std::string_view op, int input) {
-  return op != "Shape" && op != "Size" && (op != "CastLike" || input == 0);
+// Notes which values the elements of each output are made from. A subgraph's outputs end with those
+// of its node, and a loop's body takes the inputs of its node, or its own outputs.
+void AddSources(const ModelNode& node, Sources& sources) {
+  for (const ModelGraph& graph : node.subgraphs) {
+    for (int i = 1; i <= std::min(Count(node.outputs), Count(graph.outputs)); ++i) {
+      sources.emplace(node.outputs.end()[-i], graph.outputs.end()[-i]);
+    }
+    for (int i = 2;
+         i < std::min({Count(graph.inputs), Count(node.inputs), Count(graph.outputs) + 1}); ++i) {
+      sources.emplace(graph.inputs[i].name, node.inputs[i]);
+      sources.emplace(graph.inputs[i].name, graph.outputs[i - 1]);
+      if (i - 2 < Count(node.outputs)) sources.emplace(node.outputs[i - 2], node.inputs[i]);
+    }
+  }
+  for (int i = 0; i < Count(node.inputs) && node.subgraphs.empty(); ++i) {
+    if (!ReadsElements(node.op, i)) continue;
+    for (const std::string& output : node.outputs) sources.emplace(output, node.inputs[i]);
+  }
 }
 
 // PyTorch's exporters, and the tools that fold Constant nodes, give literals such names.
@@ -65,30 +73,36 @@ constexpr auto kFormulaNumbers = std::to_array<FormulaNumber>({
 
 Initializers::Initializers(const Model& model) {
   for (const ModelInput& input : model.inputs) inputs_.insert(input.name);
-  for (const ModelNode& node : std::views::reverse(model.nodes)) {
-    bool decides = false;
+  Sources sources;
+  std::vector<std::string_view> deciding;
+  ForEachNode(model, [&](const ModelNode& node) {
+    AddSources(node, sources);
     for (const std::string& output : node.outputs) {
-      if (output.empty()) continue;
-      makers_[output] = &node;
-      decides = decides || deciding_shapes_.contains(output);
+      if (!output.empty()) makers_[output] = &node;
     }
     for (int i = 0; i < Count(node.inputs); ++i) {
       readers_[node.inputs[i]].push_back(&node);
-      if (DecidesShape(node.op, i) || (decides && ReadsElements(node.op, i))) {
-        deciding_shapes_.insert(node.inputs[i]);
-      }
+      if (DecidingInput(node.op, i)) deciding.push_back(node.inputs[i]);
     }
+    for (const ModelGraph& body : node.subgraphs) {
+      if (node.op == "Loop" && !body.outputs.empty()) deciding.push_back(body.outputs[0]);
+    }
+  });
+  while (!deciding.empty()) {
+    const std::string_view name = deciding.back();
+    deciding.pop_back();
+    if (name.empty() || !deciding_shapes_.insert(name).second) continue;
+    const auto [first, last] = sources.equal_range(name);
+    for (auto source = first; source != last; ++source) deciding.push_back(source->second);
   }
 }
 
 bool Initializers::IsWeight(const std::string& name, const Tensor& tensor) const {
   if (deciding_shapes_.contains(name)) return false;
   if (inputs_.contains(name)) return true;
-  if (IsTracked(tensor.dtype())) {
-    // Integers are divided only while the model is imported.
-    const auto divides = [](const ModelNode* node) { return node->op == "Div"; };
-    return tensor.size() > 1 && !IsMadeUp(name) && std::ranges::none_of(ReadersOf(name), divides);
-  }
+  if (IsTracked(tensor.dtype())) return tensor.size() > 1 && !IsMadeUp(name);
+  const auto casts = [](const ModelNode* node) { return node->op.starts_with("Cast"); };
+  if (tensor.dtype() == DType::kF64 && !std::ranges::all_of(ReadersOf(name), casts)) return false;
   if (!tensor.shape().empty()) return true;
   const double number = *Must(Cast(tensor, DType::kF64)).data<double>();
   return !std::isinf(number) && !IsMadeUp(name) && !IsPartOfFormula(name, number);

@@ -4,9 +4,11 @@
 
 #include "plait/ops/elementwise/elementwise.h"
 #include "plait/ops/norm/norm.h"
+#include "plait/ops/onnx/einsum.h"
 #include "plait/ops/onnx/packed.h"
 #include "plait/ops/onnx/rules.h"
 #include "plait/ops/shape/shape.h"
+#include "plait/ops/sort/sort.h"
 
 namespace plait::internal::onnx {
 namespace {
@@ -17,7 +19,7 @@ Value MatrixProduct(const NodeContext& n, bool transpose_a = false, bool transpo
   return transpose_a ? plain : PackedProduct(n, transpose_b).value_or(plain);
 }
 
-Value Gemm(NodeContext& n) {
+Value Gemm(const NodeContext& n) {
   const double alpha = n.Float("alpha", 1);
   const double beta = n.Float("beta", 1);
   // A fraction of an integer is a float, until the result is truncated.
@@ -29,7 +31,7 @@ Value Gemm(NodeContext& n) {
 }
 
 // Before opset 13, these work on all the axes from `axis` on.
-Value AlongAxis(NodeContext& n, Value (*function)(const Value&)) {
+Value AlongAxis(const NodeContext& n, Value (*function)(const Value&)) {
   const Value& x = n[0];
   if (n.opset < 13) return Reshaped(function(Rows(x, x.Axis(n.Int("axis", 1)))), x.shape());
   const int64_t axis = n.Int("axis", -1);
@@ -41,6 +43,11 @@ Value Softmax(const Value& x) { return SoftmaxWith({.empty_is_nan = true}, x); }
 Value LogSoftmax(const Value& x) {
   const Value shifted = x - Unary(stop_grad, Reduced(Reduction::kMax, x, {-1}, true));
   return shifted - Unary(log, Reduced(Reduction::kSum, Unary(exp, shifted), {-1}, true));
+}
+
+Value Hardmax(const Value& x) {
+  const Value top = Value::Exact({x}, [](const auto& in) { return argsort(in[0], {true, 1}); });
+  return CastTo(x.dtype(), Equal(top, Value::Arange(x.graph(), x.size(-1))));
 }
 
 // Returns the normalised input, times the scale and plus the bias.
@@ -66,7 +73,7 @@ Value Normalised(const NodeContext& n, int axis, double eps, bool centered) {
   return CastTo(n[1].dtype(), n.has(2) ? scaled + bias : scaled);
 }
 
-Values Normalisation(NodeContext& n, bool centered) {
+Values Normalisation(const NodeContext& n, bool centered) {
   const int axis = n[0].Axis(n.Int("axis", -1));
   const double eps = n.Float("epsilon", 1e-5F);
   const int64_t stash_type = n.Int("stash_type", 1);
@@ -84,10 +91,8 @@ Values Normalisation(NodeContext& n, bool centered) {
 }
 
 // The inputs are x, the skip, gamma, beta if the norm is centered, and a bias of x.
-Values SkipNormalisation(NodeContext& n, bool centered) {
+Values SkipNormalisation(const NodeContext& n, bool centered) {
   const int bias = centered ? 4 : 3;
-  n.RefuseInputs(bias + 1, {});
-  if (n.wants(1) || n.wants(2)) Refuse("the outputs mean and inv_std_var are not supported");
   const double eps = n.Float("epsilon", 1e-12F);
   const Value sum = Required("the input plus the skip",
                              n.has(bias) ? n[0] + n[1] + n[bias] : n[0] + n[1], n[0].shape());
@@ -98,22 +103,49 @@ Values SkipNormalisation(NodeContext& n, bool centered) {
   return {y, y, y, sum};
 }
 
+// The second output counts each sequence's tokens, which `Attention` takes for its mask.
+Values EmbedLayerNormalization(const NodeContext& n) {
+  const Value& ids = n[0];
+  if (ids.rank() != 2) Refuse("input_ids needs two axes");
+  if (n.has(1) != n.has(4)) Refuse("it needs both segment_ids and segment_embedding, or neither");
+  const Value positions = n.has(8) ? n[8] : Value::Arange(n.graph, ids.size(1));
+  Value sum = Gathered(n[2], ids) + Gathered(n[3], positions);
+  if (n.has(1)) sum = sum + Gathered(n[4], n[1]);
+  const double eps = n.Float("epsilon", 1e-12F);
+  const Value y = Value::Computed(
+      {sum, n[5], n[6]}, [&](const auto& in) { return layer_norm(in[0], in[1], in[2], {eps}); });
+  const Value mask =
+      n.has(7) ? Required("mask", n[7], ids.shape()) : Expanded(ids.Scalar(0), ids.shape());
+  const Value counted = CastTo(DType::kI32, Equal(mask, mask.Scalar(1)));
+  return {y, Reduced(Reduction::kSum, counted, {1}, false), sum};
+}
+
 }  // namespace
 
 Rules LayerRules() {
+  constexpr std::string_view kOfNorms = "axis epsilon stash_type";
+  constexpr std::string_view kSkipOutputs = "output !mean !inv_std_var input_skip_bias_sum";
+  const auto rms = [](const NodeContext& n) { return Normalisation(n, /*centered=*/false); };
   return {
-      {"Gemm", PLAIT_RULE(Gemm(n))},
-      {"LayerNormalization", [](NodeContext& n) { return Normalisation(n, /*centered=*/true); }},
-      {"LogSoftmax", PLAIT_RULE(AlongAxis(n, LogSoftmax))},
+      {"Einsum", PLAIT_RULE(Einsum(n.Word("equation", "?"), n.all())), "equation"},
+      {"Gemm", PLAIT_RULE(Gemm(n)), "alpha beta transA transB"},
+      {"Hardmax", PLAIT_RULE(AlongAxis(n, Hardmax)), "axis"},
+      {"LayerNormalization",
+       [](const NodeContext& n) { return Normalisation(n, /*centered=*/true); }, kOfNorms},
+      {"LogSoftmax", PLAIT_RULE(AlongAxis(n, LogSoftmax)), "axis"},
       {"MatMul", PLAIT_RULE(MatrixProduct(n))},
-      {"RMSNormalization", [](NodeContext& n) { return Normalisation(n, /*centered=*/false); }},
-      {"SimplifiedLayerNormalization",
-       [](NodeContext& n) { return Normalisation(n, /*centered=*/false); }},
-      {"Softmax", PLAIT_RULE(AlongAxis(n, Softmax))},
+      {"RMSNormalization", rms, kOfNorms},
+      {"SimplifiedLayerNormalization", rms, kOfNorms, "X scale", "Y !inv_std_var"},
+      {"Softmax", PLAIT_RULE(AlongAxis(n, Softmax)), "axis"},
+      {"com.microsoft.EmbedLayerNormalization", EmbedLayerNormalization, "epsilon mask_index_type",
+       "input_ids segment_ids word_embedding position_embedding segment_embedding gamma beta mask "
+       "position_ids"},
       {"com.microsoft.SkipLayerNormalization",
-       [](NodeContext& n) { return SkipNormalisation(n, /*centered=*/true); }},
+       [](const NodeContext& n) { return SkipNormalisation(n, /*centered=*/true); }, "epsilon",
+       "input skip gamma beta bias", kSkipOutputs},
       {"com.microsoft.SkipSimplifiedLayerNormalization",
-       [](NodeContext& n) { return SkipNormalisation(n, /*centered=*/false); }},
+       [](const NodeContext& n) { return SkipNormalisation(n, /*centered=*/false); }, "epsilon",
+       "input skip gamma bias", kSkipOutputs},
   };
 }
 

@@ -1,12 +1,13 @@
-// Elementwise operators and reductions.
+// Elementwise arithmetic.
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 
 #include "plait/ops/elementwise/elementwise.h"
-#include "plait/ops/onnx/integers.h"
 #include "plait/ops/onnx/packed.h"
 #include "plait/ops/onnx/rules.h"
+#include "plait/ops/shape/shape.h"
 
 namespace plait::internal::onnx {
 namespace {
@@ -18,7 +19,7 @@ Value Folded(const NodeContext& n, Value (*combine)(const Value&, const Value&))
 
 Value IsNaN(const Value& x) { return Not(Equal(x, x)); }
 
-Value IsInf(NodeContext& n) {
+Value IsInf(const NodeContext& n) {
   // Nothing equals NaN, which therefore stands for an infinity that is not asked for.
   const auto equals = [&](const char* asked, double infinity) {
     return Equal(n[0], n[0].Scalar(n.Flag(asked, true) ? infinity : std::nan("")).Rounded());
@@ -30,9 +31,12 @@ Value AtMost(const Value& a, const Value& b) {
   return IsFloat(a.dtype()) ? Maximum(Less(a, b), Equal(a, b)) : Not(Less(b, a));
 }
 
-Value Quotient(const Value& a, const Value& b) {
-  if (IsFloat(a.dtype()) || (a.elements() && b.elements())) return a / b;
-  Refuse("integers are divided only where they follow from shapes and constants");
+Value Mod(const NodeContext& n) { return n.Flag("fmod") ? n[0] % n[1] : Modulo(n[0], n[1]); }
+
+Value Sign(const Value& x) {
+  const Value zero = x.Scalar(0);
+  const Value rest = IsFloat(x.dtype()) ? Unary(stop_grad, x) : zero;
+  return Where(Less(zero, x), x.Scalar(1), Where(Less(x, zero), x.Scalar(-1), rest));
 }
 
 Value RealPower(const Value& x, const Value& y) {
@@ -72,103 +76,6 @@ Value Clip(const NodeContext& n) {
   return Clipped(x, n.has(1) ? n[1] : x.Scalar(-end), n.has(2) ? n[2] : x.Scalar(end));
 }
 
-Value Converted(NodeContext& n, DType dtype) {
-  for (const char* only_for_f8 : {"saturate", "round_mode"}) n.Ignore(only_for_f8);
-  return CastTo(dtype, n[0]);
-}
-
-Value Gelu(NodeContext& n) {
-  const bool approximate = n.Word("approximate", {"none", "tanh"}) == "tanh";
-  return Value::Computed({n[0]}, [&](const auto& in) { return gelu(in[0], {approximate}); });
-}
-
-Value Swish(const Value& x, double alpha) {
-  return alpha == 1 ? Unary(silu, x) : x * Unary(sigmoid, x * x.Scalar(alpha));
-}
-
-// It reverses the order of the elements' values, and undoes itself.
-Value Mirrored(const Value& x) {
-  if (x.dtype() == DType::kBool) return Not(x);
-  return IsFloat(x.dtype()) ? -x : x.Scalar(x.dtype() == DType::kU8 ? 255 : -1) - x;
-}
-
-Value Reduce(NodeContext& n, Reduction how, const Value& x) {
-  std::vector<int64_t> axes =
-      n.Ints("axes", n.node.op == "ReduceSum" ? 13 : 18, 1).value_or(Shape());
-  const bool keepdims = n.Flag("keepdims", true);
-  if (!n.Flag("noop_with_empty_axes") && axes.empty()) {
-    axes.resize(x.rank());
-    std::iota(axes.begin(), axes.end(), 0);
-  }
-  return axes.empty() ? x : Reduced(how, x, axes, keepdims);
-}
-
-Value Mean(NodeContext& n) {
-  const Value& x = n[0];
-  if (IsFloat(x.dtype())) return Reduce(n, Reduction::kMean, x);
-  const Value total = Reduce(n, Reduction::kSum, CastTo(DType::kI64, x));
-  const Value one = total.Scalar(1);
-  const Value count = Reduce(n, Reduction::kSum, Expanded(one, x.shape()));
-  return CastTo(x.dtype(), IntegerQuotient(total, Maximum(count, one)));
-}
-
-Value Norm(NodeContext& n) {
-  const DType dtype = n[0].dtype();
-  const Value x = IsFloat(dtype) ? n[0] : CastTo(DType::kI64, n[0]);
-  const Value squares = Reduce(n, Reduction::kSum, x * x);
-  // relu changes no value here, but makes the gradient of a norm of 0 be 0, as in PyTorch.
-  return IsFloat(dtype) ? Unary(sqrt, Unary(relu, squares)) : CastTo(dtype, IntegerRoot(squares));
-}
-
-// Returns the first or the last place that has the largest value. NaN counts as the largest.
-Value PlaceOfLargest(NodeContext& n, const Value& x) {
-  const int axis = x.Axis(n.Int("axis", 0));
-  Value wins = Equal(x, Reduced(Reduction::kMax, x, {axis}, true));
-  if (IsFloat(x.dtype())) wins = Maximum(wins, IsNaN(x));
-  const Value places = Unsqueezed(Value::Arange(n.graph, x.size(axis)), 1, x.rank() - axis - 1);
-  const bool keepdims = n.Flag("keepdims", true);
-  const auto last_of = [&](const Value& order) {
-    return Reduced(Reduction::kMax, Where(wins, order, places.Scalar(0)), {axis}, keepdims);
-  };
-  if (n.Flag("select_last_index")) return last_of(places);
-  const Value end = Integer(n.graph, x.size(axis) - 1);
-  return end - last_of(end - places);
-}
-
-// Returns, for each place on the last axis, the sum of the elements before it. That is a product
-// with a triangle. Each of the `levels` cuts the axis into blocks, so that no triangle is large.
-Value SumsBefore(const Value& x, int levels) {
-  constexpr int64_t kBlock = 32;
-  const DimExpr& length = x.size(-1);
-  if (levels == 0 || x.rank() == kMaxRank || length.number().value_or(kBlock + 1) <= kBlock) {
-    const Value to = Value::Arange(x.graph(), length);
-    return Multiplied(x, CastTo(x.dtype(), Less(Unsqueezed(to, 1), to)));
-  }
-  const DimExpr count = (length + kBlock - 1) / kBlock;
-  DimExprs shape = x.shape();
-  shape.back() = count * kBlock - length;
-  const Value padded = Joined({x, Expanded(x.Scalar(0), shape)}, -1);
-  shape.back() = count;
-  shape.emplace_back(kBlock);
-  const Value blocks = Reshaped(padded, shape);
-  const Value starts = SumsBefore(Reduced(Reduction::kSum, blocks, {-1}, false), levels - 1);
-  const Value sums = SumsBefore(blocks, 0) + Unsqueezed(starts, x.rank());
-  return Reshaped(Sliced(Reshaped(sums, padded.shape()), -1, 0, length), x.shape());
-}
-
-Value RunningSum(NodeContext& n) {
-  const int axis = n[0].Axis(n[1].ToIntegers().at(0));
-  if (IsFloat(n[0].dtype())) Refuse("only integers are summed");
-  const Value x = Swapped(n[0], axis, -1);
-  const bool exclusive = n.Flag("exclusive");
-  const bool reverse = n.Flag("reverse");
-  Value sums = SumsBefore(x, 3);
-  if (exclusive == reverse) sums = sums + x;
-  // Integers wrap, so this difference is exact.
-  if (reverse) sums = Reduced(Reduction::kSum, x, {-1}, true) - sums;
-  return Swapped(sums, axis, -1);
-}
-
 Value Applied(Function function, const Value& x) {
   return Value::Computed({x}, [&](const auto& in) { return ApplyFunction(function, {in[0]}); });
 }
@@ -180,7 +87,7 @@ Rules FunctionRules() {
   {onnx, PLAIT_RULE(Applied(Function::k##Id, n[0]))},
 #include "plait/ops/elementwise/functions.inc"
   };
-  rules.erase("");
+  std::erase_if(rules, [](const Rule& rule) { return rule.op.empty(); });
   return rules;
 }
 
@@ -191,41 +98,36 @@ Rules MathRules() {
       {"Abs", PLAIT_RULE(Absolute(n[0]))},
       {"Add", PLAIT_RULE(n[0] + n[1])},
       {"And", PLAIT_RULE(n[0] * n[1])},
-      {"ArgMax", PLAIT_RULE(PlaceOfLargest(n, n[0]))},
-      {"ArgMin", PLAIT_RULE(PlaceOfLargest(n, Mirrored(n[0])))},
-      {"Cast", PLAIT_RULE(Converted(n, DTypeOfCode(n.Int("to"))))},
-      {"CastLike", PLAIT_RULE(Converted(n, n[1].dtype()))},
+      {"Cast", PLAIT_RULE(CastTo(DTypeOfCode(n.Int("to")), n[0])), "round_mode saturate to"},
+      {"CastLike", PLAIT_RULE(CastTo(n[1].dtype(), n[0])), "round_mode saturate"},
+      {"Ceil", PLAIT_RULE(-Unary(floor, -n[0]))},
       {"Clip", PLAIT_RULE(Clip(n))},
-      {"CumSum", PLAIT_RULE(RunningSum(n))},
-      {"Div", PLAIT_RULE(Quotient(n[0], n[1]))},
+      {"Div", PLAIT_RULE(n[0] / n[1])},
       {"Equal", PLAIT_RULE(Equal(n[0], n[1]))},
-      {"Gelu", PLAIT_RULE(Gelu(n))},
       {"Greater", PLAIT_RULE(Less(n[1], n[0]))},
       {"GreaterOrEqual", PLAIT_RULE(AtMost(n[1], n[0]))},
-      {"IsInf", PLAIT_RULE(IsInf(n))},
+      {"IsInf", PLAIT_RULE(IsInf(n)), "detect_negative detect_positive"},
       {"IsNaN", PLAIT_RULE(IsNaN(n[0]))},
       {"Less", PLAIT_RULE(Less(n[0], n[1]))},
       {"LessOrEqual", PLAIT_RULE(AtMost(n[0], n[1]))},
       {"Max", PLAIT_RULE(Folded(n, Maximum))},
+      {"Mean", PLAIT_RULE(Folded(n, operator+) / n[0].Scalar(Count(n.inputs)))},
       {"Min", PLAIT_RULE(Folded(n, Minimum))},
+      {"Mod", PLAIT_RULE(Mod(n)), "fmod"},
       {"Mul", PLAIT_RULE(ScaledIntegerProduct(n).value_or(n[0] * n[1]))},
       {"Neg", PLAIT_RULE(-n[0])},
       {"Not", PLAIT_RULE(Not(n[0]))},
       {"Or", PLAIT_RULE(Maximum(n[0], n[1]))},
       {"Pow", PLAIT_RULE(Power(n[0], n[1]))},
       {"Reciprocal", PLAIT_RULE(n[0].Scalar(1) / n[0])},
-      {"ReduceL2", PLAIT_RULE(Norm(n))},
-      {"ReduceMax", PLAIT_RULE(Reduce(n, Reduction::kMax, n[0]))},
-      {"ReduceMean", PLAIT_RULE(Mean(n))},
-      {"ReduceMin", PLAIT_RULE(Reduce(n, Reduction::kMin, n[0]))},
-      {"ReduceSum", PLAIT_RULE(Reduce(n, Reduction::kSum, n[0]))},
+      {"Sign", PLAIT_RULE(Sign(n[0]))},
       {"Sub", PLAIT_RULE(n[0] - n[1])},
       {"Sum", PLAIT_RULE(Folded(n, operator+))},
-      {"Swish", PLAIT_RULE(Swish(n[0], n.Float("alpha", 1)))},
+      {"Tan", PLAIT_RULE(Unary(sin, n[0]) / Unary(cos, n[0]))},
       {"Where", PLAIT_RULE(Where(n[0], n[1], n[2]))},
       {"Xor", PLAIT_RULE(Not(Equal(n[0], n[1])))},
   };
-  rules.merge(FunctionRules());
+  std::ranges::copy(FunctionRules(), std::back_inserter(rules));
   return rules;
 }
 

@@ -21,15 +21,18 @@ struct StoredValue {
   std::map<std::string, std::string> external;  // This says where the bytes are instead.
 };
 
-// It is empty for the kinds that no supported operator has.
+// It is empty for a graph, and for the kinds that no supported operator has.
 using AttributeValue = std::variant<std::monostate, int64_t, double, std::string, StoredValue,
                                     std::vector<int64_t>, std::vector<double>>;
+
+struct ModelGraph;
 
 struct ModelNode {
   std::string op;  // Its domain and a dot come first, unless that is ONNX's own.
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   std::map<std::string, AttributeValue, std::less<>> attributes;
+  std::vector<ModelGraph> subgraphs;
 };
 
 struct ModelInput {
@@ -40,18 +43,22 @@ struct ModelInput {
   std::optional<std::vector<Axis>> shape;
 };
 
-struct Model {
-  int64_t opset = 0;
+struct ModelGraph {
+  std::string attribute;  // A subgraph is the value of this attribute of its node.
   std::vector<ModelInput> inputs;
   std::vector<StoredValue> initializers;
   std::vector<ModelNode> nodes;
   std::vector<std::string> outputs;
 };
 
+struct Model : ModelGraph {
+  int64_t opset = 0;
+};
+
 // Fills a buffer with up to so many bytes, and returns their count: 0 at the end, -1 on an error.
 using ByteSource = std::function<int(void*, int)>;
 
 // Returns false if the bytes are not a model. The name changes with the structs above.
-extern "C" bool PlaitParseOnnx1(const ByteSource& source, Model& model);
+extern "C" bool PlaitParseOnnx2(const ByteSource& source, Model& model);
 
 }  // namespace plait::internal::onnx

@@ -20,46 +20,45 @@ namespace {
 const DimExprs& ElementsOf(const Value& x) { return x.elements().value(); }
 bool IsKnown(const Value& x) { return x.elements().has_value(); }
 
-// Returns how many elements a shape has, if they are few enough to follow.
-std::optional<int64_t> TrackedCount(const DimExprs& shape) {
-  const int64_t count = ElementCount(shape).number().value_or(-1);
-  const bool tracked = NumbersOf(shape) && count >= 0 && count <= kMostTracked;
-  return tracked ? std::optional(count) : std::nullopt;
+// Returns the layout of known elements.
+Layout LayoutOf(const Value& x) {
+  return Layout::Dense(x.dtype(), NumbersOf(x.shape()).value_or(Shape()));
+}
+
+// Returns the known elements that a view of them has.
+Value Viewed(const Value& x, const Layout& view) {
+  DimExprs elements;
+  for (int64_t i = 0; i < view.size(); ++i) {
+    int64_t at = view.offset;
+    for (int64_t axis = view.rank() - 1, rest = i; axis >= 0; rest /= view.shape[axis--]) {
+      at += rest % view.shape[axis] * view.strides[axis];
+    }
+    elements.push_back(ElementsOf(x)[at]);
+  }
+  return Value::Known(x.graph(), x.dtype(), {view.shape.begin(), view.shape.end()}, elements);
 }
 
 DimExprs BroadcastWith(const Value& x, const DimExprs& shape) {
   return Must(ShapeContext(x.graph().program(), {}, nullptr).Broadcast(x.shape(), shape));
 }
 
-// This says how an elementwise operator treats floats. Whole numbers stay whole, except in a
-// quotient.
-enum class Kind : uint8_t { kExact, kArithmetic, kQuotient };
+// This says whether an elementwise operator may round floats.
+enum class Kind : uint8_t { kExact, kArithmetic };
 
 using Fold = DimExpr (*)(const DimExprs&);
 
 std::optional<DimExprs> FoldElements(const Values& in, const DimExprs& shape, Fold fold) {
   const int64_t count = TrackedCount(shape).value_or(-1);
-  const auto lines_up = [&](const Value& x) {
-    return count >= 0 && IsKnown(x) && (Count(ElementsOf(x)) == 1 || Count(ElementsOf(x)) == count);
-  };
-  if (!std::ranges::all_of(in, lines_up)) return std::nullopt;
+  if (count < 0 || !std::ranges::all_of(in, IsKnown)) return std::nullopt;
+  Values broadcast;
+  for (const Value& x : in) broadcast.push_back(Expanded(x, shape));
   DimExprs elements;
   for (int64_t i = 0; i < count; ++i) {
     DimExprs operands;
-    for (const Value& x : in) operands.push_back(ElementsOf(x)[i % Count(ElementsOf(x))]);
+    for (const Value& x : broadcast) operands.push_back(ElementsOf(x)[i]);
     elements.push_back(fold(operands));
   }
   return elements;
-}
-
-std::optional<DimExpr> FoldWhole(const Values& in, Fold fold) {
-  DimExprs operands;
-  for (const Value& x : in) {
-    const std::optional<DimExpr> whole = x.whole();
-    if (!whole) return std::nullopt;
-    operands.push_back(*whole);
-  }
-  return Must(fold(operands));
 }
 
 // Returns `fold` of the inputs' elements if those are known, and otherwise the node that `build`
@@ -67,24 +66,69 @@ std::optional<DimExpr> FoldWhole(const Values& in, Fold fold) {
 Value Pointwise(const Values& in, DType dtype, Kind kind, Fold fold, const Build& build) {
   DimExprs shape;
   for (const Value& x : in) shape = BroadcastWith(x, shape);
-  std::optional<DimExpr> whole;
   try {
     if (const std::optional<DimExprs> elements = FoldElements(in, shape, fold)) {
       return Value::Known(in[0].graph(), dtype, shape, *elements);
     }
-    if (kind != Kind::kQuotient) whole = FoldWhole(in, fold);
   } catch (const Refusal&) {
     // Numbers that overflow a size are left to the node, whose integers wrap.
-    if (kind == Kind::kQuotient || !std::ranges::all_of(in, &Value::fixed)) throw;
+    if (!std::ranges::all_of(in, &Value::fixed)) throw;
   }
-  return (kind == Kind::kExact ? Value::Exact : Value::Computed)(in, build).WithWhole(whole);
+  return (kind == Kind::kExact ? Value::Exact : Value::Computed)(in, build);
 }
 
 DimExpr SignedQuotient(const DimExpr& a, const DimExpr& b) {
   return (0 - b).NeverNegative() ? (0 - a) / (0 - b) : a / b;
 }
 
+DimExpr FlooredQuotient(const DimExpr& a, const DimExpr& b) {
+  if (b != 0 && (0 - b).NeverNegative()) return FlooredQuotient(0 - a, 0 - b);
+  return Larger(a, 0) / b - (Larger(0 - a, 0) + b - 1) / b;
+}
+
+Var Divide(Var a, Var b) { return IsFloat(a.dtype()) ? div(a, b) : div_trunc(a, b); }
+
+// The remainder that has the sign of b.
+Var FlooredRemainder(Var a, Var b) {
+  const Var rest = fmod(a, b);
+  const Var agrees = maximum(logical_not(rest), equal(less(rest, 0), less(b, 0)));
+  return where(agrees, rest, rest + b);
+}
+
+Var FlooredDivide(Var a, Var b) { return div_trunc(a - FlooredRemainder(a, b), b); }
+
 DimExpr Differ(const DimExpr& a, const DimExpr& b) { return IsLess(a, b) + IsLess(b, a); }
+
+Value CastElements(DType dtype, const Value& x) {
+  if (x.has_unrounded()) return CastTo(dtype, x.Wide());
+  const auto folded = [&] {
+    return Value::Stored(x.graph(), "", Must(Cast(x.Evaluate(), dtype)), false);
+  };
+  if (dtype == DType::kF64) return x.fixed() ? folded() : Value::Double(CastTo(DType::kF32, x));
+  if (x.approximation() != nullptr) {
+    if (!IsFloat(dtype)) Refuse("it would round f64 values that Plait holds only as f32");
+    return CastTo(dtype, *x.approximation());
+  }
+  const bool between_integers = !IsFloat(x.dtype()) && !IsFloat(dtype) && dtype != DType::kBool;
+  if (!x.has_graph_type()) {
+    const bool folds = x.tensor() && x.fixed() && !between_integers;
+    return folds ? folded() : CastTo(dtype, x.InGraphType());
+  }
+  if (IsKnown(x) && dtype == DType::kBool) return Not(Not(x));
+  if (IsKnown(x) && IsTracked(dtype)) {
+    return Value::Known(x.graph(), dtype, x.shape(), ElementsOf(x));
+  }
+  if (between_integers && SizeOf(dtype) < SizeOf(x.dtype())) {
+    // ONNX keeps the low bits. `cast` would saturate, but a sum over no axes wraps.
+    return Value::Built({x}, [&](const auto& in) {
+      return sum(in[0], {.axes = std::vector<int64_t>(), .dtype = dtype});
+    });
+  }
+  const Value result = x.number() || (x.fixed() && TrackedCount(x.shape()) && IsTracked(dtype))
+                           ? folded()
+                           : Value::Built({x}, [&](const auto& in) { return cast(in[0], dtype); });
+  return x.dtype() == DType::kF32 ? result.WithUnrounded(x) : result;
+}
 
 }  // namespace
 
@@ -102,7 +146,11 @@ Value Integer(Graph& graph, const DimExpr& size) {
 PLAIT_BINARY(operator+, a.dtype(), kArithmetic, add, x[0] + x[1])
 PLAIT_BINARY(operator-, a.dtype(), kArithmetic, sub, x[0] - x[1])
 PLAIT_BINARY(operator*, a.dtype(), kArithmetic, mul, x[0] * x[1])
-PLAIT_BINARY(operator/, a.dtype(), kQuotient, div, SignedQuotient(x[0], x[1]))
+PLAIT_BINARY(operator/, a.dtype(), kArithmetic, Divide, SignedQuotient(x[0], x[1]))
+PLAIT_BINARY(operator%, a.dtype(), kExact, fmod, x[0] - x[1] * SignedQuotient(x[0], x[1]))
+PLAIT_BINARY(FloorQuotient, a.dtype(), kExact, FlooredDivide, FlooredQuotient(x[0], x[1]))
+PLAIT_BINARY(Modulo, a.dtype(), kArithmetic, FlooredRemainder,
+             x[0] - x[1] * FlooredQuotient(x[0], x[1]))
 PLAIT_BINARY(Maximum, a.dtype(), kExact, maximum, Larger(x[0], x[1]))
 PLAIT_BINARY(Minimum, a.dtype(), kExact, minimum, Smaller(x[0], x[1]))
 PLAIT_BINARY(Less, DType::kBool, kExact, less, IsLess(x[0], x[1]))
@@ -132,9 +180,10 @@ Value Clipped(const Value& x, const Value& low, const Value& high) {
 }
 
 Value Not(const Value& x) {
-  return Pointwise(
-      {x}, DType::kBool, Kind::kExact, [](const DimExprs& in) { return 1 - Differ(in[0], 0); },
-      [](const auto& in) { return logical_not(in[0]); });
+  const Fold of_bool = [](const DimExprs& in) { return 1 - in[0]; };
+  const Fold of_number = [](const DimExprs& in) { return 1 - Differ(in[0], 0); };
+  return Pointwise({x}, DType::kBool, Kind::kExact, x.dtype() == DType::kBool ? of_bool : of_number,
+                   [](const auto& in) { return logical_not(in[0]); });
 }
 
 Value Where(const Value& condition, const Value& a, const Value& b) {
@@ -148,37 +197,23 @@ Value Unary(Var (*function)(Arg), const Value& x) {
   return Value::Computed({x}, [&](const auto& in) { return function(in[0]); });
 }
 
+void RequireCastable(DType dtype, bool varies) {
+  if (IsGraphType(dtype) || (dtype == DType::kF64 && !varies)) return;
+  Refuse("it computes in ", dtype, ", which Plait does ",
+         dtype == DType::kF64 ? "only on constants and shapes" : "not");
+}
+
 Value CastTo(DType dtype, const Value& x) {
   if (dtype == x.dtype() && !x.four_bits()) return x;
-  if (!IsGraphType(dtype)) Refuse("it computes in ", dtype, ", which Plait does not");
-  if (x.has_unrounded()) return CastTo(dtype, x.Wide());
-  const auto folded = [&] {
-    return Value::Stored(x.graph(), "", Must(Cast(x.Evaluate(), dtype)), false);
-  };
-  const bool between_integers = !IsFloat(x.dtype()) && !IsFloat(dtype) && dtype != DType::kBool;
-  if (!x.has_graph_type()) {
-    const bool folds = x.tensor() && x.fixed() && !between_integers;
-    return folds ? folded() : CastTo(dtype, x.InGraphType());
+  RequireCastable(dtype, x.varies());
+  if (const Fraction* exact = x.fraction()) {
+    if (IsFloat(dtype)) return CastElements(dtype, x).WithFraction(*exact);
+    return CastTo(dtype,
+                  dtype == DType::kBool ? exact->numerator : exact->numerator / exact->denominator);
   }
-  if (IsKnown(x) && dtype == DType::kBool) return Not(Not(x));
-  if (IsKnown(x) && IsTracked(dtype)) {
-    return Value::Known(x.graph(), dtype, x.shape(), ElementsOf(x));
-  }
-  if (between_integers && SizeOf(dtype) < SizeOf(x.dtype())) {
-    // ONNX keeps the low bits. `cast` would saturate, but a sum over no axes wraps.
-    return Value::Built({x}, [&](const auto& in) {
-      return sum(in[0], {.axes = std::vector<int64_t>(), .dtype = dtype});
-    });
-  }
-  // A shape may be worked out by way of floats.
-  if (const std::optional<DimExpr> whole = x.whole(); whole && dtype == DType::kI64 && !x.fixed()) {
-    return Value::Known(x.graph(), dtype, x.shape(), {*whole});
-  }
-  const Value result = x.number() || (x.fixed() && TrackedCount(x.shape()) && IsTracked(dtype))
-                           ? folded()
-                           : Value::Built({x}, [&](const auto& in) { return cast(in[0], dtype); });
-  if (x.dtype() == DType::kF32) return result.WithUnrounded(x);
-  return x.fixed() ? result : result.WithWhole(x.whole());
+  Value result = CastElements(dtype, x);
+  if (!IsKnown(x) || x.fixed() || !IsFloat(dtype)) return result;
+  return result.WithFraction({CastTo(DType::kI64, x), Expanded(Integer(x.graph(), 1), x.shape())});
 }
 
 Value Reshaped(const Value& x, const DimExprs& shape) {
@@ -186,8 +221,7 @@ Value Reshaped(const Value& x, const DimExprs& shape) {
   if (IsKnown(x) && TrackedCount(shape)) {
     return Value::Known(x.graph(), x.dtype(), shape, ElementsOf(x));
   }
-  return Value::Exact({x}, [&](const auto& in) { return reshape(in[0], DimsOf(shape)); })
-      .WithWhole(x.whole());
+  return Value::Exact({x}, [&](const auto& in) { return reshape(in[0], DimsOf(shape)); });
 }
 
 Value Required(std::string_view role, const Value& x, const DimExprs& shape) {
@@ -212,15 +246,19 @@ Value Unsqueezed(const Value& x, int axis, int count) {
 Value Expanded(const Value& x, const DimExprs& shape) {
   const DimExprs both = BroadcastWith(x, shape);
   if (both == x.shape()) return x;
-  if (const auto count = TrackedCount(both); count && IsKnown(x) && ElementsOf(x).size() == 1) {
-    return Value::Known(x.graph(), x.dtype(), both, DimExprs(*count, ElementsOf(x)[0]));
+  if (IsKnown(x) && TrackedCount(both)) {
+    return Viewed(x, LayoutOf(x).Broadcast(NumbersOf(both).value_or(Shape())));
   }
   return Value::Exact({x}, [&](const auto& in) { return expand(in[0], DimsOf(shape)); });
 }
 
 Value Transposed(const Value& x, const std::vector<int64_t>& perm) {
   if (std::ranges::equal(perm, std::views::iota(0, x.rank()))) return x;
-  return Value::Exact({x}, [&](const auto& in) { return transpose(in[0], perm); });
+  Value result = Value::Exact({x}, [&](const auto& in) { return transpose(in[0], perm); });
+  if (!IsKnown(x)) return result;
+  std::vector<int> axes(perm.size());
+  std::ranges::transform(perm, axes.begin(), [&](int64_t axis) { return x.Axis(axis); });
+  return Viewed(x, LayoutOf(x).Permute(axes));
 }
 
 Value Swapped(const Value& x, int64_t first, int64_t second) {
@@ -236,10 +274,9 @@ Value Sliced(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& 
   DimExprs shape = x.shape();
   shape[x.Axis(axis)] = Larger(end - begin, 0);
   if (shape == x.shape()) return x;
-  if (const auto first = begin.number(), count = shape[0].number();
-      IsKnown(x) && x.rank() == 1 && first && count) {
-    const auto from = ElementsOf(x).begin() + *first;
-    return Value::Known(x.graph(), x.dtype(), shape, {from, from + *count});
+  if (const auto first = begin.number(), count = shape[x.Axis(axis)].number();
+      IsKnown(x) && first && count) {
+    return Viewed(x, LayoutOf(x).Slice(x.Axis(axis), *first, *count));
   }
   SliceOptions options{axis, begin == 0 ? 0 : start.dim()};
   if (end != x.size(axis)) options.stop = stop.dim();
@@ -270,16 +307,35 @@ Value Joined(const Values& parts, int64_t axis) {
 }
 
 Value Gathered(const Value& table, const Value& ids, int64_t axis) {
-  if (!IsKnown(table) || table.rank() != 1 || !ids.fixed() || !TrackedCount(ids.shape())) {
+  const bool picks_rows = IsKnown(table) && table.Axis(axis) == 0 && ids.fixed();
+  DimExprs shape = ids.shape();
+  if (picks_rows) shape.insert(shape.end(), table.shape().begin() + 1, table.shape().end());
+  if (!picks_rows || !TrackedCount(ids.shape()) || !TrackedCount(shape)) {
     return Value::Exact({table, ids}, [&](const auto& in) { return gather(in[0], in[1], {axis}); });
   }
-  const int64_t length = table.size(axis).number().value_or(0);
+  const Layout all = LayoutOf(table);
+  const int64_t length = all.shape[0];
   DimExprs elements;
   for (const int64_t id : ids.ToIntegers()) {
     if (id < -length || id >= length) Refuse("id ", id, " is out of range for an axis of ", length);
-    elements.push_back(ElementsOf(table)[id < 0 ? id + length : id]);
+    const Value row = Viewed(table, all.Slice(0, id < 0 ? id + length : id, 1));
+    std::ranges::copy(ElementsOf(row), std::back_inserter(elements));
   }
-  return Value::Known(table.graph(), table.dtype(), ids.shape(), elements);
+  return Value::Known(table.graph(), table.dtype(), shape, elements);
+}
+
+Value Along(Graph& graph, const DimExpr& count, int axis, int rank) {
+  return Unsqueezed(Value::Arange(graph, count), 1, rank - axis - 1);
+}
+
+Value Repeated(const Value& x, int axis, const DimExpr& times, bool each) {
+  if (times == 1) return x;
+  const int added = axis + (each ? 1 : 0);
+  DimExprs wide = Unsqueezed(x, added).shape();
+  wide[added] = times;
+  DimExprs merged = x.shape();
+  merged[axis] = merged[axis] * times;
+  return Reshaped(Expanded(Unsqueezed(x, added), wide), merged);
 }
 
 Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims) {

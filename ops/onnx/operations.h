@@ -15,7 +15,11 @@ Value Integer(Graph& graph, const DimExpr& size);
 Value operator+(const Value& a, const Value& b);
 Value operator-(const Value& a, const Value& b);
 Value operator*(const Value& a, const Value& b);
+// For integers, these two are those of C. The next two round the quotient down, as Python does.
 Value operator/(const Value& a, const Value& b);
+Value operator%(const Value& a, const Value& b);
+Value FloorQuotient(const Value& a, const Value& b);
+Value Modulo(const Value& a, const Value& b);
 Value operator-(const Value& x);
 Value Scaled(const Value& x, double scale);
 Value Absolute(const Value& x);
@@ -27,6 +31,8 @@ Value Equal(const Value& a, const Value& b);
 Value Not(const Value& x);
 Value Where(const Value& condition, const Value& a, const Value& b);
 Value Unary(Var (*function)(Arg), const Value& x);
+// Refuses a type that no such value can be cast to.
+void RequireCastable(DType dtype, bool varies);
 Value CastTo(DType dtype, const Value& x);
 
 Value Reshaped(const Value& x, const DimExprs& shape);
@@ -42,6 +48,10 @@ Value Swapped(const Value& x, int64_t first, int64_t second);
 Value Sliced(const Value& x, int64_t axis, const DimExpr& start, const DimExpr& stop);
 Value Joined(const Values& parts, int64_t axis);
 Value Gathered(const Value& table, const Value& ids, int64_t axis = 0);
+// Returns 0, 1, ... along one axis of a tensor of `rank`.
+Value Along(Graph& graph, const DimExpr& count, int axis, int rank);
+// Repeats each element along an axis, or else the whole axis.
+Value Repeated(const Value& x, int axis, const DimExpr& times, bool each);
 
 enum class Reduction : uint8_t { kSum, kMean, kMax, kMin };
 Value Reduced(Reduction how, const Value& x, const std::vector<int64_t>& axes, bool keepdims);

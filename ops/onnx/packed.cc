@@ -267,15 +267,9 @@ StoredMatrix RequiredMatrix(const NodeContext& n, int values) {
   return *stored;
 }
 
-int BitsOf(NodeContext& n) {
-  const int64_t bits = n.Int("bits", 4);
-  if (bits != 2 && bits != 4 && bits != 8) {
-    Refuse("bits ", bits, " is not supported (only 2, 4, 8)");
-  }
-  return static_cast<int>(bits);
-}
+int BitsOf(const NodeContext& n) { return static_cast<int>(n.Int("bits", 4)); }
 
-int64_t BlockOf(NodeContext& n, std::optional<int64_t> fallback) {
+int64_t BlockOf(const NodeContext& n, std::optional<int64_t> fallback) {
   const int64_t block = n.Int("block_size", fallback);
   if (block < 16 || block > 1 << 30 || !std::has_single_bit(static_cast<uint64_t>(block))) {
     Refuse("block_size is ", block, " but must be a power of 2 from 16 on");
@@ -306,10 +300,7 @@ std::optional<Value> ScaledIntegerProduct(const NodeContext& n) {
   return DynamicProduct(n, 1);
 }
 
-Value MatMulNBits(NodeContext& n) {
-  if (n.has(4)) Refuse("the input g_idx is not supported");
-  n.RefuseInputs(6, {});
-  n.RequireDefault("weight_prepacked");
+Value MatMulNBits(const NodeContext& n) {
   const BlockForm form{n.Int("N"), n.Int("K"), BitsOf(n), BlockOf(n, std::nullopt)};
   if (form.rows < 1 || form.columns < 1) Refuse("N and K must be positive");
   Must(CheckShape({form.rows, form.columns}));
@@ -326,8 +317,7 @@ Value MatMulNBits(NodeContext& n) {
   return n.has(5) ? y + Required("the bias", n[5], {form.rows}) : y;
 }
 
-Value GatherBlockQuantized(NodeContext& n) {
-  n.RefuseInputs(4, {});
+Value GatherBlockQuantized(const NodeContext& n) {
   const Value& table = n[0];
   if (table.rank() != 2 || table.Axis(n.Int("gather_axis", 0)) != 0 ||
       table.Axis(n.Int("quantize_axis", 1)) != 1) {

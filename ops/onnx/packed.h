@@ -17,7 +17,7 @@ std::optional<Value> PackedRows(const NodeContext& n);
 // The node is the Mul that ends DynamicQuantizeLinear, MatMulInteger and Cast.
 std::optional<Value> ScaledIntegerProduct(const NodeContext& n);
 
-Value MatMulNBits(NodeContext& n);
-Value GatherBlockQuantized(NodeContext& n);
+Value MatMulNBits(const NodeContext& n);
+Value GatherBlockQuantized(const NodeContext& n);
 
 }  // namespace plait::internal::onnx

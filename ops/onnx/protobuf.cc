@@ -68,6 +68,8 @@ AttributeValue Take(AttributeProto& attribute) {
 
 bool IsStandard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
+void Take(::onnx::GraphProto& proto, ModelGraph& graph);
+
 ModelNode Take(::onnx::NodeProto& proto) {
   ModelNode node{
       IsStandard(proto.domain()) ? proto.op_type() : proto.domain() + "." + proto.op_type(),
@@ -75,6 +77,9 @@ ModelNode Take(::onnx::NodeProto& proto) {
       {proto.output().begin(), proto.output().end()}};
   for (AttributeProto& attribute : *proto.mutable_attribute()) {
     node.attributes[attribute.name()] = Take(attribute);
+    if (attribute.type() == AttributeProto::GRAPH) {
+      Take(*attribute.mutable_g(), node.subgraphs.emplace_back(attribute.name()));
+    }
   }
   return node;
 }
@@ -92,9 +97,16 @@ ModelInput Take(const ::onnx::ValueInfoProto& proto) {
   return input;
 }
 
+void Take(::onnx::GraphProto& proto, ModelGraph& graph) {
+  for (const auto& input : proto.input()) graph.inputs.push_back(Take(input));
+  for (auto& tensor : *proto.mutable_initializer()) graph.initializers.push_back(Take(tensor));
+  for (auto& node : *proto.mutable_node()) graph.nodes.push_back(Take(node));
+  for (const auto& output : proto.output()) graph.outputs.push_back(output.name());
+}
+
 }  // namespace
 
-[[gnu::visibility("default")]] bool PlaitParseOnnx1(const ByteSource& source, Model& model) {
+[[gnu::visibility("default")]] bool PlaitParseOnnx2(const ByteSource& source, Model& model) {
   constexpr int kBlockBytes = 1 << 17;
   Stream stream(source);
   google::protobuf::io::CopyingInputStreamAdaptor blocks(&stream, kBlockBytes);
@@ -103,11 +115,7 @@ ModelInput Take(const ::onnx::ValueInfoProto& proto) {
   for (const auto& set : proto.opset_import()) {
     if (IsStandard(set.domain())) model.opset = set.version();
   }
-  ::onnx::GraphProto& graph = *proto.mutable_graph();
-  for (const auto& input : graph.input()) model.inputs.push_back(Take(input));
-  for (auto& tensor : *graph.mutable_initializer()) model.initializers.push_back(Take(tensor));
-  for (auto& node : *graph.mutable_node()) model.nodes.push_back(Take(node));
-  for (const auto& output : graph.output()) model.outputs.push_back(output.name());
+  Take(*proto.mutable_graph(), model);
   return true;
 }
 

@@ -40,7 +40,7 @@ Value Saturated(IntegerType type, const Value& steps, const Value& zero_point) {
 }
 
 // Returns the scale or zero point of a tensor, an axis or blocks, so that it broadcasts with x.
-Value ForEachElement(NodeContext& n, std::string_view role, const Value& given) {
+Value ForEachElement(const NodeContext& n, std::string_view role, const Value& given) {
   const Value& x = n[0];
   const int64_t given_axis = n.Int("axis", 1);
   const int64_t block = n.Int("block_size", 0);
@@ -57,12 +57,12 @@ Value ForEachElement(NodeContext& n, std::string_view role, const Value& given) 
   return Sliced(Reshaped(Expanded(blocks, repeated), shape), axis, 0, x.size(axis));
 }
 
-Value ZeroPoint(NodeContext& n) {
+Value ZeroPoint(const NodeContext& n) {
   if (n.has(2)) return ForEachElement(n, "the zero point", LevelsOf(n[2]));
   return CastTo(DType::kF32, Integer(n.graph, 0));
 }
 
-IntegerType QuantizedType(NodeContext& n) {
+IntegerType QuantizedType(const NodeContext& n) {
   IntegerType type = n.has(2) ? TypeOfIntegers(n[2]) : IntegerType{DType::kU8};
   if (const int64_t code = n.Int("output_dtype", 0); code != 0) {
     const std::optional<DType> widening = WideningOfCode(code);
@@ -76,8 +76,7 @@ IntegerType QuantizedType(NodeContext& n) {
   return type;
 }
 
-Value QuantizeLinear(NodeContext& n) {
-  n.Ignore("saturate");  // It is only for 8-bit floats.
+Value QuantizeLinear(const NodeContext& n) {
   const int64_t code = n.Int("precision", 0);
   const DType precision = code == 0 ? n[1].dtype() : DTypeOfCode(code);
   const auto operand = [&](int input) { return CastTo(precision, n[input]).Rounded(); };
@@ -86,7 +85,7 @@ Value QuantizeLinear(NodeContext& n) {
   return Saturated(QuantizedType(n), steps.Rounded().Wide(), ZeroPoint(n));
 }
 
-Value DequantizeLinear(NodeContext& n) {
+Value DequantizeLinear(const NodeContext& n) {
   if (IsFloat(n[0].dtype())) Refuse("x is ", n[0].dtype(), " but must hold integers");
   if (n.has(2) && TypeOfIntegers(n[2]) != TypeOfIntegers(n[0])) {
     Refuse("the zero point must have the type of x");
@@ -97,7 +96,7 @@ Value DequantizeLinear(NodeContext& n) {
   return CastTo(code == 0 ? n[1].dtype() : DTypeOfCode(code), steps * scale);
 }
 
-Values DynamicQuantizeLinear(NodeContext& n) {
+Values DynamicQuantizeLinear(const NodeContext& n) {
   if (n[0].dtype() != DType::kF32) Refuse("x is ", n[0].dtype(), " but must be f32");
   const Value x = Unary(stop_grad, n[0]);
   const Value zero = x.Scalar(0);
@@ -137,12 +136,16 @@ Value MatMulInteger(const NodeContext& n) {
 
 Rules QuantizeRules() {
   return {
-      {"DequantizeLinear", PLAIT_RULE(DequantizeLinear(n))},
+      {"DequantizeLinear", PLAIT_RULE(DequantizeLinear(n)), "axis block_size output_dtype"},
       {"DynamicQuantizeLinear", DynamicQuantizeLinear},
       {"MatMulInteger", PLAIT_RULE(MatMulInteger(n))},
-      {"QuantizeLinear", PLAIT_RULE(QuantizeLinear(n))},
-      {"com.microsoft.GatherBlockQuantized", PLAIT_RULE(GatherBlockQuantized(n))},
-      {"com.microsoft.MatMulNBits", PLAIT_RULE(MatMulNBits(n))},
+      {"QuantizeLinear", PLAIT_RULE(QuantizeLinear(n)),
+       "axis block_size output_dtype precision saturate"},
+      {"com.microsoft.GatherBlockQuantized", PLAIT_RULE(GatherBlockQuantized(n)),
+       "bits=2|4|8 block_size gather_axis quantize_axis", "data indices scales zero_points"},
+      {"com.microsoft.MatMulNBits", PLAIT_RULE(MatMulNBits(n)),
+       "K N accuracy_level bits=2|4|8 block_size weight_prepacked=0",
+       "A B scales zero_points !g_idx bias"},
   };
 }
 

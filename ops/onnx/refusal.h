@@ -17,6 +17,11 @@ template <class... Parts>
   throw Refusal(BadInput(parts...));
 }
 
+inline Refusal DependsOnValues(std::string_view input) {
+  return Refusal(
+      BadInput("its ", input, " depends on values, but must follow from shapes and constants"));
+}
+
 inline void Must(const absl::Status& status) {
   if (!status.ok()) throw Refusal(status);
 }

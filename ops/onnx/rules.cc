@@ -1,15 +1,16 @@
 #include "plait/ops/onnx/rules.h"
 
-#include <algorithm>
-
-#include <absl/strings/str_join.h>
-
 namespace plait::internal::onnx {
 
 const Value& Scope::Find(const std::string& name) const {
   const auto found = values.find(name);
-  if (found == values.end()) Refuse("it reads \"", name, "\", which nothing before it makes");
-  return found->second;
+  if (found != values.end()) return found->second;
+  if (missing.contains(name)) throw Blocked();
+  Refuse("it reads \"", name, "\", which nothing before it makes");
+}
+
+void Scope::Define(const std::string& name, const Value& value) {
+  if (!values.emplace(name, value).second) Refuse("\"", name, "\" is defined twice");
 }
 
 NodeContext::NodeContext(Scope& scope, const ModelNode& node)
@@ -20,6 +21,12 @@ NodeContext::NodeContext(Scope& scope, const ModelNode& node)
 }
 
 const Value& NodeContext::operator[](int input) const {
+  if (Any(input).items() != nullptr)
+    Refuse("input ", input, " is a sequence, but must be a tensor");
+  return Any(input);
+}
+
+const Value& NodeContext::Any(int input) const {
   if (!has(input)) Refuse("it lacks input ", input);
   return inputs[input].value();  // NOLINT(*-optional-access)
 }
@@ -36,38 +43,33 @@ std::optional<NodeContext> NodeContext::Maker(int input, std::string_view op) co
   return NodeContext(scope, *maker->second);
 }
 
-void NodeContext::RefuseInputs(int first, std::initializer_list<std::string_view> names) const {
-  for (int input = first; input < Count(inputs); ++input) {
-    if (!has(input)) continue;
-    if (input - first >= Count(names)) Refuse("input ", input, " is not supported");
-    Refuse("the input ", names.begin()[input - first], " is not supported");
+Values NodeContext::given() const {
+  Values values;
+  for (const std::optional<Value>& input : inputs) {
+    if (input) values.push_back(*input);
   }
+  return values;
 }
 
-void NodeContext::RequireDefault(std::string_view name, int64_t value) {
-  if (const int64_t given = Int(name, value); given != value) {
-    Refuse(name, " ", given, " is not supported (only ", value, ")");
+NodeContext NodeContext::With(const Values& given) const {
+  NodeContext other = *this;
+  for (auto next = given.begin(); std::optional<Value>& input : other.inputs) {
+    if (input) input = *next++;
   }
+  return other;
 }
 
-int64_t NodeContext::Int(std::string_view name, std::optional<int64_t> fallback) {
+int64_t NodeContext::Int(std::string_view name, std::optional<int64_t> fallback) const {
   if (const std::optional<int64_t> value = Find<int64_t>(name)) return *value;
   if (!fallback) Refuse("it lacks the attribute ", name);
   return *fallback;
 }
 
-std::string NodeContext::Word(std::string_view name,
-                              std::initializer_list<std::string_view> supported) {
-  std::string word = Find<std::string>(name).value_or(std::string(*supported.begin()));
-  if (std::ranges::count(supported, word) == 0) {
-    Refuse(name, " \"", word, "\" is not supported (only ", absl::StrJoin(supported, ", "), ")");
-  }
-  return word;
-}
-
 std::optional<std::vector<int64_t>> NodeContext::Ints(std::string_view name, int64_t moved,
-                                                      int input) {
+                                                      int input) const {
   if (opset < moved) return Find<std::vector<int64_t>>(name);
+  if (node.attributes.contains(name))
+    Refuse("attribute ", name, " is not supported in opset ", opset);
   return has(input) ? std::optional((*this)[input].ToIntegers()) : std::nullopt;
 }
 

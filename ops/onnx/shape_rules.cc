@@ -4,12 +4,14 @@
 #include <numeric>
 
 #include "plait/ops/dropout/dropout.h"
+#include "plait/ops/onnx/doubles.h"
+#include "plait/ops/onnx/fractions.h"
 #include "plait/ops/onnx/rules.h"
 
 namespace plait::internal::onnx {
 namespace {
 
-Value Literal(NodeContext& n) {
+Value Literal(const NodeContext& n) {
   const auto stored = [&](const absl::StatusOr<Tensor>& tensor, DType dtype) {
     return Value::Stored(n.graph, n.node.outputs.at(0), Must(Must(tensor).To(dtype)), false);
   };
@@ -29,12 +31,13 @@ Value Literal(NodeContext& n) {
   Refuse("only dense tensors of numbers are supported");
 }
 
-Value Filled(NodeContext& n) {
+Value Filled(const NodeContext& n) {
   const std::optional<StoredValue> given = n.Find<StoredValue>("value");
   const Tensor value = given ? TensorOf(*given, n.scope.path) : Must(Tensor::Of<float>({}, {0}));
   if (value.size() != 1) Refuse("its value must have one element");
-  return Expanded(Value::Stored(n.graph, "", value.View(Layout::Dense(value.dtype(), {})), false),
-                  n[0].ToSizes());
+  const Value scalar =
+      Value::Stored(n.graph, "", value.View(Layout::Dense(value.dtype(), {})), false);
+  return MovedDoubles({scalar}, [&](const Values& in) { return Expanded(in[0], n[0].ToSizes()); });
 }
 
 // Returns how many steps it takes to reach or pass the end of a span.
@@ -53,37 +56,41 @@ DimExpr LengthOfFloatRange(const NodeContext& n) {
     if (!(std::abs(steps) < 0x1p48)) Refuse("it has no end");
     return static_cast<int64_t>(std::max(steps, 0.0));
   }
-  // With a named dim, it counts in the largest unit that makes the three numbers whole.
-  for (int64_t parts = 1; parts <= int64_t{1} << 36; parts *= 2) {
-    DimExprs units;
-    for (int input = 0; input < 3; ++input) {
-      if (const std::optional<DimExpr> whole = n[input].whole()) {
-        units.push_back(*whole * parts);
-      } else if (const double scaled = at(input) * static_cast<double>(parts);
-                 scaled == std::trunc(scaled) && std::abs(scaled) < 0x1p60) {
-        units.emplace_back(static_cast<int64_t>(scaled));
-      }
+  // With a named dim, it counts in a unit that makes the three numbers whole.
+  DimExprs numerators;
+  Shape denominators;
+  int64_t parts = 1;
+  for (const Value& x : n.all()) {
+    const std::optional<Fraction> fraction = FractionOf(x);
+    const int64_t own = fraction ? fraction->denominator.ToSizes().at(0).number().value_or(0) : 0;
+    if (!fraction || own == 0 || own / std::gcd(own, parts) > (int64_t{1} << 40) / parts) {
+      Refuse("its bounds and its step are not simple enough for a range over a named dim");
     }
-    if (units.size() == 3) return StepsOver(units[1] - units[0], units[2]);
+    numerators.push_back(fraction->numerator.ToSizes().at(0));
+    parts = std::lcm(parts, denominators.emplace_back(own));
   }
-  Refuse("its start or its step is too fine for a range over a named dim");
+  const auto units = [&](int input) {
+    return numerators.at(input) * (parts / denominators.at(input));
+  };
+  return StepsOver(units(1) - units(0), units(2));
 }
 
 Value Range(const NodeContext& n) {
   const auto at = [&](int input) { return n[input].ToSizes().at(0); };
   const DimExpr count =
       IsFloat(n[0].dtype()) ? LengthOfFloatRange(n) : StepsOver(at(1) - at(0), at(2));
+  if (n[0].dtype() == DType::kF64) return RangeOfDoubles(n[0], n[2], count);
   Value range = CastTo(n[0].dtype(), Value::Arange(n.graph, count));
   if (n[2].number() != 1) range = range * n[2];
   return n[0].number() == 0 ? range : range + n[0];
 }
 
-Value ShapeValue(NodeContext& n) {
+Value ShapeValue(const NodeContext& n) {
   const Value all = Value::Known(n.graph, DType::kI64, {n[0].rank()}, n[0].shape());
   return Sliced(all, 0, n.Int("start", 0), n.Int("end", n[0].rank()));
 }
 
-Value Reshape(NodeContext& n) {
+Value Reshape(const NodeContext& n) {
   const Value& x = n[0];
   DimExprs shape = n[1].ToSizes();
   const bool keeps_zeros = n.Flag("allowzero");
@@ -97,14 +104,14 @@ Value Reshape(NodeContext& n) {
   return Reshaped(x, shape);
 }
 
-Value Flatten(NodeContext& n) {
+Value Flatten(const NodeContext& n) {
   const Value& x = n[0];
   const int64_t given = n.Int("axis", 1);
   const int axis = given == x.rank() ? x.rank() : x.Axis(given);
   return Reshaped(x, {Product(x.shape(), 0, axis), Product(x.shape(), axis, x.rank())});
 }
 
-Value Squeeze(NodeContext& n) {
+Value Squeeze(const NodeContext& n) {
   const Value& x = n[0];
   const std::optional<Shape> axes = n.Ints("axes", 13, 1);
   DimExprs shape;
@@ -120,7 +127,7 @@ Value Squeeze(NodeContext& n) {
   return Reshaped(x, shape);
 }
 
-Value Unsqueeze(NodeContext& n) {
+Value Unsqueeze(const NodeContext& n) {
   Shape axes = n.Ints("axes", 13, 1).value_or(Shape());
   for (int64_t& axis : axes) axis = Must(ResolveAxis(axis, n[0].rank() + Count(axes)));
   std::ranges::sort(axes);
@@ -130,7 +137,7 @@ Value Unsqueeze(NodeContext& n) {
   return Reshaped(n[0], shape);
 }
 
-Value Transpose(NodeContext& n) {
+Value Transpose(const NodeContext& n) {
   Shape reversed(n[0].rank());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   return Transposed(n[0], n.Find<Shape>("perm").value_or(reversed));
@@ -139,20 +146,32 @@ Value Transpose(NodeContext& n) {
 Value Tile(const NodeContext& n) {
   Value x = n[0];
   for (int axis = 0; const DimExpr& repeats : n[1].ToSizes()) {
-    if (repeats != 1) {
-      DimExprs wide = Unsqueezed(x, x.Axis(axis)).shape();
-      wide[axis] = repeats;
-      DimExprs merged = x.shape();
-      merged[axis] = merged[axis] * repeats;
-      x = Reshaped(Expanded(Unsqueezed(x, axis), wide), merged);
-    }
-    ++axis;
+    x = Repeated(x, x.Axis(axis++), repeats, /*each=*/false);
   }
   return x;
 }
 
-Values Dropout(NodeContext& n) {
-  n.Ignore("ratio");
+// Moves squares of pixels between the channels and the two axes of space.
+Value Shuffled(const NodeContext& n, bool to_space) {
+  const Value& x = n[0];
+  const DimExpr side = n.Int("blocksize");
+  if (x.rank() != 4) Refuse("its input needs four axes");
+  const DimExprs& in = x.shape();
+  if (!to_space) {
+    const Value squares = Reshaped(x, {in[0], in[1], in[2] / side, side, in[3] / side, side});
+    return Reshaped(Transposed(squares, {0, 3, 5, 1, 2, 4}),
+                    {in[0], in[1] * side * side, in[2] / side, in[3] / side});
+  }
+  const DimExpr channels = in[1] / (side * side);
+  const Value squares =
+      n.Word("mode", "DCR") == "DCR"
+          ? Transposed(Reshaped(x, {in[0], side, side, channels, in[2], in[3]}), {0, 3, 4, 1, 5, 2})
+          : Transposed(Reshaped(x, {in[0], channels, side, side, in[2], in[3]}),
+                       {0, 1, 4, 2, 5, 3});
+  return Reshaped(squares, {in[0], channels, in[2] * side, in[3] * side});
+}
+
+Values Dropout(const NodeContext& n) {
   const int64_t seed = n.Int("seed", 0);
   const std::optional<double> training = n.has(2) ? n[2].number() : 0;
   const std::optional<double> rate = n.has(1) ? n[1].number() : 0.5;
@@ -164,7 +183,8 @@ Values Dropout(NodeContext& n) {
     Refuse("its mask cannot be read in training mode");
   }
   // The importer merges equal nodes, so each gets a seed of its own.
-  const DropoutOptions options{*rate, seed ^ std::ssize(n.scope.values) << 32};
+  const DropoutOptions options{*rate, seed ^ (std::ssize(n.scope.values) + n.scope.nested_work)
+                                                 << 32};
   const Value y =
       Value::Built({n[0]}, [=](const std::vector<Var>& x) { return dropout(x[0], options); });
   return {y, y};
@@ -174,21 +194,23 @@ Values Dropout(NodeContext& n) {
 
 Rules ShapeRules() {
   return {
-      {"Concat", PLAIT_RULE(Joined(n.all(), n.Int("axis")))},
-      {"Constant", PLAIT_RULE(Literal(n))},
-      {"ConstantOfShape", PLAIT_RULE(Filled(n))},
-      {"Dropout", Dropout},
-      {"Expand", PLAIT_RULE(Expanded(n[0], n[1].ToSizes()))},
-      {"Flatten", PLAIT_RULE(Flatten(n))},
-      {"Identity", PLAIT_RULE(n[0])},
-      {"Range", PLAIT_RULE(Range(n))},
-      {"Reshape", PLAIT_RULE(Reshape(n))},
-      {"Shape", PLAIT_RULE(ShapeValue(n))},
+      {"Concat", PLAIT_RULE(Joined(n.all(), n.Int("axis"))), "axis"},
+      {"Constant", PLAIT_RULE(Literal(n)), "value value_float value_floats value_int value_ints"},
+      {"ConstantOfShape", PLAIT_RULE(Filled(n)), "value", "=shape"},
+      {"DepthToSpace", PLAIT_RULE(Shuffled(n, /*to_space=*/true)), "blocksize mode=DCR|CRD"},
+      {"Dropout", Dropout, "ratio seed", "data =ratio =training_mode"},
+      {"Expand", PLAIT_RULE(Expanded(n[0], n[1].ToSizes())), "", "input =shape"},
+      {"Flatten", PLAIT_RULE(Flatten(n)), "axis"},
+      {"Identity", PLAIT_RULE(n.Any(0))},
+      {"Range", PLAIT_RULE(Range(n)), "", "=start =limit =delta"},
+      {"Reshape", PLAIT_RULE(Reshape(n)), "allowzero", "data =shape"},
+      {"Shape", PLAIT_RULE(ShapeValue(n)), "end start"},
       {"Size", PLAIT_RULE(Integer(n.graph, Product(n[0].shape(), 0, n[0].rank())))},
-      {"Squeeze", PLAIT_RULE(Squeeze(n))},
-      {"Tile", PLAIT_RULE(Tile(n))},
-      {"Transpose", PLAIT_RULE(Transpose(n))},
-      {"Unsqueeze", PLAIT_RULE(Unsqueeze(n))},
+      {"SpaceToDepth", PLAIT_RULE(Shuffled(n, /*to_space=*/false)), "blocksize"},
+      {"Squeeze", PLAIT_RULE(Squeeze(n)), "axes", "data =axes"},
+      {"Tile", PLAIT_RULE(Tile(n)), "", "input =repeats"},
+      {"Transpose", PLAIT_RULE(Transpose(n)), "perm"},
+      {"Unsqueeze", PLAIT_RULE(Unsqueeze(n)), "axes", "data =axes"},
   };
 }
 

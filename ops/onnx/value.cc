@@ -1,7 +1,6 @@
 #include "plait/ops/onnx/value.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <utility>
 
@@ -82,12 +81,15 @@ Value::Value(State state) : state_(std::make_shared<State>(std::move(state))) {
 }
 
 Value Value::Input(Graph& graph, const std::string& name, DType dtype, const DimExprs& shape) {
-  return Value({&graph, dtype, shape, false, graph.Input(name, dtype, DimsOf(shape))});
+  State state{&graph, dtype, shape, false, graph.Input(name, dtype, DimsOf(shape))};
+  state.varies = true;
+  return Value(std::move(state));
 }
 
 Value Value::Stored(Graph& graph, const std::string& name, const Tensor& tensor, bool is_weight) {
   State state{&graph, tensor.dtype(), {tensor.shape().begin(), tensor.shape().end()}, !is_weight};
   state.tensor = tensor;
+  state.varies = is_weight;
   if (is_weight || tensor.size() > kLongestConstant) state.param = name;
   if (!is_weight && IsTracked(tensor.dtype()) && tensor.size() <= kMostTracked) {
     const std::vector<int64_t> values = Must(tensor.Values<int64_t>());
@@ -112,6 +114,21 @@ Value Value::Quantized(DType dtype, bool four_bits, const Value& levels) {
   State state{&levels.graph(), dtype, levels.shape(), levels.fixed()};
   state.four_bits = four_bits;
   state.levels = std::make_shared<const Value>(levels);
+  state.varies = levels.varies();
+  return Value(std::move(state));
+}
+
+Value Value::Double(const Value& approximation) {
+  State state{&approximation.graph(), DType::kF64, approximation.shape()};
+  state.approximation = std::make_shared<const Value>(approximation);
+  state.varies = approximation.varies();
+  return Value(std::move(state));
+}
+
+Value Value::Sequence(Graph& graph, Values items) {
+  State state{&graph, DType::kF32};
+  state.varies = std::ranges::any_of(items, &Value::varies);
+  state.items = std::make_shared<const Values>(std::move(items));
   return Value(std::move(state));
 }
 
@@ -122,7 +139,9 @@ Value Value::Built(const Values& sources, const Build& build) {
   const Var result = build(vars);
   const DimExprs& shape = ShapeOf(result);
   const bool fixed = NumbersOf(shape) && std::ranges::all_of(sources, &Value::fixed);
-  return Value({&graph, result.dtype(), shape, fixed, result});
+  State state{&graph, result.dtype(), shape, fixed, result};
+  state.varies = std::ranges::any_of(sources, &Value::varies);
+  return Value(std::move(state));
 }
 
 Value Value::Exact(const Values& sources, const Build& build) {
@@ -153,6 +172,7 @@ Var Value::var() const {
 }
 
 void Value::RefuseType() const {
+  if (items() != nullptr) Refuse("a sequence is not supported here");
   Refuse("it computes in ", four_bits() ? "4-bit integers" : Name(dtype()),
          ", which Plait does not");
 }
@@ -184,19 +204,11 @@ std::optional<double> Value::number() const {
   return *Must(Cast(Evaluate(), DType::kF64)).data<double>();
 }
 
-std::optional<DimExpr> Value::whole() const {
-  if (const std::optional<DimExprs>& known = elements(); known && known->size() == 1) {
-    return known->front();
-  }
-  if (whole_ || dtype() != DType::kF32) return whole_;
-  const double value = number().value_or(0.5);
-  if (value != std::trunc(value) || std::abs(value) > 0x1p24) return std::nullopt;
-  return static_cast<int64_t>(value);
-}
-
-Value Value::WithWhole(std::optional<DimExpr> whole) const {
+Value Value::WithFraction(const Fraction& fraction) const {
   Value result = *this;
-  if (dtype() == DType::kF32) result.whole_ = std::move(whole);
+  if (dtype() == DType::kF32 || dtype() == DType::kF64) {
+    result.fraction_ = std::make_shared<const Fraction>(fraction);
+  }
   return result;
 }
 
@@ -282,6 +294,12 @@ void Value::FixSize(int axis, int64_t size) const {
   state_->shape[axis] = size;
   program.inputs.declared[input - program.inputs.vars.begin()].shape[axis] = size;
   program.vars[*input].symbolic_shape = std::make_shared<const DimExprs>(shape());
+}
+
+std::optional<int64_t> TrackedCount(const DimExprs& shape) {
+  const int64_t count = ElementCount(shape).number().value_or(-1);
+  const bool tracked = NumbersOf(shape) && count >= 0 && count <= kMostTracked;
+  return tracked ? std::optional(count) : std::nullopt;
 }
 
 void DropUnused(Program& program) {

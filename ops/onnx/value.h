@@ -14,6 +14,7 @@
 namespace plait::internal::onnx {
 
 class Value;
+struct Fraction;
 using Values = std::vector<Value>;
 
 // Adds the node that reads these vars.
@@ -32,6 +33,10 @@ class Value {
   static Value Arange(Graph& graph, const DimExpr& count);
   // It holds integers of `dtype`, or of 4 bits, that were worked out as the f32 values `levels`.
   static Value Quantized(DType dtype, bool four_bits, const Value& levels);
+  // It holds f64 values that depend on named dims, and are worked out as these f32 values.
+  static Value Double(const Value& approximation);
+  // A sequence exists only while the model is imported.
+  static Value Sequence(Graph& graph, Values items);
   // The remaining three take their type from the var that `build` returns.
   // This is for a node that moves, picks or compares elements, and so never rounds.
   static Value Exact(const Values& sources, const Build& build);
@@ -51,10 +56,12 @@ class Value {
   const std::optional<DimExprs>& elements() const { return state_->elements; }
   const std::optional<Tensor>& tensor() const { return state_->tensor; }
   std::optional<double> number() const;  // It has a value if this is one constant.
-  // It has a value if this is one whole number that follows from shapes and constants, even as an
-  // f32.
-  std::optional<DimExpr> whole() const;
-  Value WithWhole(std::optional<DimExpr> whole) const;
+  // It is null unless these are floats that follow from named dims, and are known exactly.
+  const Fraction* fraction() const { return fraction_.get(); }
+  Value WithFraction(const Fraction& fraction) const;
+  // These are null unless the value came from `Double`, or from `Sequence`.
+  const Value* approximation() const { return state_->approximation.get(); }
+  const Values* items() const { return state_->items.get(); }
 
   bool has_unrounded() const { return unrounded_ != nullptr; }
   Value WithUnrounded(const Value& original) const;
@@ -67,12 +74,14 @@ class Value {
   Value InFourBits() const;
   // It is null unless the value came from `Quantized`.
   const Value* levels() const { return state_->levels.get(); }
-  bool has_graph_type() const { return IsGraphType(dtype()) && !four_bits(); }
+  bool has_graph_type() const { return IsGraphType(dtype()) && !four_bits() && items() == nullptr; }
   // Returns a stored tensor of a type that graphs lack as f32 or i64 under the same name.
   Value InGraphType() const;
 
   // Returns whether it depends on no input, weight or named dim, so that it can be computed now.
   bool fixed() const { return state_->fixed; }
+  // Returns whether it depends on the elements of an input or a weight.
+  bool varies() const { return state_->varies; }
   // These refuse a value that needs a run.
   Tensor Evaluate() const;
   DimExprs ToSizes() const;
@@ -99,6 +108,9 @@ class Value {
     std::shared_ptr<const Value> in_graph_type;  // It is made when first needed.
     bool four_bits = false;
     std::shared_ptr<const Value> levels;
+    std::shared_ptr<const Value> approximation;
+    std::shared_ptr<const Values> items;
+    bool varies = false;
   };
 
   explicit Value(State state);
@@ -107,7 +119,13 @@ class Value {
 
   std::shared_ptr<State> state_;
   std::shared_ptr<const Value> unrounded_;
-  std::optional<DimExpr> whole_;
+  std::shared_ptr<const Fraction> fraction_;
+};
+
+// Both are i64 values of one shape whose elements are known. Denominators are never negative.
+struct Fraction {
+  Value numerator;
+  Value denominator;
 };
 
 // Refuses a size that has no value.
@@ -129,6 +147,9 @@ inline constexpr int64_t kMostTracked = 64;
 constexpr bool IsTracked(DType dtype) {
   return dtype == DType::kI64 || dtype == DType::kI32 || dtype == DType::kBool;
 }
+
+// Returns how many elements a shape has, if they are few enough to follow.
+std::optional<int64_t> TrackedCount(const DimExprs& shape);
 
 // Drops the nodes and params that no output needs.
 void DropUnused(Program& program);

@@ -1,5 +1,6 @@
 """A case, or several, for each ONNX operator that Plait reads."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
@@ -73,6 +74,7 @@ X, PAIR, CUBE = (8, 7), [(8, 7), (8, 7)], (3, 4, 5)
 BROADCAST = [(3, 1, 5), (4, 5)]
 LOWEST, HIGHEST = np.iinfo("i8").min, np.iinfo("i8").max
 PICKS = np.random.default_rng(0).integers(-3, 3, (2, 4, 2))
+ORDER = np.random.default_rng(0).random((2, 4, 5)).argsort()[..., :2]
 
 
 def clip_below(dtype):
@@ -146,7 +148,70 @@ def truncated_mean(row):
     return abs(total) // len(row) * (1 if total > 0 else -1)
 
 
+def scattered(reduction):
+    """The places are distinct, unless there is a reduction."""
+    ids = torch.tensor(PICKS % 5 if reduction else ORDER)
+    if not reduction:
+        return lambda x, rows: x.scatter(2, ids, rows)
+    return lambda x, rows: x.scatter_reduce(2, ids, rows, reduction)
+
+
+def padded(mode):
+    return lambda x: functional.pad(x, (2, 3, 1, 0), mode)
+
+
+def einsum_case(equation, *shapes):
+    twin = functools.partial(torch.einsum, equation)
+    return case(
+        "Einsum", shapes, twin, equation=equation, dtypes=(*FLOATS, "int64"), departs=VIA_FLOATS
+    )
+
+
+def activation(op, twin, **options):
+    return case(op, [X], twin, departs=LOSES_TAILS, **options)
+
+
+def quotients(function):
+    """The specification leaves a division by 0 open, and ONNX Runtime traps on it."""
+    return lambda *x: torch.tensor(
+        [
+            [wrapped(function(a, b)) for a, b in zip(*rows, strict=True)]
+            for rows in zip(*(t.tolist() for t in x), strict=True)
+        ]
+    ).to(x[0].dtype)
+
+
+def truncated(a, b):
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
+
+
 ELEMENTWISE = [
+    case("Ceil", [X], torch.ceil),
+    case("Floor", [X], torch.floor),
+    case("Round", [X], torch.round),
+    case("Sign", [X], torch.sign),
+    case("Tan", [X], torch.tan),
+    case("Mean", PAIR, lambda a, b: (a + b) / 2),
+    case("Mod", PAIR, torch.fmod, dtypes=FLOATS, fmod=1),
+    *(
+        case(op, PAIR, quotients(function), dtypes=INTEGERS, departs=always, **options)
+        for op, function, options in [
+            ("Div", truncated, {}),
+            ("Mod", lambda a, b: a % b if b else a, {}),
+            ("Mod", lambda a, b: a - b * truncated(a, b), {"fmod": 1}),
+        ]
+    ),
+    activation("Celu", lambda x: functional.celu(x, 2), alpha=2.0),
+    activation("Elu", lambda x: functional.elu(x, 0.5), alpha=0.5),
+    activation("HardSigmoid", lambda x: (0.25 * x + 0.5).clamp(0, 1), alpha=0.25, floor=1e-7),
+    activation("HardSwish", lambda x: x * (x / 6 + 0.5).clamp(0, 1), floor=1e-6),
+    activation("LeakyRelu", functional.leaky_relu),
+    activation("Mish", lambda x: x * functional.softplus(x).tanh()),
+    activation("Selu", functional.selu),
+    activation("Softplus", functional.softplus),
+    activation("Softsign", functional.softsign, floor=1e-7),
+    activation("ThresholdedRelu", lambda x: torch.where(x > 1, x, 0)),
+    case("PRelu", PAIR, lambda x, slope: torch.where(x > 0, x, x * slope), departs=is_special),
     case("Abs", [X], torch.abs),
     case("Cos", [X], torch.cos),
     case("Erf", [X], torch.erf, departs=DROPS_NAN),
@@ -217,8 +282,40 @@ REDUCTIONS = [
     case("ReduceMean", [X, [1]], lambda x: x.mean(1, True), dtypes=FLOATS, sums=True),
     case("ReduceMean", [X, [1]], exact(truncated_mean), dtypes=INTEGERS, departs=VIA_FLOATS),
     case("ReduceL2", [X, [1]], lambda x: x.norm(dim=1, keepdim=True), dtypes=FLOATS, sums=True),
-    case("CumSum", [X, 1], dtypes=INTEGERS),
-    case("CumSum", [X, 0], dtypes=INTEGERS, exclusive=1, reverse=1),
+    *(
+        case(op, [X, [1]], twin, dtypes=FLOATS, sums=True, **options)
+        for op, twin, options in [
+            ("ReduceL1", lambda x: x.abs().sum(1, True), {}),
+            ("ReduceSumSquare", lambda x: x.square().sum(1, True), {}),
+            ("ReduceLogSum", None, {}),
+            ("ReduceLogSumExp", lambda x: x.logsumexp(1, True), {"departs": DROPS_NAN}),
+        ]
+    ),
+    case(
+        "ReduceProd",
+        [(8, 2), [1]],
+        lambda x: x.prod(1, True).to(x.dtype),
+        sums=True,
+        departs=always,
+    ),
+    case("CumSum", [X, 1], lambda x: x.cumsum(1), sums=True),
+    case("CumSum", [X, 0], exclusive=1, reverse=1, sums=True),
+    case(
+        "TopK",
+        [X, [3]],
+        lambda x: [y[:, :3] for y in x.sort(descending=True, stable=True)],
+        outputs=2,
+        departs=DROPS_NAN,
+    ),
+    case(
+        "TopK",
+        [X, [8]],
+        lambda x: x.sort(dim=0, stable=True),
+        outputs=2,
+        axis=0,
+        largest=0,
+        departs=DROPS_NAN,
+    ),
 ]
 
 HEADS = [(2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 6)]
@@ -233,6 +330,16 @@ LAYERS = [
         transB=1,
         alpha=0.01,
         beta=0.3,
+    ),
+    einsum_case("bij,jk->bki", CUBE, (5, 2)),
+    einsum_case("...qd, ...kd", (2, 3, 4, 2), (1, 3, 5, 2)),
+    einsum_case("iji->j", (3, 4, 3)),
+    einsum_case("ab,bc,c->", (2, 3), (3, 4), (4,)),
+    case(
+        "Hardmax",
+        [X],
+        lambda x: functional.one_hot(x.argmax(1), 7) + 0 * x.nan_to_num(),
+        departs=DROPS_NAN,
     ),
     case("Softmax", [X], lambda x: x.softmax(-1)),
     case("Softmax", [CUBE], lambda x: x.softmax(0), axis=0),
@@ -288,6 +395,60 @@ MOVES = [
         case("Range", [np.array(x, dtype) for x in bounds], dtypes=[dtype])
         for dtype in ["float32", "int32", "int64"]
         for bounds in [(7, -4, -3), (1, 1, 1), (-2, 9.5, 2.5)]
+    ),
+    case(
+        "DepthToSpace",
+        [(2, 8, 2, 3)],
+        lambda x: functional.pixel_shuffle(x, 2),
+        dtypes=FLOATS,
+        blocksize=2,
+        mode="CRD",
+    ),
+    case("DepthToSpace", [(2, 8, 2, 3)], dtypes=FLOATS, blocksize=2),
+    case("SpaceToDepth", [(2, 3, 4, 2)], dtypes=FLOATS, blocksize=2),
+    case("OneHot", [PICKS, 3, np.array([2, 5], "f4")], dtypes=["float32"], axis=1),
+    case("Pad", [X, [1, -2, 0, 3], ()]),
+    case("Pad", [X, [1, -2, 0, 3]], lambda x: functional.pad(x, (-2, 3, 1, 0))),
+    *(
+        case("Pad", [CUBE, [1, 2, 0, 3], None, [1, -1]], padded(twin), sums=True, mode=mode)
+        for mode, twin in [("edge", "replicate"), ("reflect", "reflect"), ("wrap", "circular")]
+    ),
+    *(
+        case(
+            "Resize",
+            [(1, 2, 3, 4), None, np.array([1, 1, 2, scale], "f4")],
+            twin,
+            sums=True,
+            dtypes=FLOATS,
+            **options,
+        )
+        for scale, twin, options in [
+            (0.7, None, {}),
+            (
+                2.5,
+                lambda x: functional.interpolate(x, (6, 10)),
+                {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+            ),
+        ]
+    ),
+    case("ScatterElements", [CUBE, ORDER, ORDER.shape], scattered(""), axis=2),
+    *(
+        case(
+            "ScatterElements",
+            [CUBE, PICKS, PICKS.shape],
+            scattered(twin),
+            dtypes=(*FLOATS, *INTEGERS),
+            sums=True,
+            departs=always,
+            axis=2,
+            reduction=name,
+        )
+        for name, twin in [("add", "sum"), ("mul", "prod"), ("max", "amax"), ("min", "amin")]
+    ),
+    case(
+        "ScatterND",
+        [CUBE, [[2, -1], [0, 1]], (2, 5)],
+        lambda x, rows: x.index_put([torch.tensor([2, 0]), torch.tensor([-1, 1])], rows),
     ),
     case("Reshape", [CUBE, [0, -1]], lambda x: x.reshape(3, -1)),
     case("Shape", [CUBE], start=-2),

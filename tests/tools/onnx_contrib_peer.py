@@ -79,6 +79,43 @@ class Contrib(ModelTest):
             check(4, OUTPUTS, past, unidirectional=causal)
             check(4, OUTPUTS, past | {"mask": int32([9, 7])}, unidirectional=causal)
 
+    def test_gelus(self):
+        x, bias = 3 * normal(2, 3, 8), normal(8)
+        self.check_node("Gelu", {"x": x})
+        self.check_node("BiasGelu", {"x": x, "bias": bias})
+        for given in [None, bias]:
+            self.check_node("FastGelu", {"x": x, "bias": given})
+        for options in [{}, {"alpha": 1.0}]:
+            self.check_node("QuickGelu", {"x": x}, **options)
+
+    def test_embed_layer_normalization(self):
+        ids = int32(RANDOM.integers(0, 6, (2, 5)))
+        plain = {"ids": ids, "segments": None, "words": normal(6, 8), "places": normal(7, 8)}
+        plain |= {"kinds": None, "gamma": normal(8), "beta": normal(8)}
+        mask = int32(np.arange(5) < [[5], [2]])
+        full = {"segments": ids % 2, "kinds": normal(2, 8), "mask": mask, "positions": ids[:1]}
+        for inputs in [plain, plain | full]:
+            self.check_node("EmbedLayerNormalization", inputs, ["y", "y.lengths", "y.sum"])
+
+    def test_attention(self):
+        def check(width=72, outputs=("y",), given=None, **options):
+            inputs = {"x": normal(2, 4, 10), "w": normal(10, width) / 3, "bias": normal(width)}
+            inputs |= dict.fromkeys(["mask", "past", "scores"]) | (given or {})
+            for stored in [[], ["w", "bias"]]:
+                self.check_node("Attention", inputs, outputs, stored, num_heads=3, **options)
+
+        check(scale=0.1, unidirectional=1)
+        check(60, qkv_hidden_sizes=[24, 24, 12])
+        for mask in [
+            [4, 2],
+            [4, 3, 1, 0],
+            RANDOM.random((2, 4)) < 0.7,
+            RANDOM.random((2, 4, 4)) < 0.7,
+        ]:
+            check(given={"mask": int32(mask), "scores": normal(2, 3, 4, 4)}, mask_filter_value=-2.0)
+        past = {"past": normal(2, 2, 3, 5, 8), "mask": int32(np.arange(9) > [[0], [2]])}
+        check(outputs=["y", "y.present"], given=past, unidirectional=1)
+
     def grouped(self, fresh, past, lengths, packed=False, pairs=0):
         """The inputs for sequences of these lengths, of which `fresh` tokens are new."""
         batch = len(lengths)
@@ -150,9 +187,9 @@ class Contrib(ModelTest):
         for more, options, why in [
             (["", "", "last"], {}, "position_ids is not supported"),
             (["", "", "", "", "q"], {}, "head_sink is not supported"),
-            ([], {"smooth_softmax": 1}, "smooth_softmax is not supported"),
+            ([], {"smooth_softmax": 1}, "smooth_softmax 1 is not supported"),
             ([], {"k_quant_type": "PER_TENSOR"}, "attribute k_quant_type is not supported"),
-            ([], {"outputs": [*OUTPUTS, "y.scores"]}, "output 3 is not supported"),
+            ([], {"outputs": [*OUTPUTS, "y.scores"]}, "output output_qk is not supported"),
             ([], {"do_rotary": 1}, "lacks input [78]"),
         ]:
             with self.subTest(why), self.assertRaisesRegex(Refused, why):
@@ -163,10 +200,15 @@ class Contrib(ModelTest):
             ("MultiHeadAttention", ["packed"], {}, "packed queries"),
             ("MultiHeadAttention", ["x", "x", "x", "", "mask"], {}, "key_padding_mask has shape"),
             ("MultiHeadAttention", ["x", "long", "long"], {"unidirectional": 1}, "unidirectional"),
-            ("RotaryEmbedding", ["x", "mask", "x", "x"], {"scale": 2.0}, "scale is not supported"),
+            (
+                "RotaryEmbedding",
+                ["x", "mask", "x", "x"],
+                {"scale": 2.0},
+                "scale 2 is not supported",
+            ),
         ]:
             with self.subTest(why), self.assertRaisesRegex(Refused, why):
                 plan(self.write([contrib(op, names, num_heads=1, **options)], inputs))
         norm = contrib("SkipLayerNormalization", ["x", "x", "gamma"], ["y", "y.mean"])
-        with self.assertRaisesRegex(Refused, "mean and inv_std_var are not supported"):
+        with self.assertRaisesRegex(Refused, "output mean is not supported"):
             plan(self.write([norm], inputs))

@@ -87,7 +87,7 @@ CONV_CASES = [
     case(
         "LRN",
         [IMAGE],
-        lambda x: functional.local_response_norm(x, 3, 0.5),
+        lambda x: functional.local_response_norm(x.double(), 3, 0.5).to(x.dtype),
         size=3,
         alpha=0.5,
         sums=True,

@@ -9,9 +9,13 @@ import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from onnx_support import ModelTest, Refused, error_of, operators, plait, plan, reference, run
+from onnxruntime.transformers.optimizer import optimize_model
+from program import EMULATED
+from safetensors.numpy import load_file
 from transformers import AutoModel
 
 MESHES = [[], *(["--auto-shard", "--mesh", mesh] for mesh in ["tp=2", "tp=3", "dp=2,tp=2", "sp=3"])]
+TWO_WAYS = ["--auto-shard", "--mesh", "dp=2"]
 SHAPES = [(1, 5), (3, 17), (4, 40)]
 TOLERANCE = 2e-4
 
@@ -84,6 +88,16 @@ class Models(ModelTest):
 
     def test_minilm_matches(self):
         self.compare("MiniLM", minilm(), [bert_inputs(*shape) for shape in SHAPES])
+
+    def test_minilm_matches_after_onnx_runtimes_optimiser(self):
+        optimised = optimize_model(minilm(), "bert", num_heads=12, hidden_size=384, opt_level=0)
+        fused = optimised.get_fused_operator_statistics()
+        kinds = ["EmbedLayerNormalization", "Attention", "BiasGelu"]
+        self.assertEqual([fused[op] for op in kinds], [1, 6, 6])
+        path = self.folder / "optimised.onnx"
+        optimised.save_model_to_file(str(path))
+        self.compare("optimised MiniLM", path, [bert_inputs(3, 17)])
+        self.check_split(path, "batch_size=2,sequence_length=9", 6, 2 * 9 * 384 * 4)
 
     def test_too_many_tokens_are_blamed_on_their_input(self):
         self.check_longest(minilm(), bert_inputs(1, 600), "sequence_length", 512)
@@ -158,3 +172,78 @@ class Models(ModelTest):
         )
         print(f"{len(want)} gradients: the worst uses {worst:.1%} of its tolerance")
         self.assertLessEqual(worst, 1)
+
+
+class VisionAndSpeech(ModelTest):
+    """Each is a model from each of PyTorch's exporters, on one device and on dp=2."""
+
+    def exported(self, models):
+        for name, media in models.items():
+            module = media.module()
+            for exporter in ["dynamo", "legacy"]:
+                path = self.folder / f"{name}-{exporter}.onnx"
+                media.export(module, path, exporter == "dynamo")
+                yield media, module, path
+
+    def check_values(self, media, path, gpus=None):
+        expect = reference(path)
+        errors = []
+        for inputs in map(media.inputs, media.sizes):
+            want = expect(inputs)
+            errors += [error_of(run(path, inputs, *mesh), want) for mesh in [[], TWO_WAYS]]
+            if gpus:
+                errors.append(error_of(run(path, inputs, *TWO_WAYS, gpus=gpus), want))
+        print(f"{path.stem}: off by {np.max(errors):.1e} of the largest output")
+        self.assertLessEqual(np.max(errors), TOLERANCE)
+
+    def check_gradients(self, media, module, path, gpus):
+        """Those of the input, and of each weight that the exporter at most transposed."""
+        inputs = media.inputs(media.sizes[-1])
+        [(name, x)] = [(name, torch.tensor(x, requires_grad=True)) for name, x in inputs.items()]
+        y = module(x)[0]
+        seed = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+        module.zero_grad()
+        y.backward(seed)
+
+        file = path.with_suffix(".json")
+        plait("import", path, "-o", file)
+        want = {name: x.grad.numpy()}
+        for key, stored in load_file(file.with_suffix(".safetensors")).items():
+            for weight in (w for w in module.parameters() if w.grad is not None):
+                for view in [np.asarray, np.transpose]:
+                    if np.array_equal(stored, view(weight.numpy(force=True))):
+                        want[key] = view(weight.grad.numpy())
+        graph = json.loads(file.read_text())
+        result = graph["outputs"][0]
+        of = [result if isinstance(result, str) else result["var"]]
+        graph["inputs"].append({"name": "seed", "dtype": "f32", "shape": ["batch", *y.shape[1:]]})
+        graph["outputs"] = out = [f"d.{key}" for key in want]
+        graph["nodes"].append(
+            {"op": "grad", "of": of, "seed": ["seed"], "wrt": [*want], "out": out}
+        )
+        file.write_text(json.dumps(graph))
+
+        # Some gradients, such as that of the keys' bias, are 0 but for rounding.
+        floor = 1e-3 * max(np.abs(x).max() for x in want.values())
+        errors = []
+        for where in {None, gpus}:
+            got = run(file, inputs | {"seed": seed.numpy()}, *TWO_WAYS, gpus=where)
+            errors += [
+                np.abs(got[f"d.{key}"] - x).max() / max(np.abs(x).max(), floor)
+                for key, x in want.items()
+            ]
+        print(f"{path.stem}: {len(want)} gradients are off by {np.max(errors):.1e}")
+        self.assertLessEqual(np.max(errors), TOLERANCE)
+
+    def test_small_models_and_their_gradients_match(self):
+        gpus = "cuda:0,cuda:1" if EMULATED.exists() else None
+        for media, module, path in self.exported(exports.SMALL_MEDIA):
+            with self.subTest(path.stem):
+                self.check_values(media, path, gpus)
+                self.check_gradients(media, module, path, gpus)
+
+    @unittest.skipUnless(os.getenv("PLAIT_LARGE_MODELS"), "they take gigabytes and minutes")
+    def test_published_models_match(self):
+        for media, _, path in self.exported(exports.PUBLISHED_MEDIA):
+            with self.subTest(path.stem):
+                self.check_values(media, path)

@@ -9,15 +9,22 @@ import onnx
 from onnx import numpy_helper
 from onnx_support import MANUAL, ModelTest, Refused, listed, run
 
-CASES = sorted(Path(onnx.__file__).parent.glob("backend/test/data/node/*"))
+# These expect the very mask that NumPy's generator draws, which the specification does not ask for.
+RANDOM = {"test_training_dropout", "test_training_dropout_default"}
+FOLDER = Path(onnx.__file__).parent / "backend/test/data/node"
+CASES = sorted(case for case in FOLDER.iterdir() if case.name not in RANDOM)
 DTYPES = {1, 2, 6, 7, 9, 10, 16}
 
 # Plait plans before it runs, so these inputs, which tests feed, must be constants, as in models.
 DECIDE_SHAPES = {
     **dict.fromkeys(["Expand", "Reshape", "Split", "Squeeze", "Tile", "Unsqueeze", "CumSum"], [1]),
-    **dict.fromkeys(["ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"], [1]),
+    **dict.fromkeys(["OneHot", "SplitToSequence", "TopK"], [1]),
+    **{op: [1] for op in listed("In full") if op.startswith("Reduce")},
     "ConstantOfShape": [0],
     "Dropout": [1, 2],
+    "If": [0],
+    "Loop": [0, 1],
+    "Pad": [1, 3],
     "Range": [0, 1, 2],
     "Resize": [1, 2, 3],
     "Slice": [1, 2, 3, 4],
@@ -83,6 +90,8 @@ class NodeTests(ModelTest):
                     if error and (is_claimed(model, in_full) or not isinstance(error, Refused)):
                         raise error
                     if error:
-                        self.assertRegex(str(error), r"not supported|opset \d+|\w \(\w+\): ")
+                        self.assertRegex(
+                            str(error), r"not supported|opset \d+|\w \(\w+\)( and \d+ more)?: "
+                        )
         print(counts)
         self.assertIn(f"{counts['pass']:,} pass and {counts['refused']:,} are refused", MANUAL)

@@ -6,6 +6,7 @@ The right result for a half type is that for f32, rounded once. So the reference
 import functools
 import json
 import re
+import zlib
 
 import ml_dtypes
 import numpy as np
@@ -83,7 +84,13 @@ class Instance:
             if isinstance(x, tuple | Typed)
         }
 
-    def draw(self, random, kind):
+    def random(self, purpose):
+        """Its values stay the same when other cases are added."""
+        text = f"{self.case.op} {list(self.fed.values())} {self.case.attributes} {purpose}"
+        return np.random.default_rng(zlib.crc32(text.encode()))
+
+    def draw(self, kind):
+        random = self.random(kind)
         return {
             n: draw(random, kind, x.dtype, x.shape, self.case.sums) for n, x in self.fed.items()
         }
@@ -93,9 +100,7 @@ class Instance:
 
     @functools.cached_property
     def output_dtypes(self):
-        model = onnx.shape_inference.infer_shapes(
-            self.model(self.draw(np.random.default_rng(), ""))
-        )
+        model = onnx.shape_inference.infer_shapes(self.model(self.draw("ordinary")))
         # ONNX infers nothing for GroupNormalization.
         ports = (
             model.graph.input[:1] if self.case.op == "GroupNormalization" else model.graph.output
@@ -110,7 +115,7 @@ class Instance:
 
     @functools.cached_property
     def peer(self):
-        model = self.model({n: wide(x) for n, x in self.draw(np.random.default_rng(), "").items()})
+        model = self.model({n: wide(x) for n, x in self.draw("ordinary").items()})
         try:
             return reference(model.SerializeToString())
         except NoKernel:
@@ -246,15 +251,15 @@ class Operators(ModelTest):
         return {"one device": path, "a mesh": path.with_name("mesh.json")}
 
     def test_values_and_gradients_match(self):
-        random = np.random.default_rng(0)
-        drawn = {k: {n: x for i in INSTANCES for n, x in i.draw(random, k).items()} for k in KINDS}
+        drawn = {k: {n: x for i in INSTANCES for n, x in i.draw(k).items()} for k in KINDS}
         model = self.save_all(INSTANCES, drawn["ordinary"])
         results = run(model, drawn["ordinary"])
         graphs = self.with_gradients(model, {name: y.shape for name, y in results.items()})
         seeds = {
-            f"{name}.seed": np.asarray(random.normal(size=y.shape), y.dtype)
-            for name, y in results.items()
-            if is_float(y)
+            f"{name}.seed": np.asarray(i.random(k).normal(size=y.shape), y.dtype)
+            for i in INSTANCES
+            for k, name in enumerate(i.outputs)
+            if is_float(y := results[name])
         }
         for kind, inputs in drawn.items():
             for where, graph in graphs.items():
@@ -265,9 +270,8 @@ class Operators(ModelTest):
                         self.check_gradients(instance, got, inputs | seeds, f"{kind} on {where}")
 
     def test_constants_are_folded_to_the_same_values(self):
-        random = np.random.default_rng(1)
         for kind in ["ordinary", "large", "special"]:
-            inputs = {name: x for i in INSTANCES for name, x in i.draw(random, kind).items()}
+            inputs = {name: x for i in INSTANCES for name, x in i.draw(kind).items()}
             got = run(self.save_all(INSTANCES, inputs, folded=True), {})
             for instance in INSTANCES:
                 self.check_values(instance, got, inputs, kind)
@@ -276,9 +280,11 @@ class Operators(ModelTest):
         every = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
         with self.assertRaises(Refused) as refusal:
             plait("plan", self.save([helper.make_node(op, [], [op]) for op in every], {}))
-        unsupported = re.search("not supported: (.*)", str(refusal.exception))[1].split(", ")
+        unsupported = re.search(r"not supported: ([\w, ]*)", str(refusal.exception))[1].split(", ")
         supported = every - set(unsupported)
         # onnx_quantized_peer.py has the cases of these.
         quantised = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
-        self.assertEqual(supported - quantised, {instance.case.op for instance in INSTANCES})
+        # onnx_control_peer.py has those of these.
+        control = {"If", "Loop"} | {op for op in supported if "Sequence" in op}
+        self.assertEqual(supported - quantised - control, {i.case.op for i in INSTANCES})
         self.assertEqual(supported, listed("In full") | listed("In part"))

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
-from program import PLAIT
+from program import EMULATED, PLAIT
 from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,8 +42,8 @@ def model_of(nodes, inputs, outputs, initializers, opset):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def plait(*args, cwd=None):
-    command = [PLAIT, *map(str, args)]
+def plait(*args, cwd=None, program=PLAIT):
+    command = [program, *map(str, args)]
     result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
     if result.returncode == 2:
         raise Refused(result.stderr)
@@ -51,11 +51,13 @@ def plait(*args, cwd=None):
     return result.stdout
 
 
-def run(model, inputs, *options, cwd=None):
+def run(model, inputs, *options, cwd=None, gpus=None):
+    """With `gpus`, it runs on those emulated ones."""
     with tempfile.TemporaryDirectory() as scratch:
         fed, results = f"{scratch}/in.safetensors", f"{scratch}/out.safetensors"
         save_file(inputs, fed)
-        plait("run", model, "-i", fed, "-o", results, "--devices", "cpu", *options, cwd=cwd)
+        arguments = [model, "-i", fed, "-o", results, "--devices", gpus or "cpu", *options]
+        plait("run", *arguments, cwd=cwd, program=EMULATED if gpus else PLAIT)
         return load_file(results)
 
 

@@ -214,6 +214,8 @@ class EdgeValues(ValuesTest):
         for length in [0, 1, 32, 33, 100_000]:
             x = np.random.default_rng(0).integers(-(2**40), 2**40, (2, length))
             self.check_operator("CumSum", [x], x.cumsum(1).tolist(), [1])
+        ones = np.full((2, 100_000), 0.1, "f4")
+        self.check_operator("CumSum", [ones], ones.cumsum(1, "f8"), [1])
         after = (x[:, ::-1].cumsum(1)[:, ::-1] - x).tolist()
         self.check_operator("CumSum", [x], after, [1], exclusive=1, reverse=1)
 
