@@ -32,10 +32,12 @@ suite_sources = {
   ],
   'ops': [
     'ops/attention_test.cc',
+    'ops/dropout_test.cc',
     'ops/fusion_test.cc',
     'ops/known_values_test.cc',
     'ops/large_test.cc',
     'ops/losses_test.cc',
+    'ops/precision_test.cc',
     'ops/quantize_test.cc',
     'ops/sum_order_test.cc',
     'ops/table.cc',

@@ -15,6 +15,23 @@
 namespace plait::internal {
 namespace {
 
+// The result is the loss itself, in its own pieces, and only its gradient is scaled.
+class ScaleGradientOp final : public Cloneable<ScaleGradientOp> {
+ public:
+  OperatorInfo info() const override {
+    return {.name = "scale_gradient", .inputs = "loss, scaling", .unread_inputs = {1, 2}};
+  }
+  absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
+  absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    return node.AsPlaced({node.in[0].distribution});
+  }
+  absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
+    const Var scale = reshape(slice(node.inputs[1], {.stop = 1}), {});
+    return Gradients{node.grads[0] * cast(scale, node.grads[0].dtype())};
+  }
+  void LowerPiece(Piece& piece) const override { piece.SetOutput(piece.input(0)); }
+};
+
 // The pieces of a partial gradient are f32, so they can be divided before they are added.
 class UnscaleOp final : public Cloneable<UnscaleOp> {
  public:
@@ -112,8 +129,7 @@ class LossScaler {
     Var& scaled = scaled_losses_[node.inputs[0]];
     if (!scaled) {
       const Var loss(&program_, node.inputs[0]);
-      scaled =
-          (cast(loss, DType::kF32) * reshape(slice(scaling_, {.stop = 1}), {})).Named(loss.name());
+      scaled = Apply(ScaleGradientOp(), {loss, scaling_}).Named(program_.NameOf(loss.id()));
     }
     node.inputs[0] = scaled.id();
     program_.nodes.push_back(node);

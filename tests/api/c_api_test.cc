@@ -433,6 +433,17 @@ TEST_CASE("a C graph takes new placements and feeds its optional inputs") {
   CHECK(Apply(session, {{1, 2, 3}}) == Floats{-1, -2, -3});
 }
 
+TEST_CASE("a C session takes a precision") {
+  const auto graph = Build(R"({"inputs": [{"name": "x", "dtype": "f32", "shape": [2, 2]}],
+    "nodes": [{"op": "matmul", "in": ["x", "x"], "out": ["y"]}], "outputs": ["y"]})");
+  const auto plan = [&](const char* precision) {
+    const auto session = Open(graph, {.precision = precision});
+    return TextOf(plait_session_explain, session.get(), nullptr, 0);
+  };
+  CHECK(plan(nullptr).find("\"kernels\": 1") != std::string::npos);
+  CHECK(plan("bf16").find("\"kernels\": 1") == std::string::npos);
+}
+
 TEST_CASE("C options fix dims, turn fusion off, limit memory and watch a run") {
   const auto graph = Build(R"({"inputs": [{"name": "x", "dtype": "f32", "shape": ["n"]}],
     "nodes": [{"op": "sqrt", "in": ["x"], "out": ["root"]}, {"op": "neg", "in": ["root"], "out": ["y"]}],
