@@ -10,7 +10,7 @@ suite_sources = {
     'runtime/tensor_test.cc',
     'runtime/verify_test.cc',
   ],
-  'api': ['api/batcher_test.cc', 'api/c_api_test.cc', 'api/generator_test.cc'],
+  'api': ['api/batcher_test.cc', 'api/c_api_test.cc', 'api/generator_test.cc', 'api/models_test.cc'],
   'comm': ['comm/collectives_test.cc', 'comm/distribution_test.cc', 'comm/processes_test.cc', 'comm/redistribute_test.cc'],
   'fuzz': ['fuzz/fuzz_test.cc', 'fuzz/targets.cc'],
   'graph': [

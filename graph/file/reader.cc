@@ -1,12 +1,18 @@
+#include <filesystem>
+#include <map>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
 #include "plait/graph/file/fields.h"
 #include "plait/graph/file/graph_file.h"
 #include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/models.h"
+#include "plait/graph/ir/param_patterns.h"
 #include "plait/graph/passes/passes.h"
 
 namespace plait::internal {
@@ -17,8 +23,8 @@ constexpr ListLimit kNodeLimit = {"nodes", Program::kMaxNodes};
 
 class Reader {
  public:
-  Reader(Graph& graph, std::string path, const Registry& registry)
-      : path_(std::move(path)), registry_(registry), graph_(graph) {
+  Reader(Graph& graph, std::string path, const ReadContext& context)
+      : path_(std::move(path)), context_(context), graph_(graph) {
     for (VarId id = 0; id < Count(graph.program().vars); ++id) {
       const Var var(&graph.program(), id);
       if (!var.name().empty()) vars_[var.name()] = var;
@@ -45,6 +51,7 @@ class Reader {
       graph_.program().optional_inputs.push_back(std::move(name));
     }
     const Json* folded = file.Find("folded");
+    const std::span<const Json> models = file.List("models");
     const std::span<const Json> nodes = file.List("nodes");
     const std::span<const Json> outputs = file.List("outputs", essentials);
     const Json* updates = file.Find("updates");
@@ -55,6 +62,7 @@ class Reader {
     if (dims != nullptr) ABSL_RETURN_IF_ERROR(Annotate("dims", ReadDims(*dims)));
     if (folded != nullptr) ABSL_RETURN_IF_ERROR(Annotate("folded", ReadFolded(*folded)));
     ABSL_RETURN_IF_ERROR(ReadEach("mesh", mesh, &Reader::ReadMeshAxis));
+    ABSL_RETURN_IF_ERROR(ReadEach("models", models, &Reader::ReadOrigin));
     ABSL_RETURN_IF_ERROR(ReadEach("inputs", inputs, &Reader::ReadInput));
     ABSL_RETURN_IF_ERROR(ReadEach("params", params, &Reader::ReadParam));
     ABSL_RETURN_IF_ERROR(ReadEach("states", states, &Reader::ReadState));
@@ -109,6 +117,17 @@ class Reader {
     return fields.Finish();
   }
 
+  absl::Status ReadOrigin(const Json& json) {
+    Fields fields(json);
+    std::string name;
+    std::string file;
+    fields.Read("name", name);
+    fields.Read("file", file);
+    graph_.program().models[name] =
+        file.empty() ? file : std::filesystem::absolute(Beside(path_, file)).string();
+    return fields.Finish();
+  }
+
   // Reads the keys that all declarations share, except the shape.
   Declaration ReadDeclaration(Fields& fields, std::string_view kind) {
     kind_ = kind;
@@ -142,9 +161,15 @@ class Reader {
     fields.Read({"shape", &shape, kRequired});
     fields.Read("key", options.key);
     fields.Read({"value", &value});
+    fields.Read("alias", param.alias);
+    fields.Read({"buffer", &param.buffer});
     ABSL_RETURN_IF_ERROR(fields.Finish());
     if (json.contains("value")) options.value = std::move(value);
-    return Define(name_, graph_.Param(name_, param.dtype, shape, std::move(options)));
+    const Var var = graph_.Param(name_, param.dtype, shape, std::move(options));
+    Declaration& declared = graph_.program().params.declared.back();
+    declared.alias = std::move(param.alias);
+    declared.buffer = param.buffer;
+    return Define(name_, var);
   }
 
   absl::Status ReadNode(const Json& json) {
@@ -154,7 +179,8 @@ class Reader {
     kind_ = "node";
     fields.Read("op", kind_, kRequired);
     if (!json.contains("op") || !json["op"].is_string()) return fields.status();
-    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Operator> op, registry_.Make(kind_));
+    if (kind_ == "model") return ReadModel(fields, out);
+    ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Operator> op, context_.registry.Make(kind_));
 
     std::vector<std::string> in;
     if (dynamic_cast<Grad*>(op.get()) != nullptr) {
@@ -167,8 +193,11 @@ class Reader {
     } else {
       in = fields.Names("in");
     }
+    std::vector<std::string> patterns;
+    if (op->info().kind == Kind::kOptimiser) patterns = fields.Names("params");
     for (const Attribute& attribute : op->attributes()) fields.Read(attribute);
     ABSL_RETURN_IF_ERROR(fields.Finish());
+    if (!patterns.empty() && !in.empty()) ABSL_RETURN_IF_ERROR(AddMatches(patterns, in));
     ABSL_RETURN_IF_ERROR(op->info().CheckInputCount(Count(in)));
     if (const int count = op->info().OutputCount(Count(in)); count != Count(out)) {
       return BadInput("it has ", count, count == 1 ? " output" : " outputs", " but \"out\" names ",
@@ -176,7 +205,50 @@ class Reader {
     }
 
     ABSL_ASSIGN_OR_RETURN(const std::vector<Var> inputs, FindAll(in));
-    const std::vector<Var> outputs = AddNode(std::move(op), inputs, {}, &graph_.program());
+    return DefineAll(out, AddNode(std::move(op), inputs, {}, &graph_.program()));
+  }
+
+  // The first of `in` is the loss.
+  absl::Status AddMatches(const std::vector<std::string>& patterns, std::vector<std::string>& in) {
+    ABSL_ASSIGN_OR_RETURN(const Var loss, Find(in[0]));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> matches,
+                          Annotate("params", MatchParams(loss, patterns)));
+    const std::set<std::string> listed(in.begin() + 1, in.end());
+    for (const Var& param : matches) {
+      if (!listed.contains(param.name())) in.push_back(param.name());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadModel(Fields& fields, const std::vector<std::string>& out) {
+    std::string file;
+    std::string name;
+    fields.Read("file", file, kRequired);
+    fields.Read("name", name, kRequired);
+    const std::vector<std::string> in = fields.Names("in");
+    ABSL_RETURN_IF_ERROR(fields.Finish());
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> inputs, FindAll(in));
+    auto model = models_.find(file);
+    if (model == models_.end()) {
+      ABSL_ASSIGN_OR_RETURN(Graph loaded, context_.load_model(Beside(path_, file)));
+      model = models_.emplace(file, std::move(loaded)).first;
+    }
+    if (const std::vector<std::string> outputs = model->second.outputs();
+        out.size() > outputs.size()) {
+      return BadInput("the model gives [", absl::StrJoin(outputs, ", "), "], but \"out\" names ",
+                      out.size());
+    }
+    const int declared = Count(graph_.params());
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Var> outputs,
+                          AddModel(graph_, model->second, name, inputs));
+    for (const VarId id : std::span(graph_.program().params.vars).subspan(declared)) {
+      const Var param(&graph_.program(), id);
+      ABSL_RETURN_IF_ERROR(Define(param.name(), param));
+    }
+    return DefineAll(out, outputs);
+  }
+
+  absl::Status DefineAll(const std::vector<std::string>& out, const std::vector<Var>& outputs) {
     for (size_t i = 0; i < out.size(); ++i) {
       ABSL_RETURN_IF_ERROR(Define(out[i], outputs[i].Named(out[i])));
     }
@@ -235,7 +307,7 @@ class Reader {
 
   absl::StatusOr<Var> Find(const std::string& name) const {
     if (const auto found = vars_.find(name); found != vars_.end()) return found->second;
-    return graph_.Find(name);  // This fails, with the nearest name.
+    return graph_.Find(name);  // This finds a var inside a model, or else the nearest name.
   }
 
   absl::StatusOr<std::vector<Var>> FindAll(const std::vector<std::string>& names) const {
@@ -247,42 +319,43 @@ class Reader {
   }
 
   std::string path_;
-  const Registry& registry_;
+  const ReadContext& context_;
   Graph& graph_;
   std::unordered_map<std::string, Var> vars_;
+  std::map<std::string, Graph> models_;  // Each file is read once.
   // These describe the entry that is being read.
   std::string name_;
   std::string kind_;
 };
 
 absl::StatusOr<Graph> GraphOf(absl::StatusOr<Json> json, const std::string& path,
-                              const Registry& registry) {
+                              const ReadContext& context) {
   ABSL_RETURN_IF_ERROR(json.status());
   const absl::Cleanup release = [&] { Release(*json); };
   Graph graph;
-  ABSL_RETURN_IF_ERROR(Reader(graph, path, registry).Read(*json, kRequired));
+  ABSL_RETURN_IF_ERROR(Reader(graph, path, context).Read(*json, kRequired));
   return graph;
 }
 
 }  // namespace
 
 absl::StatusOr<Graph> ParseGraphFile(std::string_view text, const std::string& path,
-                                     const Registry& registry) {
-  return GraphOf(ParseJson(std::string(text), kNodeLimit), path, registry);
+                                     const ReadContext& context) {
+  return GraphOf(ParseJson(std::string(text), kNodeLimit), path, context);
 }
 
-absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const Registry& registry) {
+absl::StatusOr<Graph> ReadGraphFile(const std::string& path, const ReadContext& context) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
-  return GraphOf(ReadJson(*file, kNodeLimit), path, registry);
+  return GraphOf(ReadJson(*file, kNodeLimit), path, context);
 }
 
-absl::Status ExtendGraph(Graph& graph, std::string_view text, const Registry& registry) {
+absl::Status ExtendGraph(Graph& graph, std::string_view text, const ReadContext& context) {
   ABSL_ASSIGN_OR_RETURN(Json json, ParseJson(std::string(text), kNodeLimit));
   const absl::Cleanup release = [&] { Release(json); };
   Program before = graph.program();
   const VarId first = Count(before.vars);
   absl::Cleanup undo = [&] { graph.program() = std::move(before); };
-  ABSL_RETURN_IF_ERROR(Reader(graph, "", registry).Read(json, Attribute::kOptional));
+  ABSL_RETURN_IF_ERROR(Reader(graph, "", context).Read(json, Attribute::kOptional));
   ABSL_RETURN_IF_ERROR(CheckAdditions(graph.program(), first));
   std::move(undo).Cancel();
   return absl::OkStatus();

@@ -22,6 +22,9 @@ constexpr std::string_view kFixedSchema = R"({
   "dims": {"description": "Bounds on named dims.", "type": "object",
     "additionalProperties": {"type": "object", "properties": {"max": {"$ref": "#/definitions/size"}}}},
   "weights": {"description": "A checkpoint or its index, from this file's folder.", "type": "string"},
+  "models": {"description": "The files that these nodes and params came from, for exports.",
+    "type": "array", "items": {"type": "object", "properties": {
+      "name": {"$ref": "#/definitions/name"}, "file": {"$ref": "#/definitions/name"}}}},
   "inputs": {"description": "Vars that each run is fed.", "type": "array",
     "items": {"type": "object", "required": ["name", "dtype", "shape"], "properties": {
       "name": {"$ref": "#/definitions/name"}, "dtype": {"$ref": "#/definitions/dtype"},
@@ -32,6 +35,7 @@ constexpr std::string_view kFixedSchema = R"({
       "name": {"$ref": "#/definitions/name"}, "dtype": {"$ref": "#/definitions/dtype"},
       "shape": {"type": "array", "items": {"$ref": "#/definitions/size"}},
       "placement": {"$ref": "#/definitions/placement"}, "device": {"type": ["integer", "null"]},
+      "alias": {"$ref": "#/definitions/name"}, "buffer": {"type": "boolean"},
       "key": {"$ref": "#/definitions/name"}, "value": {"$ref": "#/definitions/literal"}}}},
   "optional_inputs": {"description": "Params that a run may be fed instead.", "type": "array",
     "items": {"$ref": "#/definitions/name"}},
@@ -100,6 +104,18 @@ struct FieldSchema {
   }
 };
 
+Json ModelSchema() {
+  const Json names = ListOf(Defined("name"));
+  return {{"type", "object"},
+          {"required", {"file", "name"}},
+          {"properties",
+           {{"op", {{"description", "An ONNX model or a graph file, as a part of this graph."}}},
+            {"in", names},
+            {"out", names},
+            {"file", Defined("name")},
+            {"name", Defined("name")}}}};
+}
+
 Json InputsSchema(const OperatorInfo& info) {
   constexpr int kMany = 64;
   Json schema = ListOf(Defined("name"));
@@ -123,6 +139,11 @@ Json OperatorSchema(Operator& op) {
   } else {
     keys["in"] = InputsSchema(op.info());
     if (!op.info().CheckInputCount(0).ok()) required.push_back("in");
+  }
+  if (op.info().kind == Kind::kOptimiser) {
+    keys["in"]["minItems"] = 1;
+    keys["params"] = names;
+    keys["params"]["description"] = "Shell patterns that choose more params to train.";
   }
   for (const Attribute& attribute : op.attributes()) {
     Json& schema = keys[attribute.name] = std::visit(FieldSchema{}, attribute.field);
@@ -164,13 +185,17 @@ std::string GraphFileSchema(const Registry& registry) {
 
   Json node = {{"type", "object"}, {"additionalProperties", true}};
   node["required"] = Json::array({"op", "out"});
-  for (const OperatorDescription& op : registry.Describe()) {
-    node["properties"]["op"]["enum"].push_back(op.name);
-    Json rule = {{"then", OperatorSchema(**registry.Make(op.name))}};
+  const auto allow = [&](const std::string& op, Json keys_of_node) {
+    node["properties"]["op"]["enum"].push_back(op);
+    Json rule = {{"then", std::move(keys_of_node)}};
     rule["if"]["required"].push_back("op");
-    rule["if"]["properties"]["op"]["const"] = op.name;
+    rule["if"]["properties"]["op"]["const"] = op;
     node["allOf"].push_back(std::move(rule));
+  };
+  for (const OperatorDescription& op : registry.Describe()) {
+    allow(op.name, OperatorSchema(**registry.Make(op.name)));
   }
+  allow("model", ModelSchema());
   schema["definitions"]["node"] = std::move(node);
   CloseObjects(schema);
   return schema.dump(2) + "\n";

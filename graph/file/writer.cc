@@ -39,6 +39,12 @@ class Writer {
     }
     JsonObject folded;
     for (const auto& [name, value] : program_.folded) folded.emplace_back(name, ToJson(value));
+    JsonList models;
+    for (const auto& [name, origin] : program_.models) {
+      OrderedJson& model = models.emplace_back(OrderedJson::object());
+      if (!name.empty()) model["name"] = name;
+      if (!origin.empty()) model["file"] = RelativeTo(path, origin);
+    }
     JsonList nodes;
     for (const Node& node : program_.nodes) {
       ABSL_ASSIGN_OR_RETURN(nodes.emplace_back(), WriteNode(node));
@@ -58,11 +64,12 @@ class Writer {
     }
 
     JsonObject file;
-    file.reserve(13);  // Growing would copy every member.
+    file.reserve(14);  // Growing would copy every member.
     file["plait"] = kFormatVersion;
     if (!mesh.empty()) file["mesh"] = std::move(mesh);
     if (!dims.empty()) file["dims"] = std::move(dims);
-    if (!program_.weights.empty()) file["weights"] = WeightsFrom(path);
+    if (!program_.weights.empty()) file["weights"] = RelativeTo(path, program_.weights);
+    if (!models.empty()) file["models"] = std::move(models);
     file["inputs"] = WriteSources(program_.inputs.declared);
     if (!program_.params.vars.empty()) file["params"] = WriteSources(Params());
     if (!program_.states.vars.empty()) file["states"] = WriteSources(program_.states.declared);
@@ -76,11 +83,11 @@ class Writer {
   }
 
  private:
-  std::string WeightsFrom(const std::string& path) const {
+  static std::string RelativeTo(const std::string& path, const std::string& file) {
     const auto whole = [](const std::string& p) {
       return std::filesystem::absolute(p).lexically_normal();
     };
-    return whole(program_.weights).lexically_proximate(whole(Beside(path, ".")));
+    return whole(file).lexically_proximate(whole(Beside(path, ".")));
   }
 
   void Claim(VarId var, const std::string& name) {
@@ -108,6 +115,8 @@ class Writer {
         json[source.placement.device ? "device" : "placement"] = ToJson(source.placement);
       }
       if (!source.key.empty() && source.key != source.name) json["key"] = source.key;
+      if (!source.alias.empty()) json["alias"] = source.alias;
+      if (source.buffer) json["buffer"] = true;
       if (source.value) json["value"] = ToJson(*source.value);
       list.push_back(std::move(json));
     }

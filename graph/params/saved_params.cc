@@ -9,13 +9,6 @@
 namespace plait::internal {
 namespace {
 
-// Returns whether loading `stored` gives exactly `param`, which is dense.
-bool Restores(const Tensor& stored, const Tensor& param) {
-  const absl::StatusOr<Tensor> loaded = stored.To(param.dtype());
-  return loaded.ok() && SplitsAxes(stored.shape(), param.shape()) &&
-         std::equal(param.data(), param.data() + param.layout().bytes(), loaded->data());
-}
-
 // Adds a param that the program does not train. It may still differ from the stored tensor, if it
 // came from a checkpoint or from its own value.
 absl::Status AddFrozen(const Declaration& declared, const std::string& name, const Tensor& param,
@@ -96,6 +89,12 @@ bool SplitsAxes(const Shape& stored, const Shape& shape) {
     if (product != length) return false;
   }
   return ElementCount(shape) == ElementCount(stored) && stored.empty() == shape.empty();
+}
+
+bool Restores(const Tensor& stored, const Tensor& param) {
+  const absl::StatusOr<Tensor> loaded = stored.To(param.dtype());
+  return loaded.ok() && SplitsAxes(stored.shape(), param.shape()) &&
+         std::equal(param.data(), param.data() + param.layout().bytes(), loaded->data());
 }
 
 absl::StatusOr<Tensor> ValueOf(const Declaration& param, const Shape& shape) {

@@ -22,6 +22,9 @@ absl::StatusOr<std::vector<std::string>> SavedNames(const Program& program);
 // Returns whether `shape` is `stored` with some axes split, as [768, 3, 768] is [768, 2304].
 bool SplitsAxes(const Shape& stored, const Shape& shape);
 
+// Returns whether loading `stored` gives exactly `param`, which is dense.
+bool Restores(const Tensor& stored, const Tensor& param);
+
 // Returns the `value` of a param that has one, in its type and shape.
 absl::StatusOr<Tensor> ValueOf(const Declaration& param, const Shape& shape);
 

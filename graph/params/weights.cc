@@ -297,6 +297,17 @@ absl::StatusOr<ParamReader> ParamReader::Open(const Program& program,
   }};
 }
 
+absl::Status MoveWeightsToValues(Program& program) {
+  if (program.weights.empty()) return absl::OkStatus();
+  const SessionOptions options;
+  ABSL_ASSIGN_OR_RETURN(const ParamReader reader, ParamReader::Open(program, options));
+  for (int i = 0; Declaration& param : program.params.declared) {
+    ABSL_ASSIGN_OR_RETURN(param.value, reader.read(i++));
+  }
+  program.weights.clear();
+  return absl::OkStatus();
+}
+
 std::map<std::string_view, int> ParamIndices(const Program& program) {
   std::map<std::string_view, int> indices;
   for (int i = 0; const Declaration& param : program.params.declared) indices[param.name] = i++;

@@ -33,6 +33,9 @@ struct ParamReader {
   std::function<absl::StatusOr<Tensor>(int param)> read;
 };
 
+// Gives each param the value that `LoadParams` would, so that the program needs no weights file.
+absl::Status MoveWeightsToValues(Program& program);
+
 // Returns the index of each of the program's params, by name.
 std::map<std::string_view, int> ParamIndices(const Program& program);
 

@@ -8,6 +8,7 @@
 #include <absl/strings/str_join.h>
 
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/ir/param_patterns.h"
 #include "plait/graph/params/float_weights.h"
 #include "plait/graph/params/quantize.h"
 #include "plait/graph/params/weights.h"
@@ -124,6 +125,9 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Start(const Graph& graph, Progra
     if (fixed.updates && !path.empty()) engine->sources_.emplace(path, TensorFile::Open(path));
   }
   engine->Log(LogLevel::kInfo, absl::StrCat("loaded ", FormatBytes(Total(params)), " of params"));
+  if (const std::string trained = DescribeTraining(graph); !trained.empty()) {
+    engine->Log(LogLevel::kInfo, trained);
+  }
   if (first) ABSL_RETURN_IF_ERROR(engine->Load(fixed, *std::move(first)).status());
   return engine;
 }

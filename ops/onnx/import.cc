@@ -8,8 +8,10 @@
 
 #include "plait/graph/ir/program.h"
 #include "plait/ops/onnx/initializers.h"
+#include "plait/ops/onnx/param_roles.h"
 #include "plait/ops/onnx/subgraphs.h"
 #include "plait/ops/onnx/support.h"
+#include "plait/ops/onnx/tensors.h"
 #include "plait/ops/onnx/translate.h"
 #include "plait/runtime/base/library.h"
 #include "plait/runtime/io/file.h"
@@ -55,6 +57,7 @@ class Importer {
     for (Node& node : program.nodes) node.where = {};
     DropUnused(program);
     ListPacked();
+    AssignRoles(model_, program.params.declared);
     return std::move(graph_);
   }
 
@@ -151,13 +154,9 @@ absl::StatusOr<Graph> ReadModel(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const std::string start,
                         file->ReadText(0, std::min(file->size(), kTellingBytes)));
   ABSL_RETURN_IF_ERROR(DiagnoseWrongFileType(start));
-  int64_t at = 0;
-  const auto read = [&](void* buffer, int most) {
-    const int64_t bytes = std::min<int64_t>(most, file->size() - at);
-    return file->Read(std::exchange(at, at + bytes), bytes, buffer).ok() ? static_cast<int>(bytes)
-                                                                         : -1;
-  };
-  return Import(read, path);
+  ABSL_ASSIGN_OR_RETURN(Graph graph, Import(BytesFrom(file), path));
+  graph.program().models[""] = std::filesystem::absolute(path);
+  return graph;
 }
 
 absl::StatusOr<Graph> ParseModel(std::string_view bytes) {

@@ -33,6 +33,7 @@ struct ModelNode {
   std::vector<std::string> outputs;
   std::map<std::string, AttributeValue, std::less<>> attributes;
   std::vector<ModelGraph> subgraphs;
+  std::string scopes;  // PyTorch's newer exporter lists the modules that the node is in here.
 };
 
 struct ModelInput {
@@ -49,6 +50,7 @@ struct ModelGraph {
   std::vector<StoredValue> initializers;
   std::vector<ModelNode> nodes;
   std::vector<std::string> outputs;
+  std::string signature;  // PyTorch's newer exporter tells its parameters from its buffers here.
 };
 
 struct Model : ModelGraph {
@@ -60,5 +62,14 @@ using ByteSource = std::function<int(void*, int)>;
 
 // Returns false if the bytes are not a model. The name changes with the structs above.
 extern "C" bool PlaitParseOnnx2(const ByteSource& source, Model& model);
+
+// Takes so many bytes, and returns false on an error.
+using ByteSink = std::function<bool(const void*, int)>;
+
+// Copies a model, with whatever `edit` leaves as the bytes or the external place of each
+// initializer and constant of numbers. Returns false if any of the three fails.
+extern "C" bool PlaitEditOnnx1(const ByteSource& source,
+                               const std::function<bool(std::vector<StoredValue>&)>& edit,
+                               const ByteSink& sink);
 
 }  // namespace plait::internal::onnx

@@ -21,6 +21,30 @@ class Stream final : public google::protobuf::io::CopyingInputStream {
   const ByteSource& source_;
 };
 
+class Sink final : public google::protobuf::io::CopyingOutputStream {
+ public:
+  explicit Sink(const ByteSink& sink) : sink_(sink) {}
+  bool Write(const void* buffer, int size) override { return sink_(buffer, size); }
+
+ private:
+  const ByteSink& sink_;
+};
+
+constexpr int kBlockBytes = 1 << 17;
+
+bool Parse(const ByteSource& source, ::onnx::ModelProto& proto) {
+  Stream stream(source);
+  google::protobuf::io::CopyingInputStreamAdaptor blocks(&stream, kBlockBytes);
+  return proto.ParseFromZeroCopyStream(&blocks) && proto.has_graph();
+}
+
+std::string MetadataOf(const auto& proto, std::string_view key) {
+  for (const auto& entry : proto.metadata_props()) {
+    if (entry.key() == key) return entry.value();
+  }
+  return "";
+}
+
 // Narrow types are listed in the low bytes of wider numbers.
 template <class Numbers>
 void AppendBytes(std::string& bytes, const Numbers& numbers, size_t width) {
@@ -81,6 +105,7 @@ ModelNode Take(::onnx::NodeProto& proto) {
       Take(*attribute.mutable_g(), node.subgraphs.emplace_back(attribute.name()));
     }
   }
+  node.scopes = MetadataOf(proto, "pkg.torch.onnx.name_scopes");
   return node;
 }
 
@@ -102,21 +127,71 @@ void Take(::onnx::GraphProto& proto, ModelGraph& graph) {
   for (auto& tensor : *proto.mutable_initializer()) graph.initializers.push_back(Take(tensor));
   for (auto& node : *proto.mutable_node()) graph.nodes.push_back(Take(node));
   for (const auto& output : proto.output()) graph.outputs.push_back(output.name());
+  graph.signature = MetadataOf(proto, "pkg.torch.export.ExportedProgram.graph_signature");
+}
+
+// A constant goes by the name of its node's output.
+void TakeTensors(::onnx::GraphProto& graph, std::vector<TensorProto*>& protos,
+                 std::vector<StoredValue>& values) {
+  const auto take = [&](TensorProto& tensor, const std::string& name) {
+    if (tensor.data_type() == TensorProto::STRING) return;
+    protos.push_back(&tensor);
+    values.emplace_back(Take(tensor)).name = name;
+  };
+  for (TensorProto& tensor : *graph.mutable_initializer()) take(tensor, tensor.name());
+  for (::onnx::NodeProto& node : *graph.mutable_node()) {
+    const bool is_constant = node.op_type() == "Constant" && node.output_size() > 0;
+    for (AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_t()) take(*attribute.mutable_t(), is_constant ? node.output(0) : "");
+      if (attribute.has_g()) TakeTensors(*attribute.mutable_g(), protos, values);
+    }
+  }
+}
+
+void Put(StoredValue& value, TensorProto& tensor) {
+  TensorProto plain;
+  *plain.mutable_dims() = tensor.dims();
+  *plain.mutable_metadata_props() = tensor.metadata_props();
+  plain.set_data_type(tensor.data_type());
+  if (tensor.has_name()) plain.set_name(tensor.name());
+  if (value.external.empty()) {
+    plain.set_raw_data(std::move(*value.bytes));
+  } else {
+    plain.set_data_location(TensorProto::EXTERNAL);
+  }
+  for (const auto& [key, text] : value.external) {
+    auto& entry = *plain.add_external_data();
+    entry.set_key(key);
+    entry.set_value(text);
+  }
+  tensor.Swap(&plain);
 }
 
 }  // namespace
 
 [[gnu::visibility("default")]] bool PlaitParseOnnx2(const ByteSource& source, Model& model) {
-  constexpr int kBlockBytes = 1 << 17;
-  Stream stream(source);
-  google::protobuf::io::CopyingInputStreamAdaptor blocks(&stream, kBlockBytes);
   ::onnx::ModelProto proto;
-  if (!proto.ParseFromZeroCopyStream(&blocks) || !proto.has_graph()) return false;
+  if (!Parse(source, proto)) return false;
   for (const auto& set : proto.opset_import()) {
     if (IsStandard(set.domain())) model.opset = set.version();
   }
   Take(*proto.mutable_graph(), model);
   return true;
+}
+
+[[gnu::visibility("default")]] bool PlaitEditOnnx1(
+    const ByteSource& source, const std::function<bool(std::vector<StoredValue>&)>& edit,
+    const ByteSink& sink) {
+  ::onnx::ModelProto proto;
+  if (!Parse(source, proto)) return false;
+  std::vector<TensorProto*> protos;
+  std::vector<StoredValue> values;
+  TakeTensors(*proto.mutable_graph(), protos, values);
+  if (!edit(values)) return false;
+  for (size_t i = 0; i < protos.size(); ++i) Put(values[i], *protos[i]);
+  Sink stream(sink);
+  google::protobuf::io::CopyingOutputStreamAdaptor blocks(&stream, kBlockBytes);
+  return proto.SerializeToZeroCopyStream(&blocks) && blocks.Flush();
 }
 
 }  // namespace plait::internal::onnx

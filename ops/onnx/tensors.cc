@@ -4,6 +4,7 @@
 #include <array>
 #include <filesystem>
 #include <span>
+#include <utility>
 
 #include <absl/strings/numbers.h>
 
@@ -108,10 +109,24 @@ Tensor TensorOf(const StoredValue& stored, const std::string& model_path) {
   return Read(stored, Layout::Dense(DTypeOfCode(stored.type), stored.shape), model_path);
 }
 
-Tensor WidenedTensorOf(const StoredValue& stored, DType dtype, const std::string& model_path) {
+Tensor BytesOf(const StoredValue& stored, const std::string& model_path) {
+  if (!WideningOfCode(stored.type)) return TensorOf(stored, model_path);
   Must(CheckShape(stored.shape));
+  const int64_t count = CeilDiv(ElementCount(stored.shape), 2);
+  return Read(stored, Layout::Dense(DType::kU8, {1, count}), model_path);
+}
+
+ByteSource BytesFrom(std::shared_ptr<const InputFile> file) {
+  return [file = std::move(file), at = int64_t{0}](void* buffer, int most) mutable {
+    const int64_t bytes = std::min<int64_t>(most, file->size() - at);
+    const bool read = file->Read(std::exchange(at, at + bytes), bytes, buffer).ok();
+    return read ? static_cast<int>(bytes) : -1;
+  };
+}
+
+Tensor WidenedTensorOf(const StoredValue& stored, DType dtype, const std::string& model_path) {
+  const Tensor pairs = BytesOf(stored, model_path);
   const int64_t count = ElementCount(stored.shape);
-  const Tensor pairs = Read(stored, Layout::Dense(DType::kU8, {1, CeilDiv(count, 2)}), model_path);
   const Tensor fields = FieldsOf(pairs, 4, count);
   if (dtype == DType::kI8) {
     for (uint8_t& field : std::span(fields.data<uint8_t>(), count)) field = (field ^ 8) - 8;

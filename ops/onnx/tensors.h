@@ -5,6 +5,7 @@
 #include <string>
 
 #include "plait/ops/onnx/model.h"
+#include "plait/runtime/io/file.h"
 #include "plait/runtime/tensor/tensor.h"
 
 namespace plait::internal::onnx {
@@ -23,5 +24,11 @@ Tensor WidenedTensorOf(const StoredValue& stored, DType dtype, const std::string
 // Each row of dense bytes holds fields of `bits`, the lowest first. This returns the first `count`
 // fields of each row, one to a byte.
 Tensor FieldsOf(const Tensor& rows, int bits, int64_t count);
+
+// Returns a tensor whose memory is the stored bytes, whatever their type.
+Tensor BytesOf(const StoredValue& stored, const std::string& model_path);
+
+// Reads a file from its start.
+ByteSource BytesFrom(std::shared_ptr<const InputFile> file);
 
 }  // namespace plait::internal::onnx

@@ -13,6 +13,7 @@ import numpy as np
 import plait
 from numpy.testing import assert_allclose, assert_array_equal
 from program import PLAIT
+from safetensors.numpy import load_file, save_file
 
 X = np.arange(24, dtype=np.float32).reshape(4, 2, 3) - 7
 
@@ -23,6 +24,30 @@ def evaluate(function, x=X, shape=None):
     for i, result in enumerate(results):
         graph.output(str(i), result)
     return list(plait.Session(graph).run({"x": x}).values())
+
+
+class Models(unittest.TestCase):
+    def test_a_model_is_trained_by_pattern_and_exported_like_its_checkpoint(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        weight = np.arange(6, dtype=np.float32).reshape(2, 3)
+        part = plait.Graph()
+        product = part.input("x", "f32", ["n", 3]) @ part.param("w", "f32", [3, 2], value=weight.T)
+        part.output("y", product * part.param("gain", "f32", [], value=1))
+        part.save(folder / "part.json")
+        save_file({"fc.weight": weight}, folder / "original.safetensors")
+
+        graph = plait.Graph()
+        x = graph.input("x", "f32", [1, 3])
+        [y] = plait.model(folder / "part.json", [x], "tuned")
+        [z] = plait.model(part, x, "frozen")
+        self.assertRaisesRegex(ValueError, "takes .x.", plait.model, part, [x, x], "other")
+        graph.output("norm", plait.sgd(plait.sum(y + z), [graph["tuned.w"], "tuned.*"], 1))
+        session = plait.Session(graph)
+        session.run({"x": np.float32([[1, 2, 3]])})
+        session.export(folder / "tuned.safetensors", "tuned", like=folder / "original.safetensors")
+        assert_array_equal(load_file(folder / "tuned.safetensors")["fc.weight"], weight - [1, 2, 3])
+        self.assertEqual(session.params()["tuned.gain"], 1)
+        assert_array_equal(session.params()["frozen.w"], weight.T)
 
 
 class Vars(unittest.TestCase):

@@ -238,7 +238,12 @@ typedef struct {
 /* Saves a safetensors file, completely or not at all. `options` may be NULL. */
 plait_status* plait_session_save(const plait_session* session, const char* path,
                                  const plait_save_options* options);
-/* Reads one entry of such a file's metadata. The value is NULL if the file has no such key. */
+/* Saves the model of this name with its tuned weights, as ONNX or as safetensors, by the ending of
+ * `path`. `like` names its original checkpoint. Either may be NULL; see plait::ExportModel. */
+plait_status* plait_session_export(const plait_session* session, const char* path,
+                                   const char* model, const char* like);
+/* Reads one entry of a safetensors file's metadata. The value is NULL if the file has no such key.
+ */
 plait_status* plait_read_metadata(const char* path, const char* key, char** value);
 
 /* Makes a copy of the graph's states, all zeros, for one run at a time to use. `dims` sizes their

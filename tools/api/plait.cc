@@ -10,6 +10,7 @@
 #include "plait/ops/onnx/import.h"
 #include "plait/runtime/base/status.h"
 #include "plait/runtime/io/file.h"
+#include "plait/tools/api/load.h"
 
 namespace plait {
 
@@ -21,11 +22,7 @@ namespace custom {
 Registry Builtins() { return GetBuiltins().operators; }
 
 absl::StatusOr<Graph> LoadGraph(const std::string& path, const Registry& operators) {
-  const auto read = [&] {
-    return internal::onnx::IsModelFile(path) ? internal::onnx::ReadModel(path)
-                                             : ReadGraphFile(path, operators);
-  };
-  return internal::Annotate(path, CatchExceptions(read));
+  return internal::Loader(operators).Load(path);
 }
 
 absl::Status SaveGraph(const Graph& graph, const std::string& path, const Registry& operators) {
@@ -41,8 +38,9 @@ absl::Status SaveGraph(const Graph& graph, const std::string& path, const Regist
 
 absl::StatusOr<Graph> ParseGraph(std::string_view text, const Registry& operators) {
   return CatchExceptions([&] {
-    return internal::onnx::IsModel(text) ? internal::onnx::ParseModel(text)
-                                         : ParseGraphFile(text, "", operators);
+    return internal::onnx::IsModel(text)
+               ? internal::onnx::ParseModel(text)
+               : ParseGraphFile(text, "", internal::Loader(operators).context());
   });
 }
 

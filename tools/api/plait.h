@@ -15,6 +15,7 @@
 #include "plait/graph/analysis/row_axes.h"
 #include "plait/graph/batch/batcher.h"
 #include "plait/graph/ir/graph.h"
+#include "plait/graph/ir/param_patterns.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/graph/params/quantize.h"
 #include "plait/graph/report/report.h"
@@ -28,6 +29,7 @@
 #include "plait/runtime/tensor/tensor_writer.h"
 #include "plait/tools/api/by_name.h"
 #include "plait/tools/api/generator.h"
+#include "plait/tools/api/models.h"
 // IWYU pragma: end_exports
 
 namespace plait {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 #include <filesystem>
 #include <utility>
 
@@ -38,7 +39,10 @@ class TrialFile {
         path_(FolderOf(destination, kind) / absl::StrCat(".plait-", getpid(), "-", suffix)) {}
   TrialFile(const TrialFile&) = delete;
   TrialFile& operator=(const TrialFile&) = delete;
-  ~TrialFile() { unlink(path_.c_str()); }
+  ~TrialFile() {
+    unlink(path_.c_str());
+    unlink((path_ + ".data").c_str());  // A large ONNX model has its tensors there.
+  }
 
   const std::string& path() const { return path_; }
 
@@ -97,8 +101,11 @@ Checkpoints::Checkpoints(const Job& job, const Options& options, Session session
       options_(options),
       session_(std::move(session)),
       start_(start),
-      checkpoint_{options.save, VersionOf(options.save)},
-      export_{options.exported, VersionOf(options.exported)} {}
+      checkpoint_{options.save, VersionOf(options.save)} {
+  for (const Export& wanted : job.exports()) {
+    exports_.push_back({wanted.path, VersionOf(wanted.path)});
+  }
+}
 
 absl::Status Checkpoints::CheckSaving(int64_t last) {
   // The checkpoint's trial stays during the export's, since they may share a disk.
@@ -112,9 +119,14 @@ absl::Status Checkpoints::CheckSaving(int64_t last) {
     ABSL_RETURN_IF_ERROR(
         job_.Agree(saves_again ? checkpoint->CheckRoomForAnother() : absl::OkStatus()));
   }
-  if (options_.exported.empty()) return absl::OkStatus();
-  const TrialFile exported(options_.exported, Destination::kWeights, "export");
-  return exported.Translate(session_.Save(exported.path(), {.weights_only = true}));
+  std::deque<TrialFile> trials;
+  for (const auto& [path, how] : job_.exports()) {
+    const TrialFile& trial =
+        trials.emplace_back(path, Destination::kWeights,
+                            absl::StrCat("export", trials.size(), IsOnnx(path) ? ".onnx" : ""));
+    ABSL_RETURN_IF_ERROR(trial.Translate(ExportModel(session_, trial.path(), how)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Checkpoints::SaveIfDue(Progress now) {
@@ -134,13 +146,18 @@ absl::Status Checkpoints::SaveIfDue(Progress now) {
 
 absl::Status Checkpoints::Finish(Progress now) {
   absl::Status status = options_.save.empty() ? absl::OkStatus() : Save(now);
-  if (!options_.exported.empty()) status.Update(Export());
+  std::string moved = checkpoint_.path != options_.save ? checkpoint_.path : "";
+  for (size_t i = 0; const auto& [path, how] : job_.exports()) {
+    SavedFile& file = exports_[i++];
+    if (job_.is_first_process()) file.AvoidOtherWriters();
+    status.Update(ExportModel(session_, file.path, how));
+    if (file.path != path && moved.empty()) moved = file.path;
+  }
   if (!status.ok()) return options_.save.empty() ? Rescue(now, status) : status;
   // A script must not take the other program's file for this run's result.
-  if (checkpoint_.path != options_.save || export_.path != options_.exported) {
-    status = absl::UnavailableError(
-        "another program wrote to the same name, so the result is in " +
-        (checkpoint_.path != options_.save ? checkpoint_.path : export_.path));
+  if (!moved.empty()) {
+    status = absl::UnavailableError("another program wrote to the same name, so the result is in " +
+                                    moved);
   }
   return job_.Agree(status);
 }
@@ -148,8 +165,10 @@ absl::Status Checkpoints::Finish(Progress now) {
 absl::Status Checkpoints::Rescue(Progress now, const absl::Status& failure) {
   if (!session_.updates()) return failure;
   if (options_.save.empty()) {
-    if (options_.exported.empty() || now.step == start_.step) return failure;
-    checkpoint_.path = UnusedName(options_.exported, absl::StrCat("step-", now.step));
+    if (exports_.empty() || now.step == start_.step) return failure;
+    std::filesystem::path beside = job_.exports()[0].path;
+    if (IsOnnx(beside)) beside.replace_extension(".safetensors");
+    checkpoint_.path = UnusedName(beside, absl::StrCat("step-", now.step));
   }
   std::string text(failure.message());
   if (now.step == start_.step) {
@@ -168,11 +187,6 @@ absl::Status Checkpoints::Save(Progress now) {
   checkpoint_.version = VersionOf(checkpoint_.path);
   saved_step_ = now.step;
   return absl::OkStatus();
-}
-
-absl::Status Checkpoints::Export() {
-  if (job_.is_first_process()) export_.AvoidOtherWriters();
-  return session_.Save(export_.path, {.weights_only = true});
 }
 
 absl::Status Checkpoints::SaveAs(const std::string& path, Progress now) {

@@ -1,4 +1,4 @@
-// When `plait run` saves its checkpoint and its export, and what it notes there.
+// When `plait run` saves its checkpoint and its exports, and what it notes there.
 #pragma once
 
 #include <chrono>
@@ -25,16 +25,16 @@ class Checkpoints {
  public:
   Checkpoints(const Job& job, const Options& options, Session session, Progress start);
 
-  // Saves both files under other names and removes them, so that whatever would keep them from
+  // Saves all the files under other names and removes them, so that whatever would keep them from
   // being saved after step `last` shows before any work can be lost.
   absl::Status CheckSaving(int64_t last);
 
   // Saves the checkpoint if the count of steps or the clock says so.
   absl::Status SaveIfDue(Progress now);
-  // Saves the checkpoint and the export.
+  // Saves the checkpoint and the exports.
   absl::Status Finish(Progress now);
   // Saves the checkpoint of a run that has failed, and adds where it is to `failure`. Without
-  // --save, the checkpoint goes beside the export.
+  // --save, the checkpoint goes beside the first export.
   absl::Status Rescue(Progress now, const absl::Status& failure);
 
  private:
@@ -50,7 +50,6 @@ class Checkpoints {
   };
 
   absl::Status Save(Progress now);
-  absl::Status Export();
   absl::Status SaveAs(const std::string& path, Progress now);
 
   const Job& job_;
@@ -58,7 +57,7 @@ class Checkpoints {
   Session session_;
   Progress start_;
   SavedFile checkpoint_;
-  SavedFile export_;
+  std::vector<SavedFile> exports_;  // These match those of the job.
   std::optional<int64_t> saved_step_;
   Clock::time_point saved_at_ = Clock::now();
   std::chrono::duration<double> saving_took_{};

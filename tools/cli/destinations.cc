@@ -77,15 +77,17 @@ absl::Status CheckWritable(const std::string& path, Destination kind) {
 }
 
 // Other programs tell a file's format from its name.
-absl::Status CheckNames(const Options& options) {
+absl::Status CheckNames(const Job& job, const Options& options) {
   if (options.output.ends_with(".npy") || options.output.ends_with(".npz")) {
     return BadUsage("-o ", options.output,
                     ": give a .safetensors file, or a folder for .npy files");
   }
-  for (const auto& [option, path] :
-       {std::pair{"--save ", &options.save}, {"--export ", &options.exported}}) {
-    const absl::Status named = CheckCheckpointName(*path);
-    if (!named.ok()) return BadUsage(option, named.message());
+  if (const absl::Status named = CheckCheckpointName(options.save); !named.ok()) {
+    return BadUsage("--save ", named.message());
+  }
+  for (const auto& [path, how] : job.exports()) {
+    const absl::Status named = IsOnnx(path) ? absl::OkStatus() : CheckCheckpointName(path);
+    if (!named.ok()) return BadUsage("--export ", named.message());
   }
   return absl::OkStatus();
 }
@@ -99,8 +101,12 @@ std::vector<Written> WrittenBy(const Job& job, const Options& options) {
       {"--trace", options.trace, kFile},
       {"--svg", options.svg, kFile},
       {"--save", options.save, KindOfCheckpoint(job, options), {"--resume", kTheWeights}},
-      {"--export", options.exported, kWeights, {kTheWeights}},
       {"--log", options.log, kStream}};
+  for (const auto& [path, how] : job.exports()) {
+    // Only an export of all the weights can take their place.
+    Written& file = written.emplace_back("--export", path, kWeights);
+    if (how.model.empty() && how.like.empty() && !IsOnnx(path)) file.may_replace = {kTheWeights};
+  }
   std::erase_if(written, [](const Written& file) { return file.path.empty(); });
   if (std::error_code error; folder && fs::is_directory(options.output, error)) {
     for (const std::string& name :
@@ -121,6 +127,10 @@ std::map<std::string, std::set<std::string_view>> RolesOf(const Job& job, const 
   add(kTheWeights, job.graph().weights());
   add("--resume", options.resume);
   for (const auto& [input, feed] : job.feeds()) add("-i", feed.path);
+  for (const auto& [path, how] : job.exports()) add("--like", how.like);
+  for (const auto& [name, path] : job.graph().models()) {
+    if (!path.empty()) roles.insert({IdentityOf(path), {"the original model"}});
+  }
   for (const std::string& path : job.files()) {
     roles.insert({IdentityOf(path), {"a part of the model or of the inputs"}});
   }
@@ -149,7 +159,8 @@ absl::Status CheckReplaced(const Written& file, const Job& job, const Options& o
   std::error_code error;
   const bool occupied = fs::is_regular_file(file.path, error) && !fs::is_empty(file.path, error);
   // A run that resumes goes on from the one that wrote the export.
-  const bool exported = HasMetadata(file.path, "plait.weights") &&
+  const bool is_model = file.option == "--export" && IsOnnx(file.path) && occupied;
+  const bool exported = (is_model || HasMetadata(file.path, "plait.weights")) &&
                         (file.option != "--export" || job.settings().checkpoint.empty());
   const bool guarded =
       checkpoint || ((exported || (saves && occupied)) && !SameFile(file.path, weights));
@@ -157,6 +168,7 @@ absl::Status CheckReplaced(const Written& file, const Job& job, const Options& o
   return BadUsage(
       file.option, " ", file.path, ": ",
       checkpoint ? "a checkpoint"
+      : is_model ? "a model"
       : exported ? "an export"
                  : "a file",
       " is there already; ", saves && checkpoint ? "go on from it with --resume, or " : "",
@@ -189,7 +201,7 @@ Destination KindOfCheckpoint(const Job& job, const Options& options) {
 }
 
 absl::Status CheckDestinations(const Job& job, const Options& options) {
-  ABSL_RETURN_IF_ERROR(CheckNames(options));
+  ABSL_RETURN_IF_ERROR(CheckNames(job, options));
   const std::vector<Written> written = WrittenBy(job, options);
   auto roles = RolesOf(job, options);
   for (const Written& file : written) {

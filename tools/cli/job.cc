@@ -64,6 +64,10 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   for (const std::string& path : {job.graph_.weights(), options.resume}) {
     if (!path.empty()) TensorFile::Open(path).IgnoreError();
   }
+  ABSL_ASSIGN_OR_RETURN(job.exports_, ParseExports(options, job.graph_));
+  for (const auto& [path, how] : job.exports_) {
+    if (!how.like.empty()) TensorFile::Open(how.like).IgnoreError();
+  }
   job.files_ = read.paths();
 
   job.settings_ = {options.devices, options.threads, options.max_memory, job.data_.dims};

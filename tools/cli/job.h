@@ -9,6 +9,7 @@
 
 #include "plait/plait.h"
 #include "plait/tools/cli/dataset.h"
+#include "plait/tools/cli/exports.h"
 #include "plait/tools/cli/options.h"
 
 namespace plait::cli {
@@ -32,6 +33,7 @@ class Job {
   const Feeds& feeds() const { return data_.feeds; }
   const std::optional<Batches>& batches() const { return data_.batches; }
   const std::optional<Dataset>& validation() const { return validation_; }
+  const std::vector<Export>& exports() const { return exports_; }
   // Returns whether this is the process that writes the results.
   bool is_first_process() const { return !settings_.processes || settings_.processes->rank() == 0; }
   // Gives all processes the first failure of any, as `Processes::Agree` does.
@@ -70,6 +72,7 @@ class Job {
   SessionOptions settings_;
   Dataset data_;
   std::optional<Dataset> validation_;
+  std::vector<Export> exports_;
   std::set<std::string> files_;
 };
 

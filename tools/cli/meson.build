@@ -19,6 +19,7 @@ cli = static_library(
   'commands.cc',
   'dataset.cc',
   'destinations.cc',
+  'exports.cc',
   'feeds.cc',
   'format.cc',
   'generate.cc',

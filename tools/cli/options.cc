@@ -213,8 +213,12 @@ void AddStepOptions(CLI::App& run, Options& options) {
   run.add_flag("--overwrite", options.overwrite,
                "Let a fresh start replace a checkpoint, an export and a log");
   AddPath(run, "--resume", options.resume, "FILE", "Go on from a checkpoint, on any mesh");
-  AddPath(run, "--export", options.exported, "FILE",
-          "Save the trained weights, without the optimiser's state");
+  AddRepeatable(run, "--export", options.exports, "[NAME=]FILE",
+                "Save the trained weights, or the model NAME, as .safetensors or .onnx")
+      ->check(NotEmpty());
+  AddRepeatable(run, "--like", options.likes, "[NAME=]FILE",
+                "Export under the names and in the layouts of the model's original checkpoint")
+      ->check(NotEmpty());
   AddPath(run, "--log", options.log, "FILE", "Write each step's scalar outputs as CSV");
 }
 

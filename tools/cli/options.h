@@ -48,7 +48,8 @@ struct Options {
   int64_t save_every = 0;
   std::optional<double> save_interval;
   bool overwrite = false;
-  std::string exported;
+  std::vector<std::string> exports;
+  std::vector<std::string> likes;
   std::string resume;
   std::string log;
 

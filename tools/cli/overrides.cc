@@ -1,7 +1,5 @@
 #include "plait/tools/cli/overrides.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <set>
 
@@ -44,14 +42,14 @@ absl::Status ApplyShard(const std::string& rule, Graph& graph) {
       (axis != cut && !absl::SimpleAtoi(unit, &shard.unit))) {
     return BadUsage("--shard: expected GLOB=AXIS:DIM[/UNIT], not \"", rule, "\"");
   }
-  bool matched = false;
+  const std::set<std::string> matched = MatchDeclared(graph, glob);
   graph.EditPlacements([&](const std::string& name, Placement& placement) {
-    if (glob != name && fnmatch(glob.c_str(), name.c_str(), 0) != 0) return;
+    if (!matched.contains(name)) return;
     placement.device.reset();
     placement.axes[mesh_axis] = shard;
-    matched = true;
   });
-  return matched ? absl::OkStatus() : BadUsage("--shard: no input or param matches \"", glob, "\"");
+  if (!matched.empty()) return absl::OkStatus();
+  return BadUsage("--shard: no input or param matches \"", glob, "\"");
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ std::string DescribeOrder(std::optional<uint64_t> shuffle) {
 // checkpoint may have been given the log of another.
 bool MayShareLog(const Options& options) {
   return !options.overwrite && !SameFile(options.save, options.resume) &&
-         !(options.save.empty() && options.resume.empty() && options.exported.empty());
+         !(options.save.empty() && options.resume.empty() && options.exports.empty());
 }
 
 // The processes agree on whatever may fail in one alone, so that all go on to save together.
@@ -58,7 +58,7 @@ class Stepper {
     ABSL_RETURN_IF_ERROR(job_.Agree(absl::OkStatus(), Fingerprint()));
     ABSL_RETURN_IF_ERROR(CheckOptions());
     ABSL_RETURN_IF_ERROR(Prepare());
-    if (!options_.save.empty() || !options_.exported.empty() || joins()) {
+    if (!options_.save.empty() || !options_.exports.empty() || joins()) {
       watched.stop = DeferInterrupts();
     }
     if (done_.step < last_) ABSL_RETURN_IF_ERROR(checkpoints_.CheckSaving(last_));
@@ -95,7 +95,7 @@ class Stepper {
             {"their last step", absl::StrCat(last_)},
             {"--save", given(options_.save)},
             {"--save-every", absl::StrCat(options_.save_every)},
-            {"--export", given(options_.exported)}};
+            {"--export", absl::StrCat(options_.exports.size())}};
   }
 
   std::string DescribeValidation() const {
@@ -119,6 +119,9 @@ class Stepper {
     }
     if (session_.updates() && !job_.settings().checkpoint.empty()) {
       Inform(absl::StrCat("resuming after step ", done_.step));
+    }
+    if (const std::string trained = DescribeTraining(job_.graph()); !trained.empty()) {
+      Inform(trained);
     }
     if (!session_.updates()) {
       WarnIfGiven(options_, {"--save-every", "--save-interval", "--shuffle", "--validate"},

@@ -96,6 +96,8 @@ void DefineValues(nb::module_& module) {
       .def_ro("name", &Declaration::name)
       .def_prop_ro("dtype", [](const Declaration& self) { return Name(self.dtype); })
       .def_ro("shape", &Declaration::shape)
+      .def_ro("alias", &Declaration::alias)
+      .def_ro("buffer", &Declaration::buffer)
       .def_prop_ro("placed", [](const Declaration& self) { return self.placement != Placement(); })
       .def("__repr__", [](nb::pointer_and_handle<Declaration> self) {
         return nb::str("{}: {}{}").format(self.p->name, Name(self.p->dtype), self.p->shape);
@@ -124,6 +126,15 @@ void DefineBuilders(nb::class_<Graph>& type) {
            [](Graph& graph, Vars of, Vars wrt, Vars seeds, const Line& line) {
              return Building(graph, [&] { return grad(of, wrt, seeds, LocationOf(line)); });
            })
+      .def("model", [](Graph& graph, const Graph& model, const std::string& name,
+                       Vars inputs) { return Check(AddModel(graph, model, name, inputs)); })
+      .def("model", [](Graph& graph, const Path& file, const std::string& name,
+                       Vars inputs) { return Check(AddModel(graph, file.string(), name, inputs)); })
+      .def("match_params",
+           [](Graph& /*graph*/, Var loss, const std::vector<std::string>& patterns) {
+             return Check(MatchParams(loss, patterns));
+           })
+      .def("match_declared", MatchDeclared)
       .def("output", &Graph::Output)
       .def("update", [](Graph& graph, Var param,
                         Var value) { Change(graph, [&] { graph.Update(param, value); }); })

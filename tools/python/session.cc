@@ -152,6 +152,11 @@ void DefineSessions(nb::module_& module) {
            [](Self self) {
              return ToNumpy(ResultWithoutGil([&] { return self.session.Params(); }));
            })
+      .def("export",
+           [](Self self, const std::filesystem::path& path, const std::string& model,
+              const std::string& like) {
+             WithoutGil([&] { return ExportModel(self.session, path, {model, like}); });
+           })
       .def("save", [](Self self, const std::filesystem::path& path, bool weights_only,
                       const Metadata& metadata) {
         WithoutGil([&] { return self.session.Save(path, {weights_only, metadata}); });

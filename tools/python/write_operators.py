@@ -13,9 +13,9 @@ from typing import Any
 Schema = dict[str, Any]
 
 # These take other arguments than their nodes in a graph file do, and are in graph.py.
-WRITTEN_BY_HAND = {"constant", "grad"}
+WRITTEN_BY_HAND = {"constant", "grad", "model"}
 RENAMED = {"not": "logical_not"}
-NOT_ATTRIBUTES = {"$schema", "doc", "in", "op", "out"}
+NOT_ATTRIBUTES = {"$schema", "doc", "in", "op", "out", "params"}
 TYPES = {
     "boolean": "bool",
     "dim": "int | str",
@@ -33,7 +33,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from plait.graph import Graph
+from plait.graph import Graph, with_matches
 from plait.placement import Placement
 from plait.var import DTypeLike, Operand, Var, apply, as_list
 '''
@@ -55,7 +55,9 @@ def inputs_of(schema: Schema) -> Iterator[tuple[str, str]]:
     """Yields each input as a parameter, and as an item of the node's list."""
     for word in filter(None, schema["description"].split(", ")):
         name = word.rstrip("?.")
-        if word.endswith("..."):
+        if name == "params":
+            yield "params: Sequence[Var | str]", "*with_matches(loss, params)"
+        elif word.endswith("..."):
             yield f"{name}: Sequence[Operand]", f"*as_list({name})"
         else:
             yield f"{name}: Operand" + (" | None = None" if word.endswith("?") else ""), name

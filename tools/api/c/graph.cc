@@ -7,6 +7,7 @@
 #include "plait/graph/ir/program.h"
 #include "plait/graph/passes/passes.h"
 #include "plait/tools/api/c/handles.h"
+#include "plait/tools/api/load.h"
 
 namespace plait::internal {
 namespace {
@@ -56,8 +57,9 @@ plait_status* plait_graph_parse(const char* text, size_t length, plait_graph** g
 void plait_graph_free(plait_graph* graph) { delete graph; }
 
 plait_status* plait_graph_add(plait_graph* graph, const char* json) {
-  return Boundary(__func__, {graph, json},
-                  [&] { return ExtendGraph(graph->graph, json, GetBuiltins().operators); });
+  return Boundary(__func__, {graph, json}, [&] {
+    return ExtendGraph(graph->graph, json, Loader(GetBuiltins().operators).context());
+  });
 }
 
 plait_status* plait_graph_set_value(plait_graph* graph, const char* param, const DLTensor* value) {

@@ -196,6 +196,14 @@ plait_status* plait_session_save(const plait_session* session, const char* path,
   });
 }
 
+plait_status* plait_session_export(const plait_session* session, const char* path,
+                                   const char* model, const char* like) {
+  return Boundary(__func__, {session, path}, [&] {
+    return ExportModel(session->session, path,
+                       {model != nullptr ? model : "", like != nullptr ? like : ""});
+  });
+}
+
 plait_status* plait_read_metadata(const char* path, const char* key, char** value) {
   return Making(__func__, {path, key}, value, [&]() -> absl::StatusOr<char*> {
     ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));

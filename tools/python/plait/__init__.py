@@ -22,6 +22,7 @@ from plait.generator import Generator as Generator
 from plait.graph import Graph as Graph
 from plait.graph import constant as constant
 from plait.graph import grad as grad
+from plait.graph import model as model
 from plait.inference_session import *  # noqa: F403
 from plait.operators import *  # noqa: F403
 from plait.placement import Partial as Partial

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from plait import _core
 from plait.placement import Placement, declared
 from plait.plan import Plan
-from plait.var import DTypeLike, Var, as_list, calling_line, dtype_name
+from plait.var import DTypeLike, Operand, Var, as_list, calling_line, dtype_name
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Quantization: TypeAlias = Literal["int8", "int4"]
@@ -236,6 +236,35 @@ def constant(graph: Graph, value: npt.ArrayLike, dtype: DTypeLike | None = None)
     """A copy of `value`. It keeps its dtype if a var can have that, or becomes f32 or i64."""
     name = None if dtype is None else dtype_name(dtype)
     return Var(graph, graph._graph.constant(value, name, calling_line()))
+
+
+def model(source: Graph | PathLike, inputs: Var | Sequence[Var], name: str) -> list[Var]:
+    """Adds an ONNX model or another graph to the graph of `inputs`, and returns its outputs.
+
+    Its params become NAME.PARAM, and calls with one name share them.
+    """
+    first = next(iter(as_list(inputs)), None)
+    if not isinstance(first, Var):
+        raise TypeError("a model needs a var as its input")
+    graph = first.graph
+    if isinstance(source, Graph):
+        outputs = graph._graph.model(source._graph, name, graph._own(inputs))
+    else:
+        outputs = graph._graph.model(Path(source), name, graph._own(inputs))
+    graph._declared.update(param.name for param in graph.params)
+    return [Var(graph, var) for var in outputs]
+
+
+def with_matches(loss: Operand, params: Sequence[Var | str]) -> list[Var]:
+    """Replaces the patterns among an optimiser's params by the params that they match."""
+    named = [param for param in as_list(params) if not isinstance(param, str)]
+    patterns = [param for param in as_list(params) if isinstance(param, str)]
+    if not patterns or not isinstance(loss, Var):
+        return named
+    graph = loss.graph
+    ids = {var.id for var in graph._own(named)}
+    matches = graph._graph.match_params(loss._var, patterns)
+    return named + [Var(graph, var) for var in matches if var.id not in ids]
 
 
 def grad(

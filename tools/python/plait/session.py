@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import fnmatch
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -47,10 +47,9 @@ def _declarations(graph: _core.Graph) -> list[_core.Declaration]:
 
 
 def _place(graph: _core.Graph, placements: Mapping[str, Placement | int]) -> None:
-    names = [each.name for each in _declarations(graph)] if placements else []
     for pattern, placement in placements.items():
         # If nothing matches, the graph refuses the pattern as an unknown name.
-        for name in [pattern] if pattern in names else fnmatch.filter(names, pattern) or [pattern]:
+        for name in graph.match_declared(pattern) or [pattern]:
             graph.place(name, declared(placement))
 
 
@@ -277,6 +276,14 @@ class Session:
     ) -> None:
         """Saves a checkpoint, or only the weights, as safetensors: completely or not at all."""
         self._session.save(path, bool(weights_only), {key: str(x) for key, x in metadata.items()})
+
+    def export(self, path: PathLike, model: str = "", *, like: PathLike | None = None) -> None:
+        """Saves the graph, or its model of that name, with tuned weights, as ONNX or safetensors.
+
+        With `like`, the file has the names and layouts of that original checkpoint. Call it once
+        before training too, to learn early if a trained param has no place there.
+        """
+        self._session.export(path, model, "" if like is None else os.fspath(like))
 
 
 class BoundRun:
