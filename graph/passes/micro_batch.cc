@@ -105,6 +105,7 @@ class Staging {
     Cut cut;
     bool trained = false;   // A gradient flows to it, or to something that it depends on.
     bool in_model = false;  // It depends on a param or on something trained.
+    bool gradient = false;  // It is a gradient or depends on one. Not all backward vars do.
     bool whole = false;     // Some stage needs all of it.
   };
 
@@ -132,14 +133,16 @@ class Staging {
       computed_.push_back(index);
       bool trained = node.backward;
       bool in_model = false;
+      bool gradient = AsGradientSum(node) != nullptr;
       ForEachRead(index, [&](VarId var, bool /*direct*/) {
         trained |= vars_[var].trained && !node.op->info().stops_gradient;
         in_model |= vars_[var].in_model;
+        gradient |= vars_[var].gradient;
       });
       for (int i = 0; const VarId output : node.outputs) {
         Facts& facts = vars_[output];
         facts = {index, cuts_[index] ? cuts_[index]->outputs[i++] : Cut(), facts.trained || trained,
-                 facts.in_model || in_model};
+                 facts.in_model || in_model, gradient};
       }
     }
   }
@@ -180,8 +183,8 @@ class Staging {
         if (!direct) return;
         // A pass may be interrupted by a node that mixes rows. It then goes on from where it was.
         const int producer = vars_[var].producer;
-        const bool resumes = stages_[producer] < stages_[index] &&
-                             program_.nodes[producer].backward == program_.nodes[index].backward;
+        const bool forward = !program_.nodes[producer].backward && !program_.nodes[index].backward;
+        const bool resumes = stages_[producer] < stages_[index] && (forward || vars_[var].gradient);
         if (!resumes || !IsWorthKeeping(var)) ++direct_reads[var];
       });
     }

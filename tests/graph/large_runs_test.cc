@@ -40,7 +40,7 @@ struct Towers {
     const Var pixels = graph.Input("pixels", DType::kF32, {"n", 5}, kRows);
     const Var text = Text(graph, ids, mask);
     const size_t text_params = graph.params().size();
-    const Var hidden = gelu(matmul(pixels, Weight(graph, "up", {5, 12}, {{"tp", Shard{1}}})));
+    const Var hidden = tanh(matmul(pixels, Weight(graph, "up", {5, 12}, {{"tp", Shard{1}}})));
     const Var features = matmul(hidden, Weight(graph, "down", {12, 6}, {{"tp", Shard{0}}}));
     const Var image = matmul(features.Named("features"), Weight(graph, "head", {6, kWidth}));
     const Var scale = Weight(graph, "scale", {}) + 2;
@@ -206,6 +206,7 @@ TEST_CASE("a trained tower runs twice, and a frozen one once") {
 
 TEST_CASE("micro-batches bound the workspace, and add no traffic") {
   const Graph one = Towers{.dp = GENERATE(1, 2)}.Build();
+  CHECK(TimesComputed(PlanOf(one, 64, 8), "", "collect") == 2);
   // A pair adds two embeddings and their gradients, and the loss takes less than that again.
   const int64_t growth =
       PlanOf(one, 8192, 256).workspace_bytes - PlanOf(one, 4096, 256).workspace_bytes;
