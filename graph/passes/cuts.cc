@@ -238,8 +238,9 @@ Batch BatchOf(const Program& program) {
     return var.distribution.splits[0].over != 0 ? 2 : 1;
   };
   int leader = 0;
-  for (int i = 0; i < Count(program.inputs.vars); ++i)
+  for (int i = 0; i < Count(program.inputs.vars); ++i) {
     leader = claim(i) > claim(leader) ? i : leader;
+  }
   if (program.inputs.vars.empty() || claim(leader) == 0) return {};
   const VarId first = program.inputs.vars[leader];
   Batch batch{program.vars[first].shape[0], {first}};

@@ -188,8 +188,9 @@ class Staging {
         if (!resumes || !IsWorthKeeping(var)) ++direct_reads[var];
       });
     }
-    for (VarId var = 0; var < Count(vars_); ++var)
+    for (VarId var = 0; var < Count(vars_); ++var) {
       vars_[var].whole = reads_[var] > direct_reads[var];
+    }
   }
 
   // Returns the nodes that lead to the stage's whole vars. Those that share no rows, such as two
@@ -352,8 +353,9 @@ class LoopWriter {
     // A total is cut as its terms are, which keeps it in f32 until it is finished.
     const auto new_total = [&] { return NewVar(owner, adds ? cut : Cut(), " so far"); };
     auto& [so_far, terms_left] = totals_[owner];
-    if (so_far == kNone)
+    if (so_far == kNone) {
       program_.nodes.push_back(NewNode(Zeros(), {}, so_far = new_total(), purpose));
+    }
     const VarId before = std::exchange(so_far, new_total());
     body_.push_back(NewNode(Collect(adds), {before, parts_.at({var, cut->axis})}, so_far, purpose));
     if (--terms_left == 0) after_.push_back(NewNode(View("whole"), {so_far}, owner, purpose));
