@@ -1,6 +1,7 @@
 #include "plait/runtime/cuda/streams.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "plait/runtime/base/status.h"
@@ -24,19 +25,24 @@ CudaStreams::CudaStreams(Queues queues, const Topology& topology, Capture captur
       cache_(capture),
       stages_(topology.size()) {}
 
-absl::Status CudaStreams::Load(const Executable& executable) {
+absl::Status CudaStreams::Load(std::span<const Executable* const> executables) {
   ABSL_RETURN_IF_ERROR(Annotate(kStarting, Settle()));
-  executable_ = &executable;
-  for (const int queue : queues_.all()) {
-    ABSL_RETURN_IF_ERROR(queues_.Reserve(queue, executable.records(queue)));
+  executables_.assign(executables.begin(), executables.end());
+  checks_ = 0;
+  for (const Executable* executable : executables) {
+    checks_ += Count(executable->checks());
+    for (const int queue : queues_.all()) {
+      ABSL_RETURN_IF_ERROR(queues_.Reserve(queue, executable->records(queue)));
+    }
   }
-  if (const int checks = Count(executable.checks()); checks > device_error_capacity_) {
+  if (checks_ > device_error_capacity_) {
+    const auto capacity = static_cast<int>(std::bit_ceil(static_cast<unsigned>(checks_)));
     ABSL_ASSIGN_OR_RETURN(device_errors_,
-                          AllocatePinned(gpus_[0].gpu, checks * int64_t{sizeof(DeviceError)}));
-    device_error_capacity_ = checks;
+                          AllocatePinned(gpus_[0].gpu, capacity * int64_t{sizeof(DeviceError)}));
+    device_error_capacity_ = capacity;
     cache_.Clear();  // Its graphs have the old address.
   }
-  cache_.Select(executable);
+  if (executables.size() == 1) cache_.Select(*executables[0]);
   return absl::OkStatus();
 }
 
@@ -74,9 +80,8 @@ void CudaStreams::Run(const Request& request, absl::FunctionRef<void()> feed) {
     }
     run_status_.RestartClock();
   }
-  for (int i = 0; i < Count(executable_->checks()) && !unfinished_; ++i) {
-    device_error(i)->raised = false;
-  }
+  current_ = first_check_ = 0;
+  for (int i = 0; i < checks_ && !unfinished_; ++i) device_error(i)->raised = false;
   // A CPU reads the caller's tensors from a GPU without a queue, so only the host can wait.
   if (has_cpu_) queues_.Drain(queues_.all()[0], "waiting for the caller's streams");
 
@@ -90,11 +95,26 @@ void CudaStreams::Run(const Request& request, absl::FunctionRef<void()> feed) {
   if (for_callers) queues_.LeadCallers(request.callers);
   // Messages must not outlast the lock: the next run might abort them, or deadlock with them.
   unfinished_ = for_callers && transport_ == nullptr && !run_status_.Stopped(kStarting);
-  if (!unfinished_) Conclude(lock);
+  if (!unfinished_) Conclude(lock, request.checked);
+}
+
+// Work without exchanges stays on each comp node's main queue, whose own order is enough.
+void CudaStreams::Advance() {
+  const Executable& last = *executables_[current_];
+  const Executable& next = *executables_[++current_];
+  first_check_ += Count(last.checks());
+  std::ranges::fill(stages_, 0);
+  if (!last.exchanges() && !next.exchanges()) return;
+  if (has_cpu_) {
+    queues_.DrainAll();
+  } else {
+    queues_.Join(queues_.all(), queues_.all()[0]);
+    queues_.Fork(queues_.all()[0], queues_.all());
+  }
 }
 
 bool CudaStreams::Replay(int segment, absl::FunctionRef<void(RunStatus&)> feed) {
-  const std::span<const int> queues = executable_->segments()[segment].queues;
+  const std::span<const int> queues = executables_[current_]->segments()[segment].queues;
   const std::string& where = queues_.NameOf(queues[0]);
   if (graphs_.empty() || run_status_.Stopped(where)) return false;
   CudaGraphCache::Graph& graph = graphs_[segment];
@@ -134,15 +154,24 @@ void CudaStreams::Disconnect() {
   if (transport_ != nullptr) transport_->Abort();
 }
 
-void CudaStreams::Conclude(const TransportLock& lock) {
+void CudaStreams::Conclude(const TransportLock& lock, std::span<absl::Status> checked) {
   abandoned_ = !queues_.DrainAll();
   if (abandoned_) {
     if (lock.held()) transport_->Abort();
     return queues_.AbandonAll();
   }
-  for (int i = 0; const DataCheck& check : executable_->checks()) {
-    const DeviceError& made = *device_error(i++);
-    if (made.raised) run_status_.Fail(check.label, BadInput(check.explain(made.value)));
+  first_check_ = 0;
+  for (int i = 0, next = 0; i < Count(executables_); ++i) {
+    for (const DataCheck& check : executables_[i]->checks()) {
+      const DeviceError& made = *device_error(next++);
+      if (!made.raised) continue;
+      const absl::Status error = BadInput(check.explain(made.value));
+      if (checked.empty()) {
+        run_status_.Fail(check.label, error);
+      } else {
+        checked[i].Update(Annotate(check.label, error));
+      }
+    }
   }
 }
 

@@ -21,9 +21,10 @@ class CudaStreams final : public Streams {
     return static_cast<CudaStreams&>(*context.streams);
   }
 
-  absl::Status Load(const Executable& executable) override;
+  absl::Status Load(std::span<const Executable* const> executables) override;
   void Follow(std::span<const Device> gpus, std::span<const GpuStream> streams) override;
   void Run(const Request& request, absl::FunctionRef<void()> feed) override;
+  void Advance() override;
   void Finish() override;
   void Disconnect() override;
   bool abandoned() const override { return abandoned_; }
@@ -35,7 +36,7 @@ class CudaStreams final : public Streams {
 
   Queues& queues() { return queues_; }
   DeviceError* device_error(int check) const {
-    return reinterpret_cast<DeviceError*>(device_errors_.get()) + check;
+    return reinterpret_cast<DeviceError*>(device_errors_.get()) + first_check_ + check;
   }
 
   // This is a barrier for the threads of any lists, each of which passes through rising stages in a
@@ -45,7 +46,7 @@ class CudaStreams final : public Streams {
  private:
   absl::Status Settle();
   TransportLock LockTransport();
-  void Conclude(const TransportLock& lock);
+  void Conclude(const TransportLock& lock, std::span<absl::Status> checked = {});
 
   Queues queues_;
   GpuTransport* transport_;
@@ -56,8 +57,12 @@ class CudaStreams final : public Streams {
   CudaGraphCache cache_;
   std::vector<std::atomic<int>> stages_;  // Indexed by list. See `Meet`.
 
-  const Executable* executable_ = nullptr;
+  std::vector<const Executable*> executables_;
+  int current_ = 0;
+  // The executables' checks lie end to end, and those of the current one start at `first_check_`.
   Memory device_errors_;
+  int checks_ = 0;
+  int first_check_ = 0;
   int device_error_capacity_ = 0;
 
   // Indexed by segment. It is empty if this run has none.

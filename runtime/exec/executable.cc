@@ -25,6 +25,7 @@ absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
   size_t operands = 0;
   for (const Instruction& instruction : plan.instructions) {
     operands += instruction.inputs.size() + instruction.outputs.size();
+    self->exchanges_ |= instruction.exchange != kNone;
   }
   self->addresses_.reserve(operands);  // Actions point into it.
 

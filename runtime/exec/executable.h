@@ -69,6 +69,8 @@ class Executable {
   uint64_t id() const { return id_; }
 
   bool uses_streams() const { return uses_streams_; }
+  // Returns whether any comp node reads the memory of another.
+  bool exchanges() const { return exchanges_; }
 
   // See Topology::ListOf. Since a list is in the plan's order, a stream never waits for a record
   // that has not been queued.
@@ -99,6 +101,7 @@ class Executable {
   Plan plan_;
   uint64_t id_;
   bool uses_streams_;
+  bool exchanges_ = false;
   std::vector<Address> addresses_;
   std::vector<std::vector<Action>> lists_;
   int steps_ = 0;

@@ -32,11 +32,14 @@ class Streams {
     std::span<std::byte* const> slots;
     std::span<const GpuStream> callers;
     bool may_replay;
+    // If this is not empty, each executable's failed check goes here, and does not fail the run.
+    std::span<absl::Status> checked;
   };
 
   virtual ~Streams() = default;
 
-  virtual absl::Status Load(const Executable& executable) = 0;
+  // Prepares for runs that go through these executables in turn. Only a single one is replayed.
+  virtual absl::Status Load(std::span<const Executable* const> executables) = 0;
 
   // Orders the next run after the work that the caller's `streams` have now, and after every stream
   // on each of `gpus` that has none of those. The host does not wait.
@@ -44,6 +47,8 @@ class Streams {
   // Calls `feed`, which must go through the executable's lists. It then makes the caller's streams
   // wait for the work if the request has any, and otherwise calls `Finish`.
   virtual void Run(const Request& request, absl::FunctionRef<void()> feed) = 0;
+  // Lets `feed` go on to the next executable, whose work will follow that of those before it.
+  virtual void Advance() = 0;
   // Returns when the GPUs have finished, or the run is interrupted.
   virtual void Finish() = 0;
 

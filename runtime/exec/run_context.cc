@@ -151,17 +151,22 @@ absl::StatusOr<Frame> RunContext::Load(const Executable& executable) {
     ABSL_ASSIGN_OR_RETURN(const Memory arena, Lend(plan.topology.devices[i], plan.arena_bytes[i]));
     frame.slots[i] = arena.get();
   }
-  if (!executable.uses_streams()) return frame;
+  if (executable.uses_streams()) ABSL_RETURN_IF_ERROR(LoadStreams({&frame.executable, 1}));
+  return frame;
+}
+
+absl::Status RunContext::LoadStreams(std::span<const Executable* const> executables) {
   if (streams_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(streams_, comp_nodes_.gpus->NewStreams(run_status_));
   }
-  ABSL_RETURN_IF_ERROR(streams_->Load(executable));
-  const bool thread_per_gpu = plan.topology.has_transport && gpus_.size() > 1;
-  for (int i = 0; thread_per_gpu && i < plan.topology.size(); ++i) {
-    if (!plan.topology.OnGpu(i) || !plan.topology.IsLocal(i)) continue;
-    cursors_[i]->gpu_thread = &pool_.Dedicated(plan.topology.devices[i].gpu);
+  ABSL_RETURN_IF_ERROR(streams_->Load(executables));
+  const Topology& topology = comp_nodes_.topology;
+  const bool thread_per_gpu = topology.has_transport && gpus_.size() > 1;
+  for (int i = 0; thread_per_gpu && i < topology.size(); ++i) {
+    if (!topology.OnGpu(i) || !topology.IsLocal(i)) continue;
+    cursors_[i]->gpu_thread = &pool_.Dedicated(topology.devices[i].gpu);
   }
-  return frame;
+  return absl::OkStatus();
 }
 
 absl::Status RunContext::Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
@@ -200,6 +205,21 @@ absl::Status RunContext::Run(const Frame& frame, const RunRequest& request) {
   // Another process may have stopped before a message, which would then match one of a later run.
   if (!status.ok() && executable.uses_streams()) streams_->Disconnect();
   return status;
+}
+
+absl::Status RunContext::RunInOrder(std::span<const Frame> frames, const RunOptions& options,
+                                    std::span<absl::Status> checked) {
+  observers_ = {};
+  run_status_.Reset(options, RunStatus::Clock::now());
+  streams_->Run({.may_replay = false, .checked = checked}, [&] {
+    for (const Frame& frame : frames) {
+      if (run_status_.failed()) return;
+      if (&frame != frames.data()) streams_->Advance();
+      frame_ = &frame;
+      AdvanceCursors();
+    }
+  });
+  return run_status_.status();
 }
 
 absl::Status RunContext::Finish(const RunOptions& options) {

@@ -50,12 +50,19 @@ class RunContext {
   // must outlive its runs. Of those that use GPU streams, only the one loaded last may be run.
   absl::StatusOr<Frame> Load(const Executable& executable);
 
+  // Prepares for `RunInOrder`. Once it has returned, no abandoned work uses the context's memory.
+  absl::Status LoadStreams(std::span<const Executable* const> executables);
+
   // See Streams::Follow. Call it on the caller's thread, whose default stream may be in `streams`.
   absl::Status Follow(std::span<const Device> gpus, std::span<const GpuStream> streams,
                       const RunOptions& options);
 
   // Runs the frame's executable. It allocates nothing unless it fails.
   absl::Status Run(const Frame& frame, const RunRequest& request);
+  // Queues the frames on the GPUs, one after another, and waits once. A frame whose data fails a
+  // check gets that error in `checked`, and the others go on. The run must not span processes.
+  absl::Status RunInOrder(std::span<const Frame> frames, const RunOptions& options,
+                          std::span<absl::Status> checked);
   absl::Status Finish(const RunOptions& options);
   // Returns whether a GPU may still be working on a run that was interrupted.
   bool abandoned() const { return streams_ != nullptr && streams_->abandoned(); }
