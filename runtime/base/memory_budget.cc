@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
+#include <mutex>
+#include <set>
 #include <utility>
 
 namespace plait {
@@ -12,6 +15,8 @@ struct MemoryBudget::Account {
   const int64_t limit;
   std::atomic<int64_t> used = 0;
   std::atomic<int64_t> refusals = 0;
+  std::mutex mutex;
+  std::multiset<Time> waiting;
 };
 
 MemoryBudget::Reservation::Reservation(Reservation&& other) noexcept
@@ -50,6 +55,31 @@ bool MemoryBudget::TryGrow(Reservation& reservation, int64_t bytes) const {
   }
   ++account_->refusals;
   return false;
+}
+
+std::shared_ptr<const void> MemoryBudget::NoteWaiting(Time arrival) const {
+  const auto forget = [account = account_, arrival](const void* /*none*/) {
+    const std::scoped_lock lock(account->mutex);
+    account->waiting.erase(account->waiting.find(arrival));
+  };
+  {
+    const std::scoped_lock lock(account_->mutex);
+    account_->waiting.insert(arrival);
+  }
+  return {account_.get(), forget};
+}
+
+bool MemoryBudget::MustYield(Time arrival, int64_t bytes) const {
+  using std::chrono::seconds;
+  constexpr uint64_t kLongestHold = 16;
+  if (bytes <= account_->headroom() / 2) return false;
+  const std::scoped_lock lock(account_->mutex);
+  if (account_->waiting.empty()) return false;
+  const Time oldest = *account_->waiting.begin();
+  const seconds waited = std::chrono::floor<seconds>(Time::clock::now() - oldest);
+  if (waited < seconds(1)) return false;
+  const seconds period(std::min(std::bit_floor<uint64_t>(waited.count()), kLongestHold));
+  return arrival > oldest + waited / period * period;
 }
 
 int64_t MemoryBudget::limit() const { return account_->limit; }

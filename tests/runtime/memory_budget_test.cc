@@ -29,6 +29,22 @@ TEST_CASE("a budget keeps room for small reservations beside large ones") {
   CHECK(budget.used() == 0);
 }
 
+TEST_CASE("newcomers that are not small leave memory to one who has waited long") {
+  using std::chrono::hours;
+  const MemoryBudget budget(1600);
+  const MemoryBudget::Time now = MemoryBudget::Time::clock::now();
+  const MemoryBudget::Time newcomer = now + hours(2);
+  const auto young = budget.NoteWaiting(now + hours(1));
+  CHECK_FALSE(budget.MustYield(newcomer, 51));
+  auto old = budget.NoteWaiting(now - hours(1));
+  CHECK(budget.MustYield(newcomer, 51));
+  CHECK_FALSE(budget.MustYield(newcomer, 50));
+  CHECK_FALSE(budget.MustYield(now - hours(1), 1500));
+  CHECK_FALSE(budget.MustYield(now - std::chrono::seconds(17), 1500));
+  old = nullptr;
+  CHECK_FALSE(budget.MustYield(newcomer, 51));
+}
+
 TEST_CASE("threads that share a budget never pass it together", "[threads]") {
   const MemoryBudget budget(1000);
   std::atomic<int> holders = 0;
