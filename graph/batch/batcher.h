@@ -21,7 +21,7 @@ class Dispatcher;
 
 struct BatcherOptions {
   // The host memory of runs, answers and states is reserved from this. An answer keeps its bytes
-  // until the last copy of its tensors is dropped. Inputs and params are not counted.
+  // until the last copy of its tensors is dropped. Params and the caller's inputs are not counted.
   std::optional<MemoryBudget> budget;
   // Requests share a run up to this many rows, or tokens, in all. A larger request is cut into
   // pieces of this size, if its rows are independent. 0 chooses by the session's devices.
@@ -61,6 +61,8 @@ class Batcher {
     // Requests that follow one another may keep the graph's states here. If the state is empty, the
     // batcher fills it with zeros before the run.
     std::shared_ptr<State> state;
+    // This is its age when memory is short, if it has already waited in the caller's own queue.
+    std::optional<MemoryBudget::Time> arrival;
   };
 
   using Callback = std::function<void(absl::StatusOr<TensorMap>)>;

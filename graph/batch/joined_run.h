@@ -1,89 +1,83 @@
 // Runs the stages of several requests together.
 #pragma once
 
-#include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "plait/graph/batch/stages.h"
-#include "plait/graph/session/engine.h"
+#include "plait/graph/batch/stage_plans.h"
+#include "plait/graph/session/state_memory.h"
 
 namespace plait::internal {
-
-// Holds the plans of some stages, bound to the session's params and packed weights.
-struct StagePlans {
-  struct Step {
-    std::unique_ptr<const Executable> executable;
-    std::vector<Memory> prepacked;
-    std::vector<std::byte*> slots;            // Only the arena and the values are not bound.
-    std::vector<std::pair<int, int>> values;  // Each is a slot, and the index of its value.
-  };
-
-  absl::Status Add(Engine& engine, const Stage& stage, const Program& program, bool spend_memory);
-
-  std::vector<Step> steps;
-  int64_t arena_bytes = 0;  // This is the most that any step needs.
-  int64_t plan_bytes = 0;
-};
-
-// Holds what the requests of one shape run by themselves.
-struct OwnPlans : StagePlans {
-  std::vector<StageValue> values;
-};
-
-// Holds what a run shares, for one number of rows in each joined value.
-struct SharedPlans : StagePlans {
-  // Gives each of the joined values its place. Those that are not alive together may share one.
-  void Place(std::span<const StageValue> values, std::span<const int64_t> rows);
-
-  std::vector<int64_t> offsets;
-  int64_t value_bytes = 0;
-};
 
 class JoinedRun {
  public:
   struct Member {
-    const OwnPlans* plans;
-    // These are indexed as in the whole program, and are all dense.
+    const StagePlans* plans;
+    // These two are indexed as in the whole program, and are all dense and on the host.
     std::vector<std::byte*> inputs;
-    std::vector<std::byte*> states;
     std::vector<std::byte*> outputs;
-    RunOptions options;
+    const StateMemory* states = nullptr;
+    RunOptions options;  // They stop its own stages on CPUs. GPUs do not stop for one member.
     absl::Status status;
   };
 
   JoinedRun(Engine& engine, const SharedPlans& shared, std::span<Member> members);
 
-  int64_t workspace_bytes() const { return bytes_; }
+  MemoryUsage workspace() const;
 
   // A member whose own stage fails gets that status, and the others go on. The result is an error
-  // only if the shared work has failed, for which any of them may be to blame.
-  absl::Status Run();
+  // only if the shared work has failed, for which any of them may be to blame. `options` limit the
+  // whole run on GPUs.
+  absl::Status Run(const RunOptions& options);
 
  private:
-  using Addresses = std::vector<std::byte*>;  // Indexed by value.
+  using Place = ValuePiece::Place;
+  using Addresses = std::vector<std::byte*>;  // Indexed as the pieces.
 
-  struct Lane {
-    absl::Status Run(const StagePlans::Step& step, const Addresses& values,
-                     const RunOptions& options, RunStatus::Clock::time_point start);
-
-    std::unique_ptr<RunContext> context;
-    std::byte* arena;
-    Frame frame;
+  // A piece that is fed or fetched lies at `offset` in its part of the workspace.
+  struct Copy {
+    const ValuePiece* piece;
+    std::byte* in_whole;
+    int64_t offset;
   };
 
-  std::vector<Addresses> Locate(Addresses joined, std::byte* own) const;
-  absl::Status RunStages(std::byte* workspace);
+  // A position's block has the joined values, the lanes' arenas, and then these parts in order.
+  struct Workspace {
+    struct Part {
+      int64_t bytes = 0;
+      int64_t taken = 0;
+      std::vector<Copy> copies;
+    };
+
+    Part& operator[](Place place) {
+      return place == Place::kOwn ? own : place == Place::kFed ? fed : fetched;
+    }
+    std::byte* StartOf(Place place) const;
+    int64_t bytes() const { return parts_at + own.bytes + fed.bytes + fetched.bytes; }
+
+    Device device;
+    int64_t lane_bytes = 0;
+    int64_t parts_at = 0;
+    Part own, fed, fetched;
+    Memory memory;
+  };
+
+  Addresses Locate(const Member& member, Addresses& next_rows);
+  void Bind(Frame& frame, const StagePlans::Step& step, const Addresses& pieces, int lane) const;
+  absl::Status Transfer(Place place, std::byte* mirror);
+  absl::Status RunOnCpus();
+  absl::Status RunOnGpus(RunContext& context, const RunOptions& options);
 
   Engine& engine_;
   const SharedPlans& shared_;
   const std::span<Member> members_;
-  const int lanes_;
-  // The workspace has the joined values, the arenas, and the members' own values, in that order.
-  int64_t lane_bytes_ = 0;
-  int64_t own_at_ = 0;
-  int64_t bytes_ = 0;
+  const ParamStore::Snapshot snapshot_;
+  const bool on_gpus_;
+  const int lanes_;                    // So many members run their own stages at once.
+  std::vector<Workspace> workspaces_;  // Indexed by position.
+  int64_t mirror_bytes_ = 0;           // The host packs a GPU's feeds or fetches into so many.
+  Addresses joined_;
+  std::vector<Addresses> addresses_;  // Indexed by member.
 };
 
 }  // namespace plait::internal

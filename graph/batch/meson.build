@@ -6,6 +6,7 @@ layers += static_library(
   'joined_run.cc',
   'planner.cc',
   'runner.cc',
+  'stage_plans.cc',
   'stages.cc',
   dependencies: implementation,
   override_options: unity + light,

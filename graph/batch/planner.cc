@@ -1,6 +1,7 @@
 #include "plait/graph/batch/planner.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include <absl/strings/str_join.h>
@@ -71,12 +72,14 @@ struct Work {
                         static_cast<double>(columns);
     total += each * static_cast<double>(count);
     if (plain && program.vars[node.inputs[1]].rank() > 2) return;
+    with_weights += each * static_cast<double>(count);
     per_row += each;
     rows = std::max(rows, count);
   }
 
   double total = 0;
   // These describe the products with a single matrix.
+  double with_weights = 0;
   double per_row = 0;
   int64_t rows = 1;
 };
@@ -91,6 +94,28 @@ std::set<std::string> InputsLedBy(const Program& program, const Dim& dim) {
     inputs.insert(input.name);
   }
   return inputs;
+}
+
+void FindPlaces(const Program& program, RequestPlan::Batch& batch) {
+  for (const VarId id : program.inputs.vars) {
+    const VarNode& input = program.vars[id];
+    if (!batch.inputs.contains(input.name)) continue;
+    const int64_t places = input.distribution.splits[0].pieces() / batch.size;
+    if (places < 2) continue;
+    batch.places = static_cast<int>(places);
+    batch.split_inputs[input.name] = input.distribution;
+  }
+}
+
+// Planning takes longer than a GPU's run, so few sizes are planned: every position gets room for
+// the rows of the fullest, and up to an eighth more. Nothing reads the rows that are left over.
+std::vector<int64_t> RoundedUp(std::vector<int64_t> rows, int positions) {
+  for (auto value = rows.begin(); value != rows.end(); value += positions) {
+    const auto most = static_cast<uint64_t>(*std::max_element(value, value + positions));
+    const auto step = static_cast<int64_t>(std::max<uint64_t>(std::bit_floor(most) / 8, 1));
+    std::fill_n(value, positions, RoundUp(static_cast<int64_t>(most), step));
+  }
+  return rows;
 }
 
 int64_t StateBytesOnHost(const Program& program, const Target& target) {
@@ -114,14 +139,15 @@ Planner::Planner(Engine& engine, int64_t max_rows)
       max_rows_(max_rows > 0 ? max_rows : DefaultRows(engine.target())),
       requests_(engine.plans().most_bytes() / 2, kMostCached),
       runs_(engine.plans().most_bytes() / 2, kMostCached) {
-  weight_bytes_ =
-      Total(MemoryUsageOfParams(engine.program(), engine.target()).value_or(MemoryUsage()));
-  spend_memory_ = CheckMemory(weight_bytes_).ok();
-  if (spend_memory_ && !engine.quantized()) weight_bytes_ *= 2;
+  weights_ = MemoryUsageOfParams(engine.program(), engine.target()).value_or(MemoryUsage());
+  const int64_t packed = weights_[Device()];
+  spend_memory_ = CheckMemory({{Device(), packed}}).ok();
+  if (spend_memory_ && !engine.quantized()) weights_[Device()] += packed;
 }
 
-absl::Status Planner::CheckMemory(int64_t bytes) const {
-  return engine_.CheckMemory("a joined run needs", {{Device(), weight_bytes_ + bytes}});
+absl::Status Planner::CheckMemory(MemoryUsage workspace) const {
+  for (const auto& [device, bytes] : weights_) workspace[device] += bytes;
+  return engine_.CheckMemory("a joined run needs", workspace);
 }
 
 absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKey& key) {
@@ -132,7 +158,7 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   constexpr double kLongWork = 0x1p33;
   constexpr double kLongLoad = 4;
   if (std::shared_ptr<const RequestPlan> found = requests_.Find(key)) return found;
-  ABSL_ASSIGN_OR_RETURN(const Program program, engine_.ProgramFor(key));
+  ABSL_ASSIGN_OR_RETURN(Program program, engine_.ProgramFor(key));
   auto plan = std::make_shared<RequestPlan>(key);
   for (const auto& [name, var] : program.outputs) {
     plan->outputs.push_back({{program.vars[var]}, name});
@@ -144,20 +170,13 @@ absl::StatusOr<std::shared_ptr<const RequestPlan>> Planner::PlanFor(const PlanKe
   plan->rows = work.rows;
   plan->load = work.total / full;
 
-  // The params of a graph that has updates could change between its stages or its pieces.
-  const bool frozen = program.updates.empty();
-  const bool scales_losses = program.inputs.vars.size() > engine_.program().inputs.vars.size();
-  const Topology& topology = engine_.target().topology;
-  if (frozen && plan->load > 1) {
+  // The params of a graph that has updates could change between the pieces of a request.
+  if (plan->load > 1 && program.updates.empty()) {
     FindBatch(*plan);
     CutIntoPieces(*plan);
-  } else if (frozen && (topology.size() > 1 || topology.OnGpu(0))) {
-    FindBatch(*plan);
-    AllowStacking(*plan);
-  } else if (frozen && plan->rows < max_rows_ && !scales_losses && program.micro_batches == 1) {
-    if (std::optional<Stages> stages = CutIntoStages(program)) {
-      ABSL_RETURN_IF_ERROR(AddStages(*plan, *std::move(stages)));
-    }
+  } else if (plan->load <= 1 && !key.updates) {
+    ABSL_RETURN_IF_ERROR(
+        AllowJoining(*plan, std::move(program), 8 * work.with_weights < work.total));
   }
   plan->is_long = !key.updates && plan->load > kLongLoad && plan->load * full > kLongWork;
   requests_.Add(key, plan, plan->own.plan_bytes);
@@ -168,6 +187,7 @@ void Planner::FindBatch(RequestPlan& plan) const {
   if (!engine_.program().states.vars.empty()) return;
   Graph graph;
   Program& program = graph.program() = engine_.program();
+  program.updates.clear();
   std::erase_if(program.outputs, [&](const Program::Output& output) {
     return std::ranges::count(plan.outputs, output.name, &RequestPlan::Output::name) == 0;
   });
@@ -191,7 +211,8 @@ void Planner::FindBatch(RequestPlan& plan) const {
 }
 
 void Planner::CutIntoPieces(RequestPlan& plan) const {
-  const auto& [dim, inputs, size] = plan.batch;
+  const std::string& dim = plan.batch.dim;
+  const int64_t size = plan.batch.size;
   if (size == 0) return;
   const auto keeps_bits = [&](int64_t items) {
     PlanKey key = plan.key;
@@ -222,17 +243,46 @@ void Planner::AllowStacking(RequestPlan& plan) {
   for (const auto& output : plan.outputs) {
     absl::StrAppend(&signature, " ", output.name.size(), ":", output.name);
   }
-  plan.group = GroupFor(std::move(signature), {});
+  plan.group = plan.stack = GroupFor(std::move(signature), {});
 }
 
-absl::Status Planner::AddStages(RequestPlan& plan, Stages stages) {
-  for (const Stage& stage : std::exchange(stages.own, {})) {
+// Own stages cost a GPU launches for each request, and a mesh its waits, which a stack does not.
+absl::Status Planner::AllowJoining(RequestPlan& plan, Program program, bool mostly_unshared) {
+  const Target& target = engine_.target();
+  if (target.topology.size() > 1 || target.topology.OnGpu(0)) {
+    FindBatch(plan);
+    FindPlaces(program, plan.batch);
+    AllowStacking(plan);
+  }
+  if (plan.rows >= max_rows_ || (plan.stack && mostly_unshared)) return absl::OkStatus();
+  // Stages have no loops, and cannot be repeated in search of a loss scale.
+  const bool scales_losses = program.inputs.vars.size() > engine_.program().inputs.vars.size();
+  if (scales_losses || program.micro_batches > 1) return absl::OkStatus();
+  std::optional<Stages> stages = CutIntoStages(std::move(program));
+  if (!stages) return absl::OkStatus();
+  plan.own = StagePlans(target, stages->values);
+  for (const Stage& stage : std::exchange(stages->own, {})) {
     ABSL_RETURN_IF_ERROR(plan.own.Add(engine_, stage, stage.program, spend_memory_));
   }
-  plan.own.values = stages.values;
-  std::string signature = std::exchange(stages.signature, {});
-  plan.group = GroupFor(std::move(signature), {std::move(stages)});
+  std::string signature = std::exchange(stages->signature, {});
+  plan.group = GroupFor(std::move(signature), {*std::move(stages)});
   return absl::OkStatus();
+}
+
+std::shared_ptr<const RequestPlan> Planner::Moved(const std::shared_ptr<const RequestPlan>& plan,
+                                                  int place) {
+  if (place == 0) return plan;
+  const int64_t size = plan->batch.size;
+  PlanKey key = plan->key;
+  for (auto [name, distribution] : plan->batch.split_inputs) {
+    std::vector<int64_t>& bounds = distribution.splits[0].bounds;
+    for (int rank = 0; rank < Count(bounds) - 1; ++rank) {
+      bounds[rank] = std::clamp<int64_t>(rank - place * size, 0, size);
+    }
+    key.layouts.inputs[name].sharding = std::move(distribution);
+  }
+  const std::shared_ptr<const RequestPlan> moved = PlanFor(key).value_or(plan);
+  return moved->group == plan->group && moved->arithmetic == plan->arithmetic ? moved : plan;
 }
 
 std::shared_ptr<const Group> Planner::GroupFor(std::string signature, Group group) {
@@ -246,13 +296,26 @@ std::shared_ptr<const Group> Planner::GroupFor(std::string signature, Group grou
 
 absl::StatusOr<std::shared_ptr<const SharedPlans>> Planner::PlansFor(
     const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows) {
+  if (engine_.comp_nodes().gpus == nullptr) return PlanShared(group, rows);
+  ABSL_ASSIGN_OR_RETURN(auto plans, PlanShared(group, RoundedUp(rows, engine_.mesh().size())));
+  // The rows that are left over hold anything, which could fail a check of ids.
+  const auto checks = [](const auto& step) { return !step.executable->checks().empty(); };
+  return std::ranges::any_of(plans->steps, checks) ? PlanShared(group, rows) : plans;
+}
+
+absl::StatusOr<std::shared_ptr<const SharedPlans>> Planner::PlanShared(
+    const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows) {
   if (std::shared_ptr<const SharedPlans> found = runs_.Find({group, rows})) return found;
-  auto plans = std::make_shared<SharedPlans>();
+  const Mesh& mesh = engine_.mesh();
+  std::vector<StageValue> joined;
+  for (const StageValue& value : std::span(group->stages.values).first(group->stages.joined)) {
+    joined.push_back(value.WithRows(mesh, std::span(rows).subspan(joined.size() * mesh.size())));
+  }
+  auto plans = std::make_shared<SharedPlans>(engine_.target(), joined);
   for (const Stage& stage : group->stages.shared) {
-    ABSL_ASSIGN_OR_RETURN(const Program program, WithRows(stage, rows));
+    ABSL_ASSIGN_OR_RETURN(const Program program, WithRows(stage, joined));
     ABSL_RETURN_IF_ERROR(plans->Add(engine_, stage, program, spend_memory_));
   }
-  plans->Place(group->stages.values, rows);
   runs_.Add({group, rows}, plans, plans->plan_bytes);
   return plans;
 }

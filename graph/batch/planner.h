@@ -9,15 +9,13 @@
 #include <string>
 #include <vector>
 
-#include "plait/graph/batch/joined_run.h"
+#include "plait/graph/batch/stage_plans.h"
 
 namespace plait::internal {
 
 // The requests of one group can share a run. Without shared stages, they differ only in their
 // batch, and are stacked into one larger request.
 struct Group {
-  bool stacks() const { return stages.shared.empty(); }
-
   Stages stages;  // It has only the shared ones.
 };
 
@@ -34,6 +32,9 @@ struct RequestPlan {
     std::string dim;
     std::set<std::string> inputs;
     int64_t size = 0;
+    // A batch with few items leaves positions idle, and could lie in this many places on the mesh.
+    int places = 1;
+    std::map<std::string, Distribution> split_inputs;
   };
 
   PlanKey key;
@@ -49,8 +50,9 @@ struct RequestPlan {
 
   Batch batch;        // It is looked for only where it could be of use.
   int64_t piece = 0;  // If this is set, a run takes only so many of the batch's items.
-  std::shared_ptr<const Group> group;
-  OwnPlans own;
+  std::shared_ptr<const Group> group;  // It is `stack` if the request has no stages.
+  std::shared_ptr<const Group> stack;
+  StagePlans own;
 };
 
 // Any thread may use it.
@@ -61,23 +63,28 @@ class Planner {
   int64_t max_rows() const { return max_rows_; }
 
   absl::StatusOr<std::shared_ptr<const RequestPlan>> PlanFor(const PlanKey& key);
-  // `rows` has the total for each joined value.
+  // Returns the plan with its batch in another of its places, or else the plan itself.
+  std::shared_ptr<const RequestPlan> Moved(const std::shared_ptr<const RequestPlan>& plan,
+                                           int place);
+  // `rows` has the total for each piece of the joined values.
   absl::StatusOr<std::shared_ptr<const SharedPlans>> PlansFor(
       const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows);
 
   // Checks that a run with this workspace stays within the session's memory limit.
-  absl::Status CheckMemory(int64_t bytes) const;
+  absl::Status CheckMemory(MemoryUsage workspace) const;
 
  private:
   void FindBatch(RequestPlan& plan) const;
   void CutIntoPieces(RequestPlan& plan) const;
+  absl::Status AllowJoining(RequestPlan& plan, Program program, bool mostly_unshared);
   void AllowStacking(RequestPlan& plan);
-  absl::Status AddStages(RequestPlan& plan, Stages stages);
+  absl::StatusOr<std::shared_ptr<const SharedPlans>> PlanShared(
+      const std::shared_ptr<const Group>& group, const std::vector<int64_t>& rows);
   std::shared_ptr<const Group> GroupFor(std::string signature, Group group);
 
   Engine& engine_;
   const int64_t max_rows_;
-  int64_t weight_bytes_ = 0;
+  MemoryUsage weights_;
   bool spend_memory_ = true;
   LruCache<PlanKey, RequestPlan> requests_;
   LruCache<std::pair<std::shared_ptr<const Group>, std::vector<int64_t>>, SharedPlans> runs_;

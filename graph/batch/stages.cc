@@ -7,26 +7,22 @@
 
 #include <absl/strings/str_join.h>
 
-#include "plait/graph/ir/operator.h"
+#include "plait/graph/ir/core_operators.h"
 
 namespace plait::internal {
 namespace {
 
 using Role = StageValue::Role;
 
-// Gives a var so many rows, all on its last axis but one.
-void SetRows(VarNode& var, int64_t rows) {
-  std::fill(var.shape.begin(), var.shape.end() - 1, 1);
-  var.shape.end()[-2] = rows;
-  var.distribution = Distribution::Replicated(var.shape);
+// Returns the shape with so many rows, all on its last axis but one.
+Shape ShapeWithRows(Shape shape, int64_t rows) {
+  std::fill(shape.begin(), shape.end() - 1, 1);
+  shape.end()[-2] = rows;
+  return shape;
 }
 
-absl::Status InferAgain(Program& program, const Node& node) {
-  ABSL_RETURN_IF_ERROR(InferTypes(program, node));
-  for (const VarId output : node.outputs) {
-    program.vars[output].distribution = Distribution::Replicated(program.vars[output].shape);
-  }
-  return absl::OkStatus();
+MeshAxes AxesOfRows(const Distribution& distribution) {
+  return distribution.sharded() & ~distribution.splits.back().over;
 }
 
 bool HaveSameRows(const Shape& a, const Shape& b) {
@@ -35,8 +31,9 @@ bool HaveSameRows(const Shape& a, const Shape& b) {
 }
 
 // Returns whether the node's rule lets it take each row by itself. `has_rows` says which of its
-// inputs, and then of its outputs, have the rows.
-bool SeparatesRows(const Program& program, const Node& node, const std::vector<bool>& has_rows) {
+// inputs, and then of its outputs, have the rows. This forgets how the vars are placed.
+bool SeparatesRows(Program& program, const Node& node, const std::vector<bool>& has_rows) {
+  for (VarNode& var : program.vars) var.distribution = Distribution::Replicated(var.shape);
   std::vector<VarId> vars = node.inputs;
   vars.insert(vars.end(), node.outputs.begin(), node.outputs.end());
   const Shape& shape = program.vars[node.outputs[0]].shape;
@@ -103,16 +100,37 @@ class Cutter {
     has_rows.reserve(node.inputs.size() + node.outputs.size());
     for (const VarId input : node.inputs) has_rows.push_back(!common_[input]);
     for (const VarId var : node.outputs) has_rows.push_back(read_[var] || var == node.outputs[0]);
-    if (!SeparatesRows(program_, node, has_rows)) return false;
 
-    Program joined{.specialised = true};
+    Program alone{.specialised = true};
     Node twin{.op = node.op};
-    for (const VarId input : node.inputs) {
-      VarNode& var = joined.vars[twin.inputs.emplace_back(joined.NewVar())] = program_.vars[input];
-      if (!common_[input]) SetRows(var, kManyRows);
+    const auto copy = [&](VarId var) {
+      alone.vars.push_back(program_.vars[var]);
+      return Count(alone.vars) - 1;
+    };
+    for (const VarId input : node.inputs) twin.inputs.push_back(copy(input));
+    for (const VarId output : node.outputs) twin.outputs.push_back(copy(output));
+    if (!SeparatesRows(alone, twin, has_rows) || !KeepsRowsInPlace(node)) return false;
+    for (const VarId input : twin.inputs) {
+      Shape& shape = alone.vars[input].shape;
+      if (has_rows[input]) shape = ShapeWithRows(shape, kManyRows);
     }
-    while (twin.outputs.size() < node.outputs.size()) twin.outputs.push_back(joined.NewVar());
-    return InferAgain(joined, twin).ok() && SeparatesRows(joined, twin, has_rows);
+    return InferTypes(alone, twin).ok() && SeparatesRows(alone, twin, has_rows);
+  }
+
+  // Returns whether each position has the same rows of all the node's vars, and would have the same
+  // common ones whichever rows those were. A position's rows of several requests can then be
+  // joined.
+  bool KeepsRowsInPlace(const Node& node) const {
+    const Distribution& first = program_.vars[node.outputs[0]].distribution;
+    const auto rows = std::span(first.splits).first(first.splits.size() - 1);
+    const MeshAxes over = AxesOfRows(first);
+    const auto agrees = [&](VarId var) {
+      const Distribution& placed = program_.vars[var].distribution;
+      if (common_[var]) return ((placed.sharded() | placed.partial) & over) == 0;
+      if (!read_[var] && over == 0) return true;
+      return std::ranges::equal(rows, placed.splits | std::views::take(rows.size()));
+    };
+    return std::ranges::all_of(node.inputs, agrees) && std::ranges::all_of(node.outputs, agrees);
   }
 
   // Puts each node in the first stage that it can be in.
@@ -163,7 +181,12 @@ class Cutter {
   }
 
   int AddValue(VarId var, Role role, int index = kNone) {
-    stages_.values.push_back({{program_.vars[var]}, role, index, homes_[var], homes_[var]});
+    stages_.values.push_back({{program_.vars[var]},
+                              program_.vars[var].distribution,
+                              role,
+                              index,
+                              homes_[var],
+                              homes_[var]});
     return Count(stages_.values) - 1;
   }
 
@@ -209,16 +232,24 @@ class Cutter {
     };
     const VarId copy = NewCopy(var, stage);
     if (common_[var]) {
+      const int param = program_.ParamOf(var);
+      // A param that other runs update must not be packed.
+      if (std::ranges::count(program_.updates, param, &Program::Update::param) > 0) {
+        stage.program.updates.push_back({Count(stage.params), copy});
+      }
       stage.program.params.vars.push_back(copy);
-      stage.params.push_back(program_.ParamOf(var));
+      stage.params.push_back(param);
     } else if (program_.states.Has(var)) {
       stage.program.states.vars.push_back(copy);
       stage.states.push_back(AddValue(var, Role::kState, index_in(program_.states)));
     } else {
       const bool fed = program_.inputs.Has(var) && !IsShared(number);
+      if (fed && !fed_.contains(var)) {
+        fed_[var] = AddValue(var, Role::kInput, index_in(program_.inputs));
+      }
       stage.program.inputs.vars.push_back(copy);
-      stage.inputs.push_back(fed ? AddValue(var, Role::kInput, index_in(program_.inputs))
-                                 : values_[var]);
+      stage.inputs.push_back(fed ? fed_[var] : values_[var]);
+      absl::StrAppend(&stage.program.vars[copy].name, "#", copy);  // Ports go by their names.
     }
     return copy;
   }
@@ -236,12 +267,12 @@ class Cutter {
   }
 
   Stage Extract(int number) {
-    Stage stage{{.specialised = true}};
+    Stage stage{{.applies_updates = false, .specialised = true}};
     copies_.clear();
     for (const Node* node : nodes_[number]) Copy(*node, number, stage);
     const auto add_output = [&](VarId var, int value) {
       const VarId copy = Import(var, number, stage);
-      stage.program.outputs.push_back({program_.NameOf(var), copy});
+      stage.program.outputs.push_back({absl::StrCat(program_.NameOf(var), "#", value), copy});
       stage.outputs.push_back(value);
     };
     for (auto [at, end] = handed_.equal_range(number); at != end; ++at) {
@@ -250,7 +281,25 @@ class Cutter {
     for (int i = 0; number == last_ && i < Count(program_.outputs); ++i) {
       add_output(program_.outputs[i].var, AddValue(program_.outputs[i].var, Role::kOutput, i));
     }
+    if (IsShared(number)) SignPlacements();
     return stage;
+  }
+
+  // The bounds of the rows' pieces are left out, since they differ between requests.
+  void SignPlacements() {
+    std::map<VarId, std::string> texts;
+    for (const auto& [var, copy] : copies_) {
+      const Distribution& placed = program_.vars[var].distribution;
+      if (placed.replicated()) continue;
+      std::string& text = texts[copy] =
+          absl::StrCat(placed.sharded(), " ", placed.partial, " ", placed.device.value_or(kNone));
+      for (int axis = 0; const Split& split : placed.splits) {
+        const bool is_last = ++axis == Count(placed.splits);
+        if (split.over == 0 || !(common_[var] || (read_[var] && is_last))) continue;
+        absl::StrAppend(&text, " ", axis, ":", split.over, ":", absl::StrJoin(split.bounds, ","));
+      }
+    }
+    absl::StrAppend(&stages_.signature, absl::StrJoin(texts, ";", absl::PairFormatter("@")), "|");
   }
 
   void Sign() {
@@ -287,24 +336,64 @@ class Cutter {
   int last_ = 0;
   std::vector<std::vector<const Node*>> nodes_;  // Indexed by stage.
   std::multimap<int, VarId> handed_;             // These are the vars that each stage hands on.
-  std::map<VarId, VarId> copies_;                // These are in the stage that is being made.
+  std::map<VarId, int> fed_;       // These are the values by which own stages read the inputs.
+  std::map<VarId, VarId> copies_;  // These are in the stage that is being made.
   Stages stages_;
 };
 
 }  // namespace
 
-std::optional<Stages> CutIntoStages(const Program& program) {
-  const auto replicated = [](const VarNode& var) { return var.distribution.replicated(); };
-  if (!std::ranges::all_of(program.vars, replicated)) return std::nullopt;
+StageValue StageValue::WithRows(const Mesh& mesh, std::span<const int64_t> rows) const {
+  Split split{AxesOfRows(distribution), {0}};
+  for (int rank = 0; rank < mesh.SizeOf(split.over); ++rank) {
+    const int position = mesh.Peer(split.over, distribution.device.value_or(0), rank);
+    split.bounds.push_back(split.length() + rows[position]);
+  }
+  StageValue joined = *this;
+  joined.shape = ShapeWithRows(shape, split.length());
+  std::vector<Split>& splits = joined.distribution.splits;
+  std::fill(splits.begin(), splits.end() - 1, Split::Whole(1));
+  splits.end()[-2] = std::move(split);
+  return joined;
+}
+
+std::optional<Stages> CutIntoStages(Program program) {
+  // This adds up a partial output in the same order as its fetch would.
+  for (Program::Output& output : program.outputs) {
+    VarNode whole = program.vars[output.var];
+    if (whole.distribution.partial == 0) continue;
+    whole.distribution = Distribution::Pinned(whole.shape, 0);
+    program.nodes.push_back({std::make_shared<Reshard>(), {output.var}, {Count(program.vars)}});
+    output.var = Count(program.vars);
+    program.vars.push_back(std::move(whole));
+  }
   return Cutter(program).Cut();
 }
 
-absl::StatusOr<Program> WithRows(const Stage& stage, std::span<const int64_t> rows) {
+absl::StatusOr<Program> WithRows(const Stage& stage, std::span<const StageValue> joined) {
   Program program = stage.program;
+  std::vector<bool> has_rows(program.vars.size());
   for (int i = 0; const VarId input : program.inputs.vars) {
-    SetRows(program.vars[input], rows[stage.inputs[i++]]);
+    const StageValue& value = joined[stage.inputs[i++]];
+    program.vars[input].shape = value.shape;
+    program.vars[input].distribution = value.distribution;
+    has_rows[input] = true;
   }
-  for (const Node& node : program.nodes) ABSL_RETURN_IF_ERROR(InferAgain(program, node));
+  for (const Node& node : program.nodes) {
+    const auto source = std::ranges::find_if(node.inputs, [&](VarId var) { return has_rows[var]; });
+    if (source == node.inputs.end()) continue;
+    ABSL_RETURN_IF_ERROR(InferTypes(program, node));
+    const std::vector<Split>& rows = program.vars[*source].distribution.splits;
+    for (const VarId output : node.outputs) {
+      has_rows[output] = true;
+      VarNode& var = program.vars[output];
+      for (int axis = 0; axis < var.rank(); ++axis) {
+        Split& split = var.distribution.splits[axis];
+        if (axis < Count(rows) - 1 && var.shape[axis] == rows[axis].length()) split = rows[axis];
+        if (var.shape[axis] != split.length()) split = Split::Whole(var.shape[axis]);
+      }
+    }
+  }
   return program;
 }
 

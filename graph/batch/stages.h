@@ -14,16 +14,17 @@ namespace plait::internal {
 // A port of a stage. Its rows are all its axes but the last.
 struct StageValue : TensorType {
   enum class Role : uint8_t {
-    kJoined,  // A shared stage reads or writes it, with the rows of all requests end to end.
+    kJoined,  // A shared stage reads or writes it, with all requests' pieces end to end.
     kOwn,     // It passes between a request's own stages.
     kInput,   // These three are the whole program's, and `index` says which.
     kState,
     kOutput,
   };
 
-  int64_t bytes() const { return ElementCount(shape) * SizeOf(dtype); }
-  int64_t rows() const { return ElementCount(shape) / shape.back(); }
+  // Returns this joined value with so many rows at each position, all on its last axis but one.
+  StageValue WithRows(const Mesh& mesh, std::span<const int64_t> rows) const;
 
+  Distribution distribution;
   Role role;
   int index = kNone;
   int first = 0;  // This stage writes it, and none after `last` reads it.
@@ -51,11 +52,11 @@ struct Stages {
   std::string signature;
 };
 
-// Takes a prepared program on one position. Its nodes are kept as they are, so the stages compute
-// the same bits. Returns nothing if there is nothing to share.
-std::optional<Stages> CutIntoStages(const Program& program);
+// Takes a prepared program that applies no updates. Its nodes are kept as they are placed, so the
+// stages compute the same bits. Returns nothing if there is nothing to share.
+std::optional<Stages> CutIntoStages(Program program);
 
-// Returns a shared stage's program for these numbers of rows in the joined values.
-absl::StatusOr<Program> WithRows(const Stage& stage, std::span<const int64_t> rows);
+// Returns a shared stage's program for the numbers of rows that these joined values have.
+absl::StatusOr<Program> WithRows(const Stage& stage, std::span<const StageValue> joined);
 
 }  // namespace plait::internal

@@ -175,19 +175,17 @@ class Scheduler {
     for (const Program::Update& update : program_.updates) {
       changing.insert(program_.params.vars[update.param]);
     }
-    int first_id = 0;
-    for (const VarId var : program_.params.vars) {
-      if (changing.contains(var)) continue;
-      const Pieces& param = values_[var];
+    for (int i = 0; i < Count(program_.params.vars); ++i) {
+      if (changing.contains(program_.params.vars[i])) continue;
+      const Pieces& param = values_[program_.params.vars[i]];
       const MeshAxes sharded = param.distribution.sharded();
       for (int position = 0; position < mesh_.size(); ++position) {
         if (param.at[position].buffer == kNone || plan_.OnGpu(position) ||
             !plan_.IsLocal(position)) {
           continue;
         }
-        plan_.MarkWeight(param.at[position], first_id + mesh_.RankIn(sharded, position));
+        plan_.MarkWeight(param.at[position], i * mesh_.size() + mesh_.RankIn(sharded, position));
       }
-      first_id += mesh_.SizeOf(sharded);
     }
   }
 

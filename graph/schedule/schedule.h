@@ -39,7 +39,8 @@ struct Scheduled {
   Ports ports;
 };
 
-// Lowers each node whose value is needed to instructions, and finishes the plan.
+// Lowers each node whose value is needed to instructions, and finishes the plan. The
+// `Buffer::weight` of a param's piece is the param's index times the mesh's size, plus its rank.
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads,
                                    const IoLayouts& layouts = {}, Optimisations optimisations = {});

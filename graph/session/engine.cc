@@ -34,21 +34,6 @@ int64_t ShareForPlans(int64_t cache_bytes) { return cache_bytes / 8; }
 // The count is limited too, since kernels hold generated code whose size is not known.
 constexpr int kMostPlans = 256;
 
-std::vector<std::pair<int, std::byte*>> AddressesOfWeights(const Scheduled& scheduled,
-                                                           const ParamStore::Params& params) {
-  std::vector<std::pair<int, std::byte*>> addresses;
-  for (int i = 0; i < Count(scheduled.ports.params); ++i) {
-    for (int position = 0; position < Count(params[i]); ++position) {
-      const int slot = scheduled.ports.params[i].slots[position];
-      if (slot != kNone) addresses.emplace_back(slot, params[i][position].get());
-    }
-  }
-  for (int i = 0; const Plan::PrepackedWeight& weight : scheduled.plan.prepacked) {
-    addresses.emplace_back(weight.slot, scheduled.ports.prepacked[i++].get());
-  }
-  return addresses;
-}
-
 absl::StatusOr<LossScale> LossScaleOf(const std::string& checkpoint) {
   if (checkpoint.empty()) return LossScale();
   ABSL_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(checkpoint));

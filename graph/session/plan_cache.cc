@@ -2,6 +2,21 @@
 
 namespace plait::internal {
 
+std::vector<std::pair<int, std::byte*>> AddressesOfWeights(const Scheduled& scheduled,
+                                                           const ParamStore::Params& params) {
+  std::vector<std::pair<int, std::byte*>> addresses;
+  for (int i = 0; i < Count(scheduled.ports.params); ++i) {
+    for (int position = 0; position < Count(params[i]); ++position) {
+      const int slot = scheduled.ports.params[i].slots[position];
+      if (slot != kNone) addresses.emplace_back(slot, params[i][position].get());
+    }
+  }
+  for (int i = 0; const Plan::PrepackedWeight& weight : scheduled.plan.prepacked) {
+    addresses.emplace_back(weight.slot, scheduled.ports.prepacked[i++].get());
+  }
+  return addresses;
+}
+
 // This allows for the shapes, kernels and labels that each entry owns.
 int64_t BytesOf(const Plan& plan) {
   constexpr int64_t kPerInstruction = 2048;

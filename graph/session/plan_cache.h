@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "plait/graph/params/param_store.h"
 #include "plait/graph/schedule/schedule.h"
 #include "plait/graph/session/lru_cache.h"
 #include "plait/runtime/exec/executable.h"
@@ -26,6 +27,10 @@ struct Compiled {
   // the updated params again.
   std::vector<std::pair<int, std::byte*>> weights;
 };
+
+// Returns `Compiled::weights`, for a plan whose packed weights have been supplied.
+std::vector<std::pair<int, std::byte*>> AddressesOfWeights(const Scheduled& scheduled,
+                                                           const ParamStore::Params& params);
 
 using PlanCache = LruCache<PlanKey, Compiled>;
 

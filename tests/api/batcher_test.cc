@@ -13,47 +13,24 @@
 #include "plait/graph/ir/program.h"
 #include "plait/tests/support/checks.h"
 #include "plait/tests/support/random_graph.h"
+#include "plait/tests/support/requests.h"
 
 namespace plait::test {
 namespace {
 
-using Answer = absl::StatusOr<TensorMap>;
-using Request = Batcher::Request;
-
-// With one run at a time, nothing starts while a callback is submitting.
-constexpr int kOneAtATime = 1;
-
-// Queues the requests all at once, from the callback of one that is refused, and returns their
-// answers. `order` gets their indices as they end.
-std::vector<Answer> Together(const Batcher& batcher, const std::vector<Request>& requests,
-                             std::vector<size_t>* order = nullptr) {
-  std::vector<std::promise<Answer>> promises(requests.size());
-  std::vector<std::future<Answer>> futures(requests.size());
-  std::ranges::transform(promises, futures.begin(), &std::promise<Answer>::get_future);
-  std::promise<void> submitted;
-  const std::future<void> all_submitted = submitted.get_future();
-  batcher.Submit({.outputs = {"none"}}, [&](const Answer& /*refusal*/) {
-    for (size_t i = 0; i < requests.size(); ++i) {
-      const auto promise = std::make_shared<std::promise<Answer>>(std::move(promises[i]));
-      batcher.Submit(requests[i], [promise, order, i](Answer answer) {
-        if (order != nullptr) order->push_back(i);
-        promise->set_value(std::move(answer));
-      });
-    }
-    std::promise(std::move(submitted)).set_value();
-  });
-  all_submitted.wait();
-  std::vector<Answer> answers(requests.size());
-  std::ranges::transform(futures, answers.begin(), &std::future<Answer>::get);
-  return answers;
-}
-
+// A GPU's products of other sizes may round differently.
 void CheckAsAlone(const Session& session, const Request& request, const Answer& answer) {
   const Answer alone = session.Run(request.inputs);
   REQUIRE(answer.status() == alone.status());
   if (!alone.ok()) return;
   CHECK(answer->size() == (request.outputs.empty() ? alone->size() : request.outputs.size()));
-  for (const auto& [name, tensor] : *answer) CHECK(SameBits(tensor, alone->at(name)));
+  for (const auto& [name, tensor] : *answer) {
+    if (!Hardware().devices.empty()) {
+      CheckClose(tensor, Array::Of(alone->at(name)), 1e-4);
+    } else {
+      CHECK(SameBits(tensor, alone->at(name)));
+    }
+  }
 }
 
 // Returns the batcher's counts after it has answered the requests together.
@@ -62,9 +39,15 @@ BatcherStats CheckTogether(const Session& session, const std::vector<Request>& r
   const Batcher batcher =
       Ok(Batcher::Create(session, {.max_rows = max_rows, .max_running = kOneAtATime}));
   const std::vector<Answer> answers = Together(batcher, requests);
-  for (size_t i = 0; i < requests.size(); ++i) CheckAsAlone(session, requests[i], answers[i]);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    CheckAsAlone(session, requests[i], answers[i]);
+  }
   return batcher.stats();
 }
+
+struct Positions {
+  int64_t dp = 1, tp = 1, sp = 1;
+};
 
 // Builds graphs on tokens of shape [batch, length, 64].
 class TokenGraph {
@@ -73,8 +56,9 @@ class TokenGraph {
   static constexpr int64_t kIds = 40;
   static constexpr int kSteps = 20;
 
-  explicit TokenGraph(int64_t devices = 1) : graph({{"dp", devices}}) {
-    const Placement rows = {{"dp", Shard{0}}};
+  explicit TokenGraph(Positions mesh = {})
+      : graph({{"dp", mesh.dp}, {"tp", mesh.tp}, {"sp", mesh.sp}}) {
+    const Placement rows = {{"dp", Shard{0}}, {"sp", Shard{1}}};
     const Var ids = graph.Input("ids", DType::kI64, {"batch", "length"}, rows);
     x = gather(Weight({kIds, kFeatures}), ids) +
         graph.Input("extra", DType::kF32, {"batch", "length", kFeatures}, rows);
@@ -85,28 +69,32 @@ class TokenGraph {
              {"extra", Random({batch, length, kFeatures}, seed).ToTensor()}}};
   }
 
-  Var Weight(const Shape& shape) {
+  Var Weight(const Shape& shape, Placement placement = {}) {
     const auto serial = static_cast<unsigned>(graph.params().size());
-    return graph.Param("w" + std::to_string(serial), DType::kF32, shape,
-                       {.value = Random(shape, serial, -0.2, 0.2).ToTensor()});
+    return graph.Param(
+        "w" + std::to_string(serial), DType::kF32, shape,
+        {.placement = std::move(placement), .value = Random(shape, serial, -0.2, 0.2).ToTensor()});
   }
-  Var Dense(Var of) { return matmul(of, Weight({kFeatures, kFeatures})) + Weight({kFeatures}); }
+  Var Product(Var of, int split_axis) {
+    return matmul(of, Weight({kFeatures, kFeatures}, {{"tp", Shard{split_axis, 32}}}));
+  }
+  Var Dense(Var of, int split_axis = 0) { return Product(of, split_axis) + Weight({kFeatures}); }
 
   // The attention is spelled out, with its scale on a product's result, which fusion moves.
   Var Attention() {
     const auto heads = [](Var of) {
       return transpose(reshape(of, {"batch", "length", 4, kFeatures / 4}), {0, 2, 1, 3});
     };
-    const Var q = heads(Dense(x)) * 0.3;
-    const Var k = heads(Dense(x));
-    const Var v = heads(Dense(x));
+    const Var q = heads(Dense(x, 1)) * 0.3;
+    const Var k = heads(Dense(x, 1));
+    const Var v = heads(Dense(x, 1));
     const Var y = matmul(softmax(matmul(q, k, {.transpose_b = true})), v);
     return x + Dense(reshape(transpose(y, {0, 2, 1, 3}), x.shape()));
   }
 
   // Many of these steps mix tokens or rows, or read their number or their positions.
   Var Step(unsigned which) {
-    const Var y = Dense(x);
+    const Var y = Dense(x, static_cast<int>(graph.params().size() % 3 == 0));
     const auto as_float = [](Var count) { return cast(count, DType::kF32); };
     switch (which) {
       case 0:
@@ -152,11 +140,11 @@ class TokenGraph {
     }
   }
 
-  static Graph Encoder(int64_t devices = 1) {
-    TokenGraph built(devices);
+  static Graph Encoder(Positions mesh = {}) {
+    TokenGraph built(mesh);
     for (const unsigned step : {0, 1, 0, 1}) built.x = built.Step(step);
     built.graph.Output("tokens", built.x);
-    built.graph.Output("pooled", built.Dense(mean(built.x, {{1}})));
+    built.graph.Output("pooled", built.Product(mean(built.x, {{1}}), 0));
     built.graph.Output("by_length", transpose(built.x, {1, 0, 2}));
     return std::move(built.graph);
   }
@@ -191,28 +179,34 @@ TEST_CASE("requests of different lengths share one run, without padding", "[thre
   CHECK(after.waiting + after.running == 0);
 }
 
-TEST_CASE("a batcher joins and cuts on any mesh, and computes the chosen outputs",
+TEST_CASE("requests of different lengths share a run on any mesh, and a bad one fails alone",
+          "[anywhere][threads]") {
+  std::vector<Request> requests = {TokenGraph::RequestOf(1, 2, 1), TokenGraph::RequestOf(1, 3, 2),
+                                   TokenGraph::RequestOf(2, 5, 3), TokenGraph::RequestOf(1, 4, 4)};
+  requests[3].inputs.at("ids").data<int32_t>()[1] = TokenGraph::kIds;
+  for (const Positions& mesh : {Positions{}, {.dp = 2, .tp = 2}, {.sp = 2}}) {
+    CAPTURE(mesh.dp, mesh.tp, mesh.sp);
+    TokenGraph built(mesh);
+    built.x = built.Attention();
+    built.x = built.Step(1);
+    // A GPU pads the rows of this width, and the last output is partial.
+    built.graph.Output("narrow", tanh(matmul(built.x, built.Weight({TokenGraph::kFeatures, 5}))));
+    built.graph.Output("pooled", built.Product(mean(built.x, {{1}}), 0));
+    const BatcherStats stats = CheckTogether(SessionOf(built.graph), requests);
+    CHECK(stats.runs == 1);
+    CHECK(stats.joined == 4);
+  }
+}
+
+TEST_CASE("a batcher stacks and cuts on any mesh, and computes the chosen outputs",
           "[anywhere][threads]") {
   std::vector<Request> requests = {TokenGraph::RequestOf(1, 2, 1), TokenGraph::RequestOf(2, 2, 2),
-                                   TokenGraph::RequestOf(1, 3, 3), TokenGraph::RequestOf(0, 4, 4),
-                                   TokenGraph::RequestOf(5, 6, 5)};
+                                   TokenGraph::RequestOf(1, 3, 3), TokenGraph::RequestOf(0, 4, 4)};
   requests[2].outputs = {"pooled"};
-  for (const int64_t devices : {1, 2}) {
-    const Session session = SessionOf(TokenGraph::Encoder(devices));
-    const auto check = [&](const Request& request, const Answer& answer) {
-      if (Hardware().devices.empty()) return CheckAsAlone(session, request, answer);
-      const TensorMap alone = Ok(session.Run(request.inputs));
-      for (const auto& [name, tensor] : Ok(answer)) {
-        CheckClose(tensor, Array::Of(alone.at(name)), 1e-4);
-      }
-    };
-    const Batcher joining = Ok(Batcher::Create(session, {.max_running = kOneAtATime}));
-    const std::vector<Answer> answers = Together(joining, {requests.begin(), requests.end() - 1});
-    for (size_t i = 0; i < answers.size(); ++i) check(requests[i], answers[i]);
-    CHECK(joining.stats().joined >= 2);
-    const Batcher cutting = Ok(Batcher::Create(session, {.max_rows = 1}));
-    check(requests.back(), cutting.Run(requests.back()));
-    CHECK(cutting.stats().runs > 1);
+  for (const int64_t dp : {1, 2}) {
+    const Session session = SessionOf(TokenGraph::Encoder({dp}));
+    CHECK(CheckTogether(session, requests).joined >= 2);
+    CHECK(CheckTogether(session, {TokenGraph::RequestOf(5, 6, 5)}, 1).runs > 1);
   }
 }
 
@@ -222,17 +216,19 @@ TEST_CASE("random graphs on tokens give each request its own bits, joined or in 
   for (unsigned seed = 0; seed < RandomGraphCount(0.08); ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
-    TokenGraph built(1 + seed / TokenGraph::kSteps % 2);
+    constexpr std::array<Positions, 4> kMeshes = {{{}, {2}, {1, 2}, {3, 2, 2}}};
+    TokenGraph built(kMeshes[seed / TokenGraph::kSteps % kMeshes.size()]);
     built.x = built.Step(seed % TokenGraph::kSteps);
     for (unsigned i = 0; i < seed % 3; ++i) {
       if (random() % 3 == 0) built.graph.Output("inner" + std::to_string(i), built.x);
       built.x = built.Step(random() % TokenGraph::kSteps);
     }
     built.graph.Output("y", built.Dense(built.x));
-    const Session session = Ok(Compile(
-        built.graph, {.threads = 2,
-                      .fuse = random() % 4 > 0,
-                      .quantize = random() % 3 == 0 ? Quantization::kInt8 : Quantization::kNone}));
+    SessionOptions options = Fitted(Hardware(), built.graph);
+    options.threads = 2;
+    options.fuse = random() % 4 > 0;
+    options.quantize = random() % 3 == 0 ? Quantization::kInt8 : Quantization::kNone;
+    const Session session = Ok(Compile(built.graph, options));
     std::vector<Request> requests = Sentences();
     requests.push_back(TokenGraph::RequestOf(1, 1, seed));
     requests.push_back(TokenGraph::RequestOf(2, 5, seed));
@@ -248,7 +244,7 @@ TEST_CASE("random graphs of any operators give each request its own bits") {
   int64_t joined = 0;
   for (unsigned seed = 0; seed < std::max(RandomGraphCount(0.15), 60U); ++seed) {
     CAPTURE(seed);
-    RandomGraph random = RandomGraph::On(1, 1, seed);
+    RandomGraph random = seed % 2 == 0 ? RandomGraph::On(1, 1, seed) : RandomGraph::Split(seed);
     // All inputs but the first become weights.
     internal::Program& program = random.graph.program();
     program.params = program.inputs;
@@ -260,7 +256,7 @@ TEST_CASE("random graphs of any operators give each request its own bits") {
     for (unsigned i = 0; Request& request : requests) {
       request.inputs["x0"] = Random(random.feeds.at("x0").shape(), seed + i++, -1, 1).ToTensor();
     }
-    joined += CheckTogether(Ok(Compile(random.graph, {.threads = 2})), requests).joined;
+    joined += CheckTogether(SessionOf(random.graph), requests).joined;
   }
   CHECK(joined > 0);
 }
@@ -299,6 +295,60 @@ TEST_CASE("a failure in shared work reaches only the request that caused it", "[
   const BatcherStats stats =
       CheckTogether(Ok(Compile(graph)), {request(1), request(9), request(0.5)});
   CHECK(stats.failures == 2);  // The other is the one that `Together` has refused.
+}
+
+TEST_CASE("a session without updates joins requests, on the params of the latest step") {
+  TokenGraph built({.tp = 2});
+  const Var w = built.Weight({TokenGraph::kFeatures, TokenGraph::kFeatures});
+  built.graph.Output("y", built.Dense(matmul(built.Attention(), w)));
+  built.graph.Update(w, w * 0.5);
+  const Session trainer = Ok(Compile(built.graph, {.threads = 2}));
+  const Batcher batcher =
+      Ok(Batcher::Create(trainer.WithoutUpdates(), {.max_running = kOneAtATime}));
+  const std::vector<Request> requests = {Sentences()[0], Sentences()[3]};
+  for (int step = 0; step < 3; ++step) {
+    const std::vector<Answer> answers = Together(batcher, requests);
+    for (size_t i = 0; i < 2; ++i) CheckAsAlone(batcher.session(), requests[i], answers[i]);
+    Ok(trainer.Run(requests[0].inputs));
+  }
+  CHECK(batcher.stats().joined == 6);
+}
+
+TEST_CASE("the copies that convert a request's inputs come from the budget", "[threads]") {
+  Graph graph;
+  graph.Output("y", slice(graph.Input("x", DType::kF32, {"count"}), {0, 0, 1}));
+  const MemoryBudget budget(1 << 20);
+  const Batcher batcher = Ok(Batcher::Create(Ok(Compile(graph)), {.budget = budget}));
+  const auto run = [&](int64_t count, DType dtype) {
+    return batcher.Run({{{"x", Random({count}, 1).ToTensor(dtype)}}}).status();
+  };
+  CHECK(run(1 << 18, DType::kF32).ok());
+  CHECK(run(1 << 17, DType::kF16).ok());
+  CheckError(run(1 << 18, DType::kF16), {"memory budget"}, absl::StatusCode::kResourceExhausted);
+  CHECK(budget.used() == 0);
+}
+
+TEST_CASE("a request that has waited long for memory goes before newer ones that are not small",
+          "[threads]") {
+  Graph graph;
+  graph.Output("y", -graph.Input("x", DType::kF32, {"count"}));
+  const MemoryBudget budget(64 << 10);
+  const Batcher batcher = Ok(Batcher::Create(Ok(Compile(graph)), {.budget = budget}));
+  const auto of = [](int64_t bytes) { return Request{{{"x", Random({bytes / 4}, 1).ToTensor()}}}; };
+  Answer held = batcher.Run(of(16 << 10));
+  Request large = of(50 << 10);
+  large.arrival = std::chrono::steady_clock::now() - std::chrono::hours(1);
+  std::future<bool> served = std::async([&] { return batcher.Run(large).ok(); });
+  Request medium = of(16 << 10);
+  medium.arrival = std::chrono::steady_clock::now() + std::chrono::hours(1);
+  while (!budget.MustYield(*medium.arrival, 16 << 10)) std::this_thread::yield();
+  medium.timeout = std::chrono::milliseconds(30);
+  CHECK(absl::IsDeadlineExceeded(batcher.Run(medium).status()));
+  CHECK(batcher.Run(of(1 << 10)).ok());
+  held = TensorMap();
+  CHECK(served.get());
+  medium.timeout.reset();
+  CHECK(batcher.Run(medium).ok());
 }
 
 TEST_CASE("small requests overtake the pieces of large ones", "[threads]") {

@@ -216,7 +216,8 @@ TEST_CASE("conversations that share steps get the tokens that they would get alo
   for (const auto& [spelling, tp] : {std::pair{Spelling::kSpelledOut, 1},
                                      {Spelling::kOperator, 1},
                                      {Spelling::kSlidingWindow, 2}}) {
-    if (tp == 1 && !Hardware().devices.empty()) continue;  // Emulated GPUs are slow.
+    // Emulated GPUs are slow.
+    if (spelling == Spelling::kSpelledOut && !Hardware().devices.empty()) continue;
     const Session session = SessionOf(Decoder(spelling, tp));
     const MemoryBudget budget(64 << 20);
     const Batcher batcher = Ok(Batcher::Create(session, {.budget = budget, .max_running = 1}));
@@ -248,11 +249,17 @@ TEST_CASE("conversations that share steps get the tokens that they would get alo
     for (const std::future<void>& end : ended) end.wait();
     for (size_t i = 0; i < chats.size(); ++i) {
       CHECK(std::ranges::equal(chats[i].tokens(), alone[i].tokens()));
-      CHECK(std::ranges::equal(chats[i].logits(), alone[i].logits()));
+      const std::span<const float> got = chats[i].logits(), want = alone[i].logits();
+      if (Hardware().devices.empty()) {
+        CHECK(std::ranges::equal(got, want));
+      } else {  // A GPU's products of other sizes may round differently.
+        CheckClose(Ok(Tensor::Of<float>({kWords}, {got.begin(), got.end()})),
+                   {{kWords}, {want.begin(), want.end()}}, 1e-4);
+      }
     }
     CHECK(Ok(chats[0].Next()) == Ok(alone[0].Next()));
-    if (tp == 1) {
-      CHECK(batcher.stats().joined > 0);
+    CHECK(batcher.stats().joined > 0);
+    if (Hardware().devices.empty()) {
       CHECK(budget.used() == kHeadSize * 3 * (30 + 31 + 32 + 33) * 4 * 4);
     }
     chats.clear();

@@ -7,6 +7,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "plait/tests/emulator/fixture.h"
+#include "plait/tests/support/requests.h"
 
 namespace plait::test {
 namespace {
@@ -45,6 +46,41 @@ TEST_CASE_METHOD(FreshMachine, "MiniLM takes at most 75 launches", "[emulated]")
     CHECK(launches > 42);  // Its products and its attention alone take this many.
     CHECK(launches <= 75);
   }
+}
+
+// Returns what one run of sentences of different lengths gives the GPUs, none of which is done.
+std::vector<emulator::Work> WorkOfSentences(int64_t count, int64_t dp) {
+  std::vector<emulator::Work> all;
+  Graph graph = MiniLm(DType::kF16);
+  graph.SetMeshAxis("dp", dp);
+  controls().recorder = [&](const emulator::Work& work) { all.push_back(work); };
+  const Session session = Ok(Compile(graph, {.devices = SomeGpus(dp), .missing_param = Unset}));
+  const Batcher batcher = Ok(Batcher::Create(session, {.max_running = kOneAtATime}));
+  std::vector<Request> requests;
+  for (int64_t length = 9; length < 9 + count; ++length) {
+    const Tensor ones = Ok(Tensor::Of({1, length}, std::vector<int64_t>(length, 1)));
+    requests.push_back({{{"input_ids", ones}, {"attention_mask", ones}}});
+  }
+  Together(batcher, requests);  // Planning uploads constants.
+  all.clear();
+  for (const Answer& answer : Together(batcher, requests)) Ok(answer.status());
+  controls().recorder = nullptr;
+  CHECK(batcher.stats().runs == 2);
+  return all;
+}
+
+TEST_CASE_METHOD(FreshMachine, "sentences share their products, and cross to a GPU and back once",
+                 "[emulated]") {
+  const auto count = []<class Call>(const std::vector<emulator::Work>& all, Call /*kind*/) {
+    return std::ranges::count_if(
+        all, [](const auto& work) { return std::holds_alternative<Call>(work); });
+  };
+  const std::vector<emulator::Work> two = WorkOfSentences(2, 1), four = WorkOfSentences(4, 1);
+  CHECK(count(four, emulator::ProductCall()) == 36);
+  CHECK(count(four, emulator::CopyCall()) == 2);
+  CHECK(four.size() - two.size() <= 40U);
+  // Both GPUs take part, although a sentence alone would use only the first.
+  CHECK(count(WorkOfSentences(2, 2), emulator::CopyCall()) >= 4);
 }
 
 TEST_CASE_METHOD(FreshMachine, "MiniLM's workspace has no room for scores", "[emulated]") {
