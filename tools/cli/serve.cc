@@ -59,7 +59,7 @@ absl::StatusOr<std::string> Serve(const Options& options) {
   server.threads = options.threads;
   server.max_memory = options.max_memory;
   server.timeout = options.timeout.value_or(server.timeout);
-  ABSL_RETURN_IF_ERROR(serve::Serve(std::move(sources), server, [&](const std::string& url) {
+  ABSL_RETURN_IF_ERROR(serve::Serve(sources, server, [&](const std::string& url) {
     Inform(absl::StrCat("serving ", names, " at ", url));
   }));
   return "";

@@ -78,7 +78,7 @@ Ticket::Ticket(Admission& admission, Exchange& exchange)
     : admission_(admission),
       exchange_(exchange),
       place_(admission.tickets_.insert(admission.tickets_.begin(), this)),
-      deadline_(Clock::now() + admission.timeout_) {}
+      deadline_(arrival_ + admission.timeout_) {}
 
 Ticket::~Ticket() { admission_.tickets_.erase(place_); }
 
@@ -127,11 +127,15 @@ Task<std::string_view> Ticket::ReadBody() {
   };
   const std::optional<uint64_t> length = exchange_.request().length;
   const int64_t most = length ? check(*length) : limit + 1;
+  while (budget().MustYield(arrival_, length ? most : 0)) co_await WaitBriefly();
   int64_t size = 0;
   while (exchange_.has_more_body()) {
     if (size == capacity_) {
       const int64_t capacity = std::min(size + std::max(size / 4, kLeastGrowth), most);
-      while (!TryGrowBody(capacity, length ? most : capacity)) co_await WaitBriefly();
+      for (std::shared_ptr<const void> waiting; !TryGrowBody(capacity, length ? most : capacity);) {
+        if (!waiting) waiting = budget().NoteWaiting(arrival_);
+        co_await WaitBriefly();
+      }
     }
     const Clock::time_point start = Clock::now();
     const std::span<char> room(body_.get() + size, capacity_ - size);
@@ -151,12 +155,20 @@ bool Ticket::TryReserve(int64_t bytes) {
   return admission_.budget_.TryGrow(memory_, memory_.bytes() + bytes);
 }
 
+Task<> Ticket::Grow(MemoryBudget::Reservation& reservation, int64_t bytes) {
+  std::shared_ptr<const void> waiting;
+  while (budget().MustYield(arrival_, bytes) || !budget().TryGrow(reservation, bytes)) {
+    if (!waiting) waiting = budget().NoteWaiting(arrival_);
+    co_await WaitBriefly();
+  }
+}
+
 Task<> Ticket::Reserve(int64_t bytes) {
   if (const int64_t most = admission_.budget_.largest(); bytes > most - memory_.bytes()) {
     throw BadRequest("the request needs ", FormatBytes(memory_.bytes() + bytes), ", past the ",
                      FormatBytes(most), " that one may have (--max-memory)");
   }
-  while (!TryReserve(bytes)) co_await WaitBriefly();
+  co_await Grow(memory_, memory_.bytes() + bytes);
 }
 
 void Ticket::HoldAnswer(int64_t bytes) {

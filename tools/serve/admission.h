@@ -60,6 +60,7 @@ class Ticket {
 
   const MemoryBudget& budget() const { return admission_.budget(); }
 
+  Clock::time_point arrival() const { return arrival_; }
   // The time that a client takes to send does not count against the deadline.
   Seconds TimeLeft() const;
   // A batcher knows only the time that was left, so this words its timeouts anew.
@@ -72,6 +73,8 @@ class Ticket {
   Task<std::string_view> ReadBody();
   void DropBody();
 
+  // Waits until the budget has raised a reservation to `bytes`.
+  Task<> Grow(MemoryBudget::Reservation& reservation, int64_t bytes);
   // These take more memory, until the ticket ends or holds an answer.
   Task<> Reserve(int64_t bytes);
   bool TryReserve(int64_t bytes);
@@ -93,6 +96,7 @@ class Ticket {
   Admission& admission_;
   Exchange& exchange_;
   const std::list<Ticket*>::iterator place_;
+  const Clock::time_point arrival_ = Clock::now();
   std::chrono::time_point<Clock, Seconds> deadline_;
   MemoryBudget::Reservation memory_;
   MemoryBudget::Reservation body_share_;

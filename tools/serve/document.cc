@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include <absl/strings/str_join.h>
 
@@ -100,10 +101,16 @@ class Checker final : public nlohmann::json_sax<Json> {
 
 bool IsOfKind(const Json& value, Json::value_t kind) {
   if (kind == Json::value_t::number_float) return value.is_number();
-  return kind == Json::value_t::number_integer ? value.is_number_integer() : value.type() == kind;
+  if (kind == Json::value_t::number_unsigned) return value.is_number_integer();
+  return kind == Json::value_t::number_integer ? IsInt64(value) : value.type() == kind;
 }
 
 }  // namespace
+
+bool IsInt64(const Json& value) {
+  return value.is_number_unsigned() ? std::in_range<int64_t>(value.get<uint64_t>())
+                                    : value.is_number_integer();
+}
 
 Document ParseDocument(std::string_view text) {
   Document document;
@@ -125,9 +132,9 @@ void CheckFields(std::string_view what, Json& object, std::initializer_list<Fiel
       if (field.required) throw BadRequest(what, " has no \"", field.key, "\"");
       object.erase(field.key);
     } else if (!IsOfKind(*value, field.kind)) {
-      const bool whole = field.kind == Json::value_t::number_integer;
+      const bool whole = Json(field.kind).is_number_integer();
       throw BadRequest("\"", field.key, "\" in ", what, " must be of type ",
-                       whole ? "integer" : Json(field.kind).type_name(), ", not ",
+                       whole ? "64-bit integer" : Json(field.kind).type_name(), ", not ",
                        value->is_array() ? "a list" : Quote(*value));
     }
   }

@@ -27,6 +27,9 @@ struct Document {
 // Refuses a repeated key, and a tree that is deep or large.
 Document ParseDocument(std::string_view text);
 
+bool IsInt64(const Json& value);
+
+// An integer must fit in an int64, but an unsigned one may be any 64 bits.
 struct Field {
   std::string_view key;
   Json::value_t kind;

@@ -2,12 +2,17 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <new>
 #include <utility>
+
+#include <absl/status/status_macros.h>
 
 #include "plait/tools/serve/calls.h"
 
 namespace plait::serve {
 namespace {
+
+constexpr int64_t kBytesPerToken = 32;  // This is for a token's id and its text.
 
 struct Prompt {
   Json heading;  // Every response has these members.
@@ -19,8 +24,10 @@ struct Prompt {
 
 std::vector<int64_t> TokensAt(const Json& object, const char* key) {
   const Json list = object.value(key, Json::array());
-  if (std::ranges::all_of(list, &Json::is_number_integer)) return list.get<std::vector<int64_t>>();
-  throw BadRequest("\"", key, "\" must be a flat list of token ids");
+  const auto other = std::ranges::find_if_not(list, IsInt64);
+  if (other == list.end()) return list.get<std::vector<int64_t>>();
+  throw BadRequest("\"", key, "\" must be a flat list of token ids, but has ",
+                   other->is_array() ? "a list" : Quote(*other));
 }
 
 Prompt ReadPrompt(const std::string& model, std::string_view body) {
@@ -43,7 +50,7 @@ Prompt ReadPrompt(const std::string& model, std::string_view body) {
                {"temperature", Type::number_float},
                {"top_k", Type::number_integer},
                {"top_p", Type::number_float},
-               {"seed", Type::number_integer},
+               {"seed", Type::number_unsigned},
                {"stream", Type::boolean}});
   Prompt prompt = {.heading = {{"model_name", model}, {"model_version", "1"}},
                    .tokens = TokensAt(request, "input_ids"),
@@ -60,12 +67,12 @@ Prompt ReadPrompt(const std::string& model, std::string_view body) {
   return prompt;
 }
 
-// Powers of two keep the plans few. The last token is never read, so it needs no room.
-int64_t CacheRoomFor(const Prompt& prompt, const DimSizes& fixed) {
-  if (const auto given = fixed.find("capacity"); given != fixed.end()) return given->second;
-  constexpr uint64_t kLeast = 128;
-  const uint64_t needed = prompt.tokens.size() + prompt.max_tokens - 1;
-  return static_cast<int64_t>(std::bit_ceil(std::max(needed, kLeast)));
+// Most conversations stop long before a large `max_tokens`, so a cache has room for only some of
+// them at first. Powers of two keep the plans few. The last token is never read, and needs no room.
+int64_t CacheRoomFor(const Prompt& prompt) {
+  constexpr int64_t kLeast = 128, kMostAhead = 512;
+  const int64_t needed = std::ssize(prompt.tokens) + std::min(prompt.max_tokens, kMostAhead) - 1;
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(needed, kLeast)));
 }
 
 int64_t VocabularySize(const Session& session) {
@@ -79,22 +86,27 @@ int64_t VocabularySize(const Session& session) {
 // slowly therefore neither misses shared steps nor holds the cache.
 class Conversation {
  public:
-  Conversation(const Call& call, const Prompt& prompt, Generator generator)
+  // If `grows` is set, a cache of `capacity` tokens is replaced when it is full.
+  Conversation(const Call& call, const Prompt& prompt, int64_t capacity, bool grows)
       : call_(call),
         prompt_(prompt),
         deadline_(Clock::now() + call.ticket.TimeLeft()),
         stop_(call.exchange.stop()),
-        generator_(std::make_unique<Generator>(std::move(generator))) {
-    tokens_.reserve(prompt.max_tokens);
-  }
+        grows_(grows),
+        capacity_(capacity) {}
 
-  void Step() {
-    const RunOptions options = {.timeout = deadline_ - Clock::now(), .stop = stop_};
-    generator_->Next(prompt_.sampling, options, [this](absl::StatusOr<int64_t> token) {
-      const bool last = !token.ok() || ++made_ == prompt_.max_tokens || Stops(*token);
-      call_.exchange.Post([this, token = std::move(token), last] { Note(token, last); });
-      if (!last) Step();
-    });
+  // Reads the prompt and the tokens so far into a new cache, and goes on from there. The old cache
+  // goes first, so that conversations never hold memory while they wait for more.
+  absl::Status Start() {
+    generator_.reset();
+    ABSL_ASSIGN_OR_RETURN(Generator generator,
+                          Generator::Create(call_.model.ForGeneration(), {.capacity = capacity_}));
+    ABSL_RETURN_IF_ERROR(generator.Append(prompt_.tokens));
+    ABSL_RETURN_IF_ERROR(generator.Append(tokens_));
+    tokens_.reserve(std::min(capacity_, prompt_.max_tokens));
+    generator_ = std::make_unique<Generator>(std::move(generator));
+    Step();
+    return absl::OkStatus();
   }
 
   // These are for the exchange's thread.
@@ -115,10 +127,33 @@ class Conversation {
  private:
   bool Stops(int64_t token) const { return std::ranges::count(prompt_.stop_tokens, token) > 0; }
 
-  void Note(const absl::StatusOr<int64_t>& token, bool last) {
-    if (token.ok()) tokens_.push_back(*token);
-    if (!last) return;
-    status_ = token.status();
+  void Step() {
+    const RunOptions options = {.timeout = deadline_ - Clock::now(), .stop = stop_};
+    generator_->Next(prompt_.sampling, options, [this](absl::StatusOr<int64_t> token) {
+      const bool last = !token.ok() || ++made_ == prompt_.max_tokens || Stops(*token);
+      const bool full = !last && grows_ && std::ssize(generator_->tokens()) > capacity_;
+      call_.exchange.Post([this, token = std::move(token), last, full] {
+        if (token.ok()) tokens_.push_back(*token);
+        if (last) End(token.status());
+        if (full) Grow();
+      });
+      if (!last && !full) Step();
+    });
+  }
+
+  // Nothing catches what a posted step throws.
+  void Grow() {
+    try {
+      if (!call_.ticket.TryReserve(kBytesPerToken * capacity_)) throw std::bad_alloc();
+      capacity_ *= 2;
+      if (const absl::Status status = Start(); !status.ok()) End(status);
+    } catch (const std::bad_alloc&) {
+      End(absl::ResourceExhaustedError("out of memory for more tokens"));
+    }
+  }
+
+  void End(const absl::Status& status) {
+    status_ = status;
     generator_.reset();
     if (status_.ok()) call_.on_success();
   }
@@ -127,6 +162,8 @@ class Conversation {
   const Prompt& prompt_;
   const std::chrono::time_point<Clock, Seconds> deadline_;
   const std::stop_token stop_;
+  const bool grows_;
+  int64_t capacity_;
   std::unique_ptr<Generator> generator_;
   int64_t made_ = 0;
   std::vector<int64_t> tokens_;
@@ -156,16 +193,14 @@ Task<> Generate(const Call& call, bool stream) {
   Prompt prompt;
   co_await RunWork(exchange, call.body.size(),
                    [&] { prompt = ReadPrompt(call.model.name(), call.body); });
-  const GeneratorOptions options = {.capacity = CacheRoomFor(prompt, call.model.decoder_dims())};
-  // The batcher reserves the cache. This is for the tokens, their text, and a step's scores.
-  co_await call.ticket.Reserve(32 * options.capacity + 12 * VocabularySize(batcher.session()));
-  Generator generator = ValueOrRefuse(Generator::Create(batcher, options));
-  if (const absl::Status status = generator.Append(prompt.tokens); !status.ok()) {
-    throw Refusal(status);
-  }
+  const DimSizes& fixed = call.model.decoder_dims();
+  const bool grows = !fixed.contains("capacity");
+  const int64_t capacity = grows ? CacheRoomFor(prompt) : fixed.at("capacity");
+  // The batcher reserves the cache. This is for the tokens and a step's scores.
+  co_await call.ticket.Reserve(kBytesPerToken * capacity + 12 * VocabularySize(batcher.session()));
 
-  Conversation conversation(call, prompt, std::move(generator));
-  conversation.Step();
+  Conversation conversation(call, prompt, capacity, grows);
+  if (const absl::Status status = conversation.Start(); !status.ok()) throw Refusal(status);
   // Nothing may unwind this frame while the steps go on.
   try {
     if (stream) co_await StreamTokens(exchange, conversation);

@@ -263,9 +263,9 @@ class Connection final : public Exchange {
     parser_->header_limit(kLongestHead);
     parser_->body_limit(boost::none);
     error_code error;
-    if (buffer_.size() == 0) {
+    while (SkipEmptyLines()) {
       phase_ = Phase::kIdle;
-      pace_.Wait();
+      if (!pace_.waiting()) pace_.Wait();
       buffer_.commit(co_await socket_.async_read_some(buffer_.prepare(kLongestHead), Into(error)));
       if (error) co_return false;
     }
@@ -279,6 +279,13 @@ class Connection final : public Exchange {
     CheckRead(error);
     NoteHead(parser_->get());
     co_return true;
+  }
+
+  // RFC 9112 lets a client send empty lines before a request. Returns whether nothing is left.
+  bool SkipEmptyLines() {
+    const std::string_view held(static_cast<const char*>(buffer_.data().data()), buffer_.size());
+    buffer_.consume(std::min(held.find_first_not_of("\r\n"), held.size()));
+    return buffer_.size() == 0;
   }
 
   void NoteHead(const http::request_header<>& head) {

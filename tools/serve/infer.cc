@@ -11,7 +11,8 @@ namespace {
 
 Task<TensorMap> RunInference(const Call& call, const Inference& inference) {
   Exchange& exchange = call.exchange;
-  co_await call.model.PrepareForInference(exchange, call.ticket);
+  const Batcher batcher =
+      co_await call.model.ForInference(inference.optional, exchange, call.ticket);
   co_await call.ticket.Reserve(inference.bytes());
   Batcher::Request request;
   co_await RunWork(exchange, call.body.size(), [&] { request.inputs = inference.ReadTensors(); });
@@ -19,10 +20,11 @@ Task<TensorMap> RunInference(const Call& call, const Inference& inference) {
   for (const Inference::Output& output : inference.outputs) request.outputs.push_back(output.name);
   request.timeout = call.ticket.TimeLeft();
   request.stop = exchange.stop();
+  request.arrival = call.ticket.arrival();
 
   absl::StatusOr<TensorMap> outputs;
   bool done = false;
-  call.model.ForInference().Submit(std::move(request), [&](absl::StatusOr<TensorMap> result) {
+  batcher.Submit(std::move(request), [&](absl::StatusOr<TensorMap> result) {
     outputs = std::move(result);
     exchange.Post([&] { done = true; });
   });

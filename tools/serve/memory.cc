@@ -22,8 +22,14 @@ int64_t ResidentBytes() {
   return resident * sysconf(_SC_PAGE_SIZE);
 }
 
+// This allows for the code, the stacks, the connections' buffers and the work of planning.
+int64_t ProgramBytes(int64_t limit) { return std::min<int64_t>(limit / 8, 64 << 20); }
+
+// A batcher's own plans take up to an eighth more than its session's cache.
+int64_t WithBatchersPlans(int64_t cache_bytes) { return cache_bytes / 8 * 9; }
+
 // Returns what a run holds on the host, less what goes when the run ends.
-int64_t WeightsIn(PlanReport report, int64_t max_memory) {
+SessionMemory WeightsIn(PlanReport report, int64_t max_memory) {
   int64_t bytes = report.device_bytes["cpu"];
   int64_t params = 0;
   for (const PlanReport::Position& position : report.positions) {
@@ -36,12 +42,14 @@ int64_t WeightsIn(PlanReport report, int64_t max_memory) {
       bytes -= ElementCount(port.shape) * SizeOf(port.dtype);
     }
   }
+  bytes = std::max<int64_t>(bytes, 0);
   // A session makes no packed copies if they would pass its limit.
-  if (max_memory > 0 && bytes > max_memory) return std::min(bytes, params);
-  return std::max<int64_t>(bytes, 0);
+  const bool packs = max_memory <= 0 || bytes <= max_memory;
+  return {std::max(bytes, 2 * params), packs ? bytes : std::min(bytes, params)};
 }
 
-int64_t WeightsOf(const Session& session, const Graph& graph, const SessionOptions& settings) {
+SessionMemory WeightsOf(const Session& session, const Graph& graph,
+                        const SessionOptions& settings) {
   // The weights are the same at any sizes, but a graph need not accept all sizes.
   for (const int64_t size : {1, 64}) {
     DimSizes dims = settings.dims;
@@ -49,21 +57,17 @@ int64_t WeightsOf(const Session& session, const Graph& graph, const SessionOptio
     absl::StatusOr<PlanReport> report = session.Explain(dims);
     if (report.ok()) return WeightsIn(*std::move(report), settings.max_memory);
   }
-  int64_t params = 0;
-  for (const Declaration& param : graph.params()) {
-    int64_t bytes = SizeOf(param.dtype);
-    for (const Dim& dim : param.shape) bytes *= dim.size;
-    params += bytes;
-  }
-  return std::ranges::count(settings.devices, "cpu") > 0 ? 2 * params : 0;
+  const int64_t most = MostWeightBytes(graph, settings);
+  return {most, most};
 }
 
 }  // namespace
 
 MemoryLimit::MemoryLimit(const Options& options)
     : given_(options.max_memory > 0),
+      given_cache_(options.cache_bytes),
       bytes_(LimitOf(options)),
-      cache_bytes_(std::min(options.cache_bytes.value_or(bytes_ / 12), bytes_ / 2)) {
+      cache_bytes_(CacheBytesAt(bytes_)) {
   // By default each thread's heap would learn to keep freed blocks of up to 32 MiB. Blocks from
   // this size on go back to the system at once.
   const auto large = static_cast<int>(std::clamp<int64_t>(bytes_ / 256, 128 << 10, 32 << 20));
@@ -71,10 +75,23 @@ MemoryLimit::MemoryLimit(const Options& options)
   mallopt(M_TRIM_THRESHOLD, 2 * large);  // NOLINT(concurrency-mt-unsafe)
 }
 
+int64_t MemoryLimit::CacheBytesAt(int64_t limit) const {
+  return std::min(given_cache_.value_or(limit / 12), limit / 2);
+}
+
+int64_t MemoryLimit::EnoughFor(int64_t weight_bytes) const {
+  constexpr int64_t kMebibyte = 1 << 20;
+  int64_t limit = kMebibyte;
+  while (limit < (int64_t{1} << 60) &&
+         limit / 8 * 7 - ProgramBytes(limit) - WithBatchersPlans(CacheBytesAt(limit)) <
+             weight_bytes) {
+    limit += std::max<int64_t>(limit / 64 / kMebibyte, 1) * kMebibyte;
+  }
+  return limit;
+}
+
 absl::StatusOr<MemoryBudget> MemoryLimit::BudgetBeside(int64_t session_bytes) const {
-  // This allows for the code, the stacks, the connections' buffers and the work of planning.
-  const int64_t program = std::min<int64_t>(bytes_ / 8, 64 << 20);
-  const int64_t left = bytes_ - program - session_bytes;
+  const int64_t left = bytes_ - ProgramBytes(bytes_) - session_bytes;
   // Other programs need some of a machine, unless the user has said how much is ours.
   if (left > 0) return MemoryBudget(given_ ? left : left / 4 * 3);
   return absl::ResourceExhaustedError(
@@ -87,9 +104,21 @@ void MemoryLimit::Trim() const {
   if (ResidentBytes() > bytes_ / 4 * 3) malloc_trim(0);
 }
 
-int64_t BytesKeptBy(const Session& session, const Graph& graph, const SessionOptions& settings) {
-  // The batcher's own plans take up to an eighth more than the session's cache.
-  return WeightsOf(session, graph, settings) + settings.cache_bytes.value_or(0) / 8 * 9;
+SessionMemory SessionMemory::Of(const Session& session, const Graph& graph,
+                                const SessionOptions& settings) {
+  SessionMemory memory = WeightsOf(session, graph, settings);
+  memory.kept += WithBatchersPlans(settings.cache_bytes.value_or(0));
+  return memory;
+}
+
+int64_t MostWeightBytes(const Graph& graph, const SessionOptions& settings) {
+  int64_t params = 0;
+  for (const Declaration& param : graph.params()) {
+    int64_t bytes = SizeOf(param.dtype);
+    for (const Dim& dim : param.shape) bytes *= dim.size;
+    params += bytes;
+  }
+  return std::ranges::count(settings.devices, "cpu") > 0 ? 2 * params : 0;
 }
 
 }  // namespace plait::serve

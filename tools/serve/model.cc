@@ -8,7 +8,6 @@
 #include <absl/status/status_macros.h>
 
 #include "plait/tools/serve/elements.h"
-#include "plait/tools/serve/memory.h"
 
 namespace plait::serve {
 namespace {
@@ -49,10 +48,11 @@ absl::StatusOr<Model::Compiled> Model::Compiled::Of(LoadedGraph loaded,
   settings.shared_threads = threads;
   settings.cache_bytes = cache_bytes;
   ABSL_ASSIGN_OR_RETURN(const Session session, Compile(loaded.graph, settings));
-  return Compiled{session.WithoutUpdates(), settings, BytesKeptBy(session, loaded.graph, settings)};
+  return Compiled{session.WithoutUpdates(), settings,
+                  SessionMemory::Of(session, loaded.graph, settings)};
 }
 
-absl::StatusOr<Model> Model::Load(ModelSource source, const SharedThreads& threads,
+absl::StatusOr<Model> Model::Load(const ModelSource& source, const SharedThreads& threads,
                                   int64_t cache_bytes) {
   ABSL_ASSIGN_OR_RETURN(LoadedGraph loaded, source.load(/*for_generation=*/false));
   Signature signature = Signature::Of(loaded.graph, loaded.settings.dims);
@@ -68,24 +68,38 @@ absl::StatusOr<Model> Model::Load(ModelSource source, const SharedThreads& threa
     generates = absl::InvalidArgumentError("it is not a decoder");
   }
   ABSL_ASSIGN_OR_RETURN(Compiled first, Compiled::Of(std::move(loaded), threads, cache_bytes));
-  Model model(std::move(source), threads, std::move(first));
+  Model model(source, threads, std::move(first));
   model.signature_ = std::move(signature);
   model.generates_ = generates;
-  model.lacks_export_ = exported && generates.ok();
+  model.converted_ = exported && generates.ok();
   return model;
 }
 
 absl::Status Model::Start(const BatcherOptions& options) {
   batching_ = options;
   ABSL_ASSIGN_OR_RETURN(Batcher batcher, Batcher::Create(first_.session, options));
+  if (!converted_) for_inference_.emplace(std::set<std::string>(), batcher);
   batchers_.push_back(std::move(batcher));
   return absl::OkStatus();
 }
 
-Task<> Model::PrepareForInference(Exchange& exchange, Ticket& ticket) {
-  while (compiling_) co_await ticket.WaitBriefly();
-  if (!lacks_export_) co_return;
+Task<Batcher> Model::ForInference(const std::set<std::string>& optional, Exchange& exchange,
+                                  Ticket& ticket) {
+  constexpr int64_t kMostGraphs = 8;
+  while (compiling_ && !for_inference_.contains(optional)) co_await ticket.WaitBriefly();
+  if (for_inference_.contains(optional)) co_return for_inference_.at(optional);
 
+  // Each further graph has its own weights, and requests need some room too.
+  const int64_t graphs = std::ssize(batchers_);
+  const int64_t bytes = first_.memory.kept;
+  if (graphs == kMostGraphs) {
+    throw BadRequest("the model already has ", graphs,
+                     " graphs, and this set of optional inputs would need another");
+  }
+  if (graphs * bytes > ticket.budget().limit() / 4 * 3) {
+    throw BadRequest("this request needs another copy of the model's weights, of ",
+                     FormatBytes(bytes), ", which does not fit (--max-memory)");
+  }
   compiling_ = true;
   std::optional<Batcher> batcher;
   MemoryBudget::Reservation memory;
@@ -93,23 +107,19 @@ Task<> Model::PrepareForInference(Exchange& exchange, Ticket& ticket) {
   const absl::Cleanup finish = [&] {
     compiling_ = false;
     if (!batcher) return;
-    batchers_.push_back(*batcher);
+    for_inference_.emplace(optional, batchers_.emplace_back(*batcher));
     ticket.KeepForGood(std::move(memory));
-    lacks_export_ = false;
   };
-  // The export has the decoder's weights, and its requests need some room too.
-  const MemoryBudget& budget = ticket.budget();
-  if (first_.kept_bytes > budget.limit() / 4 * 3) {
-    throw BadRequest("inference needs a second copy of this decoder's weights, of ",
-                     FormatBytes(first_.kept_bytes), ", which does not fit (--max-memory)");
-  }
-  while (!budget.TryGrow(memory, first_.kept_bytes)) co_await ticket.WaitBriefly();
+  co_await ticket.Grow(memory, bytes);
   co_await exchange.Offload([&] {
-    const Compiled compiled =
-        ValueOrRefuse(Compiled::Of(ValueOrRefuse(source_.load(/*for_generation=*/false)), threads_,
-                                   first_.settings.cache_bytes.value_or(0)));
+    LoadedGraph loaded = ValueOrRefuse(source_.load(/*for_generation=*/false));
+    if (const absl::Status fed = loaded.graph.RequireInputs(optional); !fed.ok())
+      throw Refusal(fed);
+    const Compiled compiled = ValueOrRefuse(
+        Compiled::Of(std::move(loaded), threads_, first_.settings.cache_bytes.value_or(0)));
     batcher = ValueOrRefuse(Batcher::Create(compiled.session, batching_));
   });
+  co_return batcher.value();  // NOLINT(*-optional-access)
 }
 
 Batcher Model::ForGeneration() const {
@@ -157,12 +167,14 @@ Json Model::Metadata() const {
 
 // With no batch size, Triton's clients take the dims for a tensor's whole shape.
 Json Model::Config() const {
-  return {{"name", name()},
-          {"platform", "plait"},
-          {"backend", "plait"},
-          {"max_batch_size", 0},
-          {"input", ConfigurePorts(signature_.inputs)},
-          {"output", ConfigurePorts(signature_.outputs)}};
+  Json inputs = ConfigurePorts(signature_.inputs);
+  for (Json& input : ConfigurePorts(signature_.optional)) {
+    input["optional"] = true;
+    inputs.push_back(std::move(input));
+  }
+  return {{"name", name()},     {"platform", "plait"},
+          {"backend", "plait"}, {"max_batch_size", 0},
+          {"input", inputs},    {"output", ConfigurePorts(signature_.outputs)}};
 }
 
 Json Model::Statistics() const {

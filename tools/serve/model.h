@@ -1,19 +1,23 @@
 // A model that is being served.
 #pragma once
 
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "plait/plait.h"
 #include "plait/tools/serve/admission.h"
 #include "plait/tools/serve/document.h"
+#include "plait/tools/serve/memory.h"
 #include "plait/tools/serve/request.h"
 #include "plait/tools/serve/serve.h"
 
 namespace plait::serve {
 
-// An exported language model is two graphs: the decoder that generates, and the export as it is,
-// for inference. Few clients want the second, so it is compiled only when one asks.
+// A model may be several graphs. An exported language model generates as a decoder, but takes its
+// past for inference, and each set of optional inputs that is fed needs a graph of its own. Few
+// clients want any but the first, so the others are compiled only when one asks.
 class Model {
  public:
   struct Tally {
@@ -21,17 +25,17 @@ class Model {
     Seconds time{};
   };
 
-  static absl::StatusOr<Model> Load(ModelSource source, const SharedThreads& threads,
+  static absl::StatusOr<Model> Load(const ModelSource& source, const SharedThreads& threads,
                                     int64_t cache_bytes);
-  int64_t kept_bytes() const { return first_.kept_bytes; }
+  const SessionMemory& memory() const { return first_.memory; }
   absl::Status Start(const BatcherOptions& options);
 
   const std::string& name() const { return source_.name; }
   const Signature& signature() const { return signature_; }
   const DimSizes& decoder_dims() const { return first_.settings.dims; }
 
-  Task<> PrepareForInference(Exchange& exchange, Ticket& ticket);
-  Batcher ForInference() const { return batchers_.back(); }
+  Task<Batcher> ForInference(const std::set<std::string>& optional, Exchange& exchange,
+                             Ticket& ticket);
   // Refuses if the model is not a decoder.
   Batcher ForGeneration() const;
 
@@ -57,7 +61,7 @@ class Model {
 
     Session session;
     SessionOptions settings;
-    int64_t kept_bytes;
+    SessionMemory memory;
   };
 
   Model(ModelSource source, const SharedThreads& threads, Compiled first)
@@ -70,9 +74,8 @@ class Model {
   absl::Status generates_;
   BatcherOptions batching_;
   std::vector<Batcher> batchers_;  // There is one for each graph that has been compiled.
-
-  // These are for an export, whose first graph is the decoder.
-  bool lacks_export_ = false;
+  std::map<std::set<std::string>, Batcher> for_inference_;  // The keys are optional inputs.
+  bool converted_ = false;  // The first graph is an export's decoder.
   bool compiling_ = false;
 
   Tally successes_, failures_;

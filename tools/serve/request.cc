@@ -49,7 +49,7 @@ auto AtInput(const std::string& name, const Read& read) {
 Shape ReadShape(std::string_view list) {
   constexpr size_t kLongest = 1024;
   const Json sizes = Json::parse(list.substr(0, kLongest), nullptr, /*allow_exceptions=*/false);
-  if (!sizes.is_array() || !std::ranges::all_of(sizes, &Json::is_number_integer)) {
+  if (!sizes.is_array() || !std::ranges::all_of(sizes, IsInt64)) {
     throw BadRequest("\"shape\" must hold sizes, not ", list.substr(0, 60));
   }
   Shape shape = sizes.get<Shape>();
@@ -90,7 +90,7 @@ Inference::Input ReadInput(const Port& port, Json& input, const Document& docume
   return {port.name, port.dtype, shape, data, true};
 }
 
-std::vector<Inference::Input> ReadInputs(const std::vector<Port>& ports, Document& document,
+std::vector<Inference::Input> ReadInputs(const Signature& model, Document& document,
                                          std::string_view bytes) {
   std::vector<Inference::Input> inputs;
   const auto is_fed = [&](const Port& port) {
@@ -106,11 +106,16 @@ std::vector<Inference::Input> ReadInputs(const std::vector<Port>& ports, Documen
                  {"shape", Kind::array, true},
                  {"data", Kind::array},
                  {"parameters", Kind::object}});
-    const Port& port = FindPort("input", ports, input);
+    const auto name = input["name"].get<std::string>();
+    if (model.folded.contains(name)) {
+      throw BadRequest(name, " cannot be fed: its default decides a shape, or nothing reads it");
+    }
+    const bool optional = std::ranges::count(model.optional, name, &Port::name) > 0;
+    const Port& port = FindPort("input", optional ? model.optional : model.inputs, input);
     if (is_fed(port)) throw BadRequest(port.name, " (input): it is fed twice");
     inputs.push_back(AtInput(port.name, [&] { return ReadInput(port, input, document, bytes); }));
   }
-  for (const Port& port : ports) {
+  for (const Port& port : model.inputs) {
     if (!is_fed(port)) throw BadRequest(port.name, " (input): it is not fed");
   }
   if (!bytes.empty()) throw BadRequest("no input claims the last ", bytes.size(), " bytes");
@@ -184,6 +189,11 @@ Signature Signature::Of(const Graph& graph, const DimSizes& fixed) {
   for (const Declaration& input : graph.inputs()) {
     signature.inputs.push_back({input.name, input.dtype, sizes(input.shape)});
   }
+  signature.folded = {graph.optional_inputs().begin(), graph.optional_inputs().end()};
+  for (const Declaration& param : graph.params()) {
+    if (signature.folded.erase(param.name) == 0) continue;
+    signature.optional.push_back({param.name, param.dtype, sizes(param.shape)});
+  }
   const std::vector<std::string> names = graph.outputs();
   for (size_t i = 0; const Var& var : graph.output_vars()) {
     signature.outputs.push_back({names[i++], var.dtype(), sizes(var.shape())});
@@ -219,7 +229,11 @@ Inference Inference::Read(const Signature& model, std::string_view body,
                {"model_name", Kind::string},
                {"model_version", Kind::string}});
   if (request.contains("id")) inference.id = request["id"].get<std::string>();
-  inference.inputs = ReadInputs(model.inputs, document, body.substr(length));
+  inference.inputs = ReadInputs(model, document, body.substr(length));
+  for (const Input& input : inference.inputs) {
+    if (std::ranges::count(model.inputs, input.name, &Port::name) > 0) continue;
+    inference.optional.insert(input.name);
+  }
   inference.outputs = ReadOutputs(model.outputs, request);
   return inference;
 }

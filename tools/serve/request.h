@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,8 @@ struct Signature {
   static Signature Of(const Graph& graph, const DimSizes& fixed);
 
   std::vector<Port> inputs;
+  std::vector<Port> optional;    // These inputs have defaults, which a request may replace.
+  std::set<std::string> folded;  // The defaults of these have become part of the graph.
   std::vector<Port> outputs;
 };
 
@@ -49,6 +52,7 @@ struct Inference {
 
   std::optional<std::string> id;
   std::vector<Input> inputs;
+  std::set<std::string> optional;  // It feeds these optional inputs.
   std::vector<Output> outputs;
 };
 

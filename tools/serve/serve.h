@@ -23,7 +23,7 @@ struct ModelSource {
 
 // Serves until SIGTERM or SIGINT, and then finishes the requests that have begun. `announce` gets
 // the URL once the models are loaded.
-absl::Status Serve(std::vector<ModelSource> sources, const Options& options,
+absl::Status Serve(const std::vector<ModelSource>& sources, const Options& options,
                    const std::function<void(const std::string& url)>& announce);
 
 }  // namespace plait::serve
