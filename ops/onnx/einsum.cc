@@ -52,20 +52,27 @@ DimExprs SizesOf(const Term& term, std::string_view letters) {
   return sizes;
 }
 
-// A letter that is repeated takes a diagonal.
-Term WithoutRepeats(Term term) {
-  for (int second = Count(term.letters) - 1; second > 0; --second) {
+// A letter that is repeated takes a diagonal, which becomes the last axis.
+Term WithoutRepeats(const Term& term) {
+  for (int64_t second = 1; second < Count(term.letters); ++second) {
     const char letter = term.letters[second];
-    if (term.letters.find(letter) == static_cast<size_t>(second)) continue;
-    term.letters[second] = '*';
-    const std::string others = Among(term.letters, std::string{letter, '*'}, false);
-    const DimExpr size = term.size(letter);
-    DimExprs shape = SizesOf(term, others);
+    const auto first = static_cast<int64_t>(term.letters.find(letter));
+    if (first == second) continue;
+    std::vector<int64_t> perm;
+    std::string letters;
+    DimExprs shape;
+    for (int64_t axis = 0; axis < Count(term.letters); ++axis) {
+      if (axis == first || axis == second) continue;
+      perm.push_back(axis);
+      letters += term.letters[axis];
+      shape.push_back(term.value.size(axis));
+    }
+    const DimExpr& size = term.size(letter);
+    perm.insert(perm.end(), {first, second});
     shape.insert(shape.end(), 2, size);
-    const Value square =
-        Required("a diagonal's tensor", InOrder(term, others + letter + '*'), shape);
+    const Value square = Required("a diagonal's tensor", Transposed(term.value, perm), shape);
     const Value ids = Value::Arange(square.graph(), size) * Integer(square.graph(), size + 1);
-    return WithoutRepeats({Gathered(Rows(square, Count(others)), ids, -1), others + letter});
+    return WithoutRepeats({Gathered(Rows(square, Count(letters)), ids, -1), letters + letter});
   }
   return term;
 }

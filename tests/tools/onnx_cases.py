@@ -334,6 +334,7 @@ LAYERS = [
     einsum_case("bij,jk->bki", CUBE, (5, 2)),
     einsum_case("...qd, ...kd", (2, 3, 4, 2), (1, 3, 5, 2)),
     einsum_case("iji->j", (3, 4, 3)),
+    einsum_case("ijiji->ji", (2, 3, 2, 3, 2)),
     einsum_case("ab,bc,c->", (2, 3), (3, 4), (4,)),
     case(
         "Hardmax",
