@@ -194,6 +194,18 @@ TEST_CASE("two towers train alike in micro-batches and fully sharded", "[anywher
   }
 }
 
+TEST_CASE("a precision and its loss scale suit micro-batches and full sharding", "[anywhere]") {
+  const TensorMap pairs = Towers::Pairs(11);
+  const TensorMap want = Train(Ok(Compile(Towers().Build())), pairs);
+  const Graph graph = Towers{.dp = GENERATE(1, 3)}.Build();
+  for (const auto& [micro_batch, fully_shard] : {std::pair{4, false}, {3, true}}) {
+    CAPTURE(micro_batch, fully_shard);
+    SessionOptions options = Options(graph, micro_batch, fully_shard);
+    options.precision = DType::kF16;
+    CheckAllClose(Train(Ok(Compile(graph, options)), pairs), want, 4e-3);
+  }
+}
+
 TEST_CASE("a trained tower runs twice, and a frozen one once") {
   const Towers towers{.dp = GENERATE(1, 2), .frozen = true, .fused_loss = GENERATE(true, false)};
   const Graph graph = towers.Build();
