@@ -32,6 +32,7 @@ suite_sources = {
   ],
   'ops': [
     'ops/attention_test.cc',
+    'ops/conv_test.cc',
     'ops/dropout_test.cc',
     'ops/fusion_test.cc',
     'ops/known_values_test.cc',
