@@ -101,7 +101,8 @@ def rms_norm(x, scale):
 
 
 def attention(q, k, v, mask=None, causal=False, cap=0):
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).to(q.dtype) for x in (k, v))
+    dtype, q = q.dtype, q.double()
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).double() for x in (k, v))
     scores = q @ k.mT / q.shape[-1] ** 0.5
     if cap:
         scores = cap * torch.tanh(scores / cap)
@@ -112,8 +113,12 @@ def attention(q, k, v, mask=None, causal=False, cap=0):
         bias = functional.pad(bias, (0, k.shape[2] - bias.shape[-1]), value=-torch.inf)
         scores = torch.where(bias == -torch.inf, bias, scores + bias)
     # A hidden key has no effect, even if it or its value is not finite.
-    terms = torch.ops.aten._safe_softmax(scores, -1)[..., None] * v[:, :, None]
-    return torch.where(scores[..., None] == -torch.inf, 0, terms).sum(-2)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    y = torch.where(scores[..., None] == -torch.inf, 0, weights[..., None] * v[:, :, None]).sum(-2)
+    # As in FlashAttention, the scores' gradient uses the rounded result. This term of 0 models that.
+    rounding = (y - y.to(dtype)).detach().nan_to_num(0, 0, 0)
+    shifts = torch.where(scores.isfinite(), weights.detach() * (scores - scores.detach()), 0)
+    return y.to(dtype) if dtype == torch.float64 else (y + rounding * shifts.sum(-1, True)).to(dtype)
 
 
 def attention_case(inputs, twin=attention, departs=MISSES_INFINITE_SCORES, **options):
@@ -171,6 +176,11 @@ def activation(op, twin, **options):
     return case(op, [X], twin, departs=LOSES_TAILS, **options)
 
 
+def exponential_unit(op, twin, **options):
+    """PyTorch's gradient at NaN is NaN in its vector loop, and finite in the scalar one after it."""
+    return activation(op, lambda x: twin(x) * torch.where(x.isnan(), x, 1).detach(), **options)
+
+
 def quotients(function):
     """The specification leaves a division by 0 open, and ONNX Runtime traps on it."""
     return lambda *x: torch.tensor(
@@ -201,13 +211,13 @@ ELEMENTWISE = [
             ("Mod", lambda a, b: a - b * truncated(a, b), {"fmod": 1}),
         ]
     ),
-    activation("Celu", lambda x: functional.celu(x, 2), alpha=2.0),
-    activation("Elu", lambda x: functional.elu(x, 0.5), alpha=0.5),
+    exponential_unit("Celu", lambda x: functional.celu(x, 2), alpha=2.0),
+    exponential_unit("Elu", lambda x: functional.elu(x, 0.5), alpha=0.5),
     activation("HardSigmoid", lambda x: (0.25 * x + 0.5).clamp(0, 1), alpha=0.25, floor=1e-7),
     activation("HardSwish", lambda x: x * (x / 6 + 0.5).clamp(0, 1), floor=1e-6),
     activation("LeakyRelu", functional.leaky_relu),
     activation("Mish", lambda x: x * functional.softplus(x).tanh()),
-    activation("Selu", functional.selu),
+    exponential_unit("Selu", functional.selu),
     activation("Softplus", functional.softplus),
     activation("Softsign", functional.softsign, floor=1e-7),
     activation("ThresholdedRelu", lambda x: torch.where(x > 1, x, 0)),
@@ -441,6 +451,7 @@ MOVES = [
             dtypes=(*FLOATS, *INTEGERS),
             sums=True,
             departs=always,
+            stray_nans="gradients",
             axis=2,
             reduction=name,
         )

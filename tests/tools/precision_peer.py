@@ -29,6 +29,7 @@ class Regression(torch.nn.Module):
         super().__init__()
         self.bert = small_model(FAMILIES["bert"])
         self.bert.pooler = None
+        self.bert.embeddings.word_embeddings.padding_idx = None  # ONNX does not record it.
         # This form adds the lowest f32 to hidden scores, and the last row of the batch is all so.
         self.bert.set_attn_implementation("eager")
         self.head = torch.nn.Linear(48, 8)
