@@ -38,7 +38,7 @@ class Scatter final : public Cloneable<Scatter> {
       return BadInput(in.NameOf(2), " has shape ", ToString(in[2].shape), ", but the ids select ",
                       ToString(selected));
     }
-    if (in[0].shape[axis] == 0 && !in.MayEqual(ElementCount(selected), 0)) {
+    if (!in.MayBeAtMost(Smaller(ElementCount(selected), 1), in[0].shape[axis])) {
       return BadInput("every id is out of range for an axis of 0");
     }
     return Types{in[0]};

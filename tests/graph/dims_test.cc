@@ -259,7 +259,9 @@ TEST_CASE("symbolic shapes of random graphs give the shapes of their runs") {
         continue;
       }
       resized += sizes != own ? 1 : 0;
-      for (const internal::VarNode& var : Ok(specialised).vars) {
+      const internal::Program program = Ok(specialised);
+      for (const internal::Node& node : program.nodes) {
+        const internal::VarNode& var = program.vars[node.outputs[0]];
         Shape evaluated;
         for (const Dim& dim : internal::DimsOf(*var.symbolic_shape)) {
           evaluated.push_back(dim.Evaluate(sizes).value_or(-1));

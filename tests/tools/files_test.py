@@ -70,7 +70,7 @@ class Reading(InAFolder):
         node = json.loads(self.plait("schema").stdout)["definitions"]["node"]
         rules = {r["if"]["properties"]["op"]["const"]: r["then"] for r in node["allOf"]}
         listed = [line.split("(")[0] for line in self.plait("ops").stdout.splitlines()[::2]]
-        self.assertEqual(list(rules), listed)
+        self.assertEqual(list(rules), [*listed, "model"])
         softmax = rules["softmax"]["properties"]
         self.assertEqual(softmax["causal"]["enum"], [False, True, "top_left", "bottom_right"])
         self.assertEqual((softmax["in"]["minItems"], softmax["in"]["maxItems"]), (1, 2))

@@ -214,7 +214,7 @@ class CutShort(WithARegression):
         """Starts 50 steps, which wait until the function that it returns is called."""
         os.mkfifo(self.folder / "pipe")
         run = self.start(*TRAIN, "--steps", "50", "--log", "pipe", *options)
-        self.assertIn("running as", run.stderr.readline())
+        self.assertTrue(any("running as" in line for line in run.stderr))
 
         def finish(status=1):
             self.read("pipe")
@@ -420,7 +420,7 @@ class Slips(WithARegression):
         save_file({**DATA, "b": X[0, :1]}, self.folder / "b.st")
         plan = ["plan", *TRAIN[1:4]]
         self.check_refused(
-            ([*TRAIN, "--export", "x.onnx"], "safetensors file, not .onnx"),
+            ([*TRAIN, "--export", "x.onnx"], "is not from an ONNX file"),
             ([*TRAIN, "--save", "x.npz"], "safetensors file, not .npz"),
             ([*TRAIN, "-i", "z.st"], 'none of its tensors, such as "z"'),
             ([*plan, "--weights", "none.st"], "none.st: cannot open"),

@@ -62,7 +62,7 @@ class UnderMpirun(WithAClassifier):
         """Returns the output of two ranks, and the peak resident memory of each."""
         peak = (
             "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-            "print('peak', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+            "sys.stdout.write(f'peak {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}\\n')"
         )
         out, _ = self.finish(self.start(*[["python", "-c", peak, *PLAIT_MPI, *arguments]] * 2))
         return out, [int(kibibytes) >> 10 for kibibytes in re.findall(r"peak (\d+)", out)]

@@ -115,10 +115,12 @@ def attention(q, k, v, mask=None, causal=False, cap=0):
     # A hidden key has no effect, even if it or its value is not finite.
     weights = torch.ops.aten._safe_softmax(scores, -1)
     y = torch.where(scores[..., None] == -torch.inf, 0, weights[..., None] * v[:, :, None]).sum(-2)
-    # As in FlashAttention, the scores' gradient uses the rounded result. This term of 0 models that.
+    # As in FlashAttention, the scores' gradient uses the rounded result. A term of 0 models that.
     rounding = (y - y.to(dtype)).detach().nan_to_num(0, 0, 0)
     shifts = torch.where(scores.isfinite(), weights.detach() * (scores - scores.detach()), 0)
-    return y.to(dtype) if dtype == torch.float64 else (y + rounding * shifts.sum(-1, True)).to(dtype)
+    return (
+        y.to(dtype) if dtype == torch.float64 else (y + rounding * shifts.sum(-1, True)).to(dtype)
+    )
 
 
 def attention_case(inputs, twin=attention, departs=MISSES_INFINITE_SCORES, **options):
@@ -177,7 +179,7 @@ def activation(op, twin, **options):
 
 
 def exponential_unit(op, twin, **options):
-    """PyTorch's gradient at NaN is NaN in its vector loop, and finite in the scalar one after it."""
+    """PyTorch's gradient at NaN is NaN in its vector loop, and finite in its scalar one."""
     return activation(op, lambda x: twin(x) * torch.where(x.isnan(), x, 1).detach(), **options)
 
 
