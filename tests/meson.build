@@ -23,6 +23,7 @@ suite_sources = {
     'graph/loop_test.cc',
     'graph/passes_test.cc',
     'graph/random_graph_test.cc',
+    'graph/reproducible_test.cc',
     'graph/service_test.cc',
     'graph/session_test.cc',
     'graph/state_test.cc',

@@ -146,6 +146,24 @@ void SumShares(PlanBuilder& plan, std::span<const Operand> terms, std::span<cons
   plan.Exchange(swaps);
 }
 
+// Gives each of the terms' comp nodes the one at `root`. In each round, the holders double.
+std::vector<Operand> Broadcast(PlanBuilder& plan, std::span<const Operand> terms, int root,
+                               DType dtype) {
+  const int count = Count(terms);
+  std::vector<Operand> copies(count);
+  copies[root] = plan.As(dtype, terms[root]);
+  for (int held = 1; held < count; held *= 2) {
+    std::vector<PlanBuilder::Transfer> round;
+    for (int i = 0; i < std::min(held, count - held); ++i) {
+      const int to = (root + held + i) % count;
+      copies[to] = plan.New(plan.CompNodeOf(terms[to]), dtype, terms[to].shape());
+      round.push_back({copies[(root + i) % count], copies[to]});
+    }
+    plan.Exchange(round);
+  }
+  return copies;
+}
+
 }  // namespace
 
 std::vector<Operand> AllGather(PlanBuilder& plan, std::span<const Operand> pieces, int axis,
@@ -192,6 +210,11 @@ void ReduceScatter(PlanBuilder& plan, std::span<const Operand> terms, int axis,
 }
 
 std::vector<Operand> AllReduce(PlanBuilder& plan, std::span<const Operand> terms, DType dtype) {
+  const auto counts = [&](const Operand& term) { return !plan.IsNothing(term); };
+  if (std::ranges::count_if(terms, counts) == 1) {
+    const auto root = std::ranges::find_if(terms, counts) - terms.begin();
+    return Broadcast(plan, terms, static_cast<int>(root), dtype);
+  }
   const Shape flat = {terms[0].layout.size()};
   std::vector<Operand> vectors;
   std::vector<Operand> sums;

@@ -25,7 +25,12 @@ class Fetching {
         mesh_(mesh),
         from_(from),
         to_(to),
-        summed_(from.distribution.partial & ~to.partial) {}
+        summed_(from.distribution.partial & ~to.partial) {
+    holders_.reserve(to.splits.size());
+    for (int axis = 0; axis < Count(to.splits); ++axis) {
+      holders_.push_back(from.distribution.HoldersAlong(axis));
+    }
+  }
 
   Pieces Emit() {
     Pieces result{from_.dtype, to_, std::vector<Operand>(mesh_.size())};
@@ -58,8 +63,8 @@ class Fetching {
       int64_t terms = mesh_.SizeOf(summed_);
       for (int axis = 0; axis < Count(box.shape); ++axis) {
         int pieces = 0;
-        ForEachPieceIn(from_.distribution.splits[axis], box.begin[axis],
-                       box.begin[axis] + box.shape[axis], [&](int /*piece*/) { ++pieces; });
+        ForEachPieceIn(holders_[axis], box.begin[axis], box.begin[axis] + box.shape[axis],
+                       [&](int /*piece*/) { ++pieces; });
         terms *= pieces;
       }
       fetched += terms - 1;
@@ -88,7 +93,7 @@ class Fetching {
     if (ElementCount(wanted.shape) == 0) return {};
     std::vector<Block> blocks = {{wanted, from_.distribution.device.value_or(position)}};
     for (int axis = 0; axis < Count(wanted.shape); ++axis) {
-      const Split& split = from_.distribution.splits[axis];
+      const Split& split = holders_[axis];
       const int64_t begin = wanted.begin[axis];
       const int64_t end = begin + wanted.shape[axis];
       for (const Block& coarse : std::exchange(blocks, {})) {
@@ -121,6 +126,7 @@ class Fetching {
   const Pieces& from_;
   const Distribution& to_;
   const MeshAxes summed_;  // These axes are partial only in the source.
+  std::vector<Split> holders_;
   std::vector<PlanBuilder::Summation> sums_;
 };
 

@@ -78,6 +78,15 @@ Shard DescribeSplit(const Mesh& mesh, const Split& split, int axis) {
   return shard;
 }
 
+// Returns the micro-batch's part of `length` indices from `begin` on, as one piece.
+Split TurnOf(const MicroBatch& turn, int64_t begin, int64_t length) {
+  const int64_t rows = length / turn.unit;
+  const auto bound = [&](int64_t index) {
+    return begin + (rows / turn.count * index + std::min(rows % turn.count, index)) * turn.unit;
+  };
+  return {0, {bound(turn.index), bound(turn.index + 1)}};
+}
+
 }  // namespace
 
 Split Split::Even(const Mesh& mesh, MeshAxes over, int64_t length) {
@@ -90,7 +99,7 @@ Split Split::Even(const Mesh& mesh, MeshAxes over, int64_t length) {
 }
 
 Split Split::Subdivide(int count, int64_t unit) const {
-  Split finer{over, {0}};
+  Split finer{over, {bounds[0]}};
   for (int piece = 0; piece < pieces(); ++piece) {
     const int64_t blocks = SizeOf(piece) / unit;
     for (int i = 0; i < count; ++i) {
@@ -167,17 +176,28 @@ Box Distribution::BoxAt(const Mesh& mesh, int position) const {
     box.shape.push_back(split.SizeOf(piece));
   }
   if (micro_batch && micro_batch->axis) {
-    const auto& [axis, unit, count, index] = *micro_batch;
-    const int64_t rows = box.shape[*axis] / unit;
-    box.begin[*axis] += (rows / count * index + std::min<int64_t>(rows % count, index)) * unit;
-    box.shape[*axis] = (rows / count + (index < rows % count ? 1 : 0)) * unit;
+    const int axis = *micro_batch->axis;
+    const Split rows = micro_batch->in_order
+                           ? HoldersAlong(axis)
+                           : TurnOf(*micro_batch, box.begin[axis], box.shape[axis]);
+    const int piece = mesh.RankIn(rows.over, position);
+    box.begin[axis] = rows.bounds[piece];
+    box.shape[axis] = rows.SizeOf(piece);
   }
   return box;
 }
 
+Split Distribution::HoldersAlong(int axis) const {
+  const Split& whole = splits[axis];
+  if (!micro_batch || !micro_batch->in_order || micro_batch->axis != axis) return whole;
+  Split shares =
+      TurnOf(*micro_batch, 0, whole.length()).Subdivide(whole.pieces(), micro_batch->unit);
+  shares.over = whole.over;
+  return shares;
+}
+
 DType Distribution::StorageOf(DType dtype) const {
-  const bool is_term = partial != 0 || (micro_batch && !micro_batch->axis);
-  return is_term && IsHalf(dtype) ? DType::kF32 : dtype;
+  return is_term() && IsHalf(dtype) ? DType::kF32 : dtype;
 }
 
 Placement Distribution::Describe(const Mesh& mesh) const {

@@ -39,6 +39,9 @@ struct MicroBatch {
   int64_t unit = 1;  // A row has this many entries of the axis.
   int count = 1;
   int index = 0;
+  // If this is set, the whole axis is cut first, and the positions share each part. The turns and
+  // the positions then meet the rows in their order.
+  bool in_order = false;
 
   bool operator==(const MicroBatch&) const = default;
 };
@@ -60,9 +63,13 @@ struct Distribution {
   Shape shape() const;
   MeshAxes sharded() const;
   bool replicated() const { return !device && partial == 0 && sharded() == 0; }
+  // Returns whether a piece is one term of a sum, over positions or over micro-batches.
+  bool is_term() const { return partial != 0 || (micro_batch && !micro_batch->axis); }
 
   bool Includes(int position) const { return !device || *device == position; }
   Box BoxAt(const Mesh& mesh, int position) const;
+  // Returns which rank holds each index of an axis, of those that the current micro-batch has.
+  Split HoldersAlong(int axis) const;
 
   // Returns the type of the pieces of a var of `dtype`. The terms of a sum are never halves.
   DType StorageOf(DType dtype) const;

@@ -268,6 +268,7 @@ class Cutter {
 
   Stage Extract(int number) {
     Stage stage{{.applies_updates = false, .specialised = true}};
+    stage.program.reproducible = program_.reproducible;
     copies_.clear();
     for (const Node* node : nodes_[number]) Copy(*node, number, stage);
     const auto add_output = [&](VarId var, int value) {

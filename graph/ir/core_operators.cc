@@ -72,7 +72,10 @@ absl::StatusOr<ShardingChoice> GradientSum::Place(const ShardingContext& node) c
   const bool may_stay_partial = role_ == Role::kInner && !sum.device && node.in.size() > 1;
   sum.partial = may_stay_partial ? ~sum.sharded() : 0;
   for (int i = 1; i < node.in.size(); ++i) sum.partial &= node.in[i].distribution.partial;
-  return node.AsPlaced({sum});
+  ShardingChoice placed = node.AsPlaced({sum});
+  // Terms that were grouped by their distributions would be added in another order.
+  if (node.reproducible) std::ranges::fill(placed.inputs, sum);
+  return placed;
 }
 
 absl::StatusOr<Gradients> GradientSum::Gradient(const Backward& node) const {

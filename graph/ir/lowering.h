@@ -1,10 +1,12 @@
 // The interface through which operators emit their instructions.
 #pragma once
 
+#include <map>
 #include <utility>
 #include <vector>
 
 #include "plait/comm/collectives/redistribute.h"
+#include "plait/graph/ir/relay.h"
 #include "plait/runtime/plan/memory_order.h"
 
 namespace plait::internal {
@@ -21,9 +23,14 @@ struct Lowering {
   std::vector<bool> needed;  // An output that nothing reads may be left without pieces.
   bool spend_memory = true;  // If this is not set, an operator keeps nothing that it can recompute.
   bool in_place = false;     // The first input is state, and the first output must be its memory.
+  // This is set in a reproducible run. It has the node's running sums, by their last position.
+  std::map<int, Relay::Sums>* relays = nullptr;
 
+  bool reproducible() const { return relays != nullptr; }
   // Returns a `Piece` for each mesh position that holds the first output.
   std::vector<Piece> pieces();
+  // Follows the operator's lowering. A piece that only passed a sum on adds nothing to the output.
+  void EndRelays();
 };
 
 // A node's work at one mesh position.
@@ -58,6 +65,10 @@ class Piece {
 
   // Converts `values`, which may have a wider dtype, into an output.
   void ConvertToOutput(const Operand& values, int index = 0);
+
+  // An operator whose rule is `running` adds up its terms with this. The positions must take their
+  // turns in order.
+  Relay relay() const;
 
   Operand Temporary(DType dtype, Shape shape) const {
     return plan().New(position_, dtype, std::move(shape));

@@ -12,6 +12,7 @@ layer_sources += files(
   'param_patterns.cc',
   'program.cc',
   'registry.cc',
+  'relay.cc',
   'ring.cc',
   'shape_rule.cc',
   'sharding_rule.cc',

@@ -110,8 +110,9 @@ struct Program {
   std::map<VarId, Distribution> fed_as;
   // These params are stored split over `dp`, and are read in the placement that they had before.
   std::map<VarId, Placement> fully_sharded;
-  int64_t micro_batch = 0;  // A micro-batch has this many rows, unless it is 0.
-  int micro_batches = 1;    // `CutIntoMicroBatches` sets this number of turns for every loop.
+  int64_t micro_batch = 0;    // A micro-batch has this many rows, unless it is 0.
+  int micro_batches = 1;      // `CutIntoMicroBatches` sets this number of turns for every loop.
+  bool reproducible = false;  // Every mesh must give the bits of one device.
 
   absl::Status status;  // This holds the first mistake made in building.
   // Once this is set, shape rules read and write shapes in numbers.

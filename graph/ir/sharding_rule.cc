@@ -70,7 +70,7 @@ class Solver {
   }
 
   int64_t UnitOf(int label, int64_t length) const {
-    return length == 0 ? 1 : length / extents_[label];
+    return extents_[label] == 0 ? 1 : length / extents_[label];
   }
 
   void Adopt(int input, Splits& by_label, MeshAxes& used) const {
@@ -81,6 +81,7 @@ class Solver {
       if (label == kWhole || over == 0 || over & used || by_label[label].over != 0) continue;
       Split split = splits[axis];
       const int64_t unit = UnitOf(label, split.length());
+      if (unit == 0) continue;  // An empty axis says nothing of the label's other axes.
       if (unit > 1) {
         if (std::ranges::any_of(split.bounds, [&](int64_t bound) { return bound % unit != 0; })) {
           continue;
@@ -164,6 +165,36 @@ absl::StatusOr<ShardingChoice> RunOnDevice(const ShardingContext& node, int pinn
   return node.AsPlaced(std::move(outputs));
 }
 
+// Returns the rule without the labels whose splitting would change the order of a sum.
+AxisRule InOneOrder(const ShardingContext& node, AxisRule rule) {
+  const auto is_summed = [&](int label) {
+    for (int i = 0; i < node.out.size(); ++i) {
+      if (IsFloat(node.out[i].dtype) && std::ranges::count(rule.outputs[i], label) == 0)
+        return true;
+    }
+    return false;
+  };
+  Labels whole;
+  for (int i = 0; i < node.in.size(); ++i) {
+    for (int axis = 0; axis < Count(rule.inputs[i]); ++axis) {
+      const int label = rule.inputs[i][axis];
+      if (label == kWhole || !is_summed(label) || std::ranges::count(rule.exact, label) > 0)
+        continue;
+      const bool runs = rule.running && i == 0 && node.in[0].shape[axis] != 1;
+      (runs ? rule.exact : whole).push_back(label);
+      rule.running &= !runs;
+    }
+  }
+  for (std::vector<Labels>* tensors : {&rule.inputs, &rule.outputs}) {
+    for (Labels& labels : *tensors) {
+      std::ranges::replace_if(
+          labels, [&](int label) { return std::ranges::count(whole, label) > 0; }, kWhole);
+    }
+  }
+  rule.linear = false;
+  return rule;
+}
+
 }  // namespace
 
 Labels Consecutive(int rank, int first) {
@@ -202,6 +233,7 @@ absl::StatusOr<ShardingChoice> ShardingContext::Follow(const AxisRule& rule) con
     const std::optional<int> device = in[i].distribution.device;
     if (device && Reads(*this, i)) return RunOnDevice(*this, i, *device);
   }
+  if (reproducible) return Solver(*this, InOneOrder(*this, rule)).Solve();
   return Solver(*this, rule).Solve();
 }
 

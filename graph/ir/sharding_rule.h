@@ -29,6 +29,11 @@ struct AxisRule {
   // Along these labels, a piece's result depends on the other pieces or on its offset. The operator
   // handles that itself when such a label is split.
   Labels coupled;
+  // A reproducible run keeps a label whole if a float output sums over it. These two fields give
+  // the exceptions. A running operator uses `Piece::relay` to sum along the first such axis of its
+  // first input, not counting axes of one element.
+  bool running = false;
+  Labels exact;  // No order can change a sum over these labels.
 };
 
 // Returns the rule that a node follows. The program must be specialised, and its vars replicated.
@@ -48,6 +53,7 @@ struct ShardingContext {
   VarNodes in;
   VarNodes out;
   AxisRule* followed = nullptr;  // If this is set, `Follow` copies its rule here.
+  bool reproducible = false;     // The choice must give the bits of one device.
 
   // Returns the choice that obeys `rule` on all mesh axes and moves the fewest bytes. If an input
   // is pinned to a device, the node runs there.

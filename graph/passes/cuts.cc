@@ -18,6 +18,7 @@ bool HasRows(const Cut& cut) { return cut && cut->axis; }
 class Trial {
  public:
   Trial(const Program& program, const Node& node, int64_t rows) : node_(node), rows_(rows) {
+    alone_.reproducible = program.reproducible;
     for (std::vector<VarId>* vars : {&node_.inputs, &node_.outputs}) {
       for (VarId& var : *vars) {
         const VarNode& original = program.vars[std::exchange(var, alone_.NewVar())];
@@ -32,8 +33,12 @@ class Trial {
       VarNode& input = alone_.vars[node_.inputs[i]];
       input.distribution = DistributionOf(given[i], input.shape);
     }
-    const ShardingContext context{mesh_, *node_.op, VarNodes(alone_, node_.inputs),
-                                  VarNodes(alone_, node_.outputs), &(rule_ = {})};
+    const ShardingContext context{mesh_,
+                                  *node_.op,
+                                  VarNodes(alone_, node_.inputs),
+                                  VarNodes(alone_, node_.outputs),
+                                  &(rule_ = {}),
+                                  alone_.reproducible};
     // A placement that a graph asks for says nothing of time.
     const absl::StatusOr<ShardingChoice> placed =
         node_.op->info().kind == Kind::kIdentity ? context.AsPlaced({context.in[0].distribution})
@@ -60,6 +65,9 @@ class Trial {
     }
     return LowerAlone(alone_, node_, mesh_, std::move(needed)).communicates();
   }
+
+  // In a reproducible run, a micro-batch can add its term only to a running sum.
+  bool AddsTerms() const { return !alone_.reproducible || rule_.running; }
 
  private:
   // The first and the last row are by themselves, which shows a rule that takes rows in groups.
@@ -115,7 +123,7 @@ class CutFinder {
     const std::vector<bool> scatters = ScatteringNodes(program_);
     for (int index = 0; index < Count(program_.nodes); ++index) {
       for (const VarId output : program_.nodes[index].outputs) producers_[output] = index;
-      Follow(index, /*takes_terms=*/scatters[index]);
+      Follow(index, /*takes_terms=*/scatters[index] && !program_.reproducible);
       while (!wanted_.empty()) {
         const auto [var, cut] = wanted_.back();
         wanted_.pop_back();
@@ -188,6 +196,7 @@ class CutFinder {
       if (!cut && i > 1 && !needed.back()) cut.emplace();  // Nothing will collect it.
       // A lookup in the rows of a mask is formally a sum, but it is better done once.
       if (!cut || (!cut->axis && !IsFloat(program_.vars[output].dtype))) return false;
+      if (!cut->axis && needed.back() && !trial.AddsTerms()) return false;
     }
     if (program_.WritesState(node) || !RowsStayInPlace(node, cuts) ||
         trial.Couples(cuts, std::move(needed))) {

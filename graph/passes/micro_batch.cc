@@ -45,17 +45,37 @@ class Collect final : public Cloneable<Collect, Placed> {
   explicit Collect(bool adds) : adds_(adds) {}
   OperatorInfo info() const override { return {adds_ ? "accumulate" : "collect", "total, part"}; }
 
-  void LowerPiece(Piece& piece) const override {
-    const Operand total = piece.input(0);
-    if (adds_) {
-      piece.plan().Sum({total, piece.input(1)}, total);
-    } else if (piece.input(1).layout.size() > 0) {
-      piece.plan().Copy(piece.input(1), total.Slice(piece.input_box(1).Within(piece.input_box(0))));
+  void Lower(Lowering& node) const override {
+    std::vector<PlanBuilder::Transfer> rows;
+    for (Piece& piece : node.pieces()) {
+      const Operand total = piece.input(0);
+      piece.SetOutput(total);
+      if (adds_) {
+        node.plan.Sum({total, piece.input(1)}, total);
+      } else {
+        AddRows(node, piece, rows);
+      }
     }
-    piece.SetOutput(total);
+    node.plan.Exchange(rows);
   }
 
  private:
+  static void AddRows(const Lowering& node, const Piece& piece,
+                      std::vector<PlanBuilder::Transfer>& rows) {
+    const Distribution& part = node.inputs[1]->distribution;
+    const MicroBatch turn = part.micro_batch.value_or(MicroBatch());
+    const MeshAxes sharers = turn.in_order ? part.splits[turn.axis.value_or(0)].over : 0;
+    const Box own = piece.input_box(0);
+    for (int rank = 0; rank < node.mesh.SizeOf(sharers); ++rank) {
+      const int holder = node.mesh.Peer(sharers, piece.position(), rank);
+      const Box held = part.BoxAt(node.mesh, holder);
+      const Box box = held.Intersect(own);
+      if (ElementCount(box.shape) == 0) continue;
+      rows.push_back({node.inputs[1]->at[holder].Slice(box.Within(held)),
+                      piece.input(0).Slice(box.Within(own))});
+    }
+  }
+
   bool adds_;
 };
 
@@ -252,7 +272,7 @@ class LoopWriter {
       : program_(program), stages_(stages), nodes_(std::exchange(program.nodes, {})) {}
 
   void Run() {
-    ShareTotals();
+    if (!program_.reproducible) ShareTotals();
     for (int stage = 0; stage < stages_.count(); ++stage) {
       for (const std::vector<int>& loop : stages_.LoopsOf(stage)) WriteLoop(loop, stage);
       if (stage % 2 == 1) continue;
@@ -290,7 +310,10 @@ class LoopWriter {
   VarId NewVar(VarId like, Cut cut, const char* suffix = "[i]") {
     VarNode var = program_.vars[like];
     var.name = program_.NameOf(like) + suffix;
-    if (cut) cut->count = program_.micro_batches;
+    if (cut) {
+      cut->count = program_.micro_batches;
+      cut->in_order = program_.reproducible;
+    }
     var.distribution.micro_batch = cut;
     program_.vars.push_back(std::move(var));
     return Count(program_.vars) - 1;
@@ -350,6 +373,9 @@ class LoopWriter {
     const VarId owner = owners_.contains(var) ? owners_[var] : var;
     const bool adds = !cut->axis;
     const std::string purpose = (adds ? "accumulating " : "collecting ") + program_.NameOf(var);
+    if (adds && program_.reproducible) {  // The node's running sum ends in the last turn.
+      return after_.push_back(NewNode(View("whole"), {parts_.at({var, cut->axis})}, var, purpose));
+    }
     // A total is cut as its terms are, which keeps it in f32 until it is finished.
     const auto new_total = [&] { return NewVar(owner, adds ? cut : Cut(), " so far"); };
     auto& [so_far, terms_left] = totals_[owner];

@@ -25,6 +25,7 @@ class Partitioner {
           var.distribution,
           Annotate(absl::StrCat(var.name, " (", program_.RoleOf(sources), ")"),
                    Distribution::Resolve(sources.declared[i].placement, mesh_, var.shape)));
+      PresentSummed(sources.vars[i]);
     }
     return absl::OkStatus();
   }
@@ -50,6 +51,7 @@ class Partitioner {
     }
     for (int i = 0; i < Count(node.outputs); ++i) {
       program_.vars[node.outputs[i]].distribution = std::move(placed->outputs[i]);
+      PresentSummed(node.outputs[i]);
     }
     program_.nodes.push_back(std::move(node));
     return absl::OkStatus();
@@ -72,6 +74,15 @@ class Partitioner {
     program_.vars[stand_in].distribution = std::move(distribution);
   }
 
+  // In a reproducible run, no operator works on the terms of a sum.
+  void PresentSummed(VarId var) {
+    if (!program_.reproducible) return;
+    const auto found = stand_ins_.find(var);
+    Distribution summed =
+        program_.vars[found == stand_ins_.end() ? var : found->second].distribution;
+    if (std::exchange(summed.partial, 0) != 0) Present(var, std::move(summed));
+  }
+
   // A position can cut only its own rows into micro-batches. So a constant that is expanded to the
   // batch's size is split as the batch is, which costs nothing.
   void SplitLikeBatch(const Node& node, Distribution& result) const {
@@ -88,8 +99,8 @@ class Partitioner {
 
   absl::StatusOr<ShardingChoice> Choose(const Node& node) {
     const auto ask = [&](std::span<const VarId> inputs) {
-      return node.op->Place(
-          {mesh_, *node.op, VarNodes(program_, inputs), VarNodes(program_, node.outputs)});
+      return node.op->Place({mesh_, *node.op, VarNodes(program_, inputs),
+                             VarNodes(program_, node.outputs), nullptr, program_.reproducible});
     };
     if (stand_ins_.empty()) return ask(node.inputs);
     std::vector<VarId> presented = node.inputs;

@@ -1,6 +1,8 @@
 #include "plait/graph/schedule/schedule.h"
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -71,6 +73,12 @@ class Scheduler {
   }
 
  private:
+  // The turns of a loop share these for each node.
+  struct LoopState {
+    int label = kNone;
+    std::map<int, Relay::Sums> relays;
+  };
+
   // An optimiser checks its own updates, as it computes them.
   bool NeedsCheck(const Program::Update& update) const {
     return program_.applies_updates && IsFloat(program_.vars[update.var].dtype) &&
@@ -195,11 +203,11 @@ class Scheduler {
       const auto end = std::ranges::find_if(left, [&](auto& node) { return node.loop != loop; });
       const std::span body(left.begin(), end);
       left = {end, left.end()};
-      std::vector<int> labels(body.size(), kNone);
+      std::vector<LoopState> states(body.size());
       turns_ = loop == 0 ? 1 : program_.micro_batches;
       for (turn_ = 0; turn_ < turns_; ++turn_) {
         for (int i = 0; i < Count(body); ++i) {
-          Lower(body[i], labels[i], spend_memory);
+          Lower(body[i], states[i], spend_memory);
           ABSL_RETURN_IF_ERROR(plan_.status());
         }
       }
@@ -207,12 +215,12 @@ class Scheduler {
     return absl::OkStatus();
   }
 
-  // The turns of a loop share a node's label, which the first one adds.
-  void Lower(const Node& node, int& label, bool spend_memory) {
+  void Lower(const Node& node, LoopState& state, bool spend_memory) {
     Lowering lowering{.plan = plan_,
                       .mesh = mesh_,
                       .spend_memory = spend_memory,
-                      .in_place = program_.WritesState(node)};
+                      .in_place = program_.WritesState(node),
+                      .relays = program_.reproducible ? &state.relays : nullptr};
     for (const VarId input : node.inputs) {
       // A var that only lends its distribution may be computed later, or never.
       const bool has_value = reads_left_[input] > 0 && !values_[input].at.empty();
@@ -227,9 +235,10 @@ class Scheduler {
       lowering.needed.push_back(reads_left_[output] > 0);
     }
     if (!node.IsComputed(reads_left_)) return;
-    if (label == kNone) label = plan_.Label(program_.Label(node));
-    plan_.Label(label);
+    if (state.label == kNone) state.label = plan_.Label(program_.Label(node));
+    plan_.Label(state.label);
     node.op->Lower(lowering);
+    lowering.EndRelays();
     if (turn_ + 1 < turns_) return;
     for (int i = 0; const VarId input : node.inputs) {
       if (node.op->info().Reads(i++) && --reads_left_[input] == 0) {
@@ -258,11 +267,31 @@ class Scheduler {
   int turns_ = 1;
 };
 
+// A GPU's kernels choose the order of a sum by the shape of their piece, as cuBLASLt does.
+absl::Status CheckReproducible(const Program& program, const Topology& topology) {
+  const auto gpu = std::ranges::find_if(topology.devices, &Device::is_gpu);
+  if (!program.reproducible || gpu == topology.devices.end()) return absl::OkStatus();
+  const std::vector<int> reads = program.CountReads(program.Results());
+  const auto is_float = [&](VarId var) { return IsFloat(program.vars[var].dtype); };
+  for (const Node& node : program.nodes) {
+    using enum Kind;
+    constexpr std::array kOnlyMove = {kLiteral,   kSize,  kIota,   kIdentity, kReshape, kBroadcast,
+                                      kTranspose, kSlice, kConcat, kAppend,   kGather,  kSelect};
+    if (node.IsComputed(reads) && std::ranges::any_of(node.inputs, is_float) &&
+        std::ranges::count(kOnlyMove, node.op->info().kind) == 0) {
+      return BadInput(program.Label(node), " cannot be reproducible on ", gpu->name(),
+                      ", whose kernels do not keep one order of sums; run it on CPUs");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads, const IoLayouts& layouts,
                                    Optimisations optimisations) {
+  ABSL_RETURN_IF_ERROR(CheckReproducible(program, topology));
   return Scheduler(program, mesh, topology, threads).Run(layouts, optimisations);
 }
 

@@ -52,6 +52,7 @@ Fingerprint FingerprintOf(const Program& program, const Target& target,
           {"their precision", std::string(Name(options.precision.value_or(DType::kF32)))},
           {"their micro-batches", absl::StrCat(options.micro_batch, " rows")},
           {"full sharding", options.fully_shard ? "it on" : "it off"},
+          {"reproducibility", options.reproducible ? "it on" : "it off"},
           {"fusion", target.optimisations.fuse ? "it on" : "it off"}};
 }
 

@@ -57,6 +57,8 @@ struct SessionOptions {
   bool fully_shard = false;
   // An f32 graph computes in this half type, while its params stay f32.
   std::optional<DType> precision;
+  // Every mesh and placement gives the bits of one device, with or without micro-batches.
+  bool reproducible = false;
 };
 
 }  // namespace plait

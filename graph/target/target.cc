@@ -6,6 +6,7 @@
 #include "plait/comm/transport/nccl.h"
 #include "plait/graph/ir/dims.h"
 #include "plait/runtime/base/status.h"
+#include "plait/runtime/cpu/machine.h"
 
 namespace plait::internal {
 namespace {
@@ -74,7 +75,11 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
 
 absl::StatusOr<Program> Configure(Program program, const SessionOptions& options) {
   if (options.micro_batch < 0) return BadInput("micro_batch cannot be ", options.micro_batch);
+  if (options.reproducible && !cpu::HasFusedMultiplyAdd()) {
+    return BadInput("a reproducible run needs a processor with AVX2 and fused multiply-add");
+  }
   program.micro_batch = options.micro_batch;
+  program.reproducible = options.reproducible;
   if (!options.fully_shard) return program;
   return FullyShard(std::move(program));
 }

@@ -19,7 +19,8 @@ struct Target {
   int64_t max_memory;
 };
 
-// Gives effect to `micro_batch` and `fully_shard`, in a program that `Target::For` has accepted.
+// Gives effect to `micro_batch`, `fully_shard` and `reproducible`, in a program that `Target::For`
+// has accepted.
 absl::StatusOr<Program> Configure(Program program, const SessionOptions& options);
 
 // Checks that every process can use its GPUs, and returns the unique id with which they all join

@@ -56,13 +56,15 @@ class AttentionRules : public Operator, protected AttentionInput, protected Atte
                                              const std::vector<int>& likes) const {
     const auto held = [&](int input) { return node.in[input].distribution.splits[kSequence]; };
     const bool few = HasFewQueries(options, node.in[kQueries].shape, node.in[kKeys].shape);
-    const bool keys_stay = few && held(kKeys).over != 0;
+    const bool keys_stay = few && held(kKeys).over != 0 && !node.reproducible;
     AxisRule rule = keys_stay ? RuleFor(node, kWhole, kSequence) : RuleFor(node, kSequence, kWhole);
     for (const int like : likes) rule.outputs.push_back(rule.inputs[like]);
     ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, node.Follow(rule));
 
     const MeshAxes ring = placed.inputs[keys_stay ? kKeys : kQueries].splits[kSequence].over;
     const bool balances = options.causal != Causal::kNone && !few;
+    // Each position of a ring meets the chunks in another order.
+    if (node.reproducible) return placed;
     if (ring == 0 || (held(kKeys).over == 0 && !balances)) return placed;
     Split chunks = held(keys_stay ? kQueries : kKeys);
     if (chunks.over != ring) chunks = Split::Even(node.mesh, ring, chunks.length());

@@ -111,7 +111,10 @@ class ForwardTiles {
 
 KernelFn PrepareForward(const AttentionKernel& kernel, const Signature& signature) {
   const AttentionShapes shapes(kernel, signature);
-  if (shapes.queries <= kLanes / 2) return PrepareFewQueries(kernel, shapes);
+  // That kernel adds up a score in one chain, which is the order of a product of one leaf.
+  if (shapes.queries <= kLanes / 2 && shapes.key_width <= kProductLeaf) {
+    return PrepareFewQueries(kernel, shapes);
+  }
   // Each thread should get several blocks. Their size does not change any sum.
   const int64_t wanted = std::max(CeilDiv(shapes.queries, shapes.block),
                                   CeilDiv(int64_t{4} * signature.team, shapes.stacks));

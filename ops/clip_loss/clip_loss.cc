@@ -166,6 +166,8 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
+    // Each position of a ring meets the chunks in another order.
+    if (node.reproducible) return Operator::Place(node);
     const Labels features = {kPair, kWhole};
     const Labels folds = {kWhole, kPair};
     return node.Follow({.inputs = {features, features, {}},

@@ -159,14 +159,26 @@ class Convolution final : public Cloneable<Convolution> {
     rule.outputs = {OuterLabels(kBatch, out, rank)};
     if (computes_ == Computes::kWeights) {
       rule.inputs.insert(rule.inputs.begin() + 1, std::exchange(rule.outputs[0], weights));
+      rule.running = node.in[0].shape[0] != 1 && !IsDepthwise(node.out[0].shape);
     }
     return rule;
+  }
+
+  bool IsDepthwise(const Shape& w) const {
+    return options_.groups > 1 && w[0] == options_.groups && w[1] == 1;
   }
 
   bool CutsGroups(const Split& channels) const {
     const int64_t each = channels.length() / options_.groups;
     const auto cuts = [&](int64_t bound) { return each == 0 || bound % each != 0; };
     return options_.groups > 1 && channels.over != 0 && std::ranges::any_of(channels.bounds, cuts);
+  }
+
+  // The buffer is a matrix, since the verifier needs each of a product's tiles to be a box of it.
+  static Operand NewWeights(const Piece& piece, DType dtype) {
+    const Shape shape = ChannelsLast(piece.output_box(0).shape);
+    return piece.plan().Reshape(
+        piece.Temporary(dtype, {shape[0], ElementCount(std::span(shape).subspan(1))}), shape);
   }
 
   void LowerRegion(Piece& piece, const Region& region, const Shape& whole_weights,
@@ -178,18 +190,15 @@ class Convolution final : public Cloneable<Convolution> {
                     .x = region.image,
                     .dtype = result.distribution.StorageOf(result.dtype)};
     const int64_t outputs = whole_weights[0] / options_.groups;
-    if (options_.groups > 1 && outputs == 1 && whole_weights[1] == 1) {
-      stencil.depthwise = TapFold::kSum;
-    }
-    const Operand w = computes_ == Computes::kWeights
-                          ? piece.Temporary(stencil.dtype, ChannelsLast(piece.output_box(0).shape))
-                          : ChannelsLast(piece.input(1));
+    if (IsDepthwise(whole_weights)) stencil.depthwise = TapFold::kSum;
+    const Operand w = computes_ == Computes::kWeights ? NewWeights(piece, stencil.dtype)
+                                                      : ChannelsLast(piece.input(1));
     const int64_t rows = w.shape()[0];
     stencil.w = options_.groups == 1 ? Grouped(w, 1, rows)
                 : outputs == 0       ? Grouped(w, options_.groups, 0)
                                      : Grouped(w, rows / outputs, outputs);
     if (computes_ == Computes::kWeights) {
-      EmitWeightGradient(plan, stencil, ChannelsLast(piece.input(1)));
+      EmitWeightGradient(plan, stencil, ChannelsLast(piece.input(1)), piece.relay());
       return piece.SetOutput(ChannelsFirst(w, rank));
     }
     piece.SetOutput(ChannelsFirst(

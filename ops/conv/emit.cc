@@ -179,7 +179,7 @@ Operand EmitBackwards(PlanBuilder& plan, Stencil s) {
   return plan.Reshape(all, padded).Slice(Box::Whole(shape));
 }
 
-void EmitWeightGradient(PlanBuilder& plan, const Stencil& s, const Operand& dy) {
+void EmitWeightGradient(PlanBuilder& plan, const Stencil& s, const Operand& dy, Relay relay) {
   if (s.w.layout.size() == 0) return;
   const int comp_node = plan.CompNodeOf(dy);
   const Operand rows = AsPixels(plan, dy);
@@ -195,21 +195,13 @@ void EmitWeightGradient(PlanBuilder& plan, const Stencil& s, const Operand& dy) 
                      plan.Reshape(s.w, {shape[0], shape[2]}));
   }
   const Operand dw = plan.Reshape(s.w, shape);
-  Operand running;
   ForEachPatchRun(plan, s, [&](int64_t first, const Operand& patches) {
     const int64_t count = patches.shape()[0];
-    const Operand part = count == pixels ? dw : plan.New(comp_node, DType::kF32, shape);
+    Relay part = relay.Part(/*last=*/first + count == pixels);
     EmitContraction(
         plan,
         {{kPixels, kGroups, kOutputs}, {kPixels, kGroups, kPatch}, {kGroups, kOutputs, kPatch}},
-        plan.Reshape(rows.Slice(0, first, count), {count, shape[0], shape[1]}), patches, part);
-    if (first == 0) {
-      running = part;
-      return;
-    }
-    const Operand sum = first + count == pixels ? dw : plan.New(comp_node, DType::kF32, shape);
-    plan.Sum({running, part}, sum);
-    running = sum;
+        plan.Reshape(rows.Slice(0, first, count), {count, shape[0], shape[1]}), patches, dw, part);
   });
 }
 

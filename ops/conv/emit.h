@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "plait/graph/ir/relay.h"
 #include "plait/ops/conv/kernels.h"
 #include "plait/runtime/plan/plan_builder.h"
 
@@ -29,6 +30,7 @@ Operand EmitForwards(PlanBuilder& plan, const Stencil& stencil);
 Operand EmitBackwards(PlanBuilder& plan, Stencil stencil);
 
 // Writes the gradient of w to `stencil.w`, which is dense. `dy` is that of the window's output.
-void EmitWeightGradient(PlanBuilder& plan, const Stencil& stencil, const Operand& dy);
+// Only a matrix product can share its relay.
+void EmitWeightGradient(PlanBuilder& plan, const Stencil& stencil, const Operand& dy, Relay relay);
 
 }  // namespace plait::internal::sliding

@@ -34,10 +34,12 @@ Types ClassLoss::ResultTypes(const DimExprs& rows) const {
 absl::StatusOr<ShardingChoice> ClassLoss::PlaceRows(const ShardingContext& node,
                                                     std::vector<Labels> inputs) const {
   const int row_axes = node.in[1].rank();
+  const Labels rows = Consecutive(row_axes);
   ABSL_ASSIGN_OR_RETURN(
       ShardingChoice placed,
-      node.Follow(
-          {std::move(inputs), {Consecutive(averages() ? 0 : row_axes), RowVectors(row_axes), {}}}));
+      node.Follow({.inputs = std::move(inputs),
+                   .outputs = {averages() ? Labels() : rows, RowVectors(row_axes), {}},
+                   .exact = averages() ? Labels() : rows}));
   placed.outputs[kLoss].partial &= placed.inputs[1].sharded();
   placed.outputs[kFolds].partial = placed.outputs[kDivisor].partial = 0;
   return placed;

@@ -115,9 +115,9 @@ class CrossEntropy final : public Cloneable<CrossEntropy, ClassLoss> {
 };
 
 // The mean divides by the number of labels that count, which ties the rows together. If other nodes
-// count them, the loss can run in micro-batches.
+// count them, the loss can run in micro-batches, and its sum is an ordinary one.
 absl::StatusOr<Program> SeparateMeans(Program program) {
-  if (program.micro_batch == 0) return program;
+  if (program.micro_batch == 0 && !program.reproducible) return program;
   return Rewrite(std::move(program), [](const Match& y) {
     const auto* loss = y.op<CrossEntropy>();
     if (loss == nullptr || loss->options.reduction != LossReduction::kMean) return Var();

@@ -82,9 +82,10 @@ class ClassChunks {
     return chunk.first == 0 ? term : Added(term, earlier);
   }
 
-  void WriteWeightGradient(Chunk chunk, const Operand& dlogits, const Operand& dweight) const {
+  void WriteWeightGradient(Chunk chunk, const Operand& dlogits, const Operand& dweight,
+                           Relay& relay) const {
     EmitContraction(plan_, {{kRow, kDepth}, {kRow, kClass}, WeightAxes()}, x_, dlogits,
-                    PartOf(dweight, chunk));
+                    PartOf(dweight, chunk), relay);
   }
 
  private:
@@ -134,8 +135,10 @@ class LinearLossGrad final : public Cloneable<LinearLossGrad> {
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const auto [x, labels, weight, bias] = ClassChunks::LabelsOf(node, linear_);
-    return node.Follow({{x, labels, weight, x, Consecutive(node.in[kRowWeights].rank()), bias},
-                        {x, weight, bias}});
+    return node.Follow(
+        {.inputs = {x, labels, weight, x, Consecutive(node.in[kRowWeights].rank()), bias},
+         .outputs = {x, weight, bias},
+         .running = true});
   }
 
   void LowerPiece(Piece& piece) const override {
@@ -145,17 +148,17 @@ class LinearLossGrad final : public Cloneable<LinearLossGrad> {
     const Operand row_weights = RowWeightsAt(piece, kRowWeights);
     const Operand dweight = piece.NewOutputIfNeeded(kDweight);
     const Operand dbias = piece.NewOutputIfNeeded(kDbias);
+    Relay relay = piece.relay();
     Operand dx;
     for (const ClassChunks::Chunk chunk : chunks.List()) {
       Operand dlogits = chunks.Logits(chunk);
       plan.Launch(CrossEntropyGradKernel{chunks.ClassesOf(chunk)},
                   {dlogits, chunks.labels(), folds, row_weights}, {dlogits});
       if (piece.needed(kDbias)) {
-        EmitReduction(plan, {Fold::kSum}, dlogits, AxisSet().set(0),
-                      dbias.Slice(0, chunk.first, chunk.count));
+        EmitSum(plan, dlogits, AxisSet().set(0), dbias.Slice(0, chunk.first, chunk.count), relay);
       }
       dlogits = plan.As(piece.input(ClassChunks::kX).dtype(), dlogits);
-      if (piece.needed(kDweight)) chunks.WriteWeightGradient(chunk, dlogits, dweight);
+      if (piece.needed(kDweight)) chunks.WriteWeightGradient(chunk, dlogits, dweight, relay);
       if (piece.needed(kDx)) dx = chunks.InputGradient(chunk, dlogits, dx);
     }
     if (piece.needed(kDx)) piece.ConvertToOutput(plan.Reshape(dx, piece.output_box(kDx).shape));

@@ -78,7 +78,8 @@ KernelFn GatherKernel::ForCpu(const Signature& signature) const {
 KernelFn GatherGradKernel::ForCpu(const Signature& signature) const {
   return WriteRows(
       *this, signature,
-      [](const KernelContext& context, int64_t begin, int64_t end) {
+      [*this](const KernelContext& context, int64_t begin, int64_t end) {
+        if (accumulates) return;
         std::fill(context.output<float>(0) + begin, context.output<float>(0) + end, 0.0F);
       },
       [](const KernelContext& context, int64_t from, int64_t to, int64_t count) {

@@ -52,7 +52,9 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles labels = LabelsFor(node.in[2], node.in[1]);
-    return node.Follow({{labels.rows, labels.ids, labels.table}, {labels.table}});
+    return node.Follow({.inputs = {labels.rows, labels.ids, labels.table},
+                        .outputs = {labels.table},
+                        .running = true});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -62,11 +64,34 @@ class GatherGrad final : public Cloneable<GatherGrad, Lookup> {
   void LowerPiece(Piece& piece) const override {
     const bool typed = piece.plan().OnGpu(piece.position());
     const Operand dy = typed ? piece.input(0) : piece.plan().As(DType::kF32, piece.input(0));
+    if (Relay relay = piece.relay(); relay.shared()) return Advance(piece, dy, relay);
     const Operand sums =
         typed ? piece.NewOutput() : piece.Temporary(DType::kF32, piece.output_box(0).shape);
     Launch<GatherGradKernel>(piece, piece.output_box(0), piece.whole_output(0),
                              AxisOf(piece.whole_output(0)), dy, sums);
     piece.ConvertToOutput(sums);
+  }
+
+ private:
+  // The table goes to the rows, or the rows go to where the table ends, whichever moves less.
+  void Advance(Piece& piece, const Operand& dy, Relay& relay) const {
+    PlanBuilder& plan = piece.plan();
+    const Box box = piece.output_box(0);
+    const int axis = AxisOf(box.shape);
+    const int at = dy.layout.size() < ElementCount(box.shape) ? relay.finisher() : piece.position();
+    Operand& sums = relay.Next().open;
+    const bool accumulates = sums.buffer != kNone;
+    if (!relay.finishes() && dy.layout.size() == 0) return;
+    sums = accumulates ? plan.On(at, sums) : plan.New(at, DType::kF32, box.shape);
+    if (sums.layout.size() > 0) {
+      const Operand table = AsRows(plan, sums, box, axis);
+      std::vector<Operand> inputs = {plan.On(at, AsRows(plan, dy, box, axis)),
+                                     plan.On(at, AsIdList(plan, piece.input(1)))};
+      if (accumulates) inputs.push_back(table);
+      plan.Launch(GatherGradKernel{{box.begin[axis], piece.whole_output(0)[axis]}, accumulates},
+                  std::move(inputs), {table});
+    }
+    if (relay.finishes()) piece.SetOutput(sums);
   }
 };
 
@@ -85,7 +110,8 @@ class Gather final : public Cloneable<Gather, Lookup> {
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Roles labels = LabelsFor(node.in[0], node.in[1]);
-    return node.Follow({{labels.table, labels.ids}, {labels.rows}});
+    return node.Follow(
+        {.inputs = {labels.table, labels.ids}, .outputs = {labels.rows}, .exact = labels.table});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include <absl/functional/function_ref.h>
+
 #include "plait/ops/matmul/kernels.h"
 #include "plait/runtime/cpu/panels.h"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait::internal {
 namespace {
@@ -40,6 +43,13 @@ struct Labelled {
     return plan.Reshape(operand.With(Select(order)), own).Broadcast(batch);
   }
 
+  // Returns some of the entries along a label, or all of a tensor that lacks it.
+  Operand Part(int label, int64_t begin, int64_t length) const {
+    if (label == kWhole || !Has(label)) return operand;
+    const auto axis = std::ranges::find(labels, label) - labels.begin();
+    return operand.Slice(static_cast<int>(axis), begin, length);
+  }
+
   Operand operand;
   Labels labels;
 };
@@ -68,11 +78,45 @@ Operand Packed(PlanBuilder& plan, const Operand& b) {
       .Broadcast(b.layout.Transposed().shape);
 }
 
-}  // namespace
+// Launches x y, for the terms of a stretch. `extra` has the operands that the kernel's flags ask
+// for.
+void Multiply(PlanBuilder& plan, MatMulKernel kernel, Operand x, Operand y, const Stretch& terms,
+              std::vector<Operand> extra, const Operand& z) {
+  x = x.Slice(x.layout.rank() - 1, terms.begin, terms.length);
+  y = y.Slice(y.layout.rank() - 2, terms.begin, terms.length);
+  kernel.packed = PaysToPrepack(plan, y);
+  extra.insert(extra.begin(), {x, kernel.packed ? Packed(plan, y) : y});
+  plan.Launch(kernel, std::move(extra), {z});
+}
 
-void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
-                     const Operand& b, const Operand& result) {
-  if (result.layout.size() == 0) return;
+// Adds x y to a running sum, whose operands are shaped like `result`. `as_z` views them as
+// matrices.
+void Advance(PlanBuilder& plan, const Operand& x, const Operand& y, const Operand& result,
+             absl::FunctionRef<Operand(const Operand&)> as_z, RunningSum& sum, bool finishes) {
+  const int here = plan.CompNodeOf(result);
+  const auto fresh = [&] { return plan.New(here, DType::kF32, result.shape()); };
+  const std::vector<Stretch> stretches = sum.Advance(x.shape().back(), kProductLeaf, finishes);
+  const bool at_once = sum.closed.empty() && stretches.size() == 1 && !stretches[0].resumes;
+  const bool into_result = finishes && (at_once || result.dtype() == DType::kF32);
+  if (into_result && !sum.closed.empty()) plan.Copy(std::exchange(sum.closed[0], result), result);
+  for (const Stretch& terms : stretches) {
+    const bool adds = terms.closes && !sum.closed.empty();
+    if (adds && terms.length == 0 && !terms.resumes) continue;
+    std::vector<Operand> extra;
+    if (adds) extra.push_back(as_z(sum.closed[0] = plan.On(here, sum.closed[0])));
+    if (terms.resumes) extra.push_back(as_z(sum.open = plan.On(here, sum.open)));
+    if (terms.closes && !adds) {
+      sum.closed = {into_result ? result : terms.resumes ? sum.open : fresh()};
+    }
+    if (!terms.closes && !terms.resumes) sum.open = fresh();
+    Multiply(plan, {.has_addend = adds, .accumulates = adds, .resumes = terms.resumes}, x, y, terms,
+             std::move(extra), as_z(terms.closes ? sum.closed[0] : sum.open));
+  }
+  if (finishes && !into_result) plan.Copy(sum.closed[0], result);
+}
+
+void EmitTile(PlanBuilder& plan, const Contraction& labels, const Operand& a, const Operand& b,
+              const Operand& result, RunningSum& sum, bool finishes) {
   const auto widened = [&](const Operand& x) {
     return IsFloat(x.dtype()) ? x : plan.As(DType::kI64, x);
   };
@@ -105,9 +149,51 @@ void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand
   const Shape sizes = product.Select(batch).shape;
   const Operand x = left.AsMatrices(plan, batch, sizes, rows, depth);
   const Operand y = right.AsMatrices(plan, batch, sizes, depth, columns);
-  const Operand z = product.AsMatrices(plan, batch, sizes, rows, columns);
-  const bool packed = PaysToPrepack(plan, y);
-  plan.Launch(MatMulKernel{.packed = packed}, {x, packed ? Packed(plan, y) : y}, {z});
+  const auto as_z = [&](const Operand& z) {
+    return Labelled{z, labels.result}.AsMatrices(plan, batch, sizes, rows, columns);
+  };
+  Advance(plan, x, y, result, as_z, sum, finishes);
+}
+
+// Returns the axis of a result to cut into tiles, and their length. A tile is about as large as the
+// kernel's own, so the cut costs little.
+std::pair<int, int64_t> TilesOf(const Shape& shape) {
+  constexpr int64_t kMostTiles = 16;
+  constexpr int64_t kLeastRows = 256;
+  constexpr int64_t kLeastColumns = 384;
+  const int last = Count(shape) - 1;
+  const int64_t down = std::min(ElementCount(shape) / shape[last] / kLeastRows, kMostTiles);
+  const int64_t across = std::clamp<int64_t>(shape[last] / kLeastColumns, 1, kMostTiles);
+  if (down < std::max<int64_t>(across, 2)) {
+    return {last, RoundUp(CeilDiv(shape[last], across), cpu::kStripColumns)};
+  }
+  int axis = 0;
+  while (shape[axis] == 1) ++axis;
+  return {axis, CeilDiv(shape[axis], down)};
+}
+
+}  // namespace
+
+void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
+                     const Operand& b, const Operand& result) {
+  RunningSum sum;
+  if (result.layout.size() > 0) EmitTile(plan, labels, a, b, result, sum, /*finishes=*/true);
+}
+
+void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
+                     const Operand& b, const Operand& result, Relay& relay) {
+  if (result.layout.size() == 0) return;
+  if (relay.positions() == 1 || result.layout.size() == 1) {
+    return EmitTile(plan, labels, a, b, result, relay.Next(), relay.finishes());
+  }
+  const auto [axis, step] = TilesOf(result.shape());
+  for (int64_t begin = 0; begin < result.shape()[axis]; begin += step) {
+    const int label = labels.result[axis];
+    const int64_t length = std::min(step, result.shape()[axis] - begin);
+    EmitTile(plan, labels, Labelled{a, labels.a}.Part(label, begin, length),
+             Labelled{b, labels.b}.Part(label, begin, length), result.Slice(axis, begin, length),
+             relay.Next(), relay.finishes());
+  }
 }
 
 }  // namespace plait::internal

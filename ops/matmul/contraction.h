@@ -1,6 +1,7 @@
 // Contractions of two tensors, of which a matrix product and both of its gradients are cases.
 #pragma once
 
+#include "plait/graph/ir/relay.h"
 #include "plait/graph/ir/sharding_rule.h"
 #include "plait/runtime/plan/plan_builder.h"
 
@@ -17,5 +18,10 @@ struct Contraction {
 // Emits one batched matrix product, over views wherever strides allow. `result` is dense.
 void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
                      const Operand& b, const Operand& result);
+
+// Does the same for one piece of a running sum. The sum passes on a tile of the result at a time,
+// so that the next position need not wait for all of it.
+void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
+                     const Operand& b, const Operand& result, Relay& relay);
 
 }  // namespace plait::internal

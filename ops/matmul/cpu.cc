@@ -38,6 +38,9 @@ Gemm::Problem ProblemOf(const MatMulKernel& kernel, const Signature& signature) 
                         .c = LastMatrix(signature.outputs[0]),
                         .min_tiles = batch_suffices ? 1 : signature.team,
                         .packed = kernel.packed};
+  problem.accumulate = kernel.accumulates;
+  if (kernel.resumes) problem.start = LastMatrix(signature.inputs.back());
+  if (kernel.accumulates || kernel.resumes) return problem;
   for (const Layout& addend : std::span(signature.inputs).subspan(2)) {
     problem.addends.push_back(LastMatrix(addend));
   }
@@ -109,7 +112,8 @@ std::optional<Tiling> MatMulKernel::TilingFor(const Signature& signature) const 
   const bool thin = std::min(depth, signature.outputs[0].shape.back()) <= kThin;
   // A copy of a would be made again for each of a chain's small tiles.
   const bool copies = a.dtype != DType::kF32 || a.strides.back() != 1;
-  if (!IsFloat(a.dtype) || depth == 0 || (copies && !thin)) return std::nullopt;
+  if (!IsFloat(a.dtype) || depth == 0 || (copies && !thin) || accumulates || resumes)
+    return std::nullopt;
   Tiling tiling = Tiling::Pointwise(signature);
   tiling.inputs[0].back() = tiling.inputs[1].end()[-2] = Tiling::kAll;
   if (packed) std::swap(tiling.inputs[1].back(), tiling.inputs[1].end()[-2]);
@@ -136,7 +140,9 @@ KernelFn MatMulKernel::ForCpu(const Signature& signature) const {
                                 has_scratch ? context.scratch(lane) : nullptr};
         const int biases = has_bias ? 1 : 0;
         if (has_bias) matrices.addends[0] = context.input(2);
-        if (has_addend) matrices.addends[biases] = context.input(2 + biases) + at[3];
+        if (has_addend && !accumulates)
+          matrices.addends[biases] = context.input(2 + biases) + at[3];
+        if (resumes) matrices.start = context.input(accumulates ? 3 : 2) + at[3];
         for (int64_t tile = first; tile < last; ++tile) gemm.RunTile(context, tile, matrices);
       });
     };

@@ -129,6 +129,7 @@ bool MatMulKernel::Join(const KernelPair& pair, Instruction& joined) {
   if (IsCast(pair.producer)) return AbsorbWidening(pair, joined);
   const auto* product = pair.producer.kernel.As<MatMulKernel>();
   if (product == nullptr || pair.needed(pair.producer.outputs[0])) return false;
+  if (product->accumulates || product->resumes) return false;
   MatMulKernel kernel = *product;
   joined.inputs = pair.producer.inputs;
   const bool joins = !pair.on_gpu ? AddTermExactly(pair, kernel, joined)

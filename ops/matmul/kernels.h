@@ -16,6 +16,11 @@ struct MatMulKernel {
   // CPU both are f32.
   bool has_bias = false;
   bool has_addend = false;
+  // These two go on with a running sum in f32, and take no bias. With `accumulates`, the addend is
+  // the output itself, and a CPU adds it to the first leaf. With `resumes`, which only a CPU has,
+  // the first leaf's chains start from one more input.
+  bool accumulates = false;
+  bool resumes = false;
 
   std::string_view name() const {
     return has_bias && has_addend   ? "matmul+add+add"

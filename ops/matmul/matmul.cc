@@ -17,14 +17,17 @@ class Product : public Operator {
  public:
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Contraction labels = LabelsFor(node.in[0].shape, node.in[1].shape);
-    return node.Follow({{labels.a, labels.b}, {labels.result}});
+    return node.Follow(
+        {.inputs = {labels.a, labels.b}, .outputs = {labels.result}, .running = true});
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
 
   void LowerPiece(Piece& piece) const override {
+    const Operand result = piece.NewOutput();
+    Relay relay = IsFloat(result.dtype()) ? piece.relay() : Relay();
     EmitContraction(piece.plan(), LabelsFor(piece.whole_input(0), piece.whole_input(1)),
-                    piece.input(0), piece.input(1), piece.NewOutput());
+                    piece.input(0), piece.input(1), result, relay);
   }
 
  protected:

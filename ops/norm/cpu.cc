@@ -94,7 +94,7 @@ struct Backward {
   float* ChunkSums(const KernelContext& context, int output, int64_t row) const {
     if (!wanted[output]) return nullptr;
     float* sums = context.output<float>(output) + row / kernel.chunk_rows * rows.length();
-    if (row % kernel.chunk_rows == 0) std::fill_n(sums, rows.length(), 0.0F);
+    if (row % kernel.chunk_rows == 0 && !kernel.resumes) std::fill_n(sums, rows.length(), 0.0F);
     return sums;
   }
 

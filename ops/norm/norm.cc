@@ -80,29 +80,67 @@ class NormGrad final : public Cloneable<NormGrad> {
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const NormLabels l(node.in[0].rank());
-    return node.Follow({{l.x, l.x, l.columns, l.rows, l.rows}, {l.x, l.columns, l.columns}});
+    return node.Follow({.inputs = {l.x, l.x, l.columns, l.rows, l.rows},
+                        .outputs = {l.x, l.columns, l.columns},
+                        .running = true});
   }
 
   void LowerPiece(Piece& piece) const override {
     PlanBuilder& plan = piece.plan();
     const int64_t width = piece.input(2).layout.size();
     const int64_t rows = piece.input(3).layout.size();
-    const int64_t chunk_rows = ChunkRows(piece, rows, width);
-
+    const int64_t leaf = ChunkRows(piece, rows, width);
     std::vector<Operand> inputs = {DenseRows(piece, 0), DenseRows(piece, 1), Weights(piece, 2)};
     for (int i = 3; i < piece.input_count(); ++i) inputs.push_back(plan.Dense(piece.input(i)));
-    std::vector<Operand> outputs = {piece.NewOutputIfNeeded(0)};
-    for (const int i : {1, 2}) {
-      outputs.push_back(
-          piece.Temporary(DType::kF32, {piece.needed(i) ? CeilDiv(rows, chunk_rows) : 0, width}));
+    // The parts of dx are boxes of a matrix, as the verifier requires.
+    Operand dx = piece.Temporary(inputs[0].dtype(), {piece.needed(0) ? rows : 0, width});
+    if (piece.needed(0)) piece.SetOutput(dx = plan.Reshape(dx, inputs[0].shape()));
+
+    // The leaves of dgamma and dbeta lie side by side.
+    Relay relay = piece.relay();
+    RunningSum& sum = relay.Next();
+    const int64_t leaves =
+        rows == 0 && !relay.finishes() ? 0 : CeilDiv(sum.terms % leaf + rows, leaf);
+    const int wanted = (piece.needed(1) ? 1 : 0) + (piece.needed(2) ? 1 : 0);
+    const Operand all = piece.Temporary(DType::kF32, {wanted, leaves, width});
+    const auto of = [&](int output, int64_t first, int64_t count) {
+      if (!piece.needed(output)) return piece.Temporary(DType::kF32, {0, width});
+      return plan.Reshape(all.Slice(0, output == 1 ? 0 : wanted - 1, 1).Slice(1, first, count),
+                          {count, width});
+    };
+    int64_t closed = 0;
+    for (const Stretch& part : sum.Advance(rows, leaf, relay.finishes())) {
+      const int64_t count = part.resumes ? 1 : CeilDiv(part.length, leaf);
+      if (part.resumes) plan.Copy(sum.open, all.Slice(1, 0, 1));
+      Launch(plan, {settings_.parameters(), leaf, part.resumes}, part, inputs,
+             {dx, of(1, closed, count), of(2, closed, count)});
+      if (part.closes) {
+        closed += count;
+      } else {
+        sum.open = all.Slice(1, closed, 1);
+      }
     }
-    plan.Launch(NormGradKernel{settings_.parameters(), chunk_rows}, std::move(inputs), outputs);
     for (const int i : {1, 2}) {
-      EmitReduction(plan, {Fold::kSum}, outputs[i], AxisSet().set(0), piece.NewOutputIfNeeded(i));
+      EmitSum(plan, of(i, 0, closed), AxisSet().set(0), piece.NewOutputIfNeeded(i), relay);
     }
   }
 
  private:
+  // Launches the kernel on some of the rows.
+  static void Launch(PlanBuilder& plan, const NormGradKernel& kernel, const Stretch& part,
+                     std::vector<Operand> inputs, std::vector<Operand> outputs) {
+    const int64_t width = inputs[2].layout.size();
+    const int64_t rows = inputs[3].layout.size();
+    const auto cut = [&](Operand& x, const Shape& flat) {
+      if (part.length == rows || x.layout.size() == 0) return;
+      x = plan.Reshape(x, flat).Slice(0, part.begin, part.length);
+    };
+    for (Operand* x : {&inputs[0], &inputs[1], &outputs[0]}) cut(*x, {rows, width});
+    for (Operand& statistic : std::span(inputs).subspan(3)) cut(statistic, {rows});
+    if (kernel.resumes) inputs.insert(inputs.end(), outputs.begin() + 1, outputs.end());
+    if (part.length > 0) plan.Launch(kernel, std::move(inputs), std::move(outputs));
+  }
+
   Settings settings_;
   DType beta_dtype_;
 };

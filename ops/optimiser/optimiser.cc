@@ -41,7 +41,7 @@ Var NormOf(const std::vector<Var>& gradients, const std::vector<Declaration>& st
   for (int i = 0; i < Count(gradients); ++i) {
     Placement kind = states[i].placement;
     for (auto& [mesh_axis, how] : kind.axes) how = Partial{};
-    by_kind[ToString(kind)].push_back(gradients[i]);
+    by_kind[gradients[i].program()->reproducible ? "" : ToString(kind)].push_back(gradients[i]);
   }
   Var squares;
   for (const auto& [kind, alike] : by_kind) {

@@ -74,28 +74,56 @@ class SumOfSquaresOp final : public Cloneable<SumOfSquaresOp> {
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Distribution& sharding = node.in[0].distribution;
+    if (node.reproducible) return node.AsPlaced({Distribution()});
     return node.AsPlaced({{.partial = sharding.sharded(), .device = sharding.device}});
   }
 
-  void LowerPiece(Piece& piece) const override {
-    PlanBuilder& plan = piece.plan();
-    const auto chunks_of = [](const Operand& x) {
-      return CeilDiv(x.layout.size(), SquaresKernel::kChunk);
-    };
-    int64_t chunks = 0;
-    for (int i = 0; i < piece.input_count(); ++i) chunks += chunks_of(piece.input(i));
-    const Operand sums = piece.Temporary(DType::kF32, {chunks});
-    std::vector<Operand> inputs;
-    int64_t begin = 0;
-    int64_t end = 0;
-    for (int i = 0; i < piece.input_count(); ++i) {
-      end += chunks_of(inputs.emplace_back(plan.Dense(piece.input(i))));
-      if (Count(inputs) < SquaresKernel::kMaxInputs && i + 1 < piece.input_count()) continue;
-      plan.Launch(SquaresKernel{}, std::exchange(inputs, {}), {sums.Slice(0, begin, end - begin)});
+  // A reproducible run gathers the inputs, one at a time.
+  void Lower(Lowering& node) const override {
+    PlanBuilder& plan = node.plan;
+    std::vector<Piece> pieces = node.pieces();
+    std::vector<Tally> tallies(pieces.size());
+    for (int p = 0; Tally& tally : tallies) {
+      const Piece& piece = pieces[p++];
+      int64_t chunks = 0;
+      for (int i = 0; i < piece.input_count(); ++i) {
+        chunks += ChunksOf(node.reproducible() ? piece.whole_input(i) : piece.input(i).shape());
+      }
+      tally.sums = piece.Temporary(DType::kF32, {chunks});
+    }
+    for (const Pieces* const& input : node.inputs) {
+      const bool gathers = node.reproducible() && !input->distribution.replicated();
+      const Pieces x = gathers ? Redistribute(plan, node.mesh, *input,
+                                              Distribution::Replicated(input->distribution.shape()))
+                               : *input;
+      for (int p = 0; Tally& tally : tallies) {
+        tally.Add(plan, x.at[pieces[p++].position()], gathers || &input == &node.inputs.back());
+      }
+    }
+    for (int p = 0; const Tally& tally : tallies) {
+      EmitReduction(plan, {Fold::kSum}, tally.sums, AxisSet().set(), pieces[p++].NewOutput());
+    }
+  }
+
+ private:
+  static int64_t ChunksOf(const Shape& shape) {
+    return CeilDiv(ElementCount(shape), SquaresKernel::kChunk);
+  }
+
+  // One launch takes many inputs.
+  struct Tally {
+    void Add(PlanBuilder& plan, const Operand& x, bool flush) {
+      end += ChunksOf(waiting.emplace_back(plan.Dense(x)).shape());
+      if (Count(waiting) < SquaresKernel::kMaxInputs && !flush) return;
+      plan.Launch(SquaresKernel{}, std::exchange(waiting, {}), {sums.Slice(0, begin, end - begin)});
       begin = end;
     }
-    EmitReduction(plan, {Fold::kSum}, sums, AxisSet().set(), piece.NewOutput());
-  }
+
+    Operand sums;
+    std::vector<Operand> waiting;
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
 };
 
 }  // namespace

@@ -79,7 +79,10 @@ double ExtremeOfBlock(const float* values, int64_t count) {
     has_nan = hn::Or(has_nan, hn::IsNaN(rest));
   });
   if (!hn::AllFalse(kFloats, has_nan)) return std::numeric_limits<double>::quiet_NaN();
-  return kFold == Fold::kMax ? hn::ReduceMax(kFloats, all) : hn::ReduceMin(kFloats, all);
+  const float found =
+      kFold == Fold::kMax ? hn::ReduceMax(kFloats, all) : hn::ReduceMin(kFloats, all);
+  // Which of two zeros the instructions keep depends on the width of a vector.
+  return found == 0 ? *std::find(values, values + count, 0.0F) : found;
 }
 
 template <Vec (*kCombine)(Vec, Vec)>
@@ -270,6 +273,29 @@ KernelFn Prepare(const ReduceKernel& kernel, const Signature& signature) {
                                              : kIntegerLoops<Limits::max(), Smaller>);
 }
 
+KernelFn PrepareLanes(int64_t skipped, const Layout& x) {
+  return [skipped, shape = x.shape, width = SizeOf(x.dtype),
+          read = BlockReader<float>(x.dtype, SizeOf(x.dtype)),
+          add = HWY_DYNAMIC_DISPATCH(FloatLoops)(Fold::kSum).fold_rows](
+             const KernelContext& context) {
+    const int64_t terms = shape[1] * shape[2];
+    const int64_t round = kSumLanes * shape[2];
+    context.ParallelFor(shape[0], GrainFor(terms), [&](int64_t begin, int64_t end, int /*lane*/) {
+      alignas(64) std::array<float, kWidest> buffer;
+      for (int64_t outer = begin; outer < end; ++outer) {
+        for (int64_t done = 0, count = 0; done < terms; done += count) {
+          const int64_t at = (skipped * shape[2] + done) % round;
+          count = std::min({terms - done, round - at, kWidest});
+          float* sums = context.output<float>(0) + outer * round + at;
+          const std::array<const float*, 2> both = {
+              sums, read(context.input(0) + (outer * terms + done) * width, count, buffer.data())};
+          add(both, sums, count);
+        }
+      }
+    });
+  };
+}
+
 }  // namespace
 }  // namespace cpu
 
@@ -282,6 +308,10 @@ int64_t ReduceKernel::ScratchBytes(const Signature& signature) {
 
 KernelFn ReduceKernel::ForCpu(const Signature& signature) const {
   return cpu::Prepare(*this, signature);
+}
+
+KernelFn SumLanesKernel::ForCpu(const Signature& signature) const {
+  return cpu::PrepareLanes(skipped, signature.inputs[0]);
 }
 
 }  // namespace plait::internal

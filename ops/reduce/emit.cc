@@ -37,7 +37,73 @@ Operand WithKeptAxisLast(const Operand& x, AxisSet axes) {
   return moved.IsDense() ? x.With(moved) : x;
 }
 
+// Returns x as [outer, length, inner], where the length is that of the first run of `axes`. The
+// later runs are summed now.
+Operand FirstRun(PlanBuilder& plan, Operand x, AxisSet axes) {
+  Shape shape = x.shape();
+  int begin = 0;
+  while (!axes[begin]) ++begin;
+  int end = begin;
+  while (end < Count(shape) && axes[end]) axes.reset(end++);
+  for (int axis = end; axis < Count(shape); ++axis) shape[axis] = axes[axis] ? 1 : shape[axis];
+  if (shape != x.shape()) {
+    const Operand folded = plan.New(plan.CompNodeOf(x), DType::kF32, shape);
+    EmitReduction(plan, {Fold::kSum}, std::exchange(x, folded), axes, folded);
+  }
+  const auto size = [&](int from, int to) {
+    return ElementCount(std::span(shape).subspan(from, to - from));
+  };
+  return plan.Reshape(x, {size(0, begin), size(begin, end), size(end, Count(shape))});
+}
+
+// Keeps the sum of each leaf that the piece closes, and the lanes of the one that it leaves open.
+void SumLeaves(PlanBuilder& plan, const Operand& x, RunningSum& sum, bool finishes) {
+  const int here = plan.CompNodeOf(x);
+  const auto rows = [&](int64_t count) {
+    return plan.New(here, DType::kF32, {x.shape()[0], count, x.shape()[2]});
+  };
+  const int64_t earlier = sum.terms;
+  for (const Stretch& stretch : sum.Advance(x.shape()[1], kSumLeaf, finishes)) {
+    Operand terms = plan.Dense(x.Slice(1, stretch.begin, stretch.length));
+    if (stretch.resumes || !stretch.closes) {
+      sum.open = stretch.resumes ? plan.On(here, sum.open) : rows(kSumLanes);
+      if (!stretch.resumes) plan.Fill(sum.open, 0);
+      if (stretch.length > 0) {
+        plan.Launch(SumLanesKernel{stretch.resumes ? earlier % kSumLeaf : 0}, {terms, sum.open},
+                    {sum.open});
+      }
+      terms = sum.open;
+    }
+    if (!stretch.closes) continue;
+    plan.Launch(ReduceKernel{Fold::kSum}, {terms},
+                {sum.closed.emplace_back(rows(CeilDiv(terms.shape()[1], kSumLeaf)))});
+  }
+}
+
 }  // namespace
+
+void EmitSum(PlanBuilder& plan, const Operand& x, AxisSet axes, const Operand& result, Relay& relay,
+             double divisor) {
+  if (!relay.shared()) return EmitReduction(plan, {Fold::kSum, divisor}, x, axes, result);
+  if (result.layout.size() == 0) return;
+  const Operand terms = FirstRun(plan, x, axes);
+  RunningSum& sum = relay.Next();
+  SumLeaves(plan, terms, sum, relay.finishes());
+  if (!relay.finishes()) return;
+
+  Shape shape = terms.shape();
+  shape[1] = CeilDiv(sum.terms, kSumLeaf);
+  const Operand leaves = plan.New(plan.CompNodeOf(result), DType::kF32, shape);
+  std::vector<PlanBuilder::Transfer> transfers;
+  transfers.reserve(sum.closed.size());
+  for (int64_t first = 0; const Operand& some : sum.closed) {
+    transfers.push_back({some, leaves.Slice(1, first, some.shape()[1])});
+    first += some.shape()[1];
+  }
+  plan.Exchange(transfers);
+  plan.Launch(ReduceKernel{Fold::kSum, divisor, /*of_chunks=*/true}, {leaves},
+              {plan.Reshape(result, {shape[0], 1, shape[2]})});
+}
 
 void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& given, AxisSet axes,
                    const Operand& result) {

@@ -25,4 +25,13 @@ struct ReduceKernel {
   cuda::KernelFn ForCuda(const Signature& signature, cuda::Setup& setup) const;
 };
 
+// x [outer, length, inner], lanes [outer, kSumLanes, inner] -> lanes, on a CPU. It adds a part of
+// one leaf to that leaf's running sums, which are f32. Both operands are dense.
+struct SumLanesKernel {
+  int64_t skipped;  // The leaf has this many earlier terms.
+
+  static std::string_view name() { return "sum_lanes"; }
+  KernelFn ForCpu(const Signature& signature) const;
+};
+
 }  // namespace plait::internal

@@ -23,7 +23,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
     const DType from = node.in[0].dtype;
     const DType to = node.out[0].dtype;
     // Partial integers add up only modulo their own width.
-    return Follow(node, /*linear=*/from == to || (IsFloat(from) && IsFloat(to)));
+    return PlaceSum(node, /*linear=*/from == to || (IsFloat(from) && IsFloat(to)));
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -31,10 +31,7 @@ class Sum final : public Cloneable<Sum, Reduction> {
     return Gradients{Broadcast(cast(node.grads[0], x.dtype()), x, options)};
   }
 
-  void LowerPiece(Piece& piece) const override {
-    EmitReduction(piece.plan(), {Fold::kSum}, piece.input(0), For(piece.whole_input(0)).axes(),
-                  piece.NewOutput());
-  }
+  void LowerPiece(Piece& piece) const override { LowerSum(piece, /*divisor=*/1); }
 };
 
 class SpreadOp final : public Cloneable<SpreadOp, Reduction> {

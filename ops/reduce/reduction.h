@@ -81,9 +81,27 @@ class Reduction : public Operator {
     return Types{{options.dtype.value_or(dtype), reduced.Drop<DimExpr>(x.shape, 1)}};
   }
 
-  absl::StatusOr<ShardingChoice> Follow(const ShardingContext& node, bool linear) const {
+  AxisRule RuleFor(const ShardingContext& node) const {
     const Reduced reduced = For(node.in[0].shape);
-    return node.Follow({{reduced.x_labels()}, {reduced.result_labels()}, linear});
+    return {{reduced.x_labels()}, {reduced.result_labels()}};
+  }
+
+  // These two are the rules of a sum, which may be divided.
+  absl::StatusOr<ShardingChoice> PlaceSum(const ShardingContext& node, bool linear) const {
+    AxisRule rule = RuleFor(node);
+    rule.linear = linear;
+    rule.running = true;
+    return node.Follow(rule);
+  }
+
+  void LowerSum(Piece& piece, double divisor) const {
+    const Shape whole = piece.whole_input(0);
+    const Operand result = piece.NewOutput();
+    Relay relay = IsFloat(result.dtype()) ? piece.relay() : Relay();
+    AxisSet axes = For(whole).axes();
+    for (int axis = 0; relay.shared() && (!axes[axis] || whole[axis] == 1); ++axis)
+      axes.reset(axis);
+    EmitSum(piece.plan(), piece.input(0), axes, result, relay, divisor);
   }
 };
 

@@ -25,7 +25,7 @@ class Mean final : public Cloneable<Mean, Reduction> {
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    return Follow(node, /*linear=*/true);
+    return PlaceSum(node, /*linear=*/true);
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {
@@ -36,9 +36,7 @@ class Mean final : public Cloneable<Mean, Reduction> {
   }
 
   void LowerPiece(Piece& piece) const override {
-    const Reduced reduced = For(piece.whole_input(0));
-    EmitReduction(piece.plan(), {Fold::kSum, static_cast<double>(reduced.count())}, piece.input(0),
-                  reduced.axes(), piece.NewOutput());
+    LowerSum(piece, static_cast<double>(For(piece.whole_input(0)).count()));
   }
 };
 
@@ -71,7 +69,7 @@ class Extreme final : public Cloneable<Extreme, Reduction> {
   }
 
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
-    ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, Follow(node, /*linear=*/false));
+    ABSL_ASSIGN_OR_RETURN(ShardingChoice placed, node.Follow(RuleFor(node)));
     placed.outputs[0].partial = 0;
     return placed;
   }

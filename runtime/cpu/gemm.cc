@@ -39,9 +39,10 @@ Gemm::Gemm(const Problem& problem)
       store_(Casting(DType::kF32, problem.c.dtype)) {
   if (problem.c.size() == 0) return;
   for (int i = 0; i < Count(problem.addends); ++i) addend_steps_[i] = problem.addends[i].strides[0];
+  if (problem.start) start_step_ = problem.start->strides[0];
   // Vectors lie along the rows of c, so a few columns would leave most of their lanes unused.
   swapped_ = c_.columns < kPanel / 2 && c_.rows >= kPanel && !accumulate_ && !packed_ &&
-             problem.addends.empty();
+             problem.addends.empty() && !problem.start;
   if (swapped_) {
     a_ = std::exchange(b_, a_.Transposed()).Transposed();
     c_ = c_.Transposed();
@@ -191,6 +192,10 @@ void Gemm::RunTile(const KernelContext& context, int64_t tile, Matrices matrices
       for (int i = 0; last && i < Count(part.addends) && matrices.addends[i] != nullptr; ++i) {
         const auto* addend = reinterpret_cast<const float*>(matrices.addends[i]);
         part.addends[i] = {addend + row * addend_steps_[i] + column, addend_steps_[i]};
+      }
+      if (k == 0 && matrices.start != nullptr) {
+        const auto* start = reinterpret_cast<const float*>(matrices.start);
+        part.start = {start + row * start_step_ + column, start_step_};
       }
       part.next = StripAfter(matrices.b, row, k, column);
       MultiplyPanels(part);

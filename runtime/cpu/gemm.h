@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "plait/runtime/base/layout.h"
@@ -27,6 +28,8 @@ class Gemm {
     bool packed = false;      // b is packed in panels already, and only its shape matters.
     // These f32 matrices, with dense rows, are added to the product in turn.
     std::vector<Layout> addends;
+    // The first leaf's chains start from this f32 matrix, which has dense rows and may be c.
+    std::optional<Layout> start;
   };
 
   struct Matrices {
@@ -35,6 +38,7 @@ class Gemm {
     std::byte* c;
     std::byte* scratch;
     std::array<const std::byte*, PanelProduct::kMaxAddends> addends;
+    const std::byte* start;
   };
 
   Gemm() = default;
@@ -62,6 +66,7 @@ class Gemm {
   bool accumulate_ = false;
   bool packed_ = false;
   std::array<int64_t, PanelProduct::kMaxAddends> addend_steps_{};
+  int64_t start_step_ = 0;
 
   int64_t tile_rows_ = 0;
   int64_t tile_columns_ = 0;

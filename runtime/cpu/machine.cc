@@ -69,6 +69,10 @@ int ThreadsWithin(int64_t cores, std::span<const std::string> cgroups) {
   return static_cast<int>(std::max<int64_t>(threads, 1));
 }
 
+bool HasFusedMultiplyAdd() {
+  return (hwy::SupportedTargets() & HWY_TARGETS & (HWY_AVX3 | HWY_AVX2 | HWY_ALL_NEON)) != 0;
+}
+
 DeviceInfo DescribeMachine() {
   return {"cpu", absl::StrCat(DefaultThreads(), " threads, ", InstructionSet()), UsableMemory()};
 }

@@ -18,6 +18,9 @@ inline constexpr int64_t kMostLanes = 16;
 // Returns how many of `cores` the quotas in these cgroup folders allow. It is at least 1.
 int ThreadsWithin(int64_t cores, std::span<const std::string> cgroups);
 
+// Returns whether the kernels for this processor round a multiply-add only once.
+bool HasFusedMultiplyAdd();
+
 // Describes the threads, the vector instructions and the memory that this process may use.
 DeviceInfo DescribeMachine();
 

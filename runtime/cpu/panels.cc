@@ -75,13 +75,31 @@ struct Strip {
   std::array<PanelProduct::Addend, 1 + PanelProduct::kMaxAddends> addends;
   int addend_count;
   Prefetcher prefetcher;
+  PanelProduct::Addend start;
 };
+
+// Copies the starts of a strip's chains to rows of kColumns.
+HWY_NOINLINE void ReadStart(const Strip& s, int64_t row, int64_t height, float* padded) {
+  for (int64_t r = 0; r < height; ++r) {
+    const float* start = s.start.first + (row + r) * s.start.step;
+    ForEachVector(0, s.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
+      Write(Read(start + j, lanes), padded + r * kColumns + j, AllLanes{});
+    });
+  }
+}
 
 // `a` is the strip's first factor, and `row` its first row in c and the addends.
 template <class T, int64_t kHeight, int64_t kWidth>
 HWY_FLATTEN void MultiplyStrip(Strip& s, const float* a, int64_t row) {
   std::array<Vec, kHeight * kWidth> sums;
   Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD { sums[i] = hn::Zero(kFloats); });
+  if (s.start.first != nullptr) [[unlikely]] {
+    alignas(kAlignment) std::array<float, kStripRows * kColumns> padded;
+    ReadStart(s, row, kHeight, padded.data());
+    Unrolled<kHeight * kWidth>([&](int64_t i) PLAIT_SIMD {
+      sums[i] = Read(padded.data() + i / kWidth * kColumns + i % kWidth * kLanes, AllLanes{});
+    });
+  }
 
   const int64_t step = kWidth * kLanes > kPanel ? s.panel_step : kLanes;
   const int64_t a_row_step = s.a_row_step;
@@ -191,6 +209,8 @@ void Multiply(const PanelProduct& p) {
             (column / kPanel * s.panel_step + k * s.b_step + column % kPanel) * b_size;
       s.columns = std::min(kColumns, p.columns - column);
       s.c = p.c + column;
+      s.start = {k == 0 && p.start.first != nullptr ? p.start.first + column : nullptr,
+                 p.start.step};
       s.addend_count = 0;
       if (k > 0 || p.accumulate) s.addends[s.addend_count++] = {s.c, s.c_step};
       for (const auto [first, step] : p.addends) {

@@ -82,6 +82,8 @@ struct PanelProduct {
   Runs next{};
   // A half b is widened in registers. It must have a multiple of kStripColumns columns.
   DType b_type = DType::kF32;
+  // If this is set, the first leaf's chain starts from it, and not from zero.
+  Addend start{};
 };
 
 void MultiplyPanels(const PanelProduct& product);

@@ -79,6 +79,17 @@ void PlanBuilder::Fill(const Operand& operand, double value) {
   Copy(Filled(CompNodeOf(operand), operand.dtype(), operand.shape(), value), operand);
 }
 
+Operand PlanBuilder::Nothing(int comp_node, const Shape& shape) {
+  const auto [zero, is_new] = nothing_.try_emplace(comp_node);
+  if (is_new) zero->second = Filled(comp_node, DType::kF32, {}, -0.0);
+  return zero->second.Broadcast(shape);
+}
+
+bool PlanBuilder::IsNothing(const Operand& operand) const {
+  const auto zero = nothing_.find(CompNodeOf(operand));
+  return zero != nothing_.end() && zero->second.buffer == operand.buffer;
+}
+
 void PlanBuilder::Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs) {
   if (std::ranges::all_of(outputs, [](const Operand& out) { return out.layout.size() == 0; })) {
     return;
@@ -237,14 +248,15 @@ void PlanBuilder::Sum(std::span<const Summation> sums) {
   };
   std::vector<Transfer> transfers;
   std::vector<Tally> tallies;
-  for (const auto& [terms, total] : sums) {
+  for (auto [terms, total] : sums) {
     if (total.layout.size() == 0) continue;
+    std::erase_if(terms, [&](const Operand& term) { return IsNothing(term); });
     if (terms.empty()) {
       Fill(total, -0.0);  // Adding +0 would lose the sign of a zero.
     } else if (terms.size() == 1) {
       transfers.push_back({terms[0], total});
     } else {
-      tallies.push_back({{terms, total}, {}});
+      tallies.push_back({{std::move(terms), total}, {}});
     }
   }
 

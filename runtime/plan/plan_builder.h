@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -63,6 +64,9 @@ class PlanBuilder {
   // Returns one value broadcast to `shape`, which takes no workspace.
   Operand Filled(int comp_node, DType dtype, const Shape& shape, double value);
   void Fill(const Operand& operand, double value);
+  // Returns an f32 term that changes no sum, since it is -0. Sums neither move it nor add it.
+  Operand Nothing(int comp_node, const Shape& shape);
+  bool IsNothing(const Operand& operand) const;
 
   // All operands must be on one comp node.
   void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
@@ -114,6 +118,7 @@ class PlanBuilder {
   void Emit(Instruction instruction);
 
   Plan plan_;
+  std::map<int, Operand> nothing_;  // Each comp node has at most one such constant.
   bool counting_ = false;
   int64_t count_ = 0;
   int exchanges_ = 0;

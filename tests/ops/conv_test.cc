@@ -28,7 +28,8 @@ Graph StemAndBlock(int64_t width, int64_t positions = 1, const Shard& shard = Sh
 }
 
 Tensor ImageResult(const Graph& graph, const Tensor& x, int threads, bool fuse = true) {
-  const Session session = Ok(Compile(graph, {.devices = {"cpu"}, .threads = threads, .fuse = fuse}));
+  const Session session =
+      Ok(Compile(graph, {.devices = {"cpu"}, .threads = threads, .fuse = fuse}));
   return Ok(session.Run({{"x", x}})).at("y");
 }
 
@@ -36,8 +37,8 @@ TEST_CASE("a large image that is split by height moves only its borders, and kee
   constexpr int64_t kSide = 2048;
   constexpr int64_t kChannels = 4;
   const Graph split = StemAndBlock(kChannels, 4);
-  const PlanReport report =
-      Ok(Explain(split, {.devices = {"cpu"}, .dims = {{"n", 1}, {"height", kSide}, {"width", kSide}}}));
+  const PlanReport report = Ok(Explain(
+      split, {.devices = {"cpu"}, .dims = {{"n", 1}, {"height", kSide}, {"width", kSide}}}));
   // At each of the 3 borders, the stem needs 3 + 2 rows, the pool 1, and the block's layers 2 each.
   CHECK(report.moved_bytes ==
         (5 * kSide * 3 + (kSide / 2 + 2 * 2 * kSide / 4) * kChannels) * 3 * 4);
@@ -63,7 +64,8 @@ TEST_CASE("a convolution's bits depend on no threads, batch, joins, pieces or ve
   });
 }
 
-TEST_CASE("a chain of convolutions absorbs its elementwise nodes, and is transposed only at its ends") {
+TEST_CASE(
+    "a chain of convolutions absorbs its elementwise nodes, and is transposed only at its ends") {
   const PlanReport report = Ok(Explain(
       StemAndBlock(8), {.devices = {"cpu"}, .dims = {{"n", 2}, {"height", 64}, {"width", 64}}},
       Listings::kAll));
@@ -72,6 +74,15 @@ TEST_CASE("a chain of convolutions absorbs its elementwise nodes, and is transpo
   CHECK(report.instructions.find("conv+mul+add+relu") != std::string::npos);
   // The pool also copies its small table of taps.
   CHECK(report.kernels + report.copies == 7);
+}
+
+TEST_CASE("groups without channels give zeros when their weights are split") {
+  Graph graph({{"tp", 3}});
+  const Var w = graph.Input("w", DType::kF32, {6, 0, 1}, {{"tp", Shard{0}}});
+  graph.Output("y", conv(graph.Input("x", DType::kF32, {1, 0, 1}), w, {.groups = 3}));
+  const TensorMap inputs = {{"x", Random({1, 0, 1}, 1).ToTensor()},
+                            {"w", Random({6, 0, 1}, 2).ToTensor()}};
+  CheckClose(RunOnce(graph, inputs).at("y"), {{1, 6, 1}, std::vector<double>(6)});
 }
 
 TEST_CASE("a window that does not suit its image is refused") {

@@ -15,9 +15,14 @@ namespace {
 
 class Grower {
  public:
-  Grower(unsigned seed, int64_t a, int64_t b, bool trains = false)
+  Grower(unsigned seed, int64_t a, int64_t b, int64_t longest, bool trains = false)
       : trains_(trains), structure_(seed), layout_(seed), graph_({{"a", a}, {"b", b}}) {
-    values_.push_back(NewInput({Size(), Size(), Size()}));
+    Shape first = {Size(), Size(), Size()};
+    if (longest > 0) {
+      const int64_t axis = Pick(3);
+      first[axis] = 1 + Pick(longest);
+    }
+    values_.push_back(NewInput(first));
     for (int i = 0; i < 10; ++i) {
       const Value x = values_[values_.size() - 1 - Pick(std::min<int64_t>(std::ssize(values_), 3))];
       values_.push_back(Grow(x));
@@ -55,7 +60,21 @@ class Grower {
       if (choice < shape.size()) placement.axes[axis.name] = Shard{static_cast<int64_t>(choice)};
       if (choice == shape.size() && may_be_partial) placement.axes[axis.name] = Partial{};
     }
+    if (placement.axes.size() == 1 && layout_() % 2 == 0) {
+      auto& [name, how] = *placement.axes.begin();
+      if (auto* shard = std::get_if<Shard>(&how)) {
+        shard->sizes = Uneven(shape[shard->axis], graph_.mesh()[name == "a" ? 0 : 1].size);
+      }
+    }
     return placement;
+  }
+
+  std::vector<int64_t> Uneven(int64_t length, int64_t pieces) {
+    std::vector<int64_t> sizes(pieces, length);
+    for (int64_t i = 0; i + 1 < pieces; ++i) {
+      sizes.back() -= sizes[i] = static_cast<int64_t>(layout_() % (sizes.back() + 1));
+    }
+    return sizes;
   }
 
   Var Feed(const Array& values, DType dtype) {
@@ -117,7 +136,7 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(25)) {
+    switch (Pick(28)) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -183,10 +202,34 @@ class Grower {
         return Scatter(x, axis);
       case 23:
         return Repeat(x);
+      case 24:
+        return {layer_norm(x.var, Gamma(shape.back()), NewInput({shape.back()}).var, {0.5}), shape};
+      case 25:
+        return Classify(x);
+      case 26:
+        return WithItsShape(sum(x.var * 0.2, {SomeAxes(shape), Pick(2) == 0}));
       default:
         return Contrast(x);
     }
   }
+
+  std::vector<int64_t> SomeAxes(const Shape& shape) {
+    std::vector<int64_t> axes(shape.size());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::erase_if(axes, [&](int64_t /*axis*/) { return Pick(3) == 0; });
+    return axes;
+  }
+
+  Value Classify(const Value& x) {
+    if (x.shape.back() == 0) return x;
+    const Shape rows(x.shape.begin(), x.shape.end() - 1);
+    const auto classes = static_cast<double>(x.shape.back());
+    const Var labels = Feed(Random(rows, structure_(), 0, classes - 0.01), DType::kI32);
+    return WithItsShape(cross_entropy(x.var, labels, {static_cast<LossReduction>(Pick(2))}));
+  }
+
+  // The work of some operators grows as the square of an axis.
+  static bool IsTooLong(int64_t length) { return length > 1500; }
 
   // The order comes from an input, where no rounding can change it.
   Value Scatter(const Value& rows, int64_t axis) {
@@ -217,6 +260,7 @@ class Grower {
 
   Value Contrast(const Value& x) {
     const Shape& shape = x.shape;
+    if (IsTooLong(shape[0])) return x;
     const Value text = NewInput({shape[0], ElementCount(std::span(shape).subspan(1))});
     const Var image = reshape(x.var, {text.shape[0], text.shape[1]});
     return {clip_loss(image, text.var, NewInput({}).var, {LossReduction::kNone}), {shape[0]}};
@@ -286,6 +330,7 @@ class Grower {
     shape.insert(shape.begin(), std::max<int64_t>(4 - std::ssize(shape), 0), 1);
     shape = {ElementCount(std::span(shape).first(shape.size() - 3)), shape.end()[-3],
              shape.end()[-2], shape.back()};
+    if (IsTooLong(shape[2])) return x;
     const Var q = reshape(x.var, {shape.begin(), shape.end()});
     Value k = {q, shape};
     if (Pick(3) > 0) k = NewInput({shape[0], std::gcd(shape[1], 1 + Pick(6)), Size(), shape[3]});
@@ -335,12 +380,12 @@ class Grower {
 
 }  // namespace
 
-RandomGraph RandomGraph::On(int64_t a, int64_t b, unsigned seed) {
-  return Grower(seed, a, b).Take();
+RandomGraph RandomGraph::On(int64_t a, int64_t b, unsigned seed, int64_t longest) {
+  return Grower(seed, a, b, longest).Take();
 }
 
-RandomGraph RandomGraph::Training(int64_t a, int64_t b, unsigned seed) {
-  return Grower(seed, a, b, /*trains=*/true).Take();
+RandomGraph RandomGraph::Training(int64_t a, int64_t b, unsigned seed, int64_t longest) {
+  return Grower(seed, a, b, longest, /*trains=*/true).Take();
 }
 
 unsigned RandomGraphCount(double share) {

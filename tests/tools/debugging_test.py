@@ -29,7 +29,7 @@ def grad(of, *wrt, **fields):
 class Check(InAFolder):
     def verdicts(self, *args, status=0):
         lines = self.plait("check", *args, status=status).stdout.splitlines()[:-1]
-        return [" ".join(line.split()[:3]) for line in lines]
+        return [" ".join(line.split()[:3]) for line in lines if not line.startswith("The first")]
 
     def test_a_sound_graph_passes_both_ways(self):
         self.assertEqual(
@@ -45,6 +45,17 @@ class Check(InAFolder):
         self.graph(mesh=DP, params=[x], nodes=nodes, outputs=["y"])
         self.assertEqual(self.verdicts("graph.json", status=1), ["FAILED y one"])
         self.assertEqual(self.verdicts("graph.json", "--tolerance", "2"), ["ok y one"])
+
+    def test_the_first_node_whose_bits_differ_is_named(self):
+        x = param("x", [1, 0, 2**-24, 2**-24], placement=ROWS)
+        nodes = [node("abs", "a", "x"), node("sum", "s", "a"), node("neg", "y", "s")]
+        self.graph(mesh=DP, params=[x], nodes=nodes, outputs=["y"])
+        self.assertEqual(self.verdicts("graph.json"), ["ok y one"])
+        said = self.plait("check", "graph.json", "--tolerance", "0", status=1).stdout
+        self.assertIn(
+            "The first node that differs is s (sum): element 0 is 1.00000012, not 1", said
+        )
+        self.assertIn("the same bits", self.plait("check", "graph.json", "--reproducible").stdout)
 
     def test_a_gradient_that_misses_a_path_fails(self):
         nodes = [

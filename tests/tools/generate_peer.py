@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers as hf
 from onnx_support import ROOT, ModelTest, Refused, plait
+from plait import Generator, Session
 from program import PLAIT
 from safetensors.numpy import load_file
 
@@ -75,6 +76,20 @@ class Generation(ModelTest):
         self.assertGreater(min(report["prompt_tokens_per_s"], report["new_tokens_per_s"]), 0)
         return report["tokens"]
 
+    def check_reproducible(self, model, prompt):
+        """The logits have the same bits on each mesh, and after a prompt as after steps."""
+        seen = set()
+        for tp in [1, 2, 3]:
+            options = {"devices": "cpu", "for_generation": True, "reproducible": True}
+            chat = Generator(Session(model, mesh={"tp": tp}, **options), capacity=64)
+            list(chat.generate(prompt, new_tokens=8))
+            seen.add(chat.logits.tobytes())
+            text = chat.tokens[:-1]
+            chat.truncate(0)
+            list(chat.generate(text, new_tokens=1))
+            seen.add(chat.logits.tobytes())
+        self.assertEqual(len(seen), 1)
+
     def check_small(self, name, key_heads):
         # With small weights, a model repeats a token or two whatever its cache holds.
         family = exports.FAMILIES[name]
@@ -88,6 +103,7 @@ class Generation(ModelTest):
         self.assertGreater(len(set(want)), 12)
         for options in [[], TP3, ["--chunk", 4], ["--no-fuse"]]:
             self.assertEqual(self.generate(path, prompt, 40, *options), want, options)
+        self.check_reproducible(path, prompt[0])
         if EMULATED.exists():
             gpus = {"program": EMULATED, "devices": "cuda:0,cuda:1,cuda:2"}
             self.assertEqual(self.generate(path, prompt, 40, *TP3, **gpus), want)
@@ -146,3 +162,4 @@ class Generation(ModelTest):
             for options in [[], TP3]:
                 path = models / f"smollm2-{exporter}/model.onnx"
                 self.assertEqual(self.generate(path, prompt, 64, *options), want, (path, options))
+            self.check_reproducible(path, prompt[0])

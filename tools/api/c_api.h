@@ -176,6 +176,7 @@ typedef struct {
   const char* precision;  /* With "bf16" or "f16", an f32 graph's products are of that type. */
   int64_t micro_batch;
   int32_t fully_shard;
+  int32_t reproducible;
 } plait_session_options;
 
 /* `options` may be NULL. The text's weights are named relative to the working folder. */

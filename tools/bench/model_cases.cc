@@ -52,12 +52,21 @@ Start OnMedia(Peers& peers, const std::string& model, int64_t batch) {
   };
 }
 
+struct TrainingOptions {
+  bool recompute = false;
+  int64_t dp = 1;
+  int64_t tp = 1;
+  bool reproducible = false;
+};
+
 // Runs the example's encoder, with every weight's gradient as "d.NAME".
-Start Training(Peers& peers, int64_t batch, int64_t length, bool recompute = false) {
+Start Training(Peers& peers, int64_t batch, int64_t length, TrainingOptions options = {}) {
   return [=, &peers]() -> absl::StatusOr<Trial> {
     ABSL_ASSIGN_OR_RETURN(Graph graph, LoadGraph(peers.root() + "/examples/minilm/graph.json"));
     ABSL_ASSIGN_OR_RETURN(const std::string weights, peers.Model("minilm_weights"));
     graph.SetWeights(weights);
+    graph.SetMeshAxis("dp", options.dp);
+    graph.SetMeshAxis("tp", options.tp);
     std::vector<Var> params;
     for (const Declaration& param : graph.params()) params.push_back(*graph.Find(param.name));
     const Var seed = graph.Input("seed", DType::kF32, {batch, 384});
@@ -65,13 +74,31 @@ Start Training(Peers& peers, int64_t batch, int64_t length, bool recompute = fal
       graph.Output("d." + graph.params()[i++].name, gradient);
     }
     Var start = *graph.Find("embeddings.LayerNorm");
-    for (int layer = 0; recompute && layer < 6; ++layer) {
+    for (int layer = 0; options.recompute && layer < 6; ++layer) {
       const Var end = *graph.Find(absl::StrCat("encoder.layer.", layer, ".output.LayerNorm"));
       graph.Recompute({std::exchange(start, end)}, {end});
     }
     ABSL_ASSIGN_OR_RETURN(TensorMap text, Text(graph, batch, length));
-    return TrialOf(graph, {.threads = kThreads}, std::move(text));
+    return TrialOf(graph, {.threads = kThreads, .reproducible = options.reproducible},
+                   std::move(text));
   };
+}
+
+// The 16 sequences and the 12 heads are uneven on dp=3 and on tp=5.
+void AddReproducibleCases(Peers& peers, std::vector<Case>& cases) {
+  for (const auto& [dp, tp, target] : {std::tuple{1, 1, 1.05},
+                                       {2, 1, 1.1},
+                                       {4, 1, 1.1},
+                                       {1, 2, 1.1},
+                                       {1, 4, 1.1},
+                                       {2, 2, 1.1},
+                                       {3, 1, 1.25},
+                                       {1, 5, 1.25}}) {
+    cases.push_back(
+        {absl::StrCat("MiniLM forward and backward at 16×64, reproducible on dp=", dp, ",tp=", tp),
+         Training(peers, 16, 64, {.dp = dp, .tp = tp, .reproducible = true}),
+         {Itself("the default", target, Training(peers, 16, 64, {.dp = dp, .tp = tp}))}});
+  }
 }
 
 // Each call binds a length that the session has not seen.
@@ -222,10 +249,11 @@ std::vector<Case> ModelCases(Peers& peers) {
                      {peers.Doing("PyTorch", "minilm_backward", 1 / 1.25)},
                      9});
   }
+  AddReproducibleCases(peers, cases);
   cases.insert(
       cases.end(),
       {{"MiniLM forward and backward at 64×128, recomputing",
-        Training(peers, 64, 128, true),
+        Training(peers, 64, 128, {.recompute = true}),
         {Itself("keeping all values", 1.4, Training(peers, 64, 128))},
         3},
        FirstResult(peers, "MiniLM, process start to first result", "seconds"),

@@ -60,6 +60,23 @@ absl::StatusOr<Finding> CompareFloats(const Tensor& got, const Tensor& want, dou
       absl::StrCat(detail, ": element ", worst, " is ", mesh[worst], ", not ", one[worst])};
 }
 
+// The sign of a zero counts, and the payload of a NaN does not.
+absl::StatusOr<Finding> CompareBits(const Tensor& got, const Tensor& want) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> mesh, got.Values<float>());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> one, want.Values<float>());
+  const auto [a, b] = std::ranges::mismatch(mesh, one, [](float x, float y) {
+    return std::isnan(x) ? std::isnan(y) : x == y && std::signbit(x) == std::signbit(y);
+  });
+  if (a == mesh.end()) return Finding{Verdict::kOk, 0, "the same bits"};
+  return Finding{Verdict::kFailed, 0,
+                 absl::StrFormat("element %d is %.9g, not %.9g", a - mesh.begin(), *a, *b)};
+}
+
+absl::StatusOr<Finding> Compare(const Tensor& got, const Tensor& want, double tolerance) {
+  if (!IsFloat(got.dtype())) return CompareIntegers(got, want);
+  return tolerance == 0 ? CompareBits(got, want) : CompareFloats(got, want, tolerance);
+}
+
 // Each element moves by about its own size, so that few of them cross a kink at zero. `uphill`
 // gives them the signs of the gradient, which best reveals a wrong factor. Random signs reveal a
 // missing term.
@@ -176,9 +193,11 @@ class Findings {
         {std::array{"ok", "unsure", "FAILED"}[verdict], name, against, finding.detail});
   }
 
-  Result Conclude() const {
+  bool failed() const { return counts_.back() > 0; }
+
+  Result Conclude(std::string_view remark) const {
     const auto [passed, unsure, failed] = counts_;
-    return {absl::StrCat(Aligned(table_), passed, " passed, ", unsure, " unsure, ", failed,
+    return {absl::StrCat(Aligned(table_), remark, passed, " passed, ", unsure, " unsure, ", failed,
                          " failed\n"),
             failed > 0 ? kExitFailure : 0};
   }
@@ -194,6 +213,36 @@ absl::StatusOr<TensorMap> RunOnce(const Graph& graph, const SessionOptions& sett
   return session.WithoutUpdates().Run(inputs, run);
 }
 
+// Returns the settings of a run on the mesh, or on one device, in this process alone.
+SessionOptions Alone(SessionOptions settings, bool on_mesh) {
+  settings.processes.reset();
+  if (on_mesh) return settings;
+  settings.devices.resize(1);
+  settings.micro_batch = 0;
+  settings.fully_shard = false;
+  return settings;
+}
+
+// Runs both sides again with every var as an output, and describes the first that differs.
+absl::StatusOr<std::string> FirstDifference(const Job& job, const TensorMap& inputs,
+                                            const RunOptions& run,
+                                            std::optional<double> tolerance) {
+  const Graph graph = WithEveryVar(job.graph());
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_mesh,
+                        RunOnce(graph, Alone(job.settings(), true), inputs, run));
+  ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(graph.Copy({.unsharded = true}),
+                                                        Alone(job.settings(), false), inputs, run));
+  const std::vector<DType> coarsest = CoarsestTypes(graph);
+  for (size_t i = 0; const std::string& name : graph.outputs()) {
+    const double allowed = tolerance.value_or(ToleranceFor(coarsest[i++]));
+    ABSL_ASSIGN_OR_RETURN(const Finding finding,
+                          Compare(on_mesh.at(name), on_one.at(name), allowed));
+    if (finding.verdict == Verdict::kOk) continue;
+    return absl::StrCat("The first node that differs is ", name, ": ", finding.detail, "\n");
+  }
+  return "No node differs if every var is fetched, so the cause is in a fused operator.\n";
+}
+
 }  // namespace
 
 absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
@@ -204,22 +253,23 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
   session.reset();
   if (!job.is_first_process()) return Result();
 
-  SessionOptions settings = job.settings();
-  settings.processes.reset();
-  settings.devices.resize(1);
-  settings.micro_batch = 0;
-  settings.fully_shard = false;
+  SessionOptions settings = Alone(job.settings(), /*on_mesh=*/false);
+  if (settings.reproducible) tolerance = 0;
   const Graph unsharded = job.graph().Copy({.unsharded = true});
   ABSL_ASSIGN_OR_RETURN(const TensorMap on_one, RunOnce(unsharded, settings, inputs, run));
   Findings findings;
   const std::vector<DType> coarsest = CoarsestTypes(job.graph());
   for (size_t i = 0; const std::string& name : job.graph().outputs()) {
-    const Tensor& got = on_mesh.at(name);
     const double allowed = tolerance.value_or(ToleranceFor(coarsest[i++]));
-    ABSL_ASSIGN_OR_RETURN(const Finding finding, IsFloat(got.dtype())
-                                                     ? CompareFloats(got, on_one.at(name), allowed)
-                                                     : CompareIntegers(got, on_one.at(name)));
+    ABSL_ASSIGN_OR_RETURN(const Finding finding,
+                          Compare(on_mesh.at(name), on_one.at(name), allowed));
     findings.Add(name, "one device", finding);
+  }
+  std::string culprit;
+  if (findings.failed()) {
+    const absl::StatusOr<std::string> first = FirstDifference(job, inputs, run, tolerance);
+    culprit = first.value_or(
+        absl::StrCat("The nodes cannot be compared: ", first.status().message(), "\n"));
   }
 
   settings.cuda.tf32 = false;
@@ -233,7 +283,7 @@ absl::StatusOr<Result> Check(const Job& job, const RunOptions& run,
       progress.Advance(static_cast<int>(request.out.size()));
     }
   }
-  return findings.Conclude();
+  return findings.Conclude(culprit);
 }
 
 }  // namespace plait::cli

@@ -77,6 +77,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
   job.settings_.precision = options.precision;
   job.settings_.micro_batch = options.micro_batch;
   job.settings_.fully_shard = options.fully_shard;
+  job.settings_.reproducible = options.reproducible;
   job.settings_.join_kernels = !options.stop_at_nan;
   job.settings_.processes = options.processes;
   job.settings_.checkpoint = CheckpointOf(options);

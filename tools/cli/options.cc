@@ -171,6 +171,8 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       ->transform(InBytes)
       ->option_text("BYTES");
   command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its decomposition");
+  command.add_flag("--reproducible", options.reproducible,
+                   "Give the bits of one device on any mesh of CPUs, in any micro-batches");
   AddQuantizeOption(command, options.quantize);
   AddGpuOptions(command, options.cuda);
   return command;
@@ -261,8 +263,9 @@ void AddWorkCommands(CLI::App& app, Options& options) {
   check
       .add_option("--tolerance", options.tolerance,
                   "The error allowed against one device (default: 1e-4; f16 0.01; bf16 0.05)")
-      ->check(Positive())
-      ->option_text("ERROR");
+      ->check(CLI::NonNegativeNumber.description(""))
+      ->option_text("ERROR")
+      ->excludes("--reproducible");
 
   for (CLI::App* command : {&run, &bench, &plan}) AddPrecisionOption(*command, options.precision);
   for (CLI::App* command : {&run, &bench, &plan, &check}) AddMemoryOptions(*command, options);

@@ -33,6 +33,7 @@ struct Options {
   std::optional<DType> precision;
   int64_t micro_batch = 0;
   bool fully_shard = false;
+  bool reproducible = false;
   std::vector<std::string> devices;
   CudaOptions cuda;
   int threads = 0;

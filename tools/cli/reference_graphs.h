@@ -1,4 +1,4 @@
-// The graphs that `plait check` compares a graph with. They all run on one device.
+// The graphs that `plait check` compares a graph with.
 #pragma once
 
 #include <string>
@@ -20,6 +20,10 @@ std::vector<GradientRequest> GradientRequests(const Graph& graph);
 
 // Returns, for each output, the least precise float type that it depends on.
 std::vector<DType> CoarsestTypes(const Graph& graph);
+
+// Returns the graph with an output for each result of each node outside a loop, in their order,
+// which is named like "probs (softmax)".
+Graph WithEveryVar(const Graph& graph);
 
 // Returns the graph in f32. Its outputs are the vars of the request and the results of `stop_grad`.
 Graph Unperturbed(const Graph& graph, const GradientRequest& request);

@@ -50,6 +50,7 @@ void DefineSessionOptions(nb::module_& module) {
       .def_rw("join_kernels", &SessionOptions::join_kernels)
       .def_rw("micro_batch", &SessionOptions::micro_batch)
       .def_rw("fully_shard", &SessionOptions::fully_shard)
+      .def_rw("reproducible", &SessionOptions::reproducible)
       .def("set_quantize", [](SessionOptions& self, Quantization to) { self.quantize = to; })
       .def("set_precision",
            [](SessionOptions& self, std::string_view dtype) {

@@ -26,7 +26,8 @@ absl::StatusOr<SessionOptions> SessionOptionsOf(const plait_session_options& giv
       .join_kernels = given.no_join_kernels == 0,
       .quantize = static_cast<Quantization>(given.quantize),
       .micro_batch = given.micro_batch,
-      .fully_shard = given.fully_shard != 0};
+      .fully_shard = given.fully_shard != 0,
+      .reproducible = given.reproducible != 0};
   ABSL_ASSIGN_OR_RETURN(options.dims, SizesOf(given.dims, given.dim_count));
   if (given.precision != nullptr) {
     ABSL_ASSIGN_OR_RETURN(options.precision, Annotate("precision", ParseDType(given.precision)));

@@ -75,6 +75,7 @@ class Session:
             the gradients are still those of the whole batch.
         fully_shard: Whether the params, their gradients and the optimisers' state are split over
             the mesh axis "dp".
+        reproducible: Whether every mesh and placement gives the bits of one device.
         for_generation: Whether a language model keeps its cache as state, for a `Generator`.
         required_inputs: Optional inputs of an ONNX model that every run will be fed.
         missing_param: Supplies a param that has no value and is not in the weights.
@@ -104,6 +105,7 @@ class Session:
         precision: DTypeLike | None = None,
         micro_batch: int | None = None,
         fully_shard: bool = False,
+        reproducible: bool = False,
         for_generation: bool = False,
         required_inputs: Iterable[str] = (),
         missing_param: Callable[[_core.Declaration], npt.ArrayLike] | None = None,
@@ -128,6 +130,7 @@ class Session:
         options.cache_bytes = None if cache_bytes is None else whole("cache_bytes", cache_bytes)
         options.micro_batch = whole("micro_batch", micro_batch)
         options.fully_shard = bool(fully_shard)
+        options.reproducible = bool(reproducible)
         options.fuse = bool(fuse)
         options.join_kernels = bool(join_kernels)
         options.cuda = _core.CudaOptions(

@@ -1,0 +1,171 @@
+// A reproducible run has the bits of one device. Every comparison here is exact.
+#include <algorithm>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "plait/config.h"
+#include "plait/tests/support/checks.h"
+#include "plait/tests/support/instruction_sets.h"
+#include "plait/tests/support/random_graph.h"
+
+namespace plait::test {
+namespace {
+
+// Returns the outputs of a second run, and the params after it.
+TensorMap TwoSteps(const Session& session, const TensorMap& feeds) {
+  if (Ok(session.Params()).empty()) return Ok(session.Run(feeds));
+  Ok(session.Run(feeds));
+  TensorMap results = Ok(session.Run(feeds));
+  results.merge(Ok(session.Params()));
+  return results;
+}
+
+TensorMap Reproducibly(const Graph& graph, const TensorMap& feeds, SessionOptions options = {}) {
+  options.reproducible = true;
+  return TwoSteps(Ok(Compile(graph, options)), feeds);
+}
+
+// Returns the names of the results whose bits differ.
+std::string Differences(const TensorMap& got, const TensorMap& want) {
+  std::string names;
+  for (const auto& [name, tensor] : want) names += SameBits(got.at(name), tensor) ? "" : name + " ";
+  return names;
+}
+
+// Each seed has a mesh, threads and options of its own. A third of the graphs have sums that are
+// longer than any leaf.
+std::string DifferencesOnAMesh(unsigned seed, bool reproducible) {
+  const bool trains = seed % 5 == 0;
+  const auto make = trains ? RandomGraph::Training : RandomGraph::On;
+  const int64_t longest = seed % 3 == 0 ? 1300 : 0;
+  const RandomGraph single = make(1, 1, seed, longest);
+  RandomGraph split = make(1 + seed / 3 % 4, 1 + seed / 12 % 3, seed, longest);
+  SessionOptions options{.threads = 1, .fuse = seed % 11 != 0, .reproducible = reproducible};
+  if (seed % 7 == 0) options.precision = DType::kBF16;
+  const TensorMap want = TwoSteps(Ok(Compile(single.graph, options)), single.feeds);
+
+  options.threads = static_cast<int>(1 + seed / 2 % 4);
+  options.fully_shard = trains && seed / 5 % 2 == 0;
+  if (options.fully_shard) split.graph.SetMeshAxis("dp", 2);
+  if (!trains && seed / 36 % 2 == 0) {
+    options.micro_batch = 1 + split.feeds.at("x0").shape()[0] / (2 + seed / 72 % 4);
+  }
+  absl::StatusOr<Session> session = Compile(split.graph, options);
+  if (!session.ok()) {
+    CheckError(session.status(), {"no node can run in micro-batches"});
+    options.micro_batch = 0;
+    session = Compile(split.graph, options);
+  }
+  return Differences(TwoSteps(Ok(session), split.feeds), want);
+}
+
+TEST_CASE("reproducible random graphs have the bits of one device") {
+  for (unsigned seed = 0; seed < RandomGraphCount(); ++seed) {
+    INFO("seed " << seed);
+    CHECK(DifferencesOnAMesh(seed, /*reproducible=*/true) == "");
+  }
+}
+
+TEST_CASE("the random graphs notice another order of sums") {
+  constexpr unsigned kGraphs = 40;
+  unsigned noticed = 0;
+  for (unsigned seed = 0; seed < kGraphs; ++seed) {
+    noticed += DifferencesOnAMesh(seed, /*reproducible=*/false).empty() ? 0 : 1;
+  }
+  CHECK(noticed > kGraphs / 3);
+}
+
+TEST_CASE("reproducible random graphs have the same bits with AVX2 and AVX-512") {
+  for (unsigned seed = 0; seed < RandomGraphCount(0.1); ++seed) {
+    INFO("seed " << seed);
+    const RandomGraph single = RandomGraph::On(1, 1, seed, 100);
+    const RandomGraph split = RandomGraph::On(2, 1, seed, 100);
+    const TensorMap want = Reproducibly(single.graph, single.feeds);
+    ForEachInstructionSet([&] {
+      if ((hwy::SupportedTargets() & ~HWY_SSE2) == 0) {
+        return CheckError(Compile(split.graph, {.reproducible = true}).status(), {"AVX2"});
+      }
+      CHECK(Differences(Reproducibly(split.graph, split.feeds), want) == "");
+    });
+  }
+}
+
+TEST_CASE("a maximum keeps the same zero with vectors of any width") {
+  Graph graph;
+  graph.Output("y", max(graph.Input("x", DType::kF32, {40, 70}), {{1}}));
+  Array x = Random({40, 70}, 1);
+  for (double& value : x.values) value *= 0;
+  const TensorMap want = RunOnce(graph, {{"x", x.ToTensor()}});
+  ForEachInstructionSet(
+      [&] { CHECK(Differences(RunOnce(graph, {{"x", x.ToTensor()}}), want) == ""); });
+}
+
+TEST_CASE("attention with wide heads has the same bits for few queries as for many") {
+  const auto attend = [](int64_t positions) {
+    Graph graph({{"sp", positions}});
+    const Var x = graph.Input("x", DType::kF32, {1, 1, 12, 400}, {{"sp", Shard{2}}});
+    graph.Output("y", attention(x, x, x, {.scale = 0.01}));
+    return Reproducibly(graph, {{"x", Random({1, 1, 12, 400}, 1).ToTensor()}});
+  };
+  CHECK(Differences(attend(4), attend(1)) == "");
+}
+
+// A language model without attention. Its products are long and wide enough for several leaves and
+// tiles, and it has enough classes for the loss to take in its last layer.
+Graph TokenModel(int64_t dp, int64_t tp, DType dtype, const std::vector<int64_t>& rows = {}) {
+  constexpr int64_t kClasses = 8200;
+  Graph graph({{"dp", dp}, {"tp", tp}});
+  std::vector<Var> params;
+  const auto param = [&](const Shape& shape, Placement placement = {}) {
+    const Tensor value = Random(shape, params.size(), -0.3, 0.3).ToTensor(dtype);
+    return params.emplace_back(
+        graph.Param("p" + std::to_string(params.size()), dtype, shape, {placement, "", value}));
+  };
+  const Var ids = graph.Input("ids", DType::kI32, {"n", 50}, {{"dp", Shard{0, 1, rows}}});
+  Var x = gather(param({90, 8}, {{"tp", Shard{0}}}), ids);
+  const Var up = param({8, 900}, {{"tp", Shard{1}}});
+  const Var hidden = dropout(gelu(matmul(x, up) + param({900})), {.rate = 0.1});
+  x = x + matmul(hidden, param({900, 8}, {{"tp", Shard{0}}}));
+  const Var gamma = param({8});
+  x = slice(layer_norm(x, gamma, param({8})), {1, 0, 20});
+  const Var logits = matmul(x, param({8, kClasses}));
+  const Var loss = cross_entropy(logits + param({kClasses}), slice(ids, {1, 1, 21}));
+  graph.Output("loss", loss);
+  graph.Output("norm", adamw(loss, params, {.lr = 0.01, .clip_norm = 0.1}));
+  return graph;
+}
+
+TEST_CASE("training has the bits of one device across leaves, tiles and micro-batches") {
+  const DType dtype = GENERATE(DType::kF32, DType::kBF16);
+  const TensorMap feeds = {{"ids", Random({23, 50}, 1, 0, 90).ToTensor(DType::kI32)}};
+  const TensorMap want = Reproducibly(TokenModel(1, 1, dtype), feeds);
+  CHECK(Differences(Reproducibly(TokenModel(1, 1, dtype), feeds, {.micro_batch = 4}), want) == "");
+  CHECK(Differences(Reproducibly(TokenModel(4, 1, dtype, {1, 0, 22, 0}), feeds), want) == "");
+  CHECK(Differences(Reproducibly(TokenModel(2, 3, dtype), feeds), want) == "");
+  CHECK(Differences(
+            Reproducibly(TokenModel(3, 2, dtype), feeds, {.micro_batch = 7, .fully_shard = true}),
+            want) == "");
+}
+
+TEST_CASE("reproducible data parallelism moves running sums, and no activations") {
+  const auto plan = [](int64_t rows, int64_t micro_batch) {
+    return Ok(Explain(
+        TokenModel(4, 1, DType::kF32),
+        {.threads = 1, .dims = {{"n", rows}}, .micro_batch = micro_batch, .reproducible = true}));
+  };
+  CHECK(plan(4000, 0).moved_bytes < 2 * plan(40, 0).moved_bytes);
+  CHECK(plan(640, 40).positions[3].workspace_bytes < 2 * plan(80, 40).positions[3].workspace_bytes);
+}
+
+TEST_CASE("a reproducible run on a GPU is refused, and the error names the node") {
+  if (PLAIT_CUDA == 0) SKIP("this build has no CUDA");
+  Graph graph;
+  const Var x = graph.Input("x", DType::kF32, {2, 2});
+  graph.Output("y", matmul(transpose(x, {1, 0}), x).Named("square"));
+  CheckError(Explain(graph, {.devices = {"cuda:0"}, .reproducible = true}).status(),
+             {"square (matmul", "cannot be reproducible on cuda:0"});
+}
+
+}  // namespace
+}  // namespace plait::test
