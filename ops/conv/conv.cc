@@ -168,6 +168,17 @@ class Convolution final : public Cloneable<Convolution> {
     return options_.groups > 1 && w[0] == options_.groups && w[1] == 1;
   }
 
+  // With few channels, the transforms cost more than they save. The choice depends on no piece, so
+  // that the bits do not either.
+  bool SuitsWinograd(const Window& window, const Shape& w) const {
+    constexpr int64_t kFewestChannels = 48;
+    const auto plain = [](const WindowAxis& a) {
+      return a.taps == 3 && a.stride * a.dilation == 1;
+    };
+    return computes_ == Computes::kFeatures && options_.groups == 1 && w.size() == 4 &&
+           std::min(w[0], w[1]) >= kFewestChannels && plain(window[1]) && plain(window[2]);
+  }
+
   bool CutsGroups(const Split& channels) const {
     const int64_t each = channels.length() / options_.groups;
     const auto cuts = [&](int64_t bound) { return each == 0 || bound % each != 0; };
@@ -191,6 +202,10 @@ class Convolution final : public Cloneable<Convolution> {
                     .dtype = result.distribution.StorageOf(result.dtype)};
     const int64_t outputs = whole_weights[0] / options_.groups;
     if (IsDepthwise(whole_weights)) stencil.depthwise = TapFold::kSum;
+    if (SuitsWinograd(region.window, whole_weights)) {
+      const Shape first = piece.output_box(0).begin;
+      stencil.winograd = {first[2] % 2, first[3] % 2};
+    }
     const Operand w = computes_ == Computes::kWeights ? NewWeights(piece, stencil.dtype)
                                                       : ChannelsLast(piece.input(1));
     const int64_t rows = w.shape()[0];

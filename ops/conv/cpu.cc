@@ -11,13 +11,12 @@
 #define HWY_TARGET_INCLUDE "plait/ops/conv/cpu.cc"
 #include <hwy/foreach_target.h>
 
-#include "plait/runtime/cpu/simd-inl.h"
+#include "plait/ops/conv/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
-using sliding::Epilogue;
 using sliding::Pixel;
 using sliding::TapFold;
 using sliding::Window;
@@ -52,88 +51,6 @@ HWY_INLINE int64_t LineOf(const Window& window, const Pixel& pixel, int64_t i, i
   if (!window[0].Has(d) || !window[1].Has(h)) return -1;
   return ((pixel.image * window[0].in + d) * window[1].in + h) * window[2].in;
 }
-
-// Some rows and columns of a matrix.
-struct Block {
-  int64_t row, rows;
-  int64_t column, columns;
-};
-
-// Applies an epilogue to blocks of a kernel's output.
-class Finisher {
- public:
-  Finisher(const Epilogue& epilogue, const Signature& signature)
-      : width_(signature.outputs[0].shape[1]), terms_(epilogue.steps.size()) {
-    int input = Count(signature.inputs);
-    for (int i = Count(terms_) - 1; i >= 0; --i) {
-      terms_[i].step = epilogue.steps[i];
-      if (terms_[i].step == Epilogue::Step::kRelu) continue;
-      const Shape& strides = signature.inputs[--input].strides;
-      terms_[i] = {epilogue.steps[i], input, strides[0], strides[1]};
-    }
-  }
-
-  // Gives a product the first additions, which it does in registers, and returns their number.
-  int Delegate(const KernelContext& context, const Block& block, PanelProduct& product) const {
-    int count = 0;
-    for (; count < std::min(Count(terms_), PanelProduct::kMaxAddends); ++count) {
-      const Term& term = terms_[count];
-      if (term.step != Epilogue::Step::kAdd || term.column_step != 1) break;
-      product.addends[count] = {term.At(context, block), term.row_step};
-    }
-    return count;
-  }
-
-  void Apply(const KernelContext& context, const Block& block, int first_step = 0) const {
-    using enum Epilogue::Step;
-    for (const Term& term : std::span(terms_).subspan(first_step)) {
-      const auto apply = [&](const auto& function)
-                             PLAIT_SIMD { Combine(context, block, term, function); };
-      if (term.step == kAdd) {
-        apply([](Vec a, Vec b) PLAIT_SIMD { return hn::Add(a, b); });
-      } else if (term.step == kMultiply) {
-        apply([](Vec a, Vec b) PLAIT_SIMD { return hn::Mul(a, b); });
-      } else if (term.step == kAtMost) {
-        apply([](Vec a, Vec b)
-                  PLAIT_SIMD { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); });
-      } else {
-        apply([](Vec a, Vec b) PLAIT_SIMD { return MaxOrNaN(a, b); });
-      }
-    }
-  }
-
- private:
-  struct Term {
-    const float* At(const KernelContext& context, const Block& block) const {
-      static constexpr float kZero = 0;
-      if (step == Epilogue::Step::kRelu) return &kZero;
-      return context.input<float>(input) + block.row * row_step + block.column * column_step;
-    }
-
-    Epilogue::Step step = Epilogue::Step::kRelu;
-    int input = 0;
-    int64_t row_step = 0;
-    int64_t column_step = 0;
-  };
-
-  template <class Function>
-  HWY_INLINE void Combine(const KernelContext& context, const Block block, const Term term,
-                          const Function& function) const {
-    const int64_t width = width_;
-    float* y = context.output<float>(0) + block.row * width + block.column;
-    const float* other = term.At(context, block);
-    for (int64_t i = 0; i < block.rows; ++i, y += width, other += term.row_step) {
-      const Vec repeated = Splat(*other);
-      ForEachVector(0, block.columns, [&](int64_t j, auto lanes) PLAIT_SIMD {
-        const Vec b = term.column_step == 0 ? repeated : Read(other + j, lanes);
-        Write(function(Read(y + j, lanes), b), y + j, lanes);
-      });
-    }
-  }
-
-  int64_t width_;
-  std::vector<Term> terms_;
-};
 
 // The matrix that has a row for each output pixel, and a column for each tap and channel of a
 // group.
@@ -218,21 +135,18 @@ class ConvFn {
         patches_(kernel.window, channels_, groups_),
         depth_(patches_.columns()),
         gathers_(!kernel.window.pointwise()),
-        finisher_(kernel.epilogue, signature) {
-    CutIntoTiles(signature.team);
-  }
+        finisher_(kernel.epilogue, signature),
+        grid_(groups_, pixels_, outputs_, /*most_rows=*/144, signature.team) {}
 
   int64_t scratch_bytes() const {
-    return gathers_ ? tile_rows_ * patch_step() * int64_t{sizeof(float)} : 0;
+    return gathers_ ? grid_.rows * patch_step() * int64_t{sizeof(float)} : 0;
   }
 
   void operator()(const KernelContext& context) const {
-    const int64_t grain = GrainFor(tile_rows_ * tile_columns_ * (1 + depth_ / kPanel));
-    context.ParallelFor(groups_ * down_ * across_, grain,
-                        [&](int64_t begin, int64_t end, int lane) {
-                          for (int64_t tile = begin; tile < end; ++tile)
-                            RunTile(context, tile, lane);
-                        });
+    const int64_t grain = GrainFor(grid_.rows * grid_.columns * (1 + depth_ / kPanel));
+    context.ParallelFor(grid_.count, grain, [&](int64_t begin, int64_t end, int lane) {
+      for (int64_t tile = begin; tile < end; ++tile) RunTile(context, tile, lane);
+    });
   }
 
  private:
@@ -240,37 +154,10 @@ class ConvFn {
     return RoundUp(std::clamp<int64_t>(depth_, 1, kProductLeaf), kPanel);
   }
 
-  // Each tile gathers its own patches and reads its own weights, so a cut between columns repeats
-  // the first, and a cut between rows the second.
-  void CutIntoTiles(int64_t team) {
-    constexpr int64_t kMostRows = 144;
-    constexpr int64_t kMostColumns = 512;
-    constexpr int64_t kTilesEach = 4;
-    const auto cut = [&](int64_t down, int64_t across) {
-      tile_rows_ = std::min(RoundUp(CeilDiv(pixels_, down), kStripRows), pixels_);
-      tile_columns_ = std::min(RoundUp(CeilDiv(outputs_, across), kStripColumns), outputs_);
-      down_ = CeilDiv(pixels_, tile_rows_);
-      across_ = CeilDiv(outputs_, tile_columns_);
-      return groups_ * down_ * across_;
-    };
-    int64_t down = CeilDiv(pixels_, kMostRows);
-    int64_t across = CeilDiv(outputs_, kMostColumns);
-    for (int64_t tiles = cut(down, across); team > 1; tiles = cut(down, across)) {
-      if (tiles >= 4 * kTilesEach * team || (tiles >= kTilesEach * team && tiles % team == 0))
-        break;
-      const bool by_columns = tile_columns_ > std::max(kStripColumns, tile_rows_);
-      if (!by_columns && tile_rows_ <= 4 * kStripRows) break;
-      if (!by_columns && tile_rows_ <= kStripColumns && tiles % team == 0) break;
-      ++(by_columns ? across : down);
-    }
-  }
-
   void RunTile(const KernelContext& context, int64_t tile, int lane) const {
-    const int64_t group = tile / (down_ * across_);
-    const int64_t row = tile % down_ * tile_rows_;
-    const int64_t rows = std::min(tile_rows_, pixels_ - row);
-    const int64_t begin = tile / down_ % across_ * tile_columns_;
-    const int64_t end = std::min(begin + tile_columns_, outputs_);
+    const int64_t group = grid_.GroupOf(tile);
+    const auto [row, rows, begin, width] = grid_.At(tile);
+    const int64_t end = begin + width;
     const auto* x = context.input<float>(0);
     const float* w = context.input<float>(1) + group * RoundUp(outputs_, kPanel) * depth_;
     const auto strip_at = [&](int64_t k, int64_t column) { return column * depth_ + k * kPanel; };
@@ -317,10 +204,7 @@ class ConvFn {
   int64_t depth_;
   bool gathers_;
   Finisher finisher_;
-  int64_t tile_rows_ = 0;
-  int64_t tile_columns_ = 0;
-  int64_t down_ = 0;
-  int64_t across_ = 0;
+  BlockGrid grid_;
 };
 
 // The fold so far of one pixel's taps, for a vector of channels.

@@ -2,6 +2,7 @@
 // channels], with any strides.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "plait/graph/ir/relay.h"
@@ -18,6 +19,8 @@ struct Stencil {
   Operand w;                  // It is [groups, outputs, depth, height, width, channels].
   Operand chosen;             // This is the third input of kRoute.
   DType dtype = DType::kF32;  // The result has this type.
+  // If this is set, a CPU uses WinogradKernel, and this is its `skipped`.
+  std::optional<std::array<int64_t, 2>> winograd;
 };
 
 // Returns weights of [groups * outputs, depth, height, width, channels] in the form of Stencil::w.

@@ -50,6 +50,7 @@ bool ExtendEpilogue(const KernelPair& pair, Instruction& joined) {
 
 bool ConvKernel::Join(const KernelPair& pair, Instruction& joined) {
   return !pair.on_gpu && (ExtendEpilogue<ConvKernel>(pair, joined) ||
+                          ExtendEpilogue<WinogradKernel>(pair, joined) ||
                           ExtendEpilogue<DepthwiseKernel>(pair, joined));
 }
 

@@ -2,6 +2,7 @@
 // through the whole batch. On a CPU, all operands but the weights that are to be packed are f32.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,31 @@ struct ConvKernel {
 struct PackFiltersKernel {
   static std::string_view name() { return "pack_filters"; }
   static KernelFn ForCpu(const Signature& signature);
+};
+
+// x, w -> y, on a CPU, for 3x3 taps with neither stride nor dilation. w is the output of
+// WinogradFiltersKernel.
+struct WinogradKernel {
+  Window window;
+  // The kernel works on squares of 2x2 outputs, which start at even indices of the whole image. The
+  // piece lacks this many rows and columns of its first square.
+  std::array<int64_t, 2> skipped;
+  Epilogue epilogue;
+
+  std::string_view name() const {
+    return epilogue.name.empty() ? "winograd" : std::string_view(epilogue.name);
+  }
+  static bool Join(const KernelPair& pair, Instruction& joined) {
+    return ConvKernel::Join(pair, joined);
+  }
+  int64_t ScratchBytes(const Signature& signature) const;
+  KernelFn ForCpu(const Signature& signature) const;
+};
+
+// [outputs, 3, 3, channels] -> [16, outputs, channels], which are matrices in panels.
+struct WinogradFiltersKernel {
+  static std::string_view name() { return "winograd_filters"; }
+  KernelFn ForCpu(const Signature& signature) const;
 };
 
 // x -> [rows, groups, taps * channels], which are the patches of the output pixels from `first` on.

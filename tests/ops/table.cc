@@ -489,6 +489,7 @@ Table ConvRows() {
   return {
       forwards("conv", {2, 3, 7, 6}, {5, 3, 3, 2}, {{2, 1}, {1, 0, 2, 3}, {1, 2}}),
       forwards("conv of several leaves and tiles", {1, 45, 5, 6}, {70, 45, 3, 3}, same),
+      forwards("conv by Winograd's method", {2, 49, 4, 3}, {50, 49, 3, 3}, {{1, 1}, {2, 0, 1, 1}}),
       forwards("conv of single pixels", {2, 6, 3, 4}, {4, 3, 1, 1}, {{1, 1}, {0, 0, 0, 0}, {}, 2}),
       forwards("conv with a wide halo", {2, 4, 9}, {6, 2, 5}, {{1}, {7, -1}, {3}, 2}),
       forwards("conv that skips inputs", {2, 2, 11}, {3, 2, 2}, {{4}, {0, 0}}),
