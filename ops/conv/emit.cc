@@ -204,11 +204,12 @@ void EmitWeightGradient(PlanBuilder& plan, const Stencil& s, const Operand& dy, 
   const Operand dw = plan.Reshape(s.w, shape);
   ForEachPatchRun(plan, s, [&](int64_t first, const Operand& patches) {
     const int64_t count = patches.shape()[0];
+    const Operand terms = plan.Reshape(rows.Slice(0, first, count), {count, shape[0], shape[1]});
     Relay part = relay.Part(/*last=*/first + count == pixels);
     EmitContraction(
         plan,
         {{kPixels, kGroups, kOutputs}, {kPixels, kGroups, kPatch}, {kGroups, kOutputs, kPatch}},
-        plan.Reshape(rows.Slice(0, first, count), {count, shape[0], shape[1]}), patches, dw, part);
+        std::array{ContractionPiece{terms, patches, dw, &part}});
   });
 }
 

@@ -84,8 +84,8 @@ class ClassChunks {
 
   void WriteWeightGradient(Chunk chunk, const Operand& dlogits, const Operand& dweight,
                            Relay& relay) const {
-    EmitContraction(plan_, {{kRow, kDepth}, {kRow, kClass}, WeightAxes()}, x_, dlogits,
-                    PartOf(dweight, chunk), relay);
+    EmitContraction(plan_, {{kRow, kDepth}, {kRow, kClass}, WeightAxes()},
+                    std::array{ContractionPiece{x_, dlogits, PartOf(dweight, chunk), &relay}});
   }
 
  private:

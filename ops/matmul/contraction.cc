@@ -98,13 +98,14 @@ void Advance(PlanBuilder& plan, const Operand& x, const Operand& y, const Operan
   const std::vector<Stretch> stretches = sum.Advance(x.shape().back(), kProductLeaf, finishes);
   const bool at_once = sum.closed.empty() && stretches.size() == 1 && !stretches[0].resumes;
   const bool into_result = finishes && (at_once || result.dtype() == DType::kF32);
-  if (into_result && !sum.closed.empty()) plan.Copy(std::exchange(sum.closed[0], result), result);
+  if (into_result && !sum.closed.empty())
+    plan.Copy(plan.Linger(std::exchange(sum.closed[0], result)), result);
   for (const Stretch& terms : stretches) {
     const bool adds = terms.closes && !sum.closed.empty();
     if (adds && terms.length == 0 && !terms.resumes) continue;
     std::vector<Operand> extra;
-    if (adds) extra.push_back(as_z(sum.closed[0] = plan.On(here, sum.closed[0])));
-    if (terms.resumes) extra.push_back(as_z(sum.open = plan.On(here, sum.open)));
+    if (adds) extra.push_back(as_z(sum.closed[0] = plan.On(here, plan.Linger(sum.closed[0]))));
+    if (terms.resumes) extra.push_back(as_z(sum.open = plan.On(here, plan.Linger(sum.open))));
     if (terms.closes && !adds) {
       sum.closed = {into_result ? result : terms.resumes ? sum.open : fresh()};
     }
@@ -155,10 +156,11 @@ void EmitTile(PlanBuilder& plan, const Contraction& labels, const Operand& a, co
   Advance(plan, x, y, result, as_z, sum, finishes);
 }
 
+constexpr int64_t kMostTiles = 16;
+
 // Returns the axis of a result to cut into tiles, and their length. A tile is about as large as the
 // kernel's own, so the cut costs little.
 std::pair<int, int64_t> TilesOf(const Shape& shape) {
-  constexpr int64_t kMostTiles = 16;
   constexpr int64_t kLeastRows = 256;
   constexpr int64_t kLeastColumns = 384;
   const int last = Count(shape) - 1;
@@ -180,19 +182,24 @@ void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand
   if (result.layout.size() > 0) EmitTile(plan, labels, a, b, result, sum, /*finishes=*/true);
 }
 
-void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
-                     const Operand& b, const Operand& result, Relay& relay) {
-  if (result.layout.size() == 0) return;
-  if (relay.positions() == 1 || result.layout.size() == 1) {
-    return EmitTile(plan, labels, a, b, result, relay.Next(), relay.finishes());
-  }
-  const auto [axis, step] = TilesOf(result.shape());
-  for (int64_t begin = 0; begin < result.shape()[axis]; begin += step) {
-    const int label = labels.result[axis];
-    const int64_t length = std::min(step, result.shape()[axis] - begin);
-    EmitTile(plan, labels, Labelled{a, labels.a}.Part(label, begin, length),
-             Labelled{b, labels.b}.Part(label, begin, length), result.Slice(axis, begin, length),
-             relay.Next(), relay.finishes());
+void EmitContraction(PlanBuilder& plan, const Contraction& labels,
+                     std::span<const ContractionPiece> pieces) {
+  for (int64_t tile = 0; tile < kMostTiles; ++tile) {
+    for (const auto& [a, b, result, relay] : pieces) {
+      if (result.layout.size() == 0) continue;
+      if (relay->positions() == 1 || result.layout.size() == 1) {
+        if (tile == 0) EmitTile(plan, labels, a, b, result, relay->Next(), relay->finishes());
+        continue;
+      }
+      const auto [axis, step] = TilesOf(result.shape());
+      const int64_t begin = tile * step;
+      const int64_t length = std::min(step, result.shape()[axis] - begin);
+      if (length <= 0) continue;
+      const int label = labels.result[axis];
+      EmitTile(plan, labels, Labelled{a, labels.a}.Part(label, begin, length),
+               Labelled{b, labels.b}.Part(label, begin, length), result.Slice(axis, begin, length),
+               relay->Next(), relay->finishes());
+    }
   }
 }
 

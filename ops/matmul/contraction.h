@@ -1,6 +1,8 @@
 // Contractions of two tensors, of which a matrix product and both of its gradients are cases.
 #pragma once
 
+#include <span>
+
 #include "plait/graph/ir/relay.h"
 #include "plait/graph/ir/sharding_rule.h"
 #include "plait/runtime/plan/plan_builder.h"
@@ -19,9 +21,17 @@ struct Contraction {
 void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
                      const Operand& b, const Operand& result);
 
-// Does the same for one piece of a running sum. The sum passes on a tile of the result at a time,
-// so that the next position need not wait for all of it.
-void EmitContraction(PlanBuilder& plan, const Contraction& labels, const Operand& a,
-                     const Operand& b, const Operand& result, Relay& relay);
+// One piece's part in a contraction whose sum may be a running one.
+struct ContractionPiece {
+  Operand a;
+  Operand b;
+  Operand result;
+  Relay* relay;
+};
+
+// The pieces take turns on each tile of the result, so a position need not wait for all the work of
+// the one before.
+void EmitContraction(PlanBuilder& plan, const Contraction& labels,
+                     std::span<const ContractionPiece> pieces);
 
 }  // namespace plait::internal

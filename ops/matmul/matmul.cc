@@ -1,6 +1,7 @@
 #include "plait/ops/matmul/matmul.h"
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
@@ -23,11 +24,18 @@ class Product : public Operator {
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
 
-  void LowerPiece(Piece& piece) const override {
-    const Operand result = piece.NewOutput();
-    Relay relay = IsFloat(result.dtype()) ? piece.relay() : Relay();
-    EmitContraction(piece.plan(), LabelsFor(piece.whole_input(0), piece.whole_input(1)),
-                    piece.input(0), piece.input(1), result, relay);
+  void Lower(Lowering& node) const override {
+    std::deque<Relay> relays;
+    std::vector<ContractionPiece> pieces;
+    for (Piece& piece : node.pieces()) {
+      const Operand result = piece.NewOutput();
+      relays.push_back(IsFloat(result.dtype()) ? piece.relay() : Relay());
+      pieces.push_back({piece.input(0), piece.input(1), result, &relays.back()});
+    }
+    EmitContraction(
+        node.plan,
+        LabelsFor(node.inputs[0]->distribution.shape(), node.inputs[1]->distribution.shape()),
+        pieces);
   }
 
  protected:

@@ -111,7 +111,7 @@ class NormGrad final : public Cloneable<NormGrad> {
     int64_t closed = 0;
     for (const Stretch& part : sum.Advance(rows, leaf, relay.finishes())) {
       const int64_t count = part.resumes ? 1 : CeilDiv(part.length, leaf);
-      if (part.resumes) plan.Copy(sum.open, all.Slice(1, 0, 1));
+      if (part.resumes) plan.Copy(plan.Linger(sum.open), all.Slice(1, 0, 1));
       Launch(plan, {settings_.parameters(), leaf, part.resumes}, part, inputs,
              {dx, of(1, closed, count), of(2, closed, count)});
       if (part.closes) {

@@ -66,7 +66,7 @@ void SumLeaves(PlanBuilder& plan, const Operand& x, RunningSum& sum, bool finish
   for (const Stretch& stretch : sum.Advance(x.shape()[1], kSumLeaf, finishes)) {
     Operand terms = plan.Dense(x.Slice(1, stretch.begin, stretch.length));
     if (stretch.resumes || !stretch.closes) {
-      sum.open = stretch.resumes ? plan.On(here, sum.open) : rows(kSumLanes);
+      sum.open = stretch.resumes ? plan.On(here, plan.Linger(sum.open)) : rows(kSumLanes);
       if (!stretch.resumes) plan.Fill(sum.open, 0);
       if (stretch.length > 0) {
         plan.Launch(SumLanesKernel{stretch.resumes ? earlier % kSumLeaf : 0}, {terms, sum.open},
@@ -97,7 +97,7 @@ void EmitSum(PlanBuilder& plan, const Operand& x, AxisSet axes, const Operand& r
   std::vector<PlanBuilder::Transfer> transfers;
   transfers.reserve(sum.closed.size());
   for (int64_t first = 0; const Operand& some : sum.closed) {
-    transfers.push_back({some, leaves.Slice(1, first, some.shape()[1])});
+    transfers.push_back({plan.Linger(some), leaves.Slice(1, first, some.shape()[1])});
     first += some.shape()[1];
   }
   plan.Exchange(transfers);

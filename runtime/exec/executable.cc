@@ -10,6 +10,23 @@
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal {
+namespace {
+
+// Returns how many of the earlier messages must end before this one starts: those up to the last
+// whose bytes it would race for, and all but the latest few.
+int Preceding(const Executable::Message& next, std::span<const Executable::Message> earlier) {
+  constexpr int kMostInFlight = 32;
+  const auto races = [&](const Executable::Message& other) {
+    return (next.incoming || other.incoming) && next.address.slot == other.address.slot &&
+           next.address.offset < other.address.offset + other.bytes &&
+           other.address.offset < next.address.offset + next.bytes;
+  };
+  int count = Count(earlier);
+  while (count > std::max(Count(earlier) - kMostInFlight, 0) && !races(earlier[count - 1])) --count;
+  return count;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<const Executable>> Executable::Create(Plan given,
                                                                      const CompNodes& comp_nodes) {
@@ -117,6 +134,7 @@ void Executable::ListMessages() {
   std::vector<std::vector<int>> recorded(topology.size());
   for (int comp_node = 0; comp_node < topology.size(); ++comp_node) {
     std::vector<Message>& messages = messages_[comp_node];
+    int earlier = 0;  // This many messages belong to earlier exchanges.
     int exchange = kNone;
     for (Action& action : lists_[comp_node]) {
       const Instruction& half = *action.instruction;
@@ -124,9 +142,7 @@ void Executable::ListMessages() {
       if (half.kind == Instruction::Kind::kRecord) recorded[comp_node].push_back(Count(messages));
       if (!half.is_message()) continue;
       action.messages_of = comp_node;
-      if (std::exchange(exchange, half.exchange) != half.exchange) {
-        action.messages = Count(messages);
-      }
+      if (std::exchange(exchange, half.exchange) != half.exchange) earlier = Count(messages);
       const bool incoming = half.kind == Instruction::Kind::kReceive;
       const Operand& operand = (incoming ? half.outputs : half.inputs)[0];
       const int sender = (incoming ? half.peer : comp_node) % most_in_process;
@@ -134,6 +150,7 @@ void Executable::ListMessages() {
       messages.push_back({incoming, topology.ProcessOf(half.peer),
                           sender * most_in_process + receiver, plan_.AddressOf(operand),
                           operand.layout.bytes(), plan_.labels[half.label]});
+      action.messages = Preceding(messages.back(), std::span(messages).first(earlier));
     }
   }
   for (Action& action : lists_ | std::views::join) {

@@ -76,6 +76,9 @@ struct Lifetime {
   int64_t offset = 0;
 };
 
+// This many instructions seldom take less time than the one by which a comp node lags.
+constexpr int kLingering = 48;
+
 // Returns the lifetimes in each arena, in the order in which they begin.
 std::vector<std::vector<Lifetime>> LifetimesOf(const Plan& plan) {
   std::vector<std::vector<Lifetime>> arenas(plan.topology.size());
@@ -96,7 +99,9 @@ std::vector<std::vector<Lifetime>> LifetimesOf(const Plan& plan) {
           const int64_t alignment = plan.topology.devices[buffer.comp_node].alignment();
           lifetimes.push_back({operand.buffer, RoundUp(buffer.bytes, alignment), now});
         }
-        lifetimes[lifetime_of[operand.buffer]].last = now;
+        const bool leaves = instruction.exchange != kNone && operands == &instruction.inputs;
+        int& last = lifetimes[lifetime_of[operand.buffer]].last;
+        last = std::max(last, buffer.lingers && leaves ? now + kLingering : now);
       }
     }
   }

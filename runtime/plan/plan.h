@@ -24,6 +24,7 @@ struct Buffer {
   bool given = false;     // It holds an input, a param or a constant, and is only read.
   bool has_gaps = false;  // It spans a caller's view, whose gaps must not be written.
   bool state = false;     // It holds values from earlier runs, which kernels may update in place.
+  bool lingers = false;   // `PlanBuilder::Linger` describes this.
 
   // This identifies a piece of a param that no run changes. Equal pieces share it, in all plans.
   int weight = kNone;

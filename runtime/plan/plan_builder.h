@@ -71,6 +71,13 @@ class PlanBuilder {
   // All operands must be on one comp node.
   void Launch(Kernel kernel, std::vector<Operand> inputs, std::vector<Operand> outputs);
 
+  // Another comp node, which lags behind, is about to fetch the operand. Its memory is not reused
+  // at once, so that its own comp node need not wait. Returns the operand.
+  Operand Linger(const Operand& operand) {
+    plan_.buffers[operand.buffer].lingers = true;
+    return operand;
+  }
+
   // A weight is a piece, on the CPU, of a param that no run changes.
   void MarkWeight(const Operand& piece, int id) { plan_.buffers[piece.buffer].weight = id; }
   bool IsWeight(const Operand& operand) const {
