@@ -40,14 +40,13 @@ def load(model: torch.nn.Module, path: Path) -> torch.nn.Module:
     # MiniLM's published checkpoint has this buffer, which transformers no longer stores.
     state.pop("embeddings.position_ids", None)
     model.load_state_dict(state, strict=True)
-    return model.eval()
+    return model.eval().requires_grad_(False)
 
 
-@torch.no_grad()
 def in_transformers(image: torch.nn.Module, text: torch.nn.Module, pairs: Pairs) -> np.ndarray:
     pictures = image(torch.from_numpy(pairs["pixels"]).float()).pooler_output
     words = text(torch.from_numpy(pairs["ids"]), torch.from_numpy(pairs["mask"])).last_hidden_state
-    return embeddings(pictures.numpy(), words.numpy(), pairs)
+    return embeddings(pictures.numpy(force=True), words.numpy(force=True), pairs)
 
 
 def retrieval(both: np.ndarray) -> float:

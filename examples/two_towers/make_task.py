@@ -83,7 +83,7 @@ def write_task(folder: Path, tokenise: Tokenise) -> None:
     shutil.copy(Path(__file__).with_name("train.json"), folder)
 
 
-class Pooled(torch.nn.Module):
+class Pooled(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model

@@ -140,7 +140,7 @@ class ModelAdder {
       const auto found = declared.find(Prefixed(param.name));
       const Var same = found == declared.end() ? Var() : Var(&graph_, found->second);
       if (same && !shared) return BadInput("\"", same.name(), "\" is defined twice");
-      if (shared && !(same && same.dtype() == param.dtype && same.shape() == param.shape)) {
+      if (shared && (!same || same.dtype() != param.dtype || same.shape() != param.shape)) {
         return BadInput("the name \"", name_, "\" is that of another model already");
       }
       vars_[model_.params.vars[i++]] = same;

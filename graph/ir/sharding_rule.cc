@@ -169,8 +169,9 @@ absl::StatusOr<ShardingChoice> RunOnDevice(const ShardingContext& node, int pinn
 AxisRule InOneOrder(const ShardingContext& node, AxisRule rule) {
   const auto is_summed = [&](int label) {
     for (int i = 0; i < node.out.size(); ++i) {
-      if (IsFloat(node.out[i].dtype) && std::ranges::count(rule.outputs[i], label) == 0)
+      if (IsFloat(node.out[i].dtype) && std::ranges::count(rule.outputs[i], label) == 0) {
         return true;
+      }
     }
     return false;
   };
@@ -178,8 +179,9 @@ AxisRule InOneOrder(const ShardingContext& node, AxisRule rule) {
   for (int i = 0; i < node.in.size(); ++i) {
     for (int axis = 0; axis < Count(rule.inputs[i]); ++axis) {
       const int label = rule.inputs[i][axis];
-      if (label == kWhole || !is_summed(label) || std::ranges::count(rule.exact, label) > 0)
+      if (label == kWhole || !is_summed(label) || std::ranges::count(rule.exact, label) > 0) {
         continue;
+      }
       const bool runs = rule.running && i == 0 && node.in[0].shape[axis] != 1;
       (runs ? rule.exact : whole).push_back(label);
       rule.running &= !runs;

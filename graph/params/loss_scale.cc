@@ -54,8 +54,9 @@ absl::Status LossScale::Search(bool updates, absl::FunctionRef<absl::Status(Scal
     }
     if (!MayBeOverflow(status)) return status;
     // A step that is refused even at the least scale is at fault itself, and needs no search.
-    if (updates && exponent == exponent_)
+    if (updates && exponent == exponent_) {
       ABSL_RETURN_IF_ERROR(run({std::ldexp(1.0F, kLeastExponent), 0}));
+    }
   }
   return run({});
 }

@@ -58,10 +58,8 @@ class Trial {
   // Returns whether the positions depend on each other, when they are placed as they last were.
   bool Couples(const NodeCuts& cuts, std::vector<bool> needed) const {
     for (int i = 0; i < std::min(Count(cuts.inputs), Count(rule_.inputs)); ++i) {
-      const Cut& cut = cuts.inputs[i];
-      if (HasRows(cut) && std::ranges::count(rule_.coupled, rule_.inputs[i][*cut->axis]) > 0) {
-        return true;
-      }
+      const std::optional<int> axis = RowAxis(cuts.inputs[i]);
+      if (axis && std::ranges::count(rule_.coupled, rule_.inputs[i][*axis]) > 0) return true;
     }
     return LowerAlone(alone_, node_, mesh_, std::move(needed)).communicates();
   }
@@ -73,7 +71,7 @@ class Trial {
   // The first and the last row are by themselves, which shows a rule that takes rows in groups.
   Distribution DistributionOf(const Cut& cut, const Shape& shape) const {
     Distribution distribution = Distribution::Replicated(shape);
-    if (HasRows(cut)) {
+    if (cut && cut->axis) {
       const int64_t unit = cut->unit;
       distribution.splits[*cut->axis] = {Only(0), {0, unit, (rows_ - 1) * unit, rows_ * unit}};
     } else if (cut) {

@@ -12,6 +12,9 @@ namespace plait::internal {
 // sees all of it.
 using Cut = std::optional<MicroBatch>;
 
+// Returns the axis that has the rows, if one does.
+inline std::optional<int> RowAxis(const Cut& cut) { return cut ? cut->axis : std::nullopt; }
+
 struct NodeCuts {
   std::vector<Cut> inputs;
   std::vector<Cut> outputs;  // Each has a value.

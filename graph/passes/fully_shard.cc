@@ -170,7 +170,7 @@ class Prefetcher {
       const VarId var = pending.back();
       pending.pop_back();
       if (!IsCopy(var) || !block.copies.try_emplace(var, Count(program_.vars)).second) continue;
-      program_.vars.push_back(VarNode(program_.vars[var]));
+      program_.vars.push_back(program_.vars[var]);
       const Node& producer = nodes_[*repeated.insert(producers_[var]).first];
       pending.insert(pending.end(), producer.inputs.begin(), producer.inputs.end());
     }

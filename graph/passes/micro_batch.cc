@@ -134,10 +134,11 @@ class Staging {
   // Calls `visit` with each var that a node reads, and whether it reads that as it is cut.
   void ForEachRead(int index, absl::FunctionRef<void(VarId, bool)> visit) const {
     const Node& node = program_.nodes[index];
+    const std::optional<NodeCuts>& cuts = cuts_[index];
     for (int i = 0; i < Count(node.inputs); ++i) {
       if (!node.op->info().Reads(i)) continue;
       const Cut& cut = vars_[node.inputs[i]].cut;
-      visit(node.inputs[i], cut && cuts_[index] && cuts_[index]->inputs[i] == cut);
+      visit(node.inputs[i], cut && cuts && cuts->inputs[i] == cut);
     }
   }
 
@@ -159,9 +160,10 @@ class Staging {
         in_model |= vars_[var].in_model;
         gradient |= vars_[var].gradient;
       });
+      const std::optional<NodeCuts>& cuts = cuts_[index];
       for (int i = 0; const VarId output : node.outputs) {
         Facts& facts = vars_[output];
-        facts = {index, cuts_[index] ? cuts_[index]->outputs[i++] : Cut(), facts.trained || trained,
+        facts = {index, cuts ? cuts->outputs[i++] : Cut(), facts.trained || trained,
                  facts.in_model || in_model, gradient};
       }
     }
@@ -192,7 +194,7 @@ class Staging {
   bool IsWorthKeeping(VarId var) const {
     constexpr int64_t kMostPerRow = 4096;
     const Facts& facts = vars_[var];
-    return facts.in_model && facts.cut->axis &&
+    return facts.in_model && RowAxis(facts.cut) &&
            ElementCount(program_.vars[var].shape) / rows_ <= kMostPerRow;
   }
 
@@ -331,18 +333,19 @@ class LoopWriter {
     parts_.clear();
     for (const int index : indices) {
       Node node = nodes_[index];
-      const NodeCuts& cuts = *stages_.CutsOf(index);
+      const NodeCuts cuts = stages_.CutsOf(index).value_or(NodeCuts());
       const bool again = stages_.StageOf(index) < stage;
       node.purpose =
           std::make_shared<const std::string>((again ? "recomputing " : "") + program_.Label(node));
       for (int i = 0; i < Count(node.inputs); ++i) {
-        if (!cuts.inputs[i]) continue;
-        node.inputs[i] = node.op->info().Reads(i) ? PartOf(node.inputs[i], *cuts.inputs[i])
-                                                  : NewVar(node.inputs[i], cuts.inputs[i]);
+        const Cut& cut = cuts.inputs[i];
+        if (!cut) continue;
+        VarId& input = node.inputs[i];
+        input = node.op->info().Reads(i) ? PartOf(input, *cut) : NewVar(input, cut);
       }
       for (int i = 0; VarId& output : node.outputs) {
         const Cut& cut = cuts.outputs[i++];
-        output = parts_[{output, cut->axis}] = NewVar(output, cut);
+        output = parts_[{output, RowAxis(cut)}] = NewVar(output, cut);
       }
       body_.push_back(std::move(node));
       for (const VarId output : nodes_[index].outputs) {
@@ -371,10 +374,11 @@ class LoopWriter {
   void CollectInto(VarId var) {
     const Cut& cut = stages_.CutOf(var);
     const VarId owner = owners_.contains(var) ? owners_[var] : var;
-    const bool adds = !cut->axis;
+    const VarId part = parts_.at({var, RowAxis(cut)});
+    const bool adds = !RowAxis(cut);
     const std::string purpose = (adds ? "accumulating " : "collecting ") + program_.NameOf(var);
     if (adds && program_.reproducible) {  // The node's running sum ends in the last turn.
-      return after_.push_back(NewNode(View("whole"), {parts_.at({var, cut->axis})}, var, purpose));
+      return after_.push_back(NewNode(View("whole"), {part}, var, purpose));
     }
     // A total is cut as its terms are, which keeps it in f32 until it is finished.
     const auto new_total = [&] { return NewVar(owner, adds ? cut : Cut(), " so far"); };
@@ -383,7 +387,7 @@ class LoopWriter {
       program_.nodes.push_back(NewNode(Zeros(), {}, so_far = new_total(), purpose));
     }
     const VarId before = std::exchange(so_far, new_total());
-    body_.push_back(NewNode(Collect(adds), {before, parts_.at({var, cut->axis})}, so_far, purpose));
+    body_.push_back(NewNode(Collect(adds), {before, part}, so_far, purpose));
     if (--terms_left == 0) after_.push_back(NewNode(View("whole"), {so_far}, owner, purpose));
   }
 
@@ -444,7 +448,7 @@ absl::StatusOr<Program> CutIntoMicroBatches(Program program, const Mesh& mesh) {
   double instructions = 0;
   for (int stage = 0; stage < stages.count(); ++stage) {
     for (const std::vector<int>& loop : stages.LoopsOf(stage)) {
-      instructions += CeilDiv(Count(loop), 2) * static_cast<double>(turns) * mesh.size();
+      instructions += static_cast<double>(CeilDiv(Count(loop), 2) * turns) * mesh.size();
     }
   }
   if (instructions > PlanBuilder::kMaxInstructions) {

@@ -124,8 +124,9 @@ class Unroller {
     }
     for (int64_t turn = 0; turn < count; ++turn, room_ -= Count(body)) {
       Copies copies;
-      for (const int at : body)
+      for (const int at : body) {
         ABSL_RETURN_IF_ERROR(Copy(pending_[at], index, turn, values, copies));
+      }
       values = next;
       Redirect(values, copies);
     }

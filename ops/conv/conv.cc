@@ -128,7 +128,7 @@ class Convolution final : public Cloneable<Convolution> {
 
   // Names the first two inputs and the output.
   template <class T>
-  Three<T> Sorted(T a, T b, T result) const {
+  Three<T> Sorted(const T& a, const T& b, const T& result) const {
     if (computes_ == Computes::kFeatures) return {a, b, result};
     return computes_ == Computes::kImage ? Three<T>{result, b, a} : Three<T>{a, result, b};
   }

@@ -84,7 +84,8 @@ class Patches {
             CopyRuns({line < 0 ? x : x + line * channels_, line < 0 ? 0 : width.in * channels_},
                      start + skipped, length, count, to + (row - block.row) * step + done, step);
             done += length;
-            if ((k += run_taps_) < width.taps) continue;
+            k += run_taps_;
+            if (k < width.taps) continue;
             k = 0;
             if (++j < window_[1].taps) continue;
             j = 0;

@@ -28,7 +28,7 @@ struct CumsumKernel {
   // Works on up to `kWidth` neighbouring columns of one leaf. Leaves count through all of x.
   template <int kWidth, class T>
   constexpr void Scan(const Operands<T>& data, int64_t leaf, int64_t column) const {
-    using Total = typename Operands<T>::Total;
+    using Total = Operands<T>::Total;
     using Sum = std::conditional_t<std::is_integral_v<T>, Integer, double>;
     const int64_t width = std::min<int64_t>(kWidth, inner - column);
     const int64_t line = leaf / leaves();

@@ -98,8 +98,9 @@ void Advance(PlanBuilder& plan, const Operand& x, const Operand& y, const Operan
   const std::vector<Stretch> stretches = sum.Advance(x.shape().back(), kProductLeaf, finishes);
   const bool at_once = sum.closed.empty() && stretches.size() == 1 && !stretches[0].resumes;
   const bool into_result = finishes && (at_once || result.dtype() == DType::kF32);
-  if (into_result && !sum.closed.empty())
+  if (into_result && !sum.closed.empty()) {
     plan.Copy(plan.Linger(std::exchange(sum.closed[0], result)), result);
+  }
   for (const Stretch& terms : stretches) {
     const bool adds = terms.closes && !sum.closed.empty();
     if (adds && terms.length == 0 && !terms.resumes) continue;

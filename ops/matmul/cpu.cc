@@ -112,8 +112,9 @@ std::optional<Tiling> MatMulKernel::TilingFor(const Signature& signature) const 
   const bool thin = std::min(depth, signature.outputs[0].shape.back()) <= kThin;
   // A copy of a would be made again for each of a chain's small tiles.
   const bool copies = a.dtype != DType::kF32 || a.strides.back() != 1;
-  if (!IsFloat(a.dtype) || depth == 0 || (copies && !thin) || accumulates || resumes)
+  if (!IsFloat(a.dtype) || depth == 0 || (copies && !thin) || accumulates || resumes) {
     return std::nullopt;
+  }
   Tiling tiling = Tiling::Pointwise(signature);
   tiling.inputs[0].back() = tiling.inputs[1].end()[-2] = Tiling::kAll;
   if (packed) std::swap(tiling.inputs[1].back(), tiling.inputs[1].end()[-2]);
@@ -140,8 +141,9 @@ KernelFn MatMulKernel::ForCpu(const Signature& signature) const {
                                 has_scratch ? context.scratch(lane) : nullptr};
         const int biases = has_bias ? 1 : 0;
         if (has_bias) matrices.addends[0] = context.input(2);
-        if (has_addend && !accumulates)
+        if (has_addend && !accumulates) {
           matrices.addends[biases] = context.input(2 + biases) + at[3];
+        }
         if (resumes) matrices.start = context.input(accumulates ? 3 : 2) + at[3];
         for (int64_t tile = first; tile < last; ++tile) gemm.RunTile(context, tile, matrices);
       });

@@ -135,7 +135,8 @@ class NormGrad final : public Cloneable<NormGrad> {
       if (part.length == rows || x.layout.size() == 0) return;
       x = plan.Reshape(x, flat).Slice(0, part.begin, part.length);
     };
-    for (Operand* x : {&inputs[0], &inputs[1], &outputs[0]}) cut(*x, {rows, width});
+    for (Operand& x : std::span(inputs).first(2)) cut(x, {rows, width});
+    cut(outputs[0], {rows, width});
     for (Operand& statistic : std::span(inputs).subspan(3)) cut(statistic, {rows});
     if (kernel.resumes) inputs.insert(inputs.end(), outputs.begin() + 1, outputs.end());
     if (part.length > 0) plan.Launch(kernel, std::move(inputs), std::move(outputs));

@@ -202,8 +202,9 @@ Values ProjectedHeads(const NodeContext& n) {
   if (const std::optional<Shape> given = n.Find<Shape>("qkv_hidden_sizes")) {
     widths.assign(given->begin(), given->end());
   }
-  if (n[0].rank() != 3 || widths.size() != 3)
+  if (n[0].rank() != 3 || widths.size() != 3) {
     Refuse("it needs an input of three axes, and three hidden sizes");
+  }
   const DimExpr total = widths[0] + widths[1] + widths[2];
   const Value weights = Required("weights", n[1], {n[0].size(2), total});
   const bool even = widths[0] == widths[1] && widths[1] == widths[2];
@@ -244,8 +245,9 @@ Values MultiHeadAttention(const NodeContext& n) {
                    n.Int("num_heads"));
   };
   Values in = {in_heads(0), in_heads(1), in_heads(2)};
-  if (ContribFlag(n, "unidirectional"))
+  if (ContribFlag(n, "unidirectional")) {
     in[1] = Required("a unidirectional key", in[1], in[0].shape());
+  }
   in[1] = AfterPast(n, 6, in[1]);
   in[2] = AfterPast(n, 7, in[2]);
   return {AttendedWithPadding(n, in, 4, "key_padding_mask"), in[1], in[2]};

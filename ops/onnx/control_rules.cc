@@ -83,7 +83,7 @@ std::optional<DimExpr> MarginOf(const DimExpr& condition) {
     const DimExpr clamped = 1 - negation.Clamped().value_or(0);
     return clamped.Clamped().value_or(clamped);
   };
-  if (const DimExpr gap = difference(1 - condition); IsLess(0, gap) == condition) return gap;
+  if (DimExpr gap = difference(1 - condition); IsLess(0, gap) == condition) return gap;
   if (const DimExpr gap = difference(condition); IsLess(0, gap) == 1 - condition) return 1 - gap;
   return std::nullopt;
 }
@@ -142,8 +142,9 @@ class LoopRule {
     const DimExpr margin = MarginOf(continues).value_or(0);
     const DimExpr start = margin.Substitute(DimSizes{{index, 0}});
     const int64_t step = ((start - margin) / DimExpr::Named(index)).number().value_or(0);
-    if (step <= 0)
+    if (step <= 0) {
       Refuse("its condition must compare a size with a counter that nears it in even steps");
+    }
     const DimExpr turns = 1 + (Larger(start, 0) + step - 1) / step;
     return starts_ * (most_ ? Smaller(turns, *most_) : turns);
   }
@@ -197,8 +198,9 @@ class LoopRule {
         is_known = false;
         return AnyTurn(carries, index);
       }
-      if (next.shape() != Extrapolated(first.shape(), second.shape(), index + 1))
+      if (next.shape() != Extrapolated(first.shape(), second.shape(), index + 1)) {
         RefuseIrregular(i);
+      }
     }
     return turn;
   }
@@ -218,8 +220,9 @@ class LoopRule {
     }
     for (const Value& row : turn.rows) {
       DimExprs shape = row.shape();
-      if (ElementCount(shape).Names().contains(name))
+      if (ElementCount(shape).Names().contains(name)) {
         Refuse("the shape of a row changes from turn to turn");
+      }
       shape[0] = index;
       const Value before = Value::Built({Integer(n_.graph, index)}, [&](const auto&) {
         return carried(n_.graph, name, DimsOf(shape), row.dtype(), Count(first));

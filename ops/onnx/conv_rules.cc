@@ -194,7 +194,7 @@ Value NormalisedInGroups(const NodeContext& n, std::optional<int64_t> groups, co
                          const Value& bias) {
   const Value x = n[0].Wide();
   const auto group_mean = [&](const Value& image) {
-    const Value means = OverImage(Reduction::kMean, image);
+    Value means = OverImage(Reduction::kMean, image);
     if (!groups) return means;
     const Value grouped = Reshaped(means, {x.size(0), *groups, x.size(1) / *groups});
     return Reshaped(Expanded(Reduced(Reduction::kMean, grouped, {2}, true), grouped.shape()),

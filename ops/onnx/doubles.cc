@@ -101,8 +101,9 @@ Values WithDoubles(const NodeContext& n, Values (*translate)(const NodeContext&)
     const Value exact = Evaluated(*function, inputs, NumbersOf(rough.shape()).value_or(Shape()));
     return {IsFloat(rough.dtype()) ? exact : CastTo(rough.dtype(), exact)};
   }
-  if (function->is_sensitive)
+  if (function->is_sensitive) {
     Refuse("it needs all the digits of f64 values that depend on named dims");
+  }
   return {Value::Double(rough)};
 }
 

@@ -94,8 +94,9 @@ std::optional<Fraction> FractionOf(const Value& x) {
   const auto known = [&](const DimExprs& elements) {
     return Value::Known(x.graph(), DType::kI64, x.shape(), elements);
   };
-  if (!IsFloat(x.dtype()))
+  if (!IsFloat(x.dtype())) {
     return Fraction{known(x.ToSizes()), Expanded(Integer(x.graph(), 1), x.shape())};
+  }
   DimExprs numerators;
   DimExprs denominators;
   for (double number : Must(x.Evaluate().Values<double>())) {

@@ -76,8 +76,9 @@ class Importer {
 
   void CountReaders() {
     ForEachNode(model_, [&](const ModelNode& node) {
-      for (const std::string& input : node.inputs)
+      for (const std::string& input : node.inputs) {
         scope_.readers[input] += node.op == "Shape" ? 0 : 1;
+      }
       for (const ModelGraph& subgraph : node.subgraphs) {
         for (const std::string& output : subgraph.outputs) ++scope_.readers[output];
       }

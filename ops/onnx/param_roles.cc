@@ -32,11 +32,10 @@ class ParamRoles {
   // An exporter makes up a name for whatever it computes in advance. That is a weight if a layer
   // reads it as one, since a Linear's matrix is transposed, and a Conv's takes in its batch norm.
   void Assign(Declaration& param) const {
-    if (!initializers_.contains(param.name)) {
-      param.buffer = true;
-    } else if (!IsMadeUp(param.name)) {
+    const bool stored = initializers_.contains(param.name);
+    if (stored && !IsMadeUp(param.name)) {
       param.buffer = IsBuffer(param.name);
-    } else if (const Use* use = UseAsWeight(param)) {
+    } else if (const Use* use = stored ? UseAsWeight(param) : nullptr) {
       const std::string module = ModuleOf(*use->node);
       if (!module.empty()) param.alias = module + (use->input == 1 ? ".weight" : ".bias");
     } else {

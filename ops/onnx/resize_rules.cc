@@ -19,7 +19,8 @@ struct Stretch {
 
 // A scale stands for the simplest fraction that rounds to it, so 0.7 takes 10 elements to 7.
 Stretch ScaledBy(const Value& x, int axis, float scale) {
-  if (!(scale >= 0x1p-24F && scale <= 0x1p24F)) Refuse("a scale of ", scale, " is out of range");
+  if (std::isnan(scale) || scale < 0x1p-24F || scale > 0x1p24F)
+    Refuse("a scale of ", scale, " is out of range");
   int64_t parts = 1;
   const auto units = [&] { return std::llround(double{scale} * static_cast<double>(parts)); };
   while (static_cast<float>(static_cast<double>(units()) / static_cast<double>(parts)) != scale) {
@@ -110,13 +111,15 @@ Value Interpolated(const NodeContext& n, const Value& x, const Stretch& stretch,
                     Integer(n.graph, reach - 1);
   const Value inside = Inside(ids, x.size(axis));
   Value distances = Absolute(at - CastTo(DType::kF32, ids));
-  if (widens)
+  if (widens) {
     distances =
         distances * Real(n.graph, Smaller(numerator, denominator)) / Real(n.graph, denominator);
+  }
   Value weights = FilterWeights(distances, cubic);
   if (n.Flag("exclude_outside")) weights = Where(Equal(ids, inside), weights, weights.Scalar(0));
-  if (widens || n.Flag("exclude_outside"))
+  if (widens || n.Flag("exclude_outside")) {
     weights = weights / Reduced(Reduction::kSum, weights, {1}, true);
+  }
   const Value terms =
       Gathered(x, inside, axis) * Unsqueezed(CastTo(x.dtype(), weights), 2, x.rank() - axis - 1);
   return Reduced(Reduction::kSum, terms, {axis + 1}, false);

@@ -21,8 +21,9 @@ NodeContext::NodeContext(Scope& scope, const ModelNode& node)
 }
 
 const Value& NodeContext::operator[](int input) const {
-  if (Any(input).items() != nullptr)
+  if (Any(input).items() != nullptr) {
     Refuse("input ", input, " is a sequence, but must be a tensor");
+  }
   return Any(input);
 }
 
@@ -68,8 +69,9 @@ int64_t NodeContext::Int(std::string_view name, std::optional<int64_t> fallback)
 std::optional<std::vector<int64_t>> NodeContext::Ints(std::string_view name, int64_t moved,
                                                       int input) const {
   if (opset < moved) return Find<std::vector<int64_t>>(name);
-  if (node.attributes.contains(name))
+  if (node.attributes.contains(name)) {
     Refuse("attribute ", name, " is not supported in opset ", opset);
+  }
   return has(input) ? std::optional((*this)[input].ToIntegers()) : std::nullopt;
 }
 

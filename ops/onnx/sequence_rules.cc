@@ -14,8 +14,9 @@ const Values& ItemsOf(const NodeContext& n) {
 int64_t PositionOf(const NodeContext& n, int input, int64_t last) {
   const int64_t count = Count(ItemsOf(n));
   const int64_t given = n.has(input) ? n[input].ToIntegers().at(0) : last;
-  if (given < -count || given > last)
+  if (given < -count || given > last) {
     Refuse("position ", given, " is out of range for ", count, " items");
+  }
   return given < 0 ? given + count : given;
 }
 

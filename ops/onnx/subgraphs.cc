@@ -11,8 +11,9 @@ class Hoister {
   explicit Hoister(Model& model) : model_(model) {
     for (const ModelInput& input : model.inputs) taken_.insert(input.name);
     for (const StoredValue& stored : model.initializers) taken_.insert(stored.name);
-    for (const ModelNode& node : model.nodes)
+    for (const ModelNode& node : model.nodes) {
       taken_.insert(node.outputs.begin(), node.outputs.end());
+    }
   }
 
   void Run() && {

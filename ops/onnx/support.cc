@@ -48,6 +48,7 @@ const Rule* RuleFor(std::string_view op) {
 
 std::vector<std::string> UnsupportedParts(const ModelNode& node, const Rule& rule) {
   std::vector<std::string> parts;
+  parts.reserve(node.attributes.size());
   for (const auto& [name, value] : node.attributes) parts.push_back(Objection(name, value, rule));
   std::erase(parts, "");
   const auto check = [&](const char* kind, const std::vector<std::string>& given,

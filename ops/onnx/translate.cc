@@ -19,8 +19,9 @@ std::string NameOf(const ModelNode& node) {
 }
 
 bool Varies(const Scope& scope, const std::string& name) {
-  if (const auto made = scope.values.find(name); made != scope.values.end())
+  if (const auto made = scope.values.find(name); made != scope.values.end()) {
     return made->second.varies();
+  }
   const auto missing = scope.missing.find(name);
   return missing != scope.missing.end() && missing->second;
 }

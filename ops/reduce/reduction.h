@@ -99,8 +99,9 @@ class Reduction : public Operator {
     const Operand result = piece.NewOutput();
     Relay relay = IsFloat(result.dtype()) ? piece.relay() : Relay();
     AxisSet axes = For(whole).axes();
-    for (int axis = 0; relay.shared() && (!axes[axis] || whole[axis] == 1); ++axis)
+    for (int axis = 0; relay.shared() && (!axes[axis] || whole[axis] == 1); ++axis) {
       axes.reset(axis);
+    }
     EmitSum(piece.plan(), piece.input(0), axes, result, relay, divisor);
   }
 };

@@ -11,7 +11,7 @@
 namespace plait::test {
 namespace {
 
-const Placement kRows = {{"dp", Shard{0}}};
+Placement ByRows() { return {{"dp", Shard{0}}}; }
 
 Var Weight(Graph& graph, const std::string& name, const Shape& shape, Placement placement = {}) {
   const auto seed = static_cast<unsigned>(graph.params().size());
@@ -35,9 +35,9 @@ struct Towers {
 
   Graph Build() const {
     Graph graph({{"dp", dp}, {"tp", tp}});
-    const Var ids = graph.Input("ids", DType::kI64, {"n", kLength}, kRows);
-    const Var mask = graph.Input("mask", DType::kU8, {"n", kLength + 1}, kRows);
-    const Var pixels = graph.Input("pixels", DType::kF32, {"n", 5}, kRows);
+    const Var ids = graph.Input("ids", DType::kI64, {"n", kLength}, ByRows());
+    const Var mask = graph.Input("mask", DType::kU8, {"n", kLength + 1}, ByRows());
+    const Var pixels = graph.Input("pixels", DType::kF32, {"n", 5}, ByRows());
     const Var text = Text(graph, ids, mask);
     const size_t text_params = graph.params().size();
     const Var hidden = tanh(matmul(pixels, Weight(graph, "up", {5, 12}, {{"tp", Shard{1}}})));
@@ -133,8 +133,8 @@ int TimesComputed(const PlanReport& report, std::string_view var, std::string_vi
 
 TEST_CASE("the contrastive loss sees all the pairs of its micro-batches", "[anywhere]") {
   Graph graph({{"dp", GENERATE(1, 2)}});
-  const Var x = graph.Input("x", DType::kF32, {"n", 2}, kRows);
-  const Var text = graph.Input("text", DType::kF32, {"n", 2}, kRows);
+  const Var x = graph.Input("x", DType::kF32, {"n", 2}, ByRows());
+  const Var text = graph.Input("text", DType::kF32, {"n", 2}, ByRows());
   const Var w =
       graph.Param("w", DType::kF32, {2, 2}, {.value = Array{{2, 2}, {1, 0, 0, 1}}.ToTensor()});
   const Var scale = graph.Param("scale", DType::kF32, {}, {.value = Array{{}, {2}}.ToTensor()});
@@ -153,8 +153,8 @@ TEST_CASE("the contrastive loss sees all the pairs of its micro-batches", "[anyw
 
 TEST_CASE("a mean over the labels that count needs no second forward pass", "[anywhere]") {
   Graph graph({{"dp", GENERATE(1, 3)}});
-  const Var x = graph.Input("x", DType::kF32, {"n", 1}, kRows);
-  const Var labels = graph.Input("labels", DType::kI32, {"n"}, kRows);
+  const Var x = graph.Input("x", DType::kF32, {"n", 1}, ByRows());
+  const Var labels = graph.Input("labels", DType::kI32, {"n"}, ByRows());
   const Var w = graph.Param("w", DType::kF32, {1, 2}, {.value = Array{{}, {0}}.ToTensor()});
   const Var loss = cross_entropy(tanh(matmul(x, w).Named("product")), labels);
   graph.Output("loss", loss);
@@ -222,7 +222,7 @@ TEST_CASE("micro-batches bound the workspace, and add no traffic") {
   // A pair adds two embeddings and their gradients, and the loss takes less than that again.
   const int64_t growth =
       PlanOf(one, 8192, 256).workspace_bytes - PlanOf(one, 4096, 256).workspace_bytes;
-  CHECK(growth <= 4096 * 8 * Towers::kWidth * 4);
+  CHECK(growth <= Towers::kWidth * 4096 * 8 * 4);
   CHECK(PlanOf(one, 8192, 256).workspace_bytes < PlanOf(one, 8192, 0).workspace_bytes / 4);
   const Graph three = Towers{.dp = 3}.Build();
   CHECK(PlanOf(three, 50, 6).moved_bytes <= PlanOf(three, 50, 0).moved_bytes);
@@ -238,7 +238,7 @@ Graph Stack(int64_t dp) {
     params.push_back(Weight(graph, absl::StrCat("b", i), {kWidth}));
   }
   const auto tower = [&](const std::string& name) {
-    Var x = gather(params[0], graph.Input(name, DType::kI64, {"n"}, kRows));
+    Var x = gather(params[0], graph.Input(name, DType::kI64, {"n"}, ByRows()));
     for (size_t i = 1; i < params.size(); i += 2) {
       x = tanh(matmul(x, params[i]).Named(absl::StrCat(name, i / 2)) + params[i + 1]);
     }
@@ -252,7 +252,7 @@ Graph Stack(int64_t dp) {
 TEST_CASE("fully sharded over 8, a position holds at most a fifth") {
   const int64_t micro_batch = GENERATE(0, 8);
   const PlanReport::Position one = PlanOf(Stack(1), 16, 0).positions[0];
-  CHECK(one.gradient_bytes == (700 + 12 * 65) * 64 * 4);
+  CHECK(one.gradient_bytes == int64_t{700 + 12 * 65} * 64 * 4);
   for (const PlanReport::Position& position : PlanOf(Stack(8), 16, micro_batch, true).positions) {
     CHECK(position.gradient_bytes <= one.gradient_bytes / 7);
     // This side has the activations and the gathered copies too.

@@ -26,11 +26,13 @@ TensorMap Reproducibly(const Graph& graph, const TensorMap& feeds, SessionOption
   return TwoSteps(Ok(Compile(graph, options)), feeds);
 }
 
+constexpr std::string_view kSame = "none differs";
+
 // Returns the names of the results whose bits differ.
 std::string Differences(const TensorMap& got, const TensorMap& want) {
   std::string names;
   for (const auto& [name, tensor] : want) names += SameBits(got.at(name), tensor) ? "" : name + " ";
-  return names;
+  return names.empty() ? std::string(kSame) : names;
 }
 
 // Each seed has a mesh, threads and options of its own. A third of the graphs have sums that are
@@ -63,7 +65,7 @@ std::string DifferencesOnAMesh(unsigned seed, bool reproducible) {
 TEST_CASE("reproducible random graphs have the bits of one device") {
   for (unsigned seed = 0; seed < RandomGraphCount(); ++seed) {
     INFO("seed " << seed);
-    CHECK(DifferencesOnAMesh(seed, /*reproducible=*/true) == "");
+    CHECK(DifferencesOnAMesh(seed, /*reproducible=*/true) == kSame);
   }
 }
 
@@ -71,7 +73,7 @@ TEST_CASE("the random graphs notice another order of sums") {
   constexpr unsigned kGraphs = 40;
   unsigned noticed = 0;
   for (unsigned seed = 0; seed < kGraphs; ++seed) {
-    noticed += DifferencesOnAMesh(seed, /*reproducible=*/false).empty() ? 0 : 1;
+    noticed += DifferencesOnAMesh(seed, /*reproducible=*/false) == kSame ? 0 : 1;
   }
   CHECK(noticed > kGraphs / 3);
 }
@@ -86,7 +88,7 @@ TEST_CASE("reproducible random graphs have the same bits with AVX2 and AVX-512")
       if ((hwy::SupportedTargets() & ~HWY_SSE2) == 0) {
         return CheckError(Compile(split.graph, {.reproducible = true}).status(), {"AVX2"});
       }
-      CHECK(Differences(Reproducibly(split.graph, split.feeds), want) == "");
+      CHECK(Differences(Reproducibly(split.graph, split.feeds), want) == kSame);
     });
   }
 }
@@ -98,7 +100,7 @@ TEST_CASE("a maximum keeps the same zero with vectors of any width") {
   for (double& value : x.values) value *= 0;
   const TensorMap want = RunOnce(graph, {{"x", x.ToTensor()}});
   ForEachInstructionSet(
-      [&] { CHECK(Differences(RunOnce(graph, {{"x", x.ToTensor()}}), want) == ""); });
+      [&] { CHECK(Differences(RunOnce(graph, {{"x", x.ToTensor()}}), want) == kSame); });
 }
 
 TEST_CASE("attention with wide heads has the same bits for few queries as for many") {
@@ -108,7 +110,7 @@ TEST_CASE("attention with wide heads has the same bits for few queries as for ma
     graph.Output("y", attention(x, x, x, {.scale = 0.01}));
     return Reproducibly(graph, {{"x", Random({1, 1, 12, 400}, 1).ToTensor()}});
   };
-  CHECK(Differences(attend(4), attend(1)) == "");
+  CHECK(Differences(attend(4), attend(1)) == kSame);
 }
 
 // A language model without attention. Its products are long and wide enough for several leaves and
@@ -117,7 +119,7 @@ Graph TokenModel(int64_t dp, int64_t tp, DType dtype, const std::vector<int64_t>
   constexpr int64_t kClasses = 8200;
   Graph graph({{"dp", dp}, {"tp", tp}});
   std::vector<Var> params;
-  const auto param = [&](const Shape& shape, Placement placement = {}) {
+  const auto param = [&](const Shape& shape, const Placement& placement = {}) {
     const Tensor value = Random(shape, params.size(), -0.3, 0.3).ToTensor(dtype);
     return params.emplace_back(
         graph.Param("p" + std::to_string(params.size()), dtype, shape, {placement, "", value}));
@@ -140,12 +142,13 @@ TEST_CASE("training has the bits of one device across leaves, tiles and micro-ba
   const DType dtype = GENERATE(DType::kF32, DType::kBF16);
   const TensorMap feeds = {{"ids", Random({23, 50}, 1, 0, 90).ToTensor(DType::kI32)}};
   const TensorMap want = Reproducibly(TokenModel(1, 1, dtype), feeds);
-  CHECK(Differences(Reproducibly(TokenModel(1, 1, dtype), feeds, {.micro_batch = 4}), want) == "");
-  CHECK(Differences(Reproducibly(TokenModel(4, 1, dtype, {1, 0, 22, 0}), feeds), want) == "");
-  CHECK(Differences(Reproducibly(TokenModel(2, 3, dtype), feeds), want) == "");
+  CHECK(Differences(Reproducibly(TokenModel(1, 1, dtype), feeds, {.micro_batch = 4}), want) ==
+        kSame);
+  CHECK(Differences(Reproducibly(TokenModel(4, 1, dtype, {1, 0, 22, 0}), feeds), want) == kSame);
+  CHECK(Differences(Reproducibly(TokenModel(2, 3, dtype), feeds), want) == kSame);
   CHECK(Differences(
             Reproducibly(TokenModel(3, 2, dtype), feeds, {.micro_batch = 7, .fully_shard = true}),
-            want) == "");
+            want) == kSame);
 }
 
 TEST_CASE("reproducible data parallelism moves running sums, and no activations") {

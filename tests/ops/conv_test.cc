@@ -41,7 +41,7 @@ TEST_CASE("a large image that is split by height moves only its borders, and kee
       split, {.devices = {"cpu"}, .dims = {{"n", 1}, {"height", kSide}, {"width", kSide}}}));
   // At each of the 3 borders, the stem needs 3 + 2 rows, the pool 1, and the block's layers 2 each.
   CHECK(report.moved_bytes ==
-        (5 * kSide * 3 + (kSide / 2 + 2 * 2 * kSide / 4) * kChannels) * 3 * 4);
+        (5 * kSide * 3 + (kSide / 2 + kSide / 4 * 2 * 2) * kChannels) * 3 * 4);
 
   const Tensor x = Ok(Tensor::Allocate(DType::kF32, {1, 3, kSide, kSide}));
   std::generate_n(x.data<float>(), x.size(),

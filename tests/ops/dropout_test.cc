@@ -47,8 +47,9 @@ TEST_CASE("dropout's masks have their rate, and are independent of each other") 
   for (const Tensor& other : {step.at("second"), Ok(session.Run({})).at("first"), reseeded}) {
     CHECK(std::abs(BothDropped(mask, other) - 0.04) < 0.0031);
   }
-  for (const size_t lag : {1, 2, 16, 256})
+  for (const size_t lag : {1, 2, 16, 256}) {
     CHECK(std::abs(BothDropped(mask, mask, lag) - 0.04) < 0.0036);
+  }
 
   CheckClose(RunOnce(TwoDropouts({3}, {.rate = 1})).at("first"), {{3}, {0, 0, 0}}, 0);
   CheckClose(RunOnce(TwoDropouts({3}, {.rate = 0})).at("first"), {{3}, {1, 1, 1}}, 0);

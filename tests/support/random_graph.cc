@@ -136,7 +136,8 @@ class Grower {
     }
     const int64_t axis = Pick(std::ssize(shape));
     const int64_t length = shape[axis];
-    switch (Pick(28)) {
+    const int64_t choice = Pick(28);
+    switch (choice) {
       case 0:
         return {x.var + Partner(shape), shape};
       case 1:
@@ -184,6 +185,14 @@ class Grower {
                        {axis}),
                 shape};
       }
+      default:
+        return AddLayer(choice, x, axis);
+    }
+  }
+
+  Value AddLayer(int64_t choice, const Value& x, int64_t axis) {
+    const Shape& shape = x.shape;
+    switch (choice) {
       case 15:
         return Attend(x);
       case 16:
@@ -306,7 +315,7 @@ class Grower {
 
   // The maximum is of an input, where no rounding can change which element is the largest.
   Value Pool(const Value& given) {
-    const Value x = AsImage(given);
+    Value x = AsImage(given);
     if (ElementCount(x.shape) == 0) return x;
     PoolOptions options{.ceil_mode = Pick(2) == 0, .count_include_pad = Pick(2) == 0};
     for (size_t axis = 2; axis < x.shape.size(); ++axis) {

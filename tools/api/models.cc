@@ -36,8 +36,9 @@ class ModelExport {
     const bool to_onnx = absl::EndsWithIgnoreCase(path, ".onnx");
     if (!to_onnx && like.empty()) return Save(path, AllParams(), {});
     if (to_onnx && !like.empty()) return BadInput("an ONNX model cannot be like a checkpoint");
-    if (file.empty())
+    if (file.empty()) {
       return BadInput("the model was not loaded from a file, so it has no original");
+    }
     ABSL_ASSIGN_OR_RETURN(const Graph original, Loader(GetBuiltins().operators).LoadModel(file));
     ABSL_ASSIGN_OR_RETURN(const TensorMap tuned, Annotate(file, TunedParams(original)));
     if (to_onnx) {

@@ -113,8 +113,9 @@ Task<Batcher> Model::ForInference(const std::set<std::string>& optional, Exchang
   co_await ticket.Grow(memory, bytes);
   co_await exchange.Offload([&] {
     LoadedGraph loaded = ValueOrRefuse(source_.load(/*for_generation=*/false));
-    if (const absl::Status fed = loaded.graph.RequireInputs(optional); !fed.ok())
+    if (const absl::Status fed = loaded.graph.RequireInputs(optional); !fed.ok()) {
       throw Refusal(fed);
+    }
     const Compiled compiled = ValueOrRefuse(
         Compiled::Of(std::move(loaded), threads_, first_.settings.cache_bytes.value_or(0)));
     batcher = ValueOrRefuse(Batcher::Create(compiled.session, batching_));
