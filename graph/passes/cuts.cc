@@ -58,7 +58,7 @@ class Trial {
   // Returns whether the positions depend on each other, when they are placed as they last were.
   bool Couples(const NodeCuts& cuts, std::vector<bool> needed) const {
     for (int i = 0; i < std::min(Count(cuts.inputs), Count(rule_.inputs)); ++i) {
-      const std::optional<int> axis = RowAxis(cuts.inputs[i]);
+      const std::optional<int> axis = AxisOfRows(cuts.inputs[i]);
       if (axis && std::ranges::count(rule_.coupled, rule_.inputs[i][*axis]) > 0) return true;
     }
     return LowerAlone(alone_, node_, mesh_, std::move(needed)).communicates();

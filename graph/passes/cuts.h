@@ -13,7 +13,7 @@ namespace plait::internal {
 using Cut = std::optional<MicroBatch>;
 
 // Returns the axis that has the rows, if one does.
-inline std::optional<int> RowAxis(const Cut& cut) { return cut ? cut->axis : std::nullopt; }
+inline std::optional<int> AxisOfRows(const Cut& cut) { return cut ? cut->axis : std::nullopt; }
 
 struct NodeCuts {
   std::vector<Cut> inputs;

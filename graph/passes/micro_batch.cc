@@ -194,7 +194,7 @@ class Staging {
   bool IsWorthKeeping(VarId var) const {
     constexpr int64_t kMostPerRow = 4096;
     const Facts& facts = vars_[var];
-    return facts.in_model && RowAxis(facts.cut) &&
+    return facts.in_model && AxisOfRows(facts.cut) &&
            ElementCount(program_.vars[var].shape) / rows_ <= kMostPerRow;
   }
 
@@ -345,7 +345,7 @@ class LoopWriter {
       }
       for (int i = 0; VarId& output : node.outputs) {
         const Cut& cut = cuts.outputs[i++];
-        output = parts_[{output, RowAxis(cut)}] = NewVar(output, cut);
+        output = parts_[{output, AxisOfRows(cut)}] = NewVar(output, cut);
       }
       body_.push_back(std::move(node));
       for (const VarId output : nodes_[index].outputs) {
@@ -374,8 +374,8 @@ class LoopWriter {
   void CollectInto(VarId var) {
     const Cut& cut = stages_.CutOf(var);
     const VarId owner = owners_.contains(var) ? owners_[var] : var;
-    const VarId part = parts_.at({var, RowAxis(cut)});
-    const bool adds = !RowAxis(cut);
+    const VarId part = parts_.at({var, AxisOfRows(cut)});
+    const bool adds = !AxisOfRows(cut);
     const std::string purpose = (adds ? "accumulating " : "collecting ") + program_.NameOf(var);
     if (adds && program_.reproducible) {  // The node's running sum ends in the last turn.
       return after_.push_back(NewNode(View("whole"), {part}, var, purpose));

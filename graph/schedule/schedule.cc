@@ -1,7 +1,6 @@
 #include "plait/graph/schedule/schedule.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <set>
 #include <utility>
@@ -32,7 +31,7 @@ class Scheduler {
         mesh_(mesh),
         topology_(topology),
         threads_(threads),
-        plan_(topology, TeamSize(threads, topology)),
+        plan_(topology, TeamSize(threads, topology), program.reproducible),
         values_(program.vars.size()),
         from_gradient_(program.vars.size()) {}
 
@@ -267,31 +266,15 @@ class Scheduler {
   int turns_ = 1;
 };
 
-// A GPU's kernels choose the order of a sum by the shape of their piece, as cuBLASLt does.
-absl::Status CheckReproducible(const Program& program, const Topology& topology) {
-  const auto gpu = std::ranges::find_if(topology.devices, &Device::is_gpu);
-  if (!program.reproducible || gpu == topology.devices.end()) return absl::OkStatus();
-  const std::vector<int> reads = program.CountReads(program.Results());
-  const auto is_float = [&](VarId var) { return IsFloat(program.vars[var].dtype); };
-  for (const Node& node : program.nodes) {
-    using enum Kind;
-    constexpr std::array kOnlyMove = {kLiteral,   kSize,  kIota,   kIdentity, kReshape, kBroadcast,
-                                      kTranspose, kSlice, kConcat, kAppend,   kGather,  kSelect};
-    if (node.IsComputed(reads) && std::ranges::any_of(node.inputs, is_float) &&
-        std::ranges::count(kOnlyMove, node.op->info().kind) == 0) {
-      return BadInput(program.Label(node), " cannot be reproducible on ", gpu->name(),
-                      ", whose kernels do not keep one order of sums; run it on CPUs");
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<Scheduled> Schedule(const Program& program, const Mesh& mesh,
                                    const Topology& topology, int threads, const IoLayouts& layouts,
                                    Optimisations optimisations) {
-  ABSL_RETURN_IF_ERROR(CheckReproducible(program, topology));
+  // A GPU's product absorbs its bias before it rounds, which it cannot do if its sum is split.
+  if (program.reproducible && std::ranges::any_of(topology.devices, &Device::is_gpu)) {
+    optimisations.join_kernels = false;
+  }
   return Scheduler(program, mesh, topology, threads).Run(layouts, optimisations);
 }
 

@@ -1,6 +1,8 @@
 #include "plait/graph/target/target.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 #include <utility>
 
 #include "plait/comm/transport/nccl.h"
@@ -40,6 +42,26 @@ absl::StatusOr<Topology> TopologyOf(const SessionOptions& options, int positions
   return topology;
 }
 
+// CPUs and GPUs have other formulas for functions such as exp, and so have generations of GPUs for
+// attention. A GPU that is missing is reported when it is opened.
+absl::Status CheckReproducible(const Topology& topology) {
+  const auto alike = [](const Device& a, const Device& b) {
+    if (!a.is_gpu() || !b.is_gpu()) return a.is_gpu() == b.is_gpu();
+    const std::array both = {Describe(a), Describe(b)};
+    return !both[0].ok() || !both[1].ok() || both[0]->description == both[1]->description;
+  };
+  const Device& first = topology.devices[0];
+  if (!first.is_gpu() && !cpu::HasFusedMultiplyAdd()) {
+    return BadInput("a reproducible run needs a processor with AVX2 and fused multiply-add");
+  }
+  for (const Device& device : std::set(topology.devices.begin(), topology.devices.end())) {
+    if (alike(first, device)) continue;
+    return BadInput("a reproducible run needs devices of one kind, but ", first.name(), " and ",
+                    device.name(), " round differently");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckGpus(const Topology& topology) {
   for (const Device& gpu : topology.Gpus()) ABSL_RETURN_IF_ERROR(Describe(gpu).status());
   return absl::OkStatus();
@@ -63,6 +85,7 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
   ABSL_ASSIGN_OR_RETURN(Mesh mesh, Mesh::Create(program.mesh));
   const std::shared_ptr<Coordinator> coordinator = Coordinator::For(options.processes);
   ABSL_ASSIGN_OR_RETURN(Topology topology, TopologyOf(options, mesh.size(), *coordinator));
+  if (options.reproducible) ABSL_RETURN_IF_ERROR(CheckReproducible(topology));
   const int fair_share = std::max(DefaultThreads() / coordinator->sharing_cores(), 1);
   return Target{std::move(mesh),
                 std::move(topology),
@@ -75,9 +98,6 @@ absl::StatusOr<Target> Target::For(const Program& program, const SessionOptions&
 
 absl::StatusOr<Program> Configure(Program program, const SessionOptions& options) {
   if (options.micro_batch < 0) return BadInput("micro_batch cannot be ", options.micro_batch);
-  if (options.reproducible && !cpu::HasFusedMultiplyAdd()) {
-    return BadInput("a reproducible run needs a processor with AVX2 and fused multiply-add");
-  }
   program.micro_batch = options.micro_batch;
   program.reproducible = options.reproducible;
   if (!options.fully_shard) return program;

@@ -48,6 +48,7 @@ struct ScatterArguments {
   const std::byte* rows;
   std::byte* result;
   bool is_f32;  // If this is false, a gradient has the dtype of the rows.
+  bool accumulates;
   const std::byte* table;
   ScatterKernel scatter;
 };
@@ -93,7 +94,7 @@ __global__ void SumOccurrences(const __grid_constant__ ScatterArguments a) {
     const int64_t matrix = target / l.by_rows;
     const int64_t row = target - matrix * l.rows;
     const auto* dy = PacksAt<T, kWidth>(a.rows) + ((matrix * l.count - target) * l.inner + item);
-    Pack<float, kWidth> sums{};
+    auto sums = a.accumulates ? PacksAt<float, kWidth>(a.result)[item] : Pack<float, kWidth>{};
     const auto take = [&]<int kReads>(int64_t next, std::array<Pack<T, kWidth>, kReads> packs) {
       for (auto& pack : packs) pack = dy[a.sorted[next++].position * l.inner];
       for (const auto& pack : packs) {
@@ -176,7 +177,8 @@ cuda::KernelFn GatherGradKernel::ForCuda(const Signature& signature, cuda::Setup
   const bool packed = (dy.shape[2] | dy.offset | sums.offset) % width == 0;
   return cuda::WithSortedIds(PLAIT_FLOAT_KERNEL(dy.dtype, packed, cuda::SumOccurrences),
                              {.lookups = {*this, sums, signature.inputs[1], packed ? width : 1},
-                              .is_f32 = sums.dtype == DType::kF32},
+                              .is_f32 = sums.dtype == DType::kF32,
+                              .accumulates = accumulates},
                              0, setup);
 }
 

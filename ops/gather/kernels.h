@@ -33,7 +33,7 @@ struct GatherKernel : TablePiece {
 // dy [outer, N, inner], ids [N] -> [outer, rows, inner], summed in f32 and in the order of the ids.
 // On a CPU both are f32. On a GPU the result is f32 or of dy's type.
 struct GatherGradKernel : TablePiece {
-  bool accumulates = false;  // On a CPU, the result is also a third input, and is added to.
+  bool accumulates = false;  // The result is f32. It is also a third input, and is added to.
 
   static std::string_view name() { return "gather_grad"; }
   KernelFn ForCpu(const Signature& signature) const;

@@ -4,13 +4,23 @@
 namespace plait::internal {
 
 cuda::KernelFn MatMulKernel::ForCuda(const Signature& signature, cuda::Setup& setup) const {
-  const cuda::Product product{signature.inputs[0], signature.inputs[1], signature.outputs[0],
-                              has_bias ? std::optional(signature.inputs[2].dtype) : std::nullopt,
-                              has_addend};
-  return [gemm = cuda::PrepareGemm(product, setup), bias = has_bias ? 2 : 0,
-          addend = has_addend ? Count(signature.inputs) - 1 : 0](const cuda::Stream& stream) {
-    const auto input = [&](int index) { return index == 0 ? nullptr : stream.input(index); };
-    gemm(stream, {stream.input(0), stream.input(1), stream.output(0), input(addend), input(bias)});
+  const int last = Count(signature.inputs) - 1;
+  const cuda::Product product{
+      .a = signature.inputs[0],
+      .b = signature.inputs[1],
+      .c = signature.outputs[0],
+      .bias = has_bias ? std::optional(signature.inputs[2].dtype) : std::nullopt,
+      .has_addend = has_addend,
+      .accumulates = accumulates,
+      .start = resumes ? std::optional(signature.inputs[last]) : std::nullopt};
+  return [*this, last, gemm = cuda::PrepareGemm(product, setup)](const cuda::Stream& stream) {
+    const auto input = [&](bool has, int index) { return has ? stream.input(index) : nullptr; };
+    gemm(stream, {.a = stream.input(0),
+                  .b = stream.input(1),
+                  .c = stream.output(0),
+                  .addend = input(has_addend, has_bias ? 3 : 2),
+                  .bias = input(has_bias, 2),
+                  .start = input(resumes, last)});
   };
 }
 

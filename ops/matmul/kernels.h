@@ -17,8 +17,8 @@ struct MatMulKernel {
   bool has_bias = false;
   bool has_addend = false;
   // These two go on with a running sum in f32, and take no bias. With `accumulates`, the addend is
-  // the output itself, and a CPU adds it to the first leaf. With `resumes`, which only a CPU has,
-  // the first leaf's chains start from one more input.
+  // the output itself, and is added to the first leaf. With `resumes`, the first leaf's chains
+  // start from one more input.
   bool accumulates = false;
   bool resumes = false;
 

@@ -26,6 +26,7 @@ struct NormGradArguments {
   std::byte* dx;
   float* dgamma;
   float* dbeta;
+  bool resumes;  // Only a reproducible run resumes, and it takes no packs.
 };
 
 // Accumulates the column sums of one chunk. Each thread adds to its own columns, row after row,
@@ -36,13 +37,17 @@ class ColumnSums {
   using Index = PackIndex<kWidth>;
 
   // The sums are allocated from `shared_sums`, unless that is null.
-  __device__ ColumnSums(float* all, int64_t offset, Index packs, float*& shared_sums) {
+  __device__ ColumnSums(float* all, int64_t offset, Index packs, bool resumes,
+                        float*& shared_sums) {
     if (all == nullptr) return;
     sums_ = PacksAt<float, kPart>(shared_sums == nullptr
                                       ? all + offset
                                       : std::exchange(shared_sums, shared_sums + packs * kWidth));
     ForEachInTeam(packs, [&](Index i) {
-      for (int part = 0; part < kParts; ++part) At(i, part) = {};
+      const auto start = resumes ? PacksAt<float, kWidth>(all, offset)[i] : Pack<float, kWidth>{};
+      for (int part = 0; part < kParts; ++part) {
+        At(i, part) = PackOf<kPart>([&](int k) { return start[part * kPart + k]; });
+      }
     });
   }
 
@@ -149,8 +154,10 @@ __global__ void __launch_bounds__(kRowThreads, 1)
         a.shared_sums == 0
             ? nullptr
             : Shared<float>() + (kTeamBytes / sizeof(float) + size_t{threadIdx.y} * a.shared_sums);
-    ColumnSums<kWidth> dgamma(a.dgamma, chunk * a.rows.length, packs, shared_sums);
-    ColumnSums<kWidth> dbeta(a.dbeta, chunk * a.rows.length, packs, shared_sums);
+    ColumnSums<kWidth> dgamma(a.dgamma, chunk * a.rows.length, packs, kWidth == 1 && a.resumes,
+                              shared_sums);
+    ColumnSums<kWidth> dbeta(a.dbeta, chunk * a.rows.length, packs, kWidth == 1 && a.resumes,
+                             shared_sums);
     const int64_t first = chunk * a.chunk_rows;
     const auto rows = static_cast<int>(std::min<int64_t>(a.rows.count - first, a.chunk_rows));
     for (int i = 0; i < a.chunk_rows; ++i) {
@@ -193,7 +200,8 @@ cuda::KernelFn NormGradKernel::ForCuda(const Signature& signature, cuda::Setup& 
                    centered ? stream.input<float>(4) : nullptr,
                    wanted[0] ? stream.output(0) : nullptr,
                    wanted[1] ? stream.output<float>(1) : nullptr,
-                   wanted[2] ? stream.output<float>(2) : nullptr});
+                   wanted[2] ? stream.output<float>(2) : nullptr,
+                   resumes});
   };
 }
 

@@ -33,7 +33,7 @@ struct NormKernel : NormParameters {
 // dgamma and dbeta have shape [ceil(rows / chunk_rows), D], and hold the sum of each chunk of rows.
 struct NormGradKernel : NormParameters {
   int64_t chunk_rows;
-  bool resumes = false;  // On a CPU, there is one chunk, and its sums go on from what they hold.
+  bool resumes = false;  // There is one chunk, and its sums go on from what they hold.
 
   std::string_view name() const { return centered ? "layer_norm_grad" : "rms_norm_grad"; }
   KernelFn ForCpu(const Signature& signature) const;

@@ -53,7 +53,7 @@ Operand DenseRows(const Piece& piece, int input) {
 // On a GPU, a chunk has few enough rows to be summed accurately in f32, and to give every
 // multiprocessor some work.
 int64_t ChunkRows(const Piece& piece, int64_t rows, int64_t width) {
-  if (!piece.plan().OnGpu(piece.position())) return kRowLeaf;
+  if (piece.plan().KeepsOrder(piece.position())) return kRowLeaf;
   const int64_t chunks = std::max<int64_t>((2 << 20) / std::max<int64_t>(width, 128), 256);
   return std::clamp<int64_t>(CeilDiv(rows, chunks), 4, 256);
 }

@@ -201,8 +201,9 @@ cuda::KernelFn SquaresKernel::ForCuda(const Signature& signature, cuda::Setup& /
   cuda::SquaresArguments arguments{};
   for (int k = 0; const Layout& x : signature.inputs) {
     arguments.chunks += CeilDiv(x.size(), kChunk);
-    arguments.inputs[k++] = {nullptr, x.size(), arguments.chunks, x.dtype,
-                             x.offset * SizeOf(x.dtype) % cuda::kVectorBytes == 0};
+    arguments.inputs[k++] = {
+        nullptr, x.size(), arguments.chunks, x.dtype,
+        !signature.reproducible && x.offset * SizeOf(x.dtype) % cuda::kVectorBytes == 0};
   }
   return [arguments, inputs = Count(signature.inputs)](const cuda::Stream& stream) {
     cuda::SquaresArguments a = arguments;

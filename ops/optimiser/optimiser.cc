@@ -60,6 +60,7 @@ class State {
   Var Add(std::string_view role) {
     Declaration state = like_;
     state.name = state.key = absl::StrCat("optimiser.", like_.name, ".", role);
+    state.alias.clear();
     state.value = *Tensor::Of<int64_t>({}, {0});
     return {&program_, program_.Declare(program_.params, std::move(state))};
   }
@@ -128,6 +129,7 @@ class Optimiser final : public Cloneable<Optimiser> {
       const Declaration& declared = program.params.declared[index];
       states.push_back({declared.name, DType::kF32, declared.shape,
                         StatePlacement(declared, descent_.state_placement)});
+      states.back().alias = declared.alias;
     }
     ABSL_RETURN_IF_ERROR(Annotate("bounds", CheckBounds(states)));
 
@@ -187,7 +189,11 @@ class Optimiser final : public Cloneable<Optimiser> {
     std::vector<std::string_view> names(trained.size());
     std::ranges::transform(trained, names.begin(), &Declaration::name);
     for (const auto& [name, range] : descent_.bounds) {
-      if (std::ranges::count(names, name) == 0) return UnknownName("trained param", name, names);
+      if (std::ranges::count(names, name) +
+              std::ranges::count(trained, name, &Declaration::alias) ==
+          0) {
+        return UnknownName("trained param", name, names);
+      }
       if (range.size() == 2 && range[0] <= range[1]) continue;
       return BadInput(name, ": expected [low, high], not [", absl::StrJoin(range, ", "), "]");
     }
@@ -215,7 +221,9 @@ class Optimiser final : public Cloneable<Optimiser> {
                      adam_.eps,
                      is_adam_,
                      descent_.schedule == RateSchedule::kCosine};
-    if (const auto range = descent_.bounds.find(like.name); range != descent_.bounds.end()) {
+    for (const std::string& name : {like.alias, like.name}) {
+      const auto range = descent_.bounds.find(name);
+      if (name.empty() || range == descent_.bounds.end()) continue;
       rule.low = static_cast<float>(range->second[0]);
       rule.high = static_cast<float>(range->second[1]);
     }

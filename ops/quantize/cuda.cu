@@ -244,7 +244,7 @@ cuda::KernelFn QuantizedMatMulKernel::ForCuda(const Signature& signature,
   const Layout& x = signature.inputs[0];
   const Layout& y = signature.outputs[0];
   const QuantizedMatrix w = QuantizedMatrix::Of(std::span(signature.inputs).subspan(1), bits);
-  const bool few = x.shape[0] <= kFewRows;
+  const bool few = x.shape[0] <= kFewRows && !signature.reproducible;
   const Layout copy = Layout::Dense(few ? DType::kF32 : x.dtype, x.shape);
   const bool copies =
       rounding != Rounding::kNone || copy.dtype != x.dtype || x.offset % quantized::kQuad != 0;

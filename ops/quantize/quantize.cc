@@ -132,6 +132,7 @@ class Dequantize final : public Cloneable<Dequantize, ReadsQuantized<0>> {
       rule.outputs[0] = rule.inputs.emplace_back(Consecutive(node.in[3].rank(), kFirstOther));
     }
     rule.outputs[0].push_back(kColumn);
+    rule.exact = {kRow};  // One piece has each row, and the others give -0.
     return node.Follow(rule);
   }
 

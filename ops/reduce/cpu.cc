@@ -155,7 +155,7 @@ class Reducer {
       : loops_(loops),
         divisor_(std::is_integral_v<Value> ? 1 : kernel.divisor),
         leaf_(kernel.of_chunks && kernel.fold == Fold::kSum ? 1 : kSumLeaf),
-        chunk_(kernel.cpu_chunk()),
+        chunk_(kernel.chunk()),
         outer_(signature.inputs[0].shape[0]),
         length_(signature.inputs[0].shape[1]),
         inner_(signature.inputs[0].shape[2]),

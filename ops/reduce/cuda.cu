@@ -170,6 +170,7 @@ KernelFn ReduceAs(const ReduceKernel& reduction, const Layout& in, const Layout&
 
 cuda::KernelFn ReduceKernel::ForCuda(const Signature& signature, cuda::Setup& /*setup*/) const {
   const Layout& in = signature.inputs[0];
+  if (signature.reproducible && IsFloat(in.dtype)) return InOrderForCuda(signature);
   const auto as = [&]<class T>(T) { return cuda::ReduceAs<T>(*this, in, signature.outputs[0]); };
   return IsFloat(in.dtype) ? cuda::WithFloatType(in.dtype, as) : as(int64_t());
 }

@@ -11,7 +11,7 @@ namespace {
 int64_t ChunksFor(const ReduceKernel& kernel, int64_t outer, int64_t length, int64_t inner,
                   int team) {
   const bool shares = outer < int64_t{16} * team && length >= 2 * GrainFor(inner);
-  return shares ? CeilDiv(length, kernel.cpu_chunk()) : 1;
+  return shares ? CeilDiv(length, kernel.chunk()) : 1;
 }
 
 // The same for a GPU, where a block of threads takes a chunk of up to 32 columns of 16 bytes. One
@@ -46,6 +46,7 @@ Operand FirstRun(PlanBuilder& plan, Operand x, AxisSet axes) {
   int end = begin;
   while (end < Count(shape) && axes[end]) axes.reset(end++);
   for (int axis = end; axis < Count(shape); ++axis) shape[axis] = axes[axis] ? 1 : shape[axis];
+  if (plan.OnGpu(plan.CompNodeOf(x)) && !IsFloat(x.dtype())) x = plan.As(DType::kF32, x);
   if (shape != x.shape()) {
     const Operand folded = plan.New(plan.CompNodeOf(x), DType::kF32, shape);
     EmitReduction(plan, {Fold::kSum}, std::exchange(x, folded), axes, folded);
@@ -129,9 +130,11 @@ void EmitReduction(PlanBuilder& plan, ReduceKernel kernel, const Operand& given,
     const int64_t outer = ElementCount(std::span(shape).first(axis + 1));
     values = plan.Reshape(values, {outer, length, inner});
 
-    const int64_t chunks = plan.OnGpu(comp_node)
-                               ? GpuChunksFor(outer, length, inner * SizeOf(values.dtype()))
-                               : ChunksFor(kernel, outer, length, inner, plan.team());
+    const int64_t chunks = !plan.OnGpu(comp_node)
+                               ? ChunksFor(kernel, outer, length, inner, plan.team())
+                           : plan.KeepsOrder(comp_node) && IsFloat(running)
+                               ? CeilDiv(length, kernel.chunk())
+                               : GpuChunksFor(outer, length, inner * SizeOf(values.dtype()));
     if (chunks > 1) {
       const Operand partial = plan.New(comp_node, running, {outer, chunks, inner});
       plan.Launch(ReduceKernel{kernel.fold}, {values}, {partial});

@@ -114,7 +114,7 @@ struct CublasCall {
   }
 
   void Run(const Stream& stream, const ProductOperands& operands, std::byte* workspace) {
-    const auto& [a, b, c, addend, bias, given_scales] = operands;
+    const auto& [a, b, c, addend, bias, given_scales, start] = operands;
     const std::array<float, 2> plain_scales = {1, addend == nullptr ? 0.0F : 1};
     const float* scales = given_scales == nullptr ? plain_scales.data() : given_scales;
     cudaStream_t queue = stream.Next();

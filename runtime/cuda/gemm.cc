@@ -102,7 +102,8 @@ Gemm PrepareGemm(const Product& product, Setup& setup, int64_t first_scratch_byt
   const bool empty = product.a.size() == 0 || c.size() == 0;
   const int64_t calls = empty ? 0 : CallsFor({product.a, product.b, c});
   const bool one_type = product.a.dtype == product.b.dtype;
-  if (empty || !IsFloat(c.dtype) || (one_type && calls > 1 && product.small())) {
+  if (empty || !IsFloat(c.dtype) ||
+      (one_type && (setup.reproducible || (calls > 1 && product.small())))) {
     return TiledGemm(product);
   }
 
@@ -120,7 +121,7 @@ Gemm PrepareGemm(const Product& product, Setup& setup, int64_t first_scratch_byt
   packed.a = a.layout();
   packed.b = b.layout();
   if (packed.bias) packed.bias = c.dtype;
-  Gemm multiply = CublasGemm(packed, setup, workspace);
+  Gemm multiply = setup.reproducible ? Gemm() : CublasGemm(packed, setup, workspace);
   if (!multiply) multiply = TiledGemm(packed);
   return [a, b, bias, multiply](const Stream& stream, ProductOperands operands) {
     operands.a = a.Ready(stream, operands.a);

@@ -12,7 +12,7 @@ using Gemm = std::function<void(const Stream&, const ProductOperands&)>;
 Gemm PrepareGemm(const Product& product, Setup& setup, int64_t first_scratch_byte = 0);
 
 // Returns Plait's own kernel, which uses no tensor cores. It is one launch for any strides, if a
-// and b have one type.
+// and b have one type. It adds in the order of sum_order.h, so a reproducible run has no other.
 Gemm TiledGemm(const Product& product);
 
 }  // namespace plait::internal::cuda

@@ -109,7 +109,7 @@ class SessionGpus final : public Gpus {
 
     const DeviceGuard guard(here.gpu);
     absl::Status status;
-    Setup setup{.gpu = gpus_.at(here), .status = &status};
+    Setup setup{.gpu = gpus_.at(here), .reproducible = signature.reproducible, .status = &status};
     KernelFn fn = first.kind == Instruction::Kind::kCopy ? ConvertKernel::ForCuda(signature, setup)
                                                          : first.kernel.ForCuda(signature, setup);
     ABSL_RETURN_IF_ERROR(status);
@@ -142,7 +142,7 @@ class SessionGpus final : public Gpus {
 }  // namespace cuda
 
 int64_t cuda::ScratchBytes(const Kernel& kernel, const Signature& signature) {
-  cuda::Setup setup;
+  cuda::Setup setup{.reproducible = signature.reproducible};
   kernel.ForCuda(signature, setup);
   return setup.scratch_bytes;
 }

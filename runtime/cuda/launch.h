@@ -48,6 +48,7 @@ class Setup {
   void LimitAxes(const Signature& signature, int64_t longest) const;
 
   Gpu gpu;
+  bool reproducible = false;  // This is as in the signature.
   // A kernel that may raise a DeviceError sets this, to turn the bad value into a message.
   std::function<std::string(int64_t)> explain;
 

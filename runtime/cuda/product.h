@@ -22,6 +22,10 @@ struct Product {
   std::optional<DType> bias;
   bool has_addend = false;
   bool has_scales = false;
+  // These two go on with a running sum, as `MatMulKernel` describes. Only Plait's own kernel has a
+  // start, which is f32 and has dense rows.
+  bool accumulates = false;
+  std::optional<Layout> start;
 };
 
 // Each points to the first element, and is as aligned as its layout's offset implies.
@@ -32,6 +36,7 @@ struct ProductOperands {
   const std::byte* addend = nullptr;  // It has the layout of c, and may be c.
   const std::byte* bias = nullptr;    // This aligned row is added to every row.
   const float* scales = nullptr;      // These factors of a b and of the addend are on the GPU.
+  const std::byte* start = nullptr;
 };
 
 }  // namespace plait::internal::cuda

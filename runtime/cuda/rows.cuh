@@ -129,7 +129,8 @@ class RowPlan {
     const auto width = static_cast<int>(kVectorBytes / SizeOf(dtype_));
     const int64_t length = signature.inputs[0].shape.back();
     const auto aligned = [&](const Layout& operand) { return operand.offset % width == 0; };
-    packed_ = length % width == 0 && length / width < INT32_MAX / 2 &&
+    // Packs change the order of a row's sums, and depend on its alignment.
+    packed_ = !signature.reproducible && length % width == 0 && length / width < INT32_MAX / 2 &&
               std::ranges::all_of(signature.inputs, aligned) &&
               std::ranges::all_of(signature.outputs, aligned);
     std::vector<Layout> starts;

@@ -1,9 +1,13 @@
-// Computes the products that cuBLASLt does not have, or would need many calls for.
+// Computes the products that cuBLASLt does not have, or would need many calls for, and those
+// of a reproducible run.
+#include <utility>
+
 #include "plait/runtime/cuda/gemm.h"
 #include "plait/runtime/cuda/indexer.cuh"
 #include "plait/runtime/cuda/math.cuh"
 #include "plait/runtime/cuda/packs.cuh"
 #include "plait/runtime/cuda/threads.cuh"
+#include "plait/runtime/kernel/sum_order.h"
 
 namespace plait::internal::cuda {
 namespace {
@@ -29,17 +33,19 @@ struct TiledGemmArguments {
   GemmSide a, b;
   int64_t depth;
   int64_t tasks;
-  int64_t c_pitch;
-  Indexer<3> matrices;
+  int64_t c_pitch, start_pitch;
+  Indexer<4> matrices;
   AnyRows c, addend, bias;
   bool has_addend, has_bias;
   const float* scales;
+  const float* start;  // A running sum goes on from these two, either of which may be null.
+  const float* total;
 };
 
-// Neighbouring threads read along whichever axis is the faster. Elements out of range are zero.
+// Neighbouring threads read along whichever axis is the faster. Elements out of range are `zero`.
 template <class T, class Value>
 __device__ void LoadSlab(const GemmSide& side, const T* corner, int64_t lines, int64_t depth,
-                         Value* slab) {
+                         Value zero, Value* slab) {
   const bool along_depth = side.depth_step < side.step;
   PLAIT_UNROLLED
   for (int pass = 0; pass < kSlabDepth * kBlockSide / kGemmThreads; ++pass) {
@@ -48,7 +54,7 @@ __device__ void LoadSlab(const GemmSide& side, const T* corner, int64_t lines, i
     const int k = along_depth ? element % kSlabDepth : element / kBlockSide;
     slab[k * kSlabPitch + line] =
         line < lines && k < depth ? Convert<Value>(corner[line * side.step + k * side.depth_step])
-                                  : 0;
+                                  : zero;
   }
 }
 
@@ -71,6 +77,23 @@ __device__ void FinishResults(const TiledGemmArguments& p, int64_t offset, int64
 template <class T>
 using GemmValue = std::conditional_t<std::is_integral_v<T>, uint64_t, float>;
 
+template <class Value>
+using Square = std::array<Pack<Value, kThreadSide>, kThreadSide>;
+
+// Returns a thread's part of a matrix that is shaped like the result, and may be null.
+__device__ Square<float> ReadSquare(const TiledGemmArguments& p, const float* matrix, int64_t pitch,
+                                    int64_t row, int64_t column, float otherwise) {
+  Square<float> square;
+  PLAIT_UNROLLED
+  for (int i = 0; i < kThreadSide; ++i) {
+    square[i] = PackOf<kThreadSide>([&](int j) {
+      const bool has = matrix != nullptr && row + i < p.a.count && column + j < p.b.count;
+      return has ? matrix[(row + i) * pitch + column + j] : otherwise;
+    });
+  }
+  return square;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kGemmThreads, 2)
     MultiplyTiles(const __grid_constant__ TiledGemmArguments p) {
@@ -90,10 +113,21 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
     const T* b = reinterpret_cast<const T*>(p.b.first) + starts[1] + column * p.b.step;
     const bool works = row + own_row < p.a.count && column + own_column < p.b.count;
 
-    std::array<Pack<Value, kThreadSide>, kThreadSide> sums{};
-    for (int64_t done = 0; done < p.depth; done += kSlabDepth) {
-      LoadSlab(p.a, a + done * p.a.depth_step, p.a.count - row, p.depth - done, left);
-      LoadSlab(p.b, b + done * p.b.depth_step, p.b.count - column, p.depth - done, right);
+    // Integers need no leaves, and their totals would not fit in the registers.
+    constexpr bool kInLeaves = !std::is_integral_v<T>;
+    Square<Value> sums{};
+    Square<float> totals;
+    if constexpr (kInLeaves) {
+      const auto read = [&](const float* first, int64_t pitch, float otherwise) {
+        return ReadSquare(p, first, pitch, row + own_row, column + own_column, otherwise);
+      };
+      sums = read(p.start == nullptr ? nullptr : p.start + starts[3], p.start_pitch, 0);
+      totals = read(p.total == nullptr ? nullptr : p.total + starts[2], p.c_pitch, -0.0F);
+    }
+    for (int64_t done = 0; done == 0 || done < p.depth; done += kSlabDepth) {
+      // The product of these zeros is -0, which changes no sum.
+      LoadSlab(p.a, a + done * p.a.depth_step, p.a.count - row, p.depth - done, -Value{}, left);
+      LoadSlab(p.b, b + done * p.b.depth_step, p.b.count - column, p.depth - done, Value{}, right);
       __syncthreads();
       for (int k = 0; k < kSlabDepth && works; ++k) {
         const auto x = *PacksAt<Value, kThreadSide>(left, k * kSlabPitch + own_row);
@@ -103,7 +137,14 @@ __global__ void __launch_bounds__(kGemmThreads, 2)
         }
       }
       __syncthreads();
+      if constexpr (kInLeaves) {
+        if (done + kSlabDepth < p.depth && (done + kSlabDepth) % kProductLeaf != 0) continue;
+        for (int i = 0; i < kThreadSide; ++i) {
+          for (int j = 0; j < kThreadSide; ++j) totals[i][j] += std::exchange(sums[i][j], 0.0F);
+        }
+      }
     }
+    if constexpr (kInLeaves) sums = totals;
     PLAIT_UNROLLED
     for (int i = 0; i < kThreadSide; ++i) {
       if (const int64_t at = row + own_row + i; works && at < p.a.count) {
@@ -125,18 +166,20 @@ GemmSide SideOf(const Layout& matrices) {
 
 Gemm TiledGemm(const Product& product) {
   const Layout& c = product.c;
+  const Layout start = product.start.value_or(c);
   const int batch = c.rank() - 2;
   TiledGemmArguments p{
       .a = SideOf(product.a),
       .b = SideOf(product.b.Transposed()),
       .depth = product.a.shape.back(),
       .c_pitch = c.strides[batch],
-      .matrices = Indexer<3>(
-          std::array{product.a.Leading(batch), product.b.Leading(batch), c.Leading(batch)}),
+      .start_pitch = start.strides[batch],
+      .matrices = Indexer<4>(std::array{product.a.Leading(batch), product.b.Leading(batch),
+                                        c.Leading(batch), start.Leading(batch)}),
       .c = AnyRows(c),
       .addend = AnyRows(c),
       .bias = AnyRows(Layout::Dense(product.bias.value_or(c.dtype), {c.shape.back()})),
-      .has_addend = product.has_addend,
+      .has_addend = product.has_addend && !product.accumulates,
       .has_bias = product.bias.has_value()};
   p.tasks = c.Leading(batch).size() * p.a.blocks * p.b.blocks;
   const bool floats = IsFloat(product.a.dtype);
@@ -145,7 +188,8 @@ Gemm TiledGemm(const Product& product) {
              : MultiplyTiles<int64_t>;
   const Grid grid{p.tasks, kGemmThreads, 1,
                   SizeOf(floats ? DType::kF32 : DType::kI64) * 2 * kSlabDepth * kSlabPitch};
-  return [=](const Stream& stream, const ProductOperands& operands) {
+  return [=, accumulates = product.accumulates](const Stream& stream,
+                                                const ProductOperands& operands) {
     TiledGemmArguments bound = p;
     bound.a.first = operands.a;
     bound.b.first = operands.b;
@@ -153,6 +197,8 @@ Gemm TiledGemm(const Product& product) {
     bound.addend.Bind(operands.addend);
     bound.bias.Bind(operands.bias);
     bound.scales = operands.scales;
+    bound.start = reinterpret_cast<const float*>(operands.start);
+    bound.total = accumulates ? reinterpret_cast<const float*>(operands.addend) : nullptr;
     stream.Launch(kernel, grid, bound);
   };
 }

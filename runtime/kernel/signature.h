@@ -14,6 +14,7 @@ struct Signature {
   std::vector<Layout> inputs;
   std::vector<Layout> outputs;
   int team = 1;
+  bool reproducible = false;  // No bit of a result may depend on the operands' shapes or alignment.
 };
 
 // Describes how a CPU kernel with one output may compute the same result in tiles, each from parts

@@ -1,4 +1,5 @@
-// Defines the order in which the CPU adds floats.
+// Defines the order in which the CPU adds floats. In a reproducible run, a GPU's products,
+// reductions and running sums follow it too.
 //
 // A sum is cut into leaves of a fixed length, counted from its first term. Only the last leaf may
 // be short. Each leaf is added up from zero in f32, and the leaves' sums are added first to last.

@@ -38,7 +38,7 @@ Address Plan::AddressOf(const Operand& operand) const {
 }
 
 Signature Plan::SignatureOf(const Instruction& instruction) const {
-  Signature signature{.team = team};
+  Signature signature{.team = team, .reproducible = reproducible};
   for (const Operand& input : instruction.inputs) signature.inputs.push_back(input.layout);
   for (const Operand& output : instruction.outputs) signature.outputs.push_back(output.layout);
   if (instruction.scratch_bytes > 0) signature.outputs.pop_back();

@@ -109,7 +109,8 @@ struct Plan {
   };
 
   Topology topology;
-  int team = 1;  // At most this many threads work on one CPU kernel.
+  int team = 1;               // At most this many threads work on one CPU kernel.
+  bool reproducible = false;  // Each kernel gets this in its signature.
   int slots = 1;
   std::vector<Buffer> buffers;
   std::vector<Constant> constants;

@@ -8,8 +8,11 @@
 
 namespace plait::internal {
 
-PlanBuilder::PlanBuilder(Topology topology, int team)
-    : plan_{.topology = std::move(topology), .team = team, .labels = {""}} {
+PlanBuilder::PlanBuilder(Topology topology, int team, bool reproducible)
+    : plan_{.topology = std::move(topology),
+            .team = team,
+            .reproducible = reproducible,
+            .labels = {""}} {
   plan_.slots = plan_.topology.size();
 }
 

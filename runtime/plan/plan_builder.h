@@ -28,7 +28,7 @@ class PlanBuilder {
     Operand total;
   };
 
-  PlanBuilder(Topology topology, int team);
+  PlanBuilder(Topology topology, int team, bool reproducible = false);
   // Returns a builder that only counts instructions, with a wait for each copy between comp nodes.
   static PlanBuilder Counting(Topology topology);
   int64_t count() const { return count_; }
@@ -36,6 +36,8 @@ class PlanBuilder {
   bool communicates() const { return exchanges_ > 0; }
 
   int team() const { return plan_.team; }
+  // Returns whether a comp node's kernels must add in the order of sum_order.h. A CPU's always do.
+  bool KeepsOrder(int comp_node) const { return plan_.reproducible || !OnGpu(comp_node); }
   bool OnGpu(int comp_node) const { return plan_.topology.OnGpu(comp_node); }
   bool IsLocal(int comp_node) const { return plan_.topology.IsLocal(comp_node); }
   int CompNodeOf(const Operand& operand) const { return plan_.buffers[operand.buffer].comp_node; }

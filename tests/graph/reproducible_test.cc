@@ -12,6 +12,12 @@
 namespace plait::test {
 namespace {
 
+absl::StatusOr<Session> CompileAnywhere(const Graph& graph, SessionOptions options) {
+  options.devices = Hardware().devices;
+  options.cuda = Hardware().cuda;
+  return Compile(graph, Fitted(options, graph));
+}
+
 // Returns the outputs of a second run, and the params after it.
 TensorMap TwoSteps(const Session& session, const TensorMap& feeds) {
   if (Ok(session.Params()).empty()) return Ok(session.Run(feeds));
@@ -23,7 +29,7 @@ TensorMap TwoSteps(const Session& session, const TensorMap& feeds) {
 
 TensorMap Reproducibly(const Graph& graph, const TensorMap& feeds, SessionOptions options = {}) {
   options.reproducible = true;
-  return TwoSteps(Ok(Compile(graph, options)), feeds);
+  return TwoSteps(Ok(CompileAnywhere(graph, options)), feeds);
 }
 
 constexpr std::string_view kSame = "none differs";
@@ -45,7 +51,7 @@ std::string DifferencesOnAMesh(unsigned seed, bool reproducible) {
   RandomGraph split = make(1 + seed / 3 % 4, 1 + seed / 12 % 3, seed, longest);
   SessionOptions options{.threads = 1, .fuse = seed % 11 != 0, .reproducible = reproducible};
   if (seed % 7 == 0) options.precision = DType::kBF16;
-  const TensorMap want = TwoSteps(Ok(Compile(single.graph, options)), single.feeds);
+  const TensorMap want = TwoSteps(Ok(CompileAnywhere(single.graph, options)), single.feeds);
 
   options.threads = static_cast<int>(1 + seed / 2 % 4);
   options.fully_shard = trains && seed / 5 % 2 == 0;
@@ -53,17 +59,17 @@ std::string DifferencesOnAMesh(unsigned seed, bool reproducible) {
   if (!trains && seed / 36 % 2 == 0) {
     options.micro_batch = 1 + split.feeds.at("x0").shape()[0] / (2 + seed / 72 % 4);
   }
-  absl::StatusOr<Session> session = Compile(split.graph, options);
+  absl::StatusOr<Session> session = CompileAnywhere(split.graph, options);
   if (!session.ok()) {
     CheckError(session.status(), {"no node can run in micro-batches"});
     options.micro_batch = 0;
-    session = Compile(split.graph, options);
+    session = CompileAnywhere(split.graph, options);
   }
   return Differences(TwoSteps(Ok(session), split.feeds), want);
 }
 
-TEST_CASE("reproducible random graphs have the bits of one device") {
-  for (unsigned seed = 0; seed < RandomGraphCount(); ++seed) {
+TEST_CASE("reproducible random graphs have the bits of one device", "[anywhere]") {
+  for (unsigned seed = 0; seed < RandomGraphCount(Hardware().devices.empty() ? 1 : 0.3); ++seed) {
     INFO("seed " << seed);
     CHECK(DifferencesOnAMesh(seed, /*reproducible=*/true) == kSame);
   }
@@ -113,10 +119,26 @@ TEST_CASE("attention with wide heads has the same bits for few queries as for ma
   CHECK(Differences(attend(4), attend(1)) == kSame);
 }
 
+TEST_CASE("split products and sums have the bits of one CPU on any devices", "[anywhere]") {
+  const auto build = [](int64_t positions) {
+    Graph graph({{"dp", positions}});
+    const Var x = graph.Input("x", DType::kF32, {"n", 3}, {{"dp", Shard{0}}});
+    const Var y = graph.Input("y", DType::kF32, {"n", 770}, {{"dp", Shard{0}}});
+    graph.Output("product", matmul(x, y, {.transpose_a = true}));
+    graph.Output("mean", mean(x, {{0}}));
+    return graph;
+  };
+  const TensorMap feeds = {{"x", Random({2101, 3}, 1).ToTensor()},
+                           {"y", Random({2101, 770}, 2).ToTensor()}};
+  const TensorMap want = Ok(Ok(Compile(build(1))).Run(feeds));
+  CHECK(Differences(Reproducibly(build(3), feeds), want) == kSame);
+  CHECK(Differences(Reproducibly(build(2), feeds, {.micro_batch = 500}), want) == kSame);
+}
+
 // A language model without attention. Its products are long and wide enough for several leaves and
-// tiles, and it has enough classes for the loss to take in its last layer.
+// tiles. On CPUs, it has enough classes for the loss to take in its last layer.
 Graph TokenModel(int64_t dp, int64_t tp, DType dtype, const std::vector<int64_t>& rows = {}) {
-  constexpr int64_t kClasses = 8200;
+  const int64_t classes = Hardware().devices.empty() ? 8200 : 90;
   Graph graph({{"dp", dp}, {"tp", tp}});
   std::vector<Var> params;
   const auto param = [&](const Shape& shape, const Placement& placement = {}) {
@@ -131,14 +153,15 @@ Graph TokenModel(int64_t dp, int64_t tp, DType dtype, const std::vector<int64_t>
   x = x + matmul(hidden, param({900, 8}, {{"tp", Shard{0}}}));
   const Var gamma = param({8});
   x = slice(layer_norm(x, gamma, param({8})), {1, 0, 20});
-  const Var logits = matmul(x, param({8, kClasses}));
-  const Var loss = cross_entropy(logits + param({kClasses}), slice(ids, {1, 1, 21}));
+  const Var logits = matmul(x, param({8, classes}));
+  const Var loss = cross_entropy(logits + param({classes}), slice(ids, {1, 1, 21}));
   graph.Output("loss", loss);
   graph.Output("norm", adamw(loss, params, {.lr = 0.01, .clip_norm = 0.1}));
   return graph;
 }
 
-TEST_CASE("training has the bits of one device across leaves, tiles and micro-batches") {
+TEST_CASE("training has the bits of one device across leaves, tiles and micro-batches",
+          "[anywhere]") {
   const DType dtype = GENERATE(DType::kF32, DType::kBF16);
   const TensorMap feeds = {{"ids", Random({23, 50}, 1, 0, 90).ToTensor(DType::kI32)}};
   const TensorMap want = Reproducibly(TokenModel(1, 1, dtype), feeds);
@@ -161,13 +184,12 @@ TEST_CASE("reproducible data parallelism moves running sums, and no activations"
   CHECK(plan(640, 40).positions[3].workspace_bytes < 2 * plan(80, 40).positions[3].workspace_bytes);
 }
 
-TEST_CASE("a reproducible run on a GPU is refused, and the error names the node") {
+TEST_CASE("a reproducible run refuses a mesh of CPUs and GPUs") {
   if (PLAIT_CUDA == 0) SKIP("this build has no CUDA");
-  Graph graph;
-  const Var x = graph.Input("x", DType::kF32, {2, 2});
-  graph.Output("y", matmul(transpose(x, {1, 0}), x).Named("square"));
-  CheckError(Explain(graph, {.devices = {"cuda:0"}, .reproducible = true}).status(),
-             {"square (matmul", "cannot be reproducible on cuda:0"});
+  Graph graph({{"dp", 2}});
+  graph.Output("y", exp(graph.Input("x", DType::kF32, {2})));
+  CheckError(Explain(graph, {.devices = {"cpu", "cuda:0"}, .reproducible = true}).status(),
+             {"cpu and cuda:0 round differently"});
 }
 
 }  // namespace

@@ -172,7 +172,7 @@ CLI::App& AddGraphCommand(CLI::App& app, const std::string& name, const std::str
       ->option_text("BYTES");
   command.add_flag("--no-fuse", options.no_fuse, "Run each fused operator as its decomposition");
   command.add_flag("--reproducible", options.reproducible,
-                   "Give the bits of one device on any mesh of CPUs, in any micro-batches");
+                   "Give the bits of one device on any mesh, and in any micro-batches");
   AddQuantizeOption(command, options.quantize);
   AddGpuOptions(command, options.cuda);
   return command;
