@@ -155,7 +155,8 @@ std::optional<DimExpr> DimExpr::Clamped() const {
   return atom->operands[0];
 }
 
-// max(x, 0) is at least x, and at most the positive terms of x.
+// max(x, 0) is at least x, and at most the positive terms of x. d * (x / d) is at most x, and at
+// least x - d + 1.
 bool DimExpr::NeverNegative(int substitutions) const {
   if (!sum_ || !status().ok()) return !sum_ && number_ >= 0;
   const auto is_positive = [](const auto& term) { return term.second > 0; };
@@ -165,13 +166,19 @@ bool DimExpr::NeverNegative(int substitutions) const {
   if (sum_->terms.size() > kFewTerms) substitutions = std::min(substitutions, 1);
   return substitutions > 0 && std::ranges::any_of(sum_->terms, [&](const auto& term) {
            const auto& [product, factor] = term;
-           if (product.size() != 1 || product[0].kind != Atom::Kind::kClamp) return false;
-           Sum bound = product[0].operands[0].AsSum();
+           if (product.size() != 1 || product[0].operands.empty()) return false;
+           const Atom& atom = product[0];
+           const DimExpr rest = *this - DimExpr(Sum{{term}});
+           if (atom.kind == Atom::Kind::kQuotient && !atom.operands[1].sum_) {
+             // A whole number is not negative if d times it is above -d.
+             const DimExpr& d = atom.operands[1];
+             const DimExpr bound = atom.operands[0] - (factor > 0 ? d - 1 : 0);
+             return (d * rest + factor * bound + d - 1).NeverNegative(substitutions - 1);
+           }
+           if (atom.kind != Atom::Kind::kClamp) return false;
+           Sum bound = atom.operands[0].AsSum();
            if (factor < 0) std::erase_if(bound.terms, std::not_fn(is_positive));
-           Sum replaced = *sum_;
-           replaced.terms.erase(product);
-           replaced.Add(bound, factor);
-           return DimExpr(std::move(replaced)).NeverNegative(substitutions - 1);
+           return (rest + factor * DimExpr(std::move(bound))).NeverNegative(substitutions - 1);
          });
 }
 
@@ -249,6 +256,15 @@ DimExpr operator/(const DimExpr& a, const DimExpr& b) {
   if (const std::optional<DimExpr> exact = a.ExactQuotient(b)) return *exact;
   if (!a.NeverNegative()) return Larger(a, 0) / b - Larger(0 - a, 0) / b;
   if ((b - a - 1).NeverNegative()) return 0;
+  if (!b.sum_) {
+    // Multiples of the divisor come out of the quotient, and may then cancel.
+    DimExpr::Sum multiples = a.AsSum();
+    std::erase_if(multiples.terms, [&](const auto& term) {
+      return term.first.empty() || term.second % b.number_ != 0;
+    });
+    const DimExpr whole(std::move(multiples));
+    if (whole != 0 && (a - whole).NeverNegative()) return whole / b + (a - whole) / b;
+  }
   const auto grouped = [](const DimExpr& x) {
     return IsFormula(x.dim()) ? absl::StrCat("(", x, ")") : x.ToString();
   };

@@ -121,6 +121,7 @@ std::set<std::string> NamesIn(const Dim& dim) {
 
 DimExpr DimExpr::Of(const Dim& dim, Lookup lookup) {
   if (!IsFormula(dim)) return dim.named() ? lookup(dim.name) : dim.size;
+  if (dim.name == "=?") return Invalid(PastLimit("a size is too intricate to follow"));
   DimExpr value = FormulaParser(std::string_view(dim.name).substr(1), lookup).Parse();
   if (value.status().ok()) return value;
   return Invalid(Annotate(absl::StrCat("formula \"", dim.name, "\""), value.status()));

@@ -50,6 +50,12 @@ std::optional<Fraction> Arithmetic(std::string_view op, const Fractions& in) {
   return std::nullopt;
 }
 
+std::optional<Fraction> Bounded(const NodeContext& n, const Fractions& in) {
+  std::optional<Fraction> x = in[0];
+  if (n.has(1)) x = Arithmetic("Max", {in[0], in[1]});
+  return x && n.has(2) ? Arithmetic("Min", {*x, in.back()}) : x;
+}
+
 std::optional<Fraction> Moved(const NodeContext& n, const Fractions& in) {
   const auto moved = [&](const Value Fraction::* part) {
     Values inputs = n.given();
@@ -116,7 +122,9 @@ Values WithFractions(const NodeContext& n,
   std::optional<Fraction> fraction;
   try {
     if (const std::optional<Value> exact = ExactResult(n, in)) return {*exact};
-    fraction = OnlyMoves(n.node.op) ? Moved(n, in) : Arithmetic(n.node.op, in);
+    fraction = OnlyMoves(n.node.op)  ? Moved(n, in)
+               : n.node.op == "Clip" ? Bounded(n, in)
+                                     : Arithmetic(n.node.op, in);
   } catch (const Refusal&) {
     fraction.reset();  // It grew too large to follow, or the rule will refuse the node.
   }

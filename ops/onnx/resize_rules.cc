@@ -69,7 +69,7 @@ Value SourcePlaces(const Value& x, const Stretch& stretch, const std::string& ma
   Value centered = (i + half) / scale - half;
   if (mapping == "pytorch_half_pixel") return centered * Real(graph, IsLess(1, stretch.length));
   if (mapping == "half_pixel") return centered;
-  return from * half * (one - to / (scale * from)) + centered;
+  return (i + half - to * half) / scale + (from - one) * half;
 }
 
 Value Inside(const Value& ids, const DimExpr& length) {

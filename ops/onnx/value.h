@@ -130,7 +130,10 @@ struct Fraction {
 
 // Refuses a size that has no value.
 inline DimExpr Must(DimExpr size) {
-  if (!size.status().ok()) Refuse("its arithmetic on shapes fails: ", size.status().message());
+  if (!size.status().ok()) {
+    Refuse("its arithmetic on shapes fails: ", size.status().message(),
+           absl::IsResourceExhausted(size.status()) ? "; export the model with fixed sizes" : "");
+  }
   return size;
 }
 

@@ -88,6 +88,14 @@ TEST_CASE("a simplified formula keeps its value, and reads back as itself") {
   }
 }
 
+TEST_CASE("a size that is padded to whole windows is known to be no smaller") {
+  const DimExpr n = DimExpr::Of("n");
+  const DimExpr padded = (n + 6) / 7 * 7;
+  CHECK((padded - n).NeverNegative());
+  CHECK(!(padded - n - 1).NeverNegative());
+  CHECK((padded + 3) / 7 == (n + 6) / 7);
+}
+
 TEST_CASE("a var has its dtype and shape while the graph is built") {
   Graph graph;
   const Var x = graph.Input("x", DType::kF16, {"batch", "seq", 64});

@@ -218,6 +218,22 @@ class Arithmetic(TextTest):
             y = Mul(x, scale)""")
         self.check(model)
 
+    def test_a_size_may_be_clipped_as_a_float(self):
+        model = self.parse("""
+            real = Cast<to=1>(sizes)
+            least = Cast<to=1>(two)
+            clipped = Clip(real, least)
+            shape = Cast<to=7>(clipped)
+            total = ReduceSum<keepdims=0>(x)
+            y = Expand(total, shape)""")
+        self.check(model)
+
+    def test_a_symmetric_resize_breaks_ties_as_onnx_runtime_does(self):
+        model = self.parse("""
+            scales = Constant<value=float[2] {1, 1.25}>()
+            y = Resize<coordinate_transformation_mode="half_pixel_symmetric">(x, "", scales)""")
+        self.check(model, [(1, length) for length in range(1, 12)])
+
     def test_what_f32_could_round_the_other_way_is_refused(self):
         model = self.parse("real = Cast<to=11>(m) root = Sqrt(real) y = Cast<to=7>(root)")
         self.assertRegex(self.obstacles(model)[0], r"y \(Cast\): it would round f64")
