@@ -6,6 +6,7 @@
 
 #include "plait/graph/ir/core_operators.h"
 #include "plait/graph/ir/dims.h"
+#include "plait/graph/ir/loop.h"
 #include "plait/graph/ir/program.h"
 
 namespace plait {
@@ -214,10 +215,13 @@ std::vector<Var> Graph::output_vars() const {
 
 std::vector<NodeDescription> Graph::nodes() const {
   std::vector<NodeDescription> all;
+  internal::LoopNesting nesting(*program_);
   for (const internal::Node& node : program_->nodes) {
     const internal::OperatorInfo info = node.op->info();
     NodeDescription& described = all.emplace_back();
     described.op = info.name;
+    nesting.Add(node);
+    described.in_loop = !node.outputs.empty() && !nesting.Around(node.outputs[0]).empty();
     for (const int id : node.inputs) described.inputs.emplace_back(&program(), id);
     for (const int id : node.outputs) described.outputs.emplace_back(&program(), id);
     described.outputs.resize(node.outputs.size() - info.saved_outputs);

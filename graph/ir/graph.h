@@ -101,6 +101,7 @@ struct NodeDescription {
   std::vector<Var> inputs;
   std::vector<Var> outputs;
   std::map<std::string, std::string> attributes;  // Each value is written as in a graph file.
+  bool in_loop = false;  // It is in the body of a loop, so its outputs have a value in each turn.
 };
 
 class Graph;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plait/graph/ir/dims.h"
+
 namespace plait::internal {
 namespace {
 
@@ -80,6 +82,21 @@ std::set<std::string> LoopIndices(const Program& program) {
     }
   }
   return names;
+}
+
+void LoopNesting::Add(const Node& node) {
+  if (all_.empty()) return;
+  std::set<std::string> indices;
+  for (const VarId input : node.inputs) indices.merge(std::set(around_[input]));
+  for (const Dim* dim : DimsOf(AttributesOf(*node.op))) {
+    for (const std::string& name : NamesIn(*dim)) {
+      if (all_.contains(name)) indices.insert(name);
+    }
+  }
+  if (const Loop* loop = AsLoop(node); loop != nullptr && loop->index) {
+    indices.erase(loop->index->name);
+  }
+  for (const VarId output : node.outputs) around_[output] = indices;
 }
 
 }  // namespace plait::internal

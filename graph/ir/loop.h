@@ -2,6 +2,9 @@
 // size, so they have only shape rules.
 #pragma once
 
+#include <set>
+#include <unordered_map>
+
 #include "plait/graph/ir/operator.h"
 
 namespace plait::internal {
@@ -36,5 +39,19 @@ inline const Loop* AsLoop(const Node& node) { return dynamic_cast<const Loop*>(n
 
 // Returns the names of the loops' indices, which never get a size from outside.
 std::set<std::string> LoopIndices(const Program& program);
+
+// Follows nodes in their order, and finds the loops in whose bodies their vars are.
+class LoopNesting {
+ public:
+  explicit LoopNesting(const Program& program) : all_(LoopIndices(program)) {}
+
+  void Add(const Node& node);
+  // Returns the indices of those loops.
+  const std::set<std::string>& Around(VarId var) { return around_[var]; }
+
+ private:
+  std::set<std::string> all_;
+  std::unordered_map<VarId, std::set<std::string>> around_;
+};
 
 }  // namespace plait::internal

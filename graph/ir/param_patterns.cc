@@ -28,7 +28,7 @@ std::vector<bool> ReachedFrom(const Program& program, VarId loss) {
 }
 
 std::string_view ReasonToLeaveOut(const Declaration& param, bool reached) {
-  if (param.buffer) return "constants and statistics";
+  if (param.buffer) return "constants, statistics and what an exporter folded";
   if (!reached) return "those that the loss does not depend on";
   return param.shape.empty() ? "scalars, which must be named in full" : "";
 }
@@ -78,6 +78,7 @@ absl::StatusOr<std::vector<Var>> MatchParams(Var loss, const std::vector<std::st
     }
   }
   if (!chosen.empty() || patterns.empty()) return chosen;
+  if (matched.empty()) return BadInput("the patterns with ! take back all that the others match");
   return BadInput("the patterns leave nothing to train: scalars, buffers and params that the loss ",
                   "does not depend on must be named in full");
 }

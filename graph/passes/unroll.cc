@@ -38,7 +38,7 @@ bool IsControlFlow(const Node& node) {
 class Unroller {
  public:
   Unroller(Program& program, const DimSizes& sizes)
-      : program_(program), sizes_(sizes), indices_(LoopIndices(program)) {}
+      : program_(program), sizes_(sizes), nesting_(program) {}
 
   absl::Status Run() && {
     const std::vector<VarId> results = program_.Results();
@@ -71,39 +71,25 @@ class Unroller {
 
  private:
   struct Usage {
-    int producer = kNone;           // This is an index into `pending_`.
-    std::set<std::string> indices;  // The var is in the bodies of these loops.
+    int producer = kNone;  // This is an index into `pending_`.
     int reads = 0;
   };
 
   void Push(Node node) {
-    std::set<std::string> indices;
-    for (const VarId input : node.inputs) {
-      indices.insert(vars_[input].indices.begin(), vars_[input].indices.end());
-    }
-    for (const Dim* dim : DimsOf(AttributesOf(*node.op))) {
-      for (const std::string& name : NamesIn(*dim)) {
-        if (indices_.contains(name)) indices.insert(name);
-      }
-    }
-    if (const Loop* loop = AsLoop(node); loop != nullptr && loop->index) {
-      indices.erase(loop->index->name);
-    }
+    nesting_.Add(node);
     vars_.resize(program_.vars.size());
-    for (const VarId output : node.outputs) {
-      vars_[output].producer = Count(pending_);
-      vars_[output].indices = indices;
-    }
+    for (const VarId output : node.outputs) vars_[output].producer = Count(pending_);
     pending_.push_back(std::move(node));
   }
 
-  std::set<int> BodyOf(std::vector<VarId> needed, const std::string& index) const {
+  std::set<int> BodyOf(std::vector<VarId> needed, const std::string& index) {
     std::set<int> body;
     while (!needed.empty()) {
-      const Usage& var = vars_[needed.back()];
+      const VarId var = needed.back();
       needed.pop_back();
-      if (!var.indices.contains(index) || !body.insert(var.producer).second) continue;
-      std::ranges::copy(pending_[var.producer].inputs, std::back_inserter(needed));
+      const int producer = vars_[var].producer;
+      if (!nesting_.Around(var).contains(index) || !body.insert(producer).second) continue;
+      std::ranges::copy(pending_[producer].inputs, std::back_inserter(needed));
     }
     return body;
   }
@@ -185,7 +171,7 @@ class Unroller {
 
   Program& program_;
   const DimSizes& sizes_;
-  std::set<std::string> indices_;
+  LoopNesting nesting_;
   std::vector<Node> pending_;
   std::vector<Usage> vars_;
   int64_t room_ = Program::kMaxNodes;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plait/graph/ir/core_operators.h"
+#include "plait/graph/ir/loop.h"
 #include "plait/graph/ir/registry.h"
 #include "plait/ops/dropout/kernels.h"
 #include "plait/ops/elementwise/elementwise.h"
@@ -40,11 +41,15 @@ class Dropout final : public Cloneable<Dropout> {
 
 class ActiveDropout final : public Cloneable<ActiveDropout> {
  public:
-  ActiveDropout(DropoutOptions options, int64_t number) : options_(options), number_(number) {}
+  ActiveDropout(DropoutOptions options, int64_t number, const std::set<std::string>& loops)
+      : options_(options), number_(number), turns_(loops.begin(), loops.end()) {}
 
   OperatorInfo info() const override { return {"active_dropout", "x, step"}; }
   Attributes attributes() override {
-    return {{"rate", &options_.rate}, {"seed", &options_.seed}, {"number", &number_}};
+    return {{"rate", &options_.rate},
+            {"seed", &options_.seed},
+            {"number", &number_},
+            {"turns", &turns_}};
   }
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override { return Types{in[0]}; }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
@@ -56,9 +61,10 @@ class ActiveDropout final : public Cloneable<ActiveDropout> {
 
   void LowerPiece(Piece& piece) const override {
     const double rate = options_.rate;
+    uint64_t key = DropoutKey::Mix(DropoutKey::Mix(options_.seed) + number_);
+    for (const Dim& turn : turns_) key = DropoutKey::Mix(key + turn.size);
     const DropoutKernel kernel{
-        DropoutKey::Mix(DropoutKey::Mix(options_.seed) + number_),
-        static_cast<uint32_t>(std::min<double>(rate * 0x1p32, UINT32_MAX)),
+        key, static_cast<uint32_t>(std::min<double>(rate * 0x1p32, UINT32_MAX)),
         rate < 1 ? static_cast<float>(1 / (1 - rate)) : 0,
         Layout::Dense(DType::kU8, piece.whole_output(0)).Slice(piece.output_box(0))};
     piece.plan().Launch(kernel, {piece.plan().Dense(piece.input(0)), piece.input(1)},
@@ -68,6 +74,7 @@ class ActiveDropout final : public Cloneable<ActiveDropout> {
  private:
   DropoutOptions options_;
   int64_t number_;
+  std::vector<Dim> turns_;  // These are the indices of the loops around the node.
 };
 
 // Returns a param that counts the steps: an optimiser's, or else a new one.
@@ -89,10 +96,13 @@ VarId StepCounter(Program& program) {
 
 void Activate(Program& program) {
   VarId step = kNone;
+  LoopNesting nesting(program);
   for (int i = 0, number = 0; i < Count(program.nodes); ++i) {
+    nesting.Add(program.nodes[i]);
     const auto* dropout = dynamic_cast<const Dropout*>(program.nodes[i].op.get());
     if (dropout == nullptr) continue;
-    auto active = std::make_shared<ActiveDropout>(dropout->options, number++);
+    auto active = std::make_shared<ActiveDropout>(dropout->options, number++,
+                                                  nesting.Around(program.nodes[i].outputs[0]));
     if (dropout->options.rate == 0) continue;
     if (step == kNone) step = StepCounter(program);
     program.nodes[i].op = std::move(active);

@@ -58,13 +58,24 @@ class Autocaster {
 
   // Only a param is taken for a bias, since a mask's -3.4e38 would round to infinity.
   bool IsBias(VarId var) const {
-    return IsF32(var) && program_.params.Has(var) && program_.vars[var].rank() == 1;
+    const int param = program_.ParamOf(var);
+    return IsF32(var) && param != kNone && !program_.params.declared[param].buffer &&
+           program_.vars[var].rank() == 1;
+  }
+
+  // An outer product has no sum to speed up. Models compute their rotary angles with one, and a
+  // half type cannot hold a position.
+  bool IsOuterProduct(const Node& node) const {
+    return node.op->info().kind == Kind::kMatMul &&
+           program_.vars[node.inputs[0]]
+                   .shape.end()[AttributeOf<bool>(*node.op, "transpose_a") ? -2 : -1] == 1;
   }
 
   // Returns how many of the node's first inputs it should read as halves.
   int HalfInputs(const Node& node) const {
     const OperatorInfo info = node.op->info();
     const std::vector<VarId>& in = node.inputs;
+    if (IsOuterProduct(node)) return 0;
     if (info.half_inputs > 0) return IsLowered(in[0]) || IsF32(in[0]) ? info.half_inputs : 0;
     if (info.kind == Kind::kAdd) {
       return (IsLowered(in[0]) && IsBias(in[1])) || (IsBias(in[0]) && IsLowered(in[1])) ? 2 : 0;

@@ -119,12 +119,14 @@ TEST_CASE("a pattern leaves out scalars, buffers and what the loss does not depe
   CHECK(NamesOf(Ok(MatchParams(loss, {"m.*", "!*.weight", "m.scale"}))) ==
         Names{"m.fc.bias", "m.scale"});
   CheckError(MatchParams(loss, {"m.*", "n.*"}).status(), {"no float param matches \"n.*\""});
+  CheckError(MatchParams(loss, {"m.*", "!*"}).status(), {"take back all"});
   CheckError(MatchParams(loss, {"*.scale"}).status(), {"nothing to train"});
   CHECK(MatchDeclared(graph, "m.[fms]*") == std::set<std::string>{"m.val_1", "m.fc.bias"});
 
   sgd(loss, Ok(MatchParams(loss, {"m.*"})), {});
   CHECK(DescribeTraining(graph) ==
-        "training 2 of 6 params, with 4 elements; left out are constants and statistics: m.mean; "
+        "training 2 of 6 params, with 4 elements; left out are constants, statistics and what an "
+        "exporter folded: m.mean; "
         "left out are scalars, which must be named in full: m.scale; left out are those that the "
         "loss does not depend on: m.unused");
 }
@@ -159,6 +161,9 @@ TEST_CASE("an export finds each tuned param's place in a checkpoint by its value
   CheckError(export_like(both, {{"other", Filled({1}, {7})}}), {"none of the model's values"});
   const TensorMap merged = {{"fc.weight", transposed}, {"fc.bias", zeros}, {"out.bias", zeros}};
   CheckError(export_like(both, merged), {"m.wrapper.fc.bias (it equals fc.bias, out.bias)"});
+  CheckError(
+      export_like(both, {{"fc.weight", transposed}, {"tied", transposed}, {"fc.bias", zeros}}),
+      {"m.val_1 (it equals fc.weight transposed, tied transposed)", "under one name"});
   CHECK(!std::filesystem::exists(path));
 
   Ok(export_like(TunedLinear(folder, {"m.*", "!*.bias"}), merged));

@@ -56,6 +56,20 @@ TEST_CASE("dropout's masks have their rate, and are independent of each other") 
   CheckError(Compile(TwoDropouts({3}, {.rate = 1.5})).status(), {"dropout", "rate cannot be 1.5"});
 }
 
+TEST_CASE("each turn of a loop has a mask of its own") {
+  Graph graph = Ok(ParseGraph(R"({"plait": 1,
+    "params": [{"name": "ones", "dtype": "f32", "shape": [64000], "value": 1}],
+    "nodes": [{"op": "carried", "index": "t", "shape": [64000], "out": ["before"]},
+              {"op": "dropout", "in": ["before"], "out": ["after"], "rate": 0.5},
+              {"op": "loop", "in": ["ones", "after"], "outputs": 1, "count": 3, "index": "t",
+               "out": ["y"]},
+              {"op": "mean", "in": ["y"], "out": ["loss"]},
+              {"op": "sgd", "in": ["loss", "ones"], "out": ["norm"], "lr": 0.1}],
+    "outputs": ["y"]})"));
+  const Tensor y = RunOnce(graph).at("y");
+  CHECK(std::abs(BothDropped(y, y) - 0.875) < 0.0053);
+}
+
 TEST_CASE("dropout's mask is the same on every mesh and device, and after a graph file",
           "[anywhere]") {
   const DType dtype = GENERATE(DType::kF32, DType::kBF16);

@@ -29,7 +29,8 @@ TEST_CASE("a precision rounds the inputs of products, and leaves sums and result
   Graph graph;
   // In either half type, this rounds to 1.
   const Var w = Weights(graph, "w", {{1, 1}, {1 + 0x1p-12}});
-  const Var product = matmul(w, w);
+  const Var row = concat({w, w * 0.0}, 1);
+  const Var product = matmul(row, row, {.transpose_b = true});
   graph.Output("product", product);
   graph.Output("residual", product + w);
   graph.Output("dproduct", grad(sum(product * w), {product})[0]);
@@ -39,6 +40,14 @@ TEST_CASE("a precision rounds the inputs of products, and leaves sums and result
   CheckClose(got.at("residual"), {{1, 1}, {2 + 0x1p-12}}, 0);
   CheckClose(got.at("dproduct"), {{1, 1}, {1 + 0x1p-12}}, 0);
   CheckError(Compile(graph, {.precision = DType::kI64}).status(), {"precision cannot be i64"});
+}
+
+TEST_CASE("under a precision, rotary angles keep their positions") {
+  Graph graph;
+  const Var frequencies = Weights(graph, "frequencies", {{1, 2}, {1, 0.5}});
+  graph.Output("angles", matmul(Weights(graph, "positions", {{1, 1}, {2049}}), frequencies));
+  CheckClose(Ok(InPrecision(graph, DType::kBF16).Run({})).at("angles"), {{1, 2}, {2049, 1024.5}},
+             0);
 }
 
 TEST_CASE("under a precision, a row that a mask fills with the lowest f32 has no NaN",
@@ -126,7 +135,8 @@ Graph RowSums(int64_t positions) {
   Graph graph({{"dp", positions}});
   const Var x = graph.Input("x", DType::kF32, {3, 1}, {{"dp", Shard{0}}});
   const Var w = Weights(graph, "w", {{1, 1}, {0}});
-  graph.Output("norm", sgd(sum(matmul(x, w)), {w}, {.lr = 0x1p-20}));
+  const Var product = matmul(concat({x, x * 0.0}, 1), concat({w, w}, 0));
+  graph.Output("norm", sgd(sum(product), {w}, {.lr = 0x1p-20}));
   return graph;
 }
 

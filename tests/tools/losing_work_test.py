@@ -326,6 +326,11 @@ class Slips(WithARegression):
         self.plait(*TRAIN, *export, "--weights", export[1])
         self.plait(*TRAIN, *export, "--overwrite")
 
+    def test_only_overwrite_lets_an_export_replace_another_file(self):
+        (self.folder / "notes.safetensors").write_text("not an export")
+        self.check_refused(([*TRAIN, "--export", "notes.safetensors"], "--overwrite"))
+        self.plait(*TRAIN, "--export", "notes.safetensors", "--overwrite")
+
     def test_the_log_of_another_run_is_kept(self):
         self.plait(*TRAIN, "--steps", "5", "--save", "early")
         self.plait(*TRAIN, "--save", "late", "--log", "log.csv")

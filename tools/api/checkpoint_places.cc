@@ -108,11 +108,17 @@ std::vector<int> CountUses(const Program& program) {
   return uses;
 }
 
+bool IsUniform(const Tensor& dense) {
+  const std::string_view bytes(dense.data<char>(), dense.layout().bytes());
+  return bytes.empty() || bytes.starts_with(bytes.substr(SizeOf(dense.dtype())));
+}
+
 // Returns the places that each float param may have come from.
 absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& model,
                                                               const TensorMap& tensors) {
   ValueIndex index(tensors);
   std::map<std::string_view, Places> places;
+  std::set<std::string_view> uniform;
   std::set<std::string> claimed;
   for (const Declaration& param : model.params.declared) {
     if (!IsFloat(param.dtype) || !param.value) continue;
@@ -120,20 +126,27 @@ absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& mod
     ABSL_ASSIGN_OR_RETURN(Tensor value, ValueOf(param, shape));
     ABSL_ASSIGN_OR_RETURN(value, value.To(param.dtype));
     ABSL_ASSIGN_OR_RETURN(places[param.name], index.Find(value));
-    if (const auto named = NamedPlace(param, places[param.name])) claimed.insert(named->name);
+    if (IsUniform(value)) uniform.insert(param.name);
+    const std::optional<Place> named = NamedPlace(param, places[param.name]);
+    if (named && (param.alias.empty() || IsUniform(value))) claimed.insert(named->name);
   }
-  // An equal tensor that no param is named after was merged with a param that is used twice. If the
-  // param is used once, that tensor is merely one that the model does not have.
+  // An equal tensor that no param is named after was merged with this one, or is tied to it. Only
+  // fresh ones and zeros are equal by chance, and a param that is used once was merged with none.
+  // An exporter's copy has no name of its own, so it may be of any equal tensor.
   const std::vector<int> uses = CountUses(model);
   for (int i = 0; const Declaration& param : model.params.declared) {
     const bool used_once = uses[model.params.vars[i++]] < 2;
+    const bool by_chance = uniform.contains(param.name);
     Places& equal = places[param.name];
     const std::optional<Place> named = NamedPlace(param, equal);
-    Places unclaimed = equal;
-    std::erase_if(unclaimed, [&](const Place& place) { return claimed.contains(place.name); });
-    if (named && used_once) unclaimed.clear();
-    if (named) unclaimed.insert(unclaimed.begin(), *named);
-    if (!unclaimed.empty()) equal = std::move(unclaimed);
+    Places others = equal;
+    std::erase_if(others, [&](const Place& place) {
+      return (named && place.name == named->name) ||
+             (claimed.contains(place.name) && (by_chance || param.alias.empty()));
+    });
+    if (named && used_once && by_chance) others.clear();
+    if (named) others.insert(others.begin(), *named);
+    if (!others.empty()) equal = std::move(others);
   }
   return places;
 }
@@ -173,10 +186,12 @@ absl::Status CheckPlaces(const std::map<std::string_view, Places>& places, const
     }
   }
   if (faults.empty()) return absl::OkStatus();
-  return BadInput(path, " has no single place for these tuned params: ", FirstOf(faults),
-                  ". Exporters fold, merge and copy weights. Export the model again with ",
-                  "optimize=False, or with dynamo=False, do_constant_folding=False and ",
-                  "keep_initializers_as_inputs=True; or leave these out of the optimiser's params");
+  return BadInput(
+      path, " has no single place for these tuned params: ", FirstOf(faults),
+      ". Exporters fold, merge and copy weights. Export the model again with ",
+      "optimize=False, or with dynamo=False, do_constant_folding=False and ",
+      "keep_initializers_as_inputs=True; or leave these out of the optimiser's params. ",
+      "The checkpoint must have a tied tensor under one name, as from save_pretrained");
 }
 
 }  // namespace

@@ -33,6 +33,7 @@ class ModelExport {
   absl::Status Write(const std::string& path, const std::string& like) {
     ABSL_ASSIGN_OR_RETURN(saved_names_, SavedNames(program_));
     ABSL_ASSIGN_OR_RETURN(const std::string file, FindFile());
+    ABSL_RETURN_IF_ERROR(CheckKeepsOriginals(path));
     const bool to_onnx = absl::EndsWithIgnoreCase(path, ".onnx");
     if (!to_onnx && like.empty()) return Save(path, AllParams(), {});
     if (to_onnx && !like.empty()) return BadInput("an ONNX model cannot be like a checkpoint");
@@ -77,6 +78,18 @@ class ModelExport {
     }
     const auto names = std::views::keys(program_.models);
     return UnknownName("model", model_, std::vector<std::string_view>(names.begin(), names.end()));
+  }
+
+  absl::Status CheckKeepsOriginals(const std::string& path) const {
+    if (std::error_code error; !std::filesystem::exists(path, error)) return absl::OkStatus();
+    for (const auto& [name, file] : program_.models) {
+      if (file.empty() || onnx::IsModelFile(file)) continue;
+      ABSL_ASSIGN_OR_RETURN(const Graph original, Loader(GetBuiltins().operators).LoadModel(file));
+      if (std::error_code error; std::filesystem::equivalent(path, original.weights(), error)) {
+        return BadInput("it would replace the original weights of ", name, "; choose another name");
+      }
+    }
+    return absl::OkStatus();
   }
 
   TensorMap AllParams() const {

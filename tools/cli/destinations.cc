@@ -162,8 +162,9 @@ absl::Status CheckReplaced(const Written& file, const Job& job, const Options& o
   const bool is_model = file.option == "--export" && IsOnnx(file.path) && occupied;
   const bool exported = (is_model || HasMetadata(file.path, "plait.weights")) &&
                         (file.option != "--export" || job.settings().checkpoint.empty());
-  const bool guarded =
-      checkpoint || ((exported || (saves && occupied)) && !SameFile(file.path, weights));
+  const bool foreign = occupied && (saves || (file.option == "--export" && !is_model &&
+                                              !HasMetadata(file.path, "plait.weights")));
+  const bool guarded = checkpoint || ((exported || foreign) && !SameFile(file.path, weights));
   if (!guarded) return absl::OkStatus();
   return BadUsage(
       file.option, " ", file.path, ": ",

@@ -36,6 +36,9 @@ absl::StatusOr<Dataset> OpenValidation(const Options& options, const DimSizes& d
     const bool batched = training.IsBatched(input.name);
     if (const auto feed = feeds.find(input.name); feed != feeds.end()) {
       ABSL_ASSIGN_OR_RETURN(const Shape shape, feed->second.file->ShapeOf(feed->second.tensor));
+      if (batched && !shape.empty() && shape[0] == 0) {
+        return BadUsage("--validate: ", feed->second.path, " has no rows of ", input.name);
+      }
       if (batched && (shape.empty() || shape[0] != options.batch)) one_batch = false;
     } else if (training.batches && !batched && training.feeds.contains(input.name)) {
       feeds[input.name] = training.feeds.at(input.name);

@@ -5,9 +5,6 @@
 #include <set>
 #include <span>
 
-#include <absl/strings/match.h>
-#include <absl/strings/str_replace.h>
-
 namespace plait::cli {
 namespace {
 
@@ -24,10 +21,6 @@ std::set<std::string> StoppedVars(const Graph& graph) {
     if (node.op == "stop_grad") names.insert(node.outputs[0].name());
   }
   return names;
-}
-
-std::string IndexOf(const NodeDescription& loop) {
-  return absl::StrReplaceAll(loop.attributes.at("index"), {{"\"", ""}});
 }
 
 }  // namespace
@@ -67,26 +60,9 @@ std::vector<DType> CoarsestTypes(const Graph& graph) {
 
 Graph WithEveryVar(const Graph& graph) {
   Graph copy = graph.Copy({.results = false});
-  const std::vector<NodeDescription> nodes = copy.nodes();
-  // A var in the body of a loop has many values. These are the indices of the loops around each.
-  std::set<std::string> all;
-  std::map<int, std::set<std::string>> indices;
-  for (const NodeDescription& node : nodes) {
-    if (node.op == "loop" && node.attributes.contains("index")) all.insert(IndexOf(node));
-  }
-  for (const NodeDescription& node : nodes) {
-    std::set<std::string> open;
-    for (const Var& input : node.inputs) open.merge(std::set(indices[input.id()]));
-    for (const auto& [name, value] : node.attributes) {
-      std::ranges::copy_if(all, std::inserter(open, open.end()), [&](const std::string& index) {
-        return absl::StrContains(value, index);
-      });
-    }
-    if (node.op == "loop" && node.attributes.contains("index")) open.erase(IndexOf(node));
-    for (const Var& var : node.outputs) {
-      indices[var.id()] = open;
-      if (open.empty()) copy.Output(var.name() + " (" + node.op + ")", var);
-    }
+  for (const NodeDescription& node : copy.nodes()) {
+    if (node.in_loop) continue;
+    for (const Var& var : node.outputs) copy.Output(var.name() + " (" + node.op + ")", var);
   }
   return copy;
 }
