@@ -19,8 +19,9 @@ struct Stretch {
 
 // A scale stands for the simplest fraction that rounds to it, so 0.7 takes 10 elements to 7.
 Stretch ScaledBy(const Value& x, int axis, float scale) {
-  if (std::isnan(scale) || scale < 0x1p-24F || scale > 0x1p24F)
+  if (std::isnan(scale) || scale < 0x1p-24F || scale > 0x1p24F) {
     Refuse("a scale of ", scale, " is out of range");
+  }
   int64_t parts = 1;
   const auto units = [&] { return std::llround(double{scale} * static_cast<double>(parts)); };
   while (static_cast<float>(static_cast<double>(units()) / static_cast<double>(parts)) != scale) {
