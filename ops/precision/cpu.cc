@@ -14,11 +14,11 @@ namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
 // Returns whether the results are finite.
-template <class T>
+template <class T, class Result>
 bool UnscaleRange(const KernelContext& context, float factor, int64_t begin, int64_t end) {
   Vec nan_probe = hn::Zero(kFloats);
   ForEachVector(begin, end,
-                [&, x = context.input<T>(0), y = context.output<float>(0)](int64_t i, auto lanes)
+                [&, x = context.input<T>(0), y = context.output<Result>(0)](int64_t i, auto lanes)
                     PLAIT_SIMD {
                       const Vec value = hn::Mul(Read(x + i, lanes), Splat(factor));
                       nan_probe = hn::Or(nan_probe, hn::Sub(value, value));
@@ -28,8 +28,10 @@ bool UnscaleRange(const KernelContext& context, float factor, int64_t begin, int
 }
 
 KernelFn PrepareUnscale(const UnscaleKernel& /*kernel*/, const Signature& signature) {
-  const auto unscale =
-      WithStorageType(signature.inputs[0].dtype, []<class T>(T) { return &UnscaleRange<T>; });
+  const auto unscale = WithStorageType(signature.inputs[0].dtype, [&]<class T>(T) {
+    return signature.outputs[0].dtype == DType::kF32 ? &UnscaleRange<T, float>
+                                                     : &UnscaleRange<T, T>;
+  });
   return [unscale, count = signature.outputs[0].size()](const KernelContext& context) {
     const Scaling scaling = *context.input<Scaling>(1);
     context.ParallelFor(count, GrainFor(1), [&](int64_t begin, int64_t end, int /*lane*/) {

@@ -16,7 +16,7 @@ struct UnscaleArguments {
   DeviceError* device_error;
 };
 
-template <class T, int kWidth>
+template <class T, class Result, int kWidth>
 __global__ void UnscaleGradient(const __grid_constant__ UnscaleArguments a) {
   const float factor = 1 / a.scaling->scale;
   bool finite = true;
@@ -27,7 +27,7 @@ __global__ void UnscaleGradient(const __grid_constant__ UnscaleArguments a) {
       values[k] *= factor;
       finite = finite && fabsf(values[k]) < kInfinity;
     }
-    PacksAt<float, kWidth>(a.unscaled)[i] = values;
+    PacksAt<Result, kWidth>(a.unscaled)[i] = values.template As<Result>();
   });
   if (!finite && a.scaling->checked != 0) a.device_error->Raise(0);
 }
@@ -41,7 +41,10 @@ cuda::KernelFn UnscaleKernel::ForCuda(const Signature& signature, cuda::Setup& s
   const Layout& gradient = signature.inputs[0];
   const bool packed = gradient.size() % kWidth == 0 && gradient.offset % kWidth == 0;
   const auto kernel = cuda::WithFloatType(gradient.dtype, [&]<class T>(T) {
-    return packed ? &cuda::UnscaleGradient<T, kWidth> : &cuda::UnscaleGradient<T, 1>;
+    if (signature.outputs[0].dtype == DType::kF32) {
+      return packed ? &cuda::UnscaleGradient<T, float, kWidth> : &cuda::UnscaleGradient<T, float, 1>;
+    }
+    return packed ? &cuda::UnscaleGradient<T, T, kWidth> : &cuda::UnscaleGradient<T, T, 1>;
   });
   return [kernel, packs = gradient.size() / (packed ? kWidth : 1)](const cuda::Stream& stream) {
     stream.Launch(kernel, cuda::GridFor(packs),

@@ -5,8 +5,8 @@
 namespace plait::internal {
 
 // gradient, scaling -> gradient / scale
-// The gradient is dense and of any float type, and the result is dense f32. `scaling` is the two
-// floats of a `Scaling`. If that is checked, the run fails unless the gradient is finite.
+// Both are dense, and the result is f32 or has the gradient's type. `scaling` is the two floats of
+// a `Scaling`. If that is checked, the run fails unless the gradient is finite.
 struct UnscaleKernel {
   static std::string_view name() { return "unscale"; }
   KernelFn ForCpu(const Signature& signature) const;

@@ -35,9 +35,12 @@ class ScaleGradientOp final : public Cloneable<ScaleGradientOp> {
 // The pieces of a partial gradient are f32, so they can be divided before they are added.
 class UnscaleOp final : public Cloneable<UnscaleOp> {
  public:
+  explicit UnscaleOp(DType dtype) : dtype_(dtype) {}
+
   OperatorInfo info() const override { return {"unscale", "gradient, scaling"}; }
+  Attributes attributes() override { return {{"dtype", &dtype_}}; }
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {
-    return Types{{DType::kF32, in[0].shape}};
+    return Types{{dtype_, in[0].shape}};
   }
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Distribution& gradient = node.in[0].distribution;
@@ -49,6 +52,9 @@ class UnscaleOp final : public Cloneable<UnscaleOp> {
     piece.plan().Launch(UnscaleKernel{}, {piece.plan().Dense(piece.input(0)), piece.input(1)},
                         {piece.NewOutput()});
   }
+
+ private:
+  DType dtype_;
 };
 
 // Returns, for each var, whether its gradient would pass through f16 on the way to some `wrt`.
@@ -135,12 +141,10 @@ class LossScaler {
     program_.nodes.push_back(node);
     for (const VarId output : node.outputs) {
       const Var gradient(&program_, output);
-      Var unscaled = Apply(UnscaleOp(), {gradient, scaling_});
       // An optimiser takes an f32 gradient, which keeps the small values that scaling has saved.
-      if (!AsGrad(node)->stay_partial() || gradient.dtype() != DType::kF16) {
-        unscaled = cast(unscaled, gradient.dtype());
-      }
-      replacement_[output] = unscaled.Named(gradient.name()).id();
+      const bool widens = AsGrad(node)->stay_partial() && gradient.dtype() == DType::kF16;
+      const UnscaleOp unscale(widens ? DType::kF32 : gradient.dtype());
+      replacement_[output] = Apply(unscale, {gradient, scaling_}).Named(gradient.name()).id();
     }
     for (Node& added : std::span(program_.nodes).subspan(first_new)) added.purpose = purpose;
   }
