@@ -84,7 +84,7 @@ TEST_CASE("only what was asked for is computed") {
   // The loss itself is never summed. The one sum is that of dgamma's chunks.
   CHECK(Occurrences(instructions(0), "@0 sum") == 0);
   CHECK(Occurrences(instructions(1), "@0 sum") == 1);
-  CHECK(Occurrences(instructions(1), "f32[0], ") == 1);  // No room for dx.
+  CHECK(Occurrences(instructions(1), "f32[0, 5]") == 2);  // No room for dx or dbeta.
 }
 
 TEST_CASE("gradients reach inner vars, and an unused var gets zeros") {

@@ -151,11 +151,11 @@ class Operators(unittest.TestCase):
 
     def test_a_session_trains_in_a_precision_and_within_bounds(self):
         graph = plait.Graph()
-        w = graph.param("w", "f32", [1, 1], value=1 + 2**-12)
+        w = graph.param("w", "f32", [2, 2], value=1 + 2**-12)
         graph.output("square", w @ w)
         plait.sgd(-plait.sum(w @ w), [w], 1, bounds={"w": (-np.inf, 2)})
         session = plait.Session(graph, precision="bf16")
-        self.assertEqual([session.run({})["square"].item() for _ in range(2)], [1, 4])
+        self.assertEqual([session.run({})["square"][0, 0] for _ in range(2)], [2, 8])
 
     def test_an_operator_may_have_several_outputs(self):
         graph = plait.Graph({"devices": 2})
