@@ -42,6 +42,9 @@ bool SeparatesRows(Program& program, const Node& node, const std::vector<bool>& 
   }
   const AxisRule rule = RuleOf(program, node);
   const int inputs = Count(node.inputs);
+  if (rule.assumed && std::count(has_rows.begin(), has_rows.begin() + inputs, false) > 0) {
+    return false;
+  }
   for (int axis = 0; axis < Count(shape) - 1; ++axis) {
     if (shape[axis] == 1) continue;
     const int label = rule.outputs[0][axis];

@@ -220,6 +220,7 @@ AxisRule RuleOf(const Program& program, const Node& node) {
   AxisRule rule;
   node.op->Place({Mesh(), *node.op, in, out, &rule}).IgnoreError();
   if (!rule.outputs.empty()) return rule;
+  rule.assumed = true;
   for (int i = 0; i < out.size(); ++i) rule.outputs.push_back(Consecutive(out[i].rank()));
   for (int i = 0; i < in.size(); ++i) {
     rule.inputs.push_back(in[i].rank() == out[0].rank()

@@ -34,6 +34,8 @@ struct AxisRule {
   // first input, not counting axes of one element.
   bool running = false;
   Labels exact;  // No order can change a sum over these labels.
+  // `RuleOf` sets this if the operator has no rule. Such an operator broadcasts no input.
+  bool assumed = false;
 };
 
 // Returns the rule that a node follows. The program must be specialised, and its vars replicated.

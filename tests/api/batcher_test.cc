@@ -261,6 +261,27 @@ TEST_CASE("random graphs of any operators give each request its own bits") {
   CHECK(joined > 0);
 }
 
+TEST_CASE("a weight of one row is not broadcast by an operator that cannot do so") {
+  for (const int which : {0, 1, 2}) {
+    CAPTURE(which);
+    Graph graph({{"devices", 2}});
+    const auto weight = [&](const std::string& name, const Shape& shape) {
+      return graph.Param(name, DType::kF32, shape, {.value = Random(shape, 1).ToTensor()});
+    };
+    const Var y = matmul(graph.Input("x", DType::kF32, {1, 4}), weight("w", {4, 4}));
+    const Var of = which == 0   ? y
+                   : which == 1 ? slice(y, {.axis = 1, .stop = 2})
+                                : all_gather({copy(y, 0), copy(y, 1)})[0];
+    const Var seed = weight("seed", {which == 2 ? 2 : 1, which == 1 ? 2 : 4});
+    graph.Output("z", y * grad({of}, {y}, {seed})[0]);
+    std::vector<Request> requests(3);
+    for (unsigned i = 0; Request& request : requests) {
+      request.inputs["x"] = Random({1, 4}, i++).ToTensor();
+    }
+    CHECK(CheckTogether(SessionOf(graph), requests).joined == 3);
+  }
+}
+
 TEST_CASE("a bad, cancelled, late or NaN request harms no other", "[threads]") {
   const Session session = Ok(Compile(TokenGraph::Encoder(), {.threads = 2}));
   const Batcher batcher = Ok(Batcher::Create(session, {.max_running = kOneAtATime}));
