@@ -42,7 +42,8 @@ cuda::KernelFn UnscaleKernel::ForCuda(const Signature& signature, cuda::Setup& s
   const bool packed = gradient.size() % kWidth == 0 && gradient.offset % kWidth == 0;
   const auto kernel = cuda::WithFloatType(gradient.dtype, [&]<class T>(T) {
     if (signature.outputs[0].dtype == DType::kF32) {
-      return packed ? &cuda::UnscaleGradient<T, float, kWidth> : &cuda::UnscaleGradient<T, float, 1>;
+      return packed ? &cuda::UnscaleGradient<T, float, kWidth>
+                    : &cuda::UnscaleGradient<T, float, 1>;
     }
     return packed ? &cuda::UnscaleGradient<T, T, kWidth> : &cuda::UnscaleGradient<T, T, 1>;
   });
