@@ -58,10 +58,11 @@ void EmitProducts(PlanBuilder& plan, const Stencil& s, const Operand& y) {
   const int64_t outputs = s.w.shape()[1];
   const bool on_cpu = !plan.OnGpu(plan.CompNodeOf(y));
   if (const int64_t channels = s.w.shape().back(); on_cpu && s.winograd && channels > 0) {
-    const Operand filters =
-        plan.Prepack(WinogradFiltersKernel{}, s.w.With(s.w.layout.Permute(std::array{1, 3, 4, 5})),
-                     DType::kF32, {16, RoundUp(outputs, cpu::kPanel), channels});
-    return plan.Launch(WinogradKernel{s.window, *s.winograd}, {AsPixels(plan, s.x), filters}, {y});
+    const Operand w = s.w.With(s.w.layout.Permute(std::array{1, 3, 4, 5}));
+    const Operand filters = plan.Prepack(WinogradFiltersKernel{}, w, DType::kF32,
+                                         {16, RoundUp(outputs, cpu::kPanel), channels});
+    return plan.Launch(WinogradKernel{s.window, *s.winograd}, {AsPixels(plan, s.x), filters, w},
+                       {y});
   }
   if (on_cpu) {
     const Operand packed = plan.Prepack(PackFiltersKernel{}, s.w, DType::kF32,

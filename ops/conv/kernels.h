@@ -42,8 +42,9 @@ struct PackFiltersKernel {
   static KernelFn ForCpu(const Signature& signature);
 };
 
-// x, w -> y, on a CPU, for 3x3 taps with neither stride nor dilation. w is the output of
-// WinogradFiltersKernel.
+// x, filters, w -> y, on a CPU, for 3x3 taps with neither stride nor dilation.
+// WinogradFiltersKernel made the filters from w, which is read only for results that are not
+// finite.
 struct WinogradKernel {
   Window window;
   // The kernel works on squares of 2x2 outputs, which start at even indices of the whole image. The

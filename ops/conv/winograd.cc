@@ -5,8 +5,11 @@
 //   m1 = (d1 + d2) (g0 + g1 + g2) / 2     m3 = (d1 - d3) g2
 //
 // and the outputs m0 + m1 + m2 and m1 - m2 - m3. Each output still reads only its own window.
+// The terms may subtract an infinity from itself, or overflow, so an output that is not finite is
+// computed again as the plain sum.
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "plait/ops/conv/kernels.h"
 
@@ -20,6 +23,7 @@ HWY_BEFORE_NAMESPACE();
 namespace plait::internal::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int64_t kTaps = 3;
 constexpr int64_t kTerms = 4;
 
 HWY_INLINE Vec InputTerm(int64_t term, Vec d0, Vec d1, Vec d2, Vec d3) {
@@ -41,6 +45,7 @@ class WinogradFn {
       : height_(kernel.window[1]),
         width_(kernel.window[2]),
         skipped_(kernel.skipped),
+        w_(signature.inputs[2]),
         channels_(signature.inputs[0].shape[1]),
         outputs_(signature.outputs[0].shape[1]),
         down_(CeilDiv(skipped_[0] + height_.out, 2)),
@@ -104,9 +109,57 @@ class WinogradFn {
       const int64_t pixels = std::min(left + 2 * count, width_.out) - first;
       for (const int64_t row : {top, top + 1}) {
         const int64_t at = OutputAt(image, row, first);
-        if (at >= 0) finisher_.Apply(context, {at, pixels, block.column, block.columns});
+        if (at < 0) continue;
+        const Block run{at, pixels, block.column, block.columns};
+        if (!AllFinite(context.output<float>(0), run)) SumPlainly(context, run);
+        finisher_.Apply(context, run);
       }
     }
+  }
+
+  HWY_INLINE bool AllFinite(const float* y, const Block& run) const {
+    auto lost = hn::MaskFalse(kFloats);
+    for (int64_t pixel = run.row; pixel < run.row + run.rows; ++pixel) {
+      const float* row = y + pixel * outputs_ + run.column;
+      ForEachVector(0, run.columns, [&](int64_t c, auto lanes) PLAIT_SIMD {
+        lost = hn::Or(lost, hn::Not(hn::IsFinite(Read(row + c, lanes))));
+      });
+    }
+    return hn::AllFalse(kFloats, lost);
+  }
+
+  HWY_NOINLINE void SumPlainly(const KernelContext& context, const Block& run) const {
+    for (int64_t pixel = run.row; pixel < run.row + run.rows; ++pixel) {
+      float* y = context.output<float>(0) + pixel * outputs_;
+      for (int64_t output = run.column; output < run.column + run.columns; ++output) {
+        if (!std::isfinite(y[output])) y[output] = PlainSum(context, pixel, output);
+      }
+    }
+  }
+
+  // The products are exact in f64, so the result is the same with or without fused multiply-adds.
+  float PlainSum(const KernelContext& context, int64_t pixel, int64_t output) const {
+    const int64_t image = pixel / width_.out / height_.out;
+    double sum = 0;
+    for (int64_t tap = 0; tap < kTaps * kTaps; ++tap) {
+      const int64_t row = height_.At(pixel / width_.out % height_.out, tap / kTaps);
+      const int64_t column = width_.At(pixel % width_.out, tap % kTaps);
+      const bool inside = height_.Has(row) && width_.Has(column);
+      const int64_t x = ((image * height_.in + row) * width_.in + column) * channels_;
+      const int64_t w =
+          output * w_.strides[0] + tap / kTaps * w_.strides[1] + tap % kTaps * w_.strides[2];
+      const FloatMatrix weights{
+          context.input(2) + w * SizeOf(w_.dtype), 1, channels_, 0, w_.strides[3], w_.dtype};
+      for (int64_t first = 0; first < channels_ && !std::isnan(sum); first += kPanel) {
+        const int64_t count = std::min(kPanel, channels_ - first);
+        alignas(kAlignment) std::array<float, kPanel> some;
+        CopyToRows(weights.Block(0, first, 1, count), some.data(), kPanel);
+        for (int64_t c = 0; c < count; ++c) {
+          sum += (inside ? context.input<float>(0)[x + first + c] : 0.0) * some[c];
+        }
+      }
+    }
+    return static_cast<float>(sum);
   }
 
   HWY_INLINE void TransformInputs(const float* x, Squares squares, int64_t vertical,
@@ -187,6 +240,7 @@ class WinogradFn {
 
   sliding::WindowAxis height_, width_;
   std::array<int64_t, 2> skipped_;
+  Layout w_;
   int64_t channels_, outputs_;
   int64_t down_, across_;  // These count the squares of an image.
   Finisher finisher_;
@@ -203,7 +257,6 @@ KernelFn PrepareWinograd(const sliding::WinogradKernel& kernel, const Signature&
 
 // Transforms some channels of one panel of filters.
 void TransformFilters(const std::byte* filters, const Layout& w, const Block& block, float* to) {
-  constexpr int64_t kTaps = 3;
   constexpr int64_t kRoom = kStripColumns * kPanel;
   alignas(kAlignment) std::array<float, kTaps * kTaps * kRoom> taps;
   for (int64_t tap = 0; tap < kTaps * kTaps; ++tap) {

@@ -1,5 +1,7 @@
 // Convolution and pooling: what a split moves, what is joined, and which bits stay the same.
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include <catch2/catch_test_macros.hpp>
 
@@ -74,6 +76,48 @@ TEST_CASE(
   CHECK(report.instructions.find("conv+mul+add+relu") != std::string::npos);
   // The pool also copies its small table of taps.
   CHECK(report.kernels + report.copies == 7);
+}
+
+TEST_CASE("a wide 3x3 convolution gives infinities and huge numbers where the plain sum does") {
+  constexpr int64_t kChannels = 50;
+  constexpr int64_t kSide = 7;
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  Array x = Array::Of(Random({1, kChannels, kSide, kSide}, 1).ToTensor(DType::kBF16));
+  const auto pixel = [&](int64_t c, int64_t row, int64_t column) -> double& {
+    return x.values[(c * kSide + row) * kSide + column];
+  };
+  pixel(3, 2, 2) = kInfinity;
+  pixel(49, 3, 4) = -kInfinity;
+  pixel(8, 0, 6) = std::nan("");
+  pixel(20, 6, 1) = pixel(20, 6, 2) = 0x1p127;  // Their sum overflows.
+  const Array w =
+      Array::Of(Random({kChannels, kChannels, 3, 3}, 2, 0.1, 0.4).ToTensor(DType::kBF16));
+  Array want{{1, kChannels, kSide - 2, kSide - 2}};
+  for (int64_t i = 0; i < ElementCount(want.shape); ++i) {
+    const int64_t output = i / 25;
+    double& sum = want.values.emplace_back();
+    for (int64_t tap = 0; tap < kChannels * 9; ++tap) {
+      sum += pixel(tap / 9, i / 5 % 5 + tap / 3 % 3, i % 5 + tap % 3) *
+             w.values[output * kChannels * 9 + tap];
+    }
+  }
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    Graph graph({{"sp", 2}});
+    graph.Output(
+        "y",
+        conv(graph.Input("x", dtype, {1, kChannels, kSide, kSide}, {{"sp", Shard{2}}}),
+             graph.Param("w", dtype, {kChannels, kChannels, 3, 3}, {.value = w.ToTensor(dtype)}),
+             {.dtype = DType::kF32}));
+    const Array got = Array::Of(ImageResult(graph, x.ToTensor(dtype), 2));
+    for (size_t i = 0; i < want.values.size(); ++i) {
+      CAPTURE(dtype, i, got.values[i], want.values[i]);
+      CHECK(std::isnan(got.values[i]) == std::isnan(want.values[i]));
+      if (std::isinf(want.values[i])) CHECK(got.values[i] == want.values[i]);
+      if (std::isfinite(want.values[i]))
+        CHECK(std::abs(got.values[i] - want.values[i]) <=
+              1e-4 * std::max(std::abs(want.values[i]), 10.0));
+    }
+  }
 }
 
 TEST_CASE("groups without channels give zeros when their weights are split") {
