@@ -57,7 +57,7 @@ class Importer {
     for (Node& node : program.nodes) node.where = {};
     DropUnused(program);
     ListPacked();
-    AssignRoles(model_, program.params.declared);
+    AssignRoles(model_, program);
     return std::move(graph_);
   }
 
@@ -128,8 +128,8 @@ class Importer {
 };
 
 absl::StatusOr<Graph> Import(const ByteSource& source, const std::string& path) {
-  Library parser("libplait-onnx.so", "PlaitParseOnnx2");
-  const auto parse = parser.Find<decltype(PlaitParseOnnx2)>("PlaitParseOnnx2");
+  Library parser("libplait-onnx.so", "PlaitParseOnnx3");
+  const auto parse = parser.Find<decltype(PlaitParseOnnx3)>("PlaitParseOnnx3");
   ABSL_RETURN_IF_ERROR(Annotate("ONNX models need Plait's optional ONNX part", parser.status()));
   Model model;
   if (!parse(source, model)) return BadInput("this is not an ONNX model, or it is cut short");

@@ -51,6 +51,8 @@ struct ModelGraph {
   std::vector<ModelNode> nodes;
   std::vector<std::string> outputs;
   std::string signature;  // PyTorch's newer exporter tells its parameters from its buffers here.
+  // For each value that it computed in advance, it lists those that went into it here.
+  std::map<std::string, std::string> folded_from;
 };
 
 struct Model : ModelGraph {
@@ -61,7 +63,7 @@ struct Model : ModelGraph {
 using ByteSource = std::function<int(void*, int)>;
 
 // Returns false if the bytes are not a model. The name changes with the structs above.
-extern "C" bool PlaitParseOnnx2(const ByteSource& source, Model& model);
+extern "C" bool PlaitParseOnnx3(const ByteSource& source, Model& model);
 
 // Takes so many bytes, and returns false on an error.
 using ByteSink = std::function<bool(const void*, int)>;

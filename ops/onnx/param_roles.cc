@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -10,6 +11,7 @@
 #include <absl/strings/strip.h>
 
 #include "plait/ops/onnx/subgraphs.h"
+#include "plait/ops/onnx/tensors.h"
 #include "plait/runtime/base/status.h"
 
 namespace plait::internal::onnx {
@@ -41,6 +43,36 @@ class ParamRoles {
     } else {
       param.buffer = true;
     }
+  }
+
+  // Pairs each initializer with one that was folded from the same parameter. Zeros that come from a
+  // weight which has other values, such as a missing bias, have taken only its shape.
+  std::map<std::string, std::string> FindSharedSources(const Model& model) const {
+    std::map<std::string_view, std::vector<const StoredValue*>> made_of;
+    for (const StoredValue& stored : model.initializers) {
+      if (WideningOfCode(stored.type) || !IsFloat(DTypeOfCode(stored.type))) continue;
+      const auto listed = model.folded_from.find(stored.name);
+      // A list is like "['fc.weight', 'val_1']".
+      const std::string& sources = listed == model.folded_from.end() ? stored.name : listed->second;
+      for (const std::string_view source : absl::StrSplit(sources, '\'')) {
+        const auto known = is_parameter_.find(source);
+        if (known != is_parameter_.end() && known->second) made_of[source].push_back(&stored);
+      }
+    }
+    const auto is_zero = [](const StoredValue* stored) {
+      return stored->external.empty() &&
+             stored->bytes->find_first_not_of('\0') == std::string::npos;
+    };
+    std::map<std::string, std::string> constant_from;
+    for (const auto& [source, all] : made_of) {
+      for (const StoredValue* one : all) {
+        const auto other = std::ranges::find_if(all, [&](const StoredValue* folded) {
+          return folded != one && folded->name != source && (!is_zero(folded) || is_zero(one));
+        });
+        if (other != all.end()) constant_from[one->name] = (*other)->name;
+      }
+    }
+    return constant_from;
   }
 
  private:
@@ -118,11 +150,12 @@ class ParamRoles {
 
 }  // namespace
 
-void AssignRoles(const Model& model, std::span<Declaration> params) {
+void AssignRoles(const Model& model, Program& program) {
   const ParamRoles roles(model);
-  for (Declaration& param : params) {
+  for (Declaration& param : program.params.declared) {
     if (IsFloat(param.dtype)) roles.Assign(param);
   }
+  program.constant_from = roles.FindSharedSources(model);
 }
 
 }  // namespace plait::internal::onnx

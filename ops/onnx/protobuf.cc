@@ -128,6 +128,10 @@ void Take(::onnx::GraphProto& proto, ModelGraph& graph) {
   for (auto& node : *proto.mutable_node()) graph.nodes.push_back(Take(node));
   for (const auto& output : proto.output()) graph.outputs.push_back(output.name());
   graph.signature = MetadataOf(proto, "pkg.torch.export.ExportedProgram.graph_signature");
+  for (const auto& value : proto.value_info()) {
+    std::string sources = MetadataOf(value, "pkg.onnxscript.optimizer.folded_from");
+    if (!sources.empty()) graph.folded_from[value.name()] = std::move(sources);
+  }
 }
 
 // A constant goes by the name of its node's output.
@@ -169,7 +173,7 @@ void Put(StoredValue& value, TensorProto& tensor) {
 
 }  // namespace
 
-[[gnu::visibility("default")]] bool PlaitParseOnnx2(const ByteSource& source, Model& model) {
+[[gnu::visibility("default")]] bool PlaitParseOnnx3(const ByteSource& source, Model& model) {
   ::onnx::ModelProto proto;
   if (!Parse(source, proto)) return false;
   for (const auto& set : proto.opset_import()) {

@@ -247,7 +247,51 @@ class TwoTowers(unittest.TestCase):
             self.assertIn(words, self.train(f"--batch 4 --steps 1 {options}", status=2))
 
 
+class Folding(torch.nn.Module):
+    """It reads its table directly, and through a function that an exporter can fold."""
+
+    def __init__(self, folded):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(5, 12))
+        self.conv = torch.nn.Conv1d(5, 5, 1, bias=False)
+        self.folded = folded
+
+    def forward(self, x):
+        return self.conv(x * self.table + self.folded(self.table))
+
+
 class OneModel(unittest.TestCase):
+    def test_a_param_that_was_also_folded_into_a_constant_is_not_exported(self):
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.enterContext(warnings.catch_warnings(action="ignore"))
+        logging.disable(logging.WARNING)
+        parts = [lambda t: t[3], lambda t: t[:, 2:3], lambda t: t[torch.tensor([4])]]
+        cases = [(part, dynamo) for part in parts for dynamo in [False, True]]
+        cases += [(torch.exp, True), (torch.sum, True)]
+        x = torch.randn(1, 5, 12)
+
+        def export(model, changed):
+            tuned = {changed: model.state_dict()[changed].numpy() + 1}
+            save_file(tuned, folder / "w.safetensors")
+            command = "run m.onnx --random 0 --weights w.safetensors --like m.safetensors"
+            command += " --export out.safetensors --overwrite"
+            return subprocess.run(
+                [PLAIT, *command.split()], cwd=folder, capture_output=True, text=True
+            )
+
+        for i, (folded, dynamo) in enumerate(cases):
+            with self.subTest(i):
+                model = Folding(folded).eval()
+                save_model(model, folder / "m.safetensors")
+                torch.onnx.export(model, (x,), folder / "m.onnx", dynamo=dynamo, verbose=False)
+                self.assertIn("table (it is also folded into", export(model, "table").stderr)
+                self.assertEqual(export(model, "conv.weight").returncode, 0)
+                remedy = {"optimize": False} if dynamo else {"do_constant_folding": False}
+                torch.onnx.export(
+                    model, (x,), folder / "m.onnx", dynamo=dynamo, verbose=False, **remedy
+                )
+                self.assertEqual(export(model, "table").returncode, 0)
+
     def test_other_weights_go_into_the_model_that_was_run(self):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         layer = torch.nn.Linear(3, 400).eval()

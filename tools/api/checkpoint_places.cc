@@ -151,6 +151,51 @@ absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& mod
   return places;
 }
 
+// Returns the bytes of a param's original values, as f32.
+absl::StatusOr<std::string> OriginalFloats(const Declaration& param, bool transposed) {
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
+  ABSL_ASSIGN_OR_RETURN(const Tensor value, ValueOf(param, shape));
+  ABSL_ASSIGN_OR_RETURN(const Tensor dense, AsParam(value, transposed).To(DType::kF32));
+  return std::string(dense.data<char>(), dense.layout().bytes());
+}
+
+// Returns the tuned params from which the exporter computed a constant, each with that constant.
+// Where it left no record, a slice or a choice of rows shows as a run of the param's values in a
+// tensor that the checkpoint lacks.
+absl::StatusOr<std::map<std::string, std::string>> FindFoldedCopies(
+    const Program& model, const std::map<std::string_view, Places>& places,
+    const TensorMap& tuned) {
+  constexpr int64_t kLongestRun = 8;
+  constexpr size_t kEach = sizeof(float);
+  std::map<std::string, std::string> runs;
+  for (const Declaration& param : model.params.declared) {
+    if (!IsFloat(param.dtype) || !param.value || !places.at(param.name).empty()) continue;
+    const Shape shape = AsParam(*param.value, false).shape();
+    if (shape.empty()) continue;
+    ABSL_ASSIGN_OR_RETURN(const std::string values, OriginalFloats(param, false));
+    const size_t length = std::min(shape.back(), kLongestRun) * kEach;
+    // Masks and rows of zeros say nothing of their origin.
+    for (size_t at = 0; at < values.size(); at += shape.back() * kEach) {
+      std::set<std::string> distinct;
+      for (size_t i = 0; i < length; i += kEach) distinct.insert(values.substr(at + i, kEach));
+      if (distinct.size() * kEach < std::min(length, 3 * kEach)) continue;
+      runs.try_emplace(values.substr(at, length), param.name);
+      break;
+    }
+  }
+  std::map<std::string, std::string> copies = model.constant_from;
+  for (const Declaration& param : model.params.declared) {
+    if (runs.empty() || !tuned.contains(param.name) || !param.value) continue;
+    for (const bool transposed : {false, true}) {
+      ABSL_ASSIGN_OR_RETURN(const std::string values, OriginalFloats(param, transposed));
+      for (const auto& [run, constant] : runs) {
+        if (values.find(run) != std::string::npos) copies.try_emplace(param.name, constant);
+      }
+    }
+  }
+  return copies;
+}
+
 std::string FirstOf(const auto& names) {
   constexpr int kMostNamed = 4;
   const auto first = names | std::views::take(kMostNamed);
@@ -160,7 +205,8 @@ std::string FirstOf(const auto& names) {
 }
 
 absl::Status CheckPlaces(const std::map<std::string_view, Places>& places, const TensorMap& tuned,
-                         const std::string& path, const std::string& prefix) {
+                         const std::map<std::string, std::string>& copies, const std::string& path,
+                         const std::string& prefix) {
   std::map<std::string_view, std::vector<std::string>> params_at;
   for (const auto& [param, own] : places) {
     if (own.size() == 1) params_at[own[0].name].push_back(absl::StrCat(prefix, param));
@@ -183,6 +229,9 @@ absl::Status CheckPlaces(const std::map<std::string_view, Places>& places, const
     } else if (const auto& all = params_at[own[0].name]; all.size() > 1) {
       faults.push_back(
           absl::StrCat(prefix, param, " (", own[0].name, " is tied to ", FirstOf(all), ")"));
+    } else if (const auto copy = copies.find(param); copy != copies.end()) {
+      faults.push_back(
+          absl::StrCat(prefix, param, " (it is also folded into ", prefix, copy->second, ")"));
     }
   }
   if (faults.empty()) return absl::OkStatus();
@@ -204,7 +253,8 @@ absl::StatusOr<TensorMap> PlaceInCheckpoint(const Program& model, const TensorMa
     ABSL_ASSIGN_OR_RETURN(tensors[name], checkpoint.Read(name));
   }
   ABSL_ASSIGN_OR_RETURN(const auto places, FindPlaces(model, tensors));
-  ABSL_RETURN_IF_ERROR(CheckPlaces(places, tuned, path, prefix));
+  ABSL_ASSIGN_OR_RETURN(const auto copies, FindFoldedCopies(model, places, tuned));
+  ABSL_RETURN_IF_ERROR(CheckPlaces(places, tuned, copies, path, prefix));
   for (const auto& [param, value] : tuned) {
     const auto& [name, transposed] = places.at(param)[0];
     Tensor& stored = tensors[name];
