@@ -41,46 +41,45 @@ size_t ArithmeticOf(const Program& program) {
 
 // Estimates a run's work, in multiply-adds.
 struct Work {
+  static constexpr double kPerElement = 8;
+
   explicit Work(const Program& program) {
-    constexpr double kPerElement = 8;
-    const auto size = [&](VarId var) {
-      return static_cast<double>(ElementCount(program.vars[var].shape));
-    };
-    for (const VarId input : program.inputs.vars) total += kPerElement * size(input);
+    for (const VarId input : program.inputs.vars) {
+      total += kPerElement * StepsFor(program.vars[input].shape);
+    }
     for (const Node& node : program.nodes) {
-      using enum Kind;
-      const Kind kind = node.op->info().kind;
-      const double results = size(node.outputs[0]);
-      if (results == 0 || IsView(node) || kind == kAppend) continue;
-      total += kPerElement * results;
-      if (kind == kMatMul || kind == kQuantizedMatMul) AddProduct(program, node);
-      if (kind == kAttention) {
-        const auto keys = static_cast<double>(program.vars[node.inputs[1]].shape[2]);
-        total += (size(node.inputs[0]) + results) * keys;
-      }
+      if (!IsView(node) && node.op->info().kind != Kind::kAppend) Add(program, node);
+    }
+    total *= program.micro_batches;
+  }
+
+  void Add(const Program& program, const Node& node) {
+    using enum Kind;
+    const OperatorInfo info = node.op->info();
+    const Shape& out = program.vars[node.outputs[0]].shape;
+    std::vector<Shape> in;
+    double largest = StepsFor(out);
+    for (const VarId input : node.inputs) {
+      in.push_back(program.vars[input].shape);
+      if (info.Reads(Count(in) - 1)) largest = std::max(largest, StepsFor(in.back()));
+    }
+    // Without a cost rule, a node passes once over its largest tensor, unless that is a table.
+    const double steps = node.op->MultiplyAdds(in, out);
+    total += steps + kPerElement * (steps > 0 || info.kind == kGather ? StepsFor(out) : largest);
+    if (steps == 0) return;
+    if (info.kind == kConvolution) per_row += StepsFor(in[1]);
+    if (info.kind == kQuantizedMatMul || (info.kind == kMatMul && in[1].size() <= 2)) {
+      const int64_t count = ElementCount(out) / (out.empty() ? 1 : out.back());
+      with_weights += steps;
+      per_row += steps / static_cast<double>(count);
+      rows = std::max(rows, count);
     }
   }
 
-  void AddProduct(const Program& program, const Node& node) {
-    const Shape& x = program.vars[node.inputs[0]].shape;
-    const Shape& y = program.vars[node.outputs[0]].shape;
-    const bool plain = node.op->info().kind == Kind::kMatMul;
-    const bool transposed = plain && x.size() > 1 && AttributeOf<bool>(*node.op, "transpose_a");
-    const int64_t columns = y.empty() ? 1 : y.back();
-    const int64_t count = ElementCount(y) / columns;
-    const double each = static_cast<double>(x.end()[transposed ? -2 : -1]) *  //
-                        static_cast<double>(columns);
-    total += each * static_cast<double>(count);
-    if (plain && program.vars[node.inputs[1]].rank() > 2) return;
-    with_weights += each * static_cast<double>(count);
-    per_row += each;
-    rows = std::max(rows, count);
-  }
-
   double total = 0;
-  // These describe the products with a single matrix.
+  double per_row = 0;  // This is what one token or pixel costs in products with weights.
+  // These describe the products with a single matrix, which requests can share.
   double with_weights = 0;
-  double per_row = 0;
   int64_t rows = 1;
 };
 

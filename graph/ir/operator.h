@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -41,6 +42,7 @@ enum class Kind : uint8_t {
   kMatMul,     // The result is a product of two tensors, summed over the axis that it lacks.
   kQuantizedMatMul,  // The same, where the inputs after the first are the parts of a matrix.
   kAttention,        // The first three inputs are [batch, heads, sequence, features].
+  kConvolution,      // The second input is the weights that slide over the first.
   kOptimiser,        // The node stands for updates of params, which `ExpandOptimisers` builds.
 };
 
@@ -105,6 +107,12 @@ class Operator {
   // The gradient rule builds ordinary nodes. By default, it refuses.
   virtual absl::StatusOr<Gradients> Gradient(const Backward& node) const;
 
+  // The cost rule estimates the multiply-adds, or like steps, of an operator whose work grows
+  // faster than its tensors. It gets the shapes of the inputs and of the first output.
+  virtual double MultiplyAdds(std::span<const Shape> /*in*/, const Shape& /*out*/) const {
+    return 0;
+  }
+
   // A fused operator builds its first output from simpler operators here. The others return null.
   virtual Var Decompose(const std::vector<Var>& /*inputs*/) const { return {}; }
 
@@ -132,6 +140,12 @@ template <class Op>
 Op With(decltype(Op::options) options, Op op = Op()) {
   op.options = std::move(options);
   return op;
+}
+
+inline constexpr int64_t kStepsPerExponential = 16;
+// Returns `each` steps for every element of a shape, which may be more than an integer holds.
+inline double StepsFor(const Shape& shape, int64_t each = 1) {
+  return static_cast<double>(ElementCount(shape)) * static_cast<double>(each);
 }
 
 // The caller must not write through the pointers in the result.

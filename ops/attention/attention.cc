@@ -25,6 +25,12 @@ class AttentionRules : public Operator, protected AttentionInput, protected Atte
     return all;
   }
 
+  double MultiplyAdds(std::span<const Shape> in, const Shape& /*out*/) const override {
+    const Shape& q = in[kQueries];
+    return StepsFor({q[kBatch], q[kHeads], q[kSequence]}, in[kKeys][kSequence]) *
+           static_cast<double>(q[kLast] + in[kValues][kLast] + kStepsPerExponential);
+  }
+
   AttentionForm options;
 
  protected:

@@ -62,6 +62,11 @@ Operand BlockOf(const Operand& dots, const Piece& owner) {
   return dots.Slice(1, owner.input_box(kText).begin[0], PairsAt(owner));
 }
 
+// A logit takes a dot product, and an exponential for its row and for its column.
+double StepsForLogits(const Shape& image) {
+  return StepsFor({image[0]}, image[0]) * static_cast<double>(image[1] + 2 * kStepsPerExponential);
+}
+
 class ClipLossGrad final : public Cloneable<ClipLossGrad> {
  public:
   OperatorInfo info() const override {
@@ -80,6 +85,10 @@ class ClipLossGrad final : public Cloneable<ClipLossGrad> {
                   {features, features, {}}};
     if (node.in.size() > kKeptDots) rule.inputs.push_back(features);
     return node.Follow(rule);
+  }
+
+  double MultiplyAdds(std::span<const Shape> in, const Shape& /*out*/) const override {
+    return 3 * StepsForLogits(in[kImage]);
   }
 
   void Lower(Lowering& node) const override {
@@ -144,6 +153,10 @@ class ClipLoss final : public Cloneable<ClipLoss> {
   }
   Attributes attributes() override {
     return {{"reduction", Choice(&options_.reduction, kLossReductions)}};
+  }
+
+  double MultiplyAdds(std::span<const Shape> in, const Shape& /*out*/) const override {
+    return StepsForLogits(in[kImage]);
   }
 
   absl::StatusOr<Types> Infer(const ShapeContext& in) const override {

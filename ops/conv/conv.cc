@@ -30,12 +30,14 @@ class Convolution final : public Cloneable<Convolution> {
       return {.name = "conv",
               .inputs = "x, w",
               .summary = "The convolution of [batch, channels, ...], as in PyTorch.",
+              .kind = Kind::kConvolution,
               .half_inputs = 2};
     }
     if (computes_ == Computes::kImage) {
       return {.name = "conv_transpose",
               .inputs = "x, w",
               .summary = "The transposed convolution, which is conv's gradient.",
+              .kind = Kind::kConvolution,
               .half_inputs = 2};
     }
     return {.name = "conv_weight_grad", .inputs = "x, dy, w", .unread_inputs = {2, 3}};
@@ -106,6 +108,11 @@ class Convolution final : public Cloneable<Convolution> {
     if (computes_ == Computes::kImage) return Gradients{conv(image, weights, exact), of_weights()};
     return Gradients{conv_transpose(features, weights, exact),
                      computes_ == Computes::kFeatures ? of_weights() : conv(image, weights, exact)};
+  }
+
+  double MultiplyAdds(std::span<const Shape> in, const Shape& out) const override {
+    const auto [image, weights, features] = Sorted(in[0], in[1], out);
+    return StepsFor(features, ElementCount(weights) / std::max<int64_t>(weights[0], 1));
   }
 
   void Lower(Lowering& node) const override {

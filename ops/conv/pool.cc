@@ -105,6 +105,11 @@ class Pool final : public Cloneable<Pool> {
         cast(conv_transpose(share, expand(ScalarLike(share, 1), filters), spread), x.dtype())};
   }
 
+  double MultiplyAdds(std::span<const Shape> in, const Shape& out) const override {
+    const Shape taps(options_.kernel.begin(), options_.kernel.end());
+    return StepsFor(fold_ == TapFold::kRoute ? in[0] : out, ElementCount(taps));
+  }
+
   void Lower(Lowering& node) const override {
     PlanBuilder& plan = node.plan;
     const Pieces& result = *node.outputs[0];

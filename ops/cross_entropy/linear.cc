@@ -43,6 +43,10 @@ class ClassChunks {
     return {RowVectors(row_axes), Consecutive(row_axes), weight, {row_axes}};
   }
 
+  static double MultiplyAdds(std::span<const Shape> in) {
+    return StepsFor(in[kLabels], ElementCount(in[kWeight]));
+  }
+
   int64_t rows() const { return rows_; }
   const Operand& labels() const { return labels_; }
 
@@ -141,6 +145,10 @@ class LinearLossGrad final : public Cloneable<LinearLossGrad> {
          .running = true});
   }
 
+  double MultiplyAdds(std::span<const Shape> in, const Shape& /*out*/) const override {
+    return 3 * ClassChunks::MultiplyAdds(in);
+  }
+
   void LowerPiece(Piece& piece) const override {
     PlanBuilder& plan = piece.plan();
     const ClassChunks chunks(piece, linear_, kBias);
@@ -195,6 +203,10 @@ class LinearLoss final : public Cloneable<LinearLoss, ClassLoss> {
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const std::array labels = ClassChunks::LabelsOf(node, linear_);
     return PlaceRows(node, {labels.begin(), labels.end()});
+  }
+
+  double MultiplyAdds(std::span<const Shape> in, const Shape& /*out*/) const override {
+    return ClassChunks::MultiplyAdds(in);
   }
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override {

@@ -24,6 +24,15 @@ class Product : public Operator {
 
   absl::StatusOr<Gradients> Gradient(const Backward& node) const override;
 
+  double MultiplyAdds(std::span<const Shape> in, const Shape& out) const override {
+    const Contraction labels = LabelsFor(in[0], in[1]);
+    int64_t depth = 1;
+    for (int axis = 0; axis < Count(in[0]); ++axis) {
+      if (std::ranges::count(labels.result, labels.a[axis]) == 0) depth *= in[0][axis];
+    }
+    return StepsFor(out, depth);
+  }
+
   void Lower(Lowering& node) const override {
     std::deque<Relay> relays;
     std::vector<ContractionPiece> pieces;

@@ -183,6 +183,10 @@ class QuantizedMatMul final : public Cloneable<QuantizedMatMul, ReadsQuantized<1
     return Types{{in[0].dtype, std::move(shape)}};
   }
 
+  double MultiplyAdds(std::span<const Shape> in, const Shape& out) const override {
+    return StepsFor(out, in[0].back());
+  }
+
   absl::StatusOr<ShardingChoice> Place(const ShardingContext& node) const override {
     const Labels leading = Consecutive(node.in[0].rank() - 1, kFirstOther);
     AxisRule rule{MatrixLabels(node), {leading}};

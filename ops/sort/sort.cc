@@ -1,5 +1,6 @@
 #include "plait/ops/sort/sort.h"
 
+#include <bit>
 #include <utility>
 
 #include "plait/graph/ir/operator.h"
@@ -34,6 +35,11 @@ class Argsort final : public Cloneable<Argsort> {
     Labels axes = Consecutive(node.in[0].rank());
     axes.back() = kWhole;
     return node.Follow({{axes}, {axes}});
+  }
+
+  double MultiplyAdds(std::span<const Shape> in, const Shape& out) const override {
+    constexpr int64_t kStepsPerComparison = 128;  // It is scalar, and its branch is a guess.
+    return StepsFor(in[0], kStepsPerComparison * std::bit_width(static_cast<uint64_t>(out.back())));
   }
 
   void LowerPiece(Piece& piece) const override {

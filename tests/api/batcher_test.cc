@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <future>
 #include <latch>
 #include <limits>
+#include <map>
 #include <random>
 #include <thread>
 
@@ -419,6 +421,40 @@ TEST_CASE("long runs that cannot be cut leave room for small ones, and stop when
   CHECK(absl::IsCancelled(batchers[1].Run(late, [&] { interrupt.request_stop(); }).status()));
   stop.request_stop();
   cancelled->wait();
+}
+
+TEST_CASE("a run is known to be long, whichever operator makes it so", "[threads]") {
+  // Each request has a few megabytes, and would take minutes or hours.
+  const auto image = [](Var x) { return reshape(x, {1, 1, "rows"}); };
+  const std::map<std::string, std::function<Var(Var)>> kinds = {
+      {"a contrastive loss", [](Var x) { return clip_loss(x, x, sum(x)); }},
+      {"a convolution", [&](Var x) { return conv(image(x), image(x), {.padding = {"rows"}}); }},
+      {"a transposed convolution", [&](Var x) { return conv_transpose(image(x), image(x)); }},
+      {"a pool",
+       [&](Var x) {
+         return max_pool(image(x), {.kernel = {1 << 16}, .strides = {1}, .padding = {1 << 15}});
+       }},
+  };
+  for (const auto& [name, build] : kinds) {
+    CAPTURE(name);
+    Graph graph;
+    graph.Output("y", build(graph.Input("x", DType::kF32, {"rows", 1})));
+    const MemoryBudget budget(int64_t{1} << 40);
+    const Batcher batcher =
+        Ok(Batcher::Create(Ok(Compile(graph, {.threads = 1})), {.budget = budget}));
+    std::stop_source stop;
+    const auto ended = std::make_shared<std::promise<absl::Status>>();
+    std::future<absl::Status> end = ended->get_future();
+    batcher.Submit(
+        {.inputs = {{"x", Random({1 << 20, 1}, 1).ToTensor()}}, .stop = stop.get_token()},
+        [ended](const Answer& answer) { ended->set_value(answer.status()); });
+    // A run takes its memory as it starts.
+    while (budget.used() == 0 && batcher.stats().requests == 0) std::this_thread::yield();
+    const Request small{{{"x", Random({3, 1}, 2).ToTensor()}}, {}, std::chrono::seconds(60)};
+    CheckAsAlone(batcher.session(), small, batcher.Run(small));
+    stop.request_stop();
+    CHECK(end.get().code() == absl::StatusCode::kCancelled);
+  }
 }
 
 TEST_CASE("answers hold their memory, and a request that waits for it holds up no smaller one",

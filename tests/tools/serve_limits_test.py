@@ -77,9 +77,10 @@ class Limits(Served):
         self.assertIn("another needs its connection", answer_on(stalled)[1]["error"])
 
     def test_a_small_request_does_not_wait_behind_large_ones(self):
-        self.serve(LOSS, "--threads", "2")
+        self.serve(LOSS, "--threads", "1")
         for _ in range(2):
             self.connect(raw(*ENDLESS))
+        self.until(lambda: self.metrics()["plait_cached_plans"] > 0)  # One has begun its run.
         self.until_load(running=1, waiting=1)
         self.assertAlmostEqual(self.json(INFER, *zeros(2))["outputs"][0]["data"][0], np.log(2), 6)
 
