@@ -138,11 +138,11 @@ void Dispatcher::AdmitArrivals(Lock& lock) {
   for (int count = 0; !arrived_.empty() && (count < kEnough || Clock::now() < end); ++count) {
     Tasks one;
     one.splice(one.end(), arrived_, arrived_.begin());
-    ++stats_.running;
+    ++being_planned_;
     lock.unlock();
     runner_.Admit(one.front());
     lock.lock();
-    --stats_.running;
+    --being_planned_;
     Settle(one, lock);
   }
 }

@@ -63,7 +63,7 @@ class Dispatcher {
   void SetAlarm(Clock::time_point time);
   void SetAlarmFor(const Task& task);
   void PostTurns();
-  int waiting() const { return Count(arrived_) + Count(ready_) + Count(starved_); }
+  int waiting() const { return Count(arrived_) + being_planned_ + Count(ready_) + Count(starved_); }
 
   Runner runner_;
   const double thin_load_;
@@ -74,6 +74,7 @@ class Dispatcher {
   Tasks arrived_;  // These have no plan yet.
   Tasks ready_;    // These are in the order of `due`.
   Tasks starved_;
+  int being_planned_ = 0;
   // This is the virtual time of fair queuing: the load that each task would have had run by now, if
   // all shared the device equally. A task is due when it would finish, so small ones overtake.
   double clock_ = 0;

@@ -439,17 +439,14 @@ TEST_CASE("a run is known to be long, whichever operator makes it so", "[threads
     CAPTURE(name);
     Graph graph;
     graph.Output("y", build(graph.Input("x", DType::kF32, {"rows", 1})));
-    const MemoryBudget budget(int64_t{1} << 40);
-    const Batcher batcher =
-        Ok(Batcher::Create(Ok(Compile(graph, {.threads = 1})), {.budget = budget}));
+    const Batcher batcher = Ok(Batcher::Create(Ok(Compile(graph, {.threads = 1}))));
     std::stop_source stop;
     const auto ended = std::make_shared<std::promise<absl::Status>>();
     std::future<absl::Status> end = ended->get_future();
     batcher.Submit(
         {.inputs = {{"x", Random({1 << 20, 1}, 1).ToTensor()}}, .stop = stop.get_token()},
         [ended](const Answer& answer) { ended->set_value(answer.status()); });
-    // A run takes its memory as it starts.
-    while (budget.used() == 0 && batcher.stats().requests == 0) std::this_thread::yield();
+    while (batcher.stats().waiting > 0) std::this_thread::yield();
     const Request small{{{"x", Random({3, 1}, 2).ToTensor()}}, {}, std::chrono::seconds(60)};
     CheckAsAlone(batcher.session(), small, batcher.Run(small));
     stop.request_stop();

@@ -80,7 +80,6 @@ class Limits(Served):
         self.serve(LOSS, "--threads", "1")
         for _ in range(2):
             self.connect(raw(*ENDLESS))
-        self.until(lambda: self.metrics()["plait_cached_plans"] > 0)  # One has begun its run.
         self.until_load(running=1, waiting=1)
         self.assertAlmostEqual(self.json(INFER, *zeros(2))["outputs"][0]["data"][0], np.log(2), 6)
 
