@@ -41,6 +41,7 @@ class Models(unittest.TestCase):
         [y] = plait.model(folder / "part.json", [x], "tuned")
         [z] = plait.model(part, x, "frozen")
         self.assertRaisesRegex(ValueError, "takes .x.", plait.model, part, [x, x], "other")
+        self.assertRaisesRegex(ValueError, "told apart", plait.model, part, x, "tuned.head")
         graph.output("norm", plait.sgd(plait.sum(y + z), [graph["tuned.w"], "tuned.*"], 1))
         session = plait.Session(graph)
         session.run({"x": np.float32([[1, 2, 3]])})
