@@ -113,9 +113,9 @@ TEST_CASE("a wide 3x3 convolution gives infinities and huge numbers where the pl
       CAPTURE(dtype, i, got.values[i], want.values[i]);
       CHECK(std::isnan(got.values[i]) == std::isnan(want.values[i]));
       if (std::isinf(want.values[i])) CHECK(got.values[i] == want.values[i]);
-      if (std::isfinite(want.values[i]))
-        CHECK(std::abs(got.values[i] - want.values[i]) <=
-              1e-4 * std::max(std::abs(want.values[i]), 10.0));
+      if (!std::isfinite(want.values[i])) continue;
+      const double tolerance = 1e-4 * std::max(std::abs(want.values[i]), 10.0);
+      CHECK(std::abs(got.values[i] - want.values[i]) <= tolerance);
     }
   }
 }

@@ -170,7 +170,8 @@ absl::StatusOr<std::map<std::string, std::string>> FindFoldedCopies(
   std::map<std::string, std::string> runs;
   for (const Declaration& param : model.params.declared) {
     if (!IsFloat(param.dtype) || !param.value || !places.at(param.name).empty()) continue;
-    const Shape shape = AsParam(*param.value, false).shape();
+    ABSL_ASSIGN_OR_RETURN(Shape shape, ShapeOf(param.shape, {}));
+    std::erase(shape, 1);
     if (shape.empty()) continue;
     ABSL_ASSIGN_OR_RETURN(const std::string values, OriginalFloats(param, false));
     const size_t length = std::min(shape.back(), kLongestRun) * kEach;
