@@ -50,7 +50,6 @@ struct Work {
     for (const Node& node : program.nodes) {
       if (!IsView(node) && node.op->info().kind != Kind::kAppend) Add(program, node);
     }
-    total *= program.micro_batches;
   }
 
   void Add(const Program& program, const Node& node) {
