@@ -75,12 +75,13 @@ class ModelAdder {
         graph_.params.vars.size() + model_.params.vars.size() > Program::kMaxNodes) {
       return PastLimit("the graph is past the limit of ", Program::kMaxNodes, " nodes or params");
     }
+    const auto same = graph_.models.find(name_);
     for (const auto& [other, file] : graph_.models) {
+      if (same != graph_.models.end()) break;  // Its own parts extend its name.
       if (!other.starts_with(name_ + ".") && !name_.starts_with(other + ".")) continue;
       return BadInput("the params of the models \"", name_, "\" and \"", other,
                       "\" could not be told apart; choose a name that does not extend the other");
     }
-    const auto same = graph_.models.find(name_);
     if (std::error_code error; same == graph_.models.end() || same->second == FileOf(model_) ||
                                std::filesystem::equivalent(same->second, FileOf(model_), error)) {
       return absl::OkStatus();

@@ -50,6 +50,19 @@ class Models(unittest.TestCase):
         self.assertEqual(session.params()["tuned.gain"], 1)
         assert_array_equal(session.params()["frozen.w"], weight.T)
 
+    def test_a_model_that_has_parts_serves_twice_under_one_name(self):
+        graph = plait.Graph()
+        graph.output("y", graph.input("x", "f32", []) * graph.param("w", "f32", [], value=3))
+        for name, uses in [("inner", 1), ("outer", 2)]:
+            part, graph = graph, plait.Graph()
+            x = graph.input("x", "f32", [])
+            for _ in range(uses):
+                [x] = plait.model(part, x, name)
+            graph.output("y", x)
+        session = plait.Session(graph)
+        self.assertEqual(session.run({"x": np.float32(2)})["y"], 18)
+        self.assertEqual(list(session.params()), ["outer.inner.w"])
+
 
 class Vars(unittest.TestCase):
     def assert_as_numpy(self, function, x=X, shape=None):
