@@ -94,8 +94,8 @@ struct Program {
   // These initializers of an imported model became part of the nodes, so weights cannot change
   // them.
   TensorMap folded;
-  // For each of these params, the exporter says that it computed this constant from its weight.
-  std::map<std::string, std::string> constant_from;
+  // The exporter says that it computed these constants from each of these params' weights.
+  std::multimap<std::string, std::string> constants_from;
   std::map<std::string, std::string> models;  // `Graph::models` describes this.
   // Patterns matched these params, but left them out for these reasons.
   std::map<std::string, std::string_view> left_out;

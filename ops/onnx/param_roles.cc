@@ -45,9 +45,8 @@ class ParamRoles {
     }
   }
 
-  // Pairs each initializer with one that was folded from the same parameter. Zeros that come from a
-  // weight which has other values, such as a missing bias, have taken only its shape.
-  std::map<std::string, std::string> FindSharedSources(const Model& model) const {
+  // Pairs each initializer with those that were folded from the same parameter.
+  std::multimap<std::string, std::string> FindSharedSources(const Model& model) const {
     std::map<std::string_view, std::vector<const StoredValue*>> made_of;
     for (const StoredValue& stored : model.initializers) {
       if (WideningOfCode(stored.type) || !IsFloat(DTypeOfCode(stored.type))) continue;
@@ -59,20 +58,15 @@ class ParamRoles {
         if (known != is_parameter_.end() && known->second) made_of[source].push_back(&stored);
       }
     }
-    const auto is_zero = [](const StoredValue* stored) {
-      return stored->external.empty() &&
-             stored->bytes->find_first_not_of('\0') == std::string::npos;
-    };
-    std::map<std::string, std::string> constant_from;
+    std::multimap<std::string, std::string> constants_from;
     for (const auto& [source, all] : made_of) {
       for (const StoredValue* one : all) {
-        const auto other = std::ranges::find_if(all, [&](const StoredValue* folded) {
-          return folded != one && folded->name != source && (!is_zero(folded) || is_zero(one));
-        });
-        if (other != all.end()) constant_from[one->name] = (*other)->name;
+        for (const StoredValue* other : all) {
+          if (other != one && other->name != source) constants_from.emplace(one->name, other->name);
+        }
       }
     }
-    return constant_from;
+    return constants_from;
   }
 
  private:
@@ -155,7 +149,7 @@ void AssignRoles(const Model& model, Program& program) {
   for (Declaration& param : program.params.declared) {
     if (IsFloat(param.dtype)) roles.Assign(param);
   }
-  program.constant_from = roles.FindSharedSources(model);
+  program.constants_from = roles.FindSharedSources(model);
 }
 
 }  // namespace plait::internal::onnx

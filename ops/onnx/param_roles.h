@@ -7,7 +7,7 @@
 namespace plait::internal::onnx {
 
 // Marks the buffers, and gives an alias to each layer's weight whose name the exporter made up.
-// Fills in `Program::constant_from`.
+// Fills in `Program::constants_from`.
 void AssignRoles(const Model& model, Program& program);
 
 }  // namespace plait::internal::onnx

@@ -252,8 +252,8 @@ class Folding(torch.nn.Module):
 
     def __init__(self, folded):
         super().__init__()
-        self.table = torch.nn.Parameter(torch.randn(5, 12))
-        self.conv = torch.nn.Conv1d(5, 5, 1, bias=False)
+        self.table = torch.nn.Parameter(torch.randn(50, 12))
+        self.conv = torch.nn.Conv1d(50, 5, 1, bias=False)
         self.folded = folded
 
     def forward(self, x):
@@ -268,7 +268,7 @@ class OneModel(unittest.TestCase):
         parts = [lambda t: t[3], lambda t: t[:, 2:3], lambda t: t[torch.tensor([4])]]
         cases = [(part, dynamo) for part in parts for dynamo in [False, True]]
         cases += [(torch.exp, True), (torch.sum, True)]
-        x = torch.randn(1, 5, 12)
+        x = torch.randn(1, 50, 12)
 
         def export(model, changed):
             tuned = {changed: model.state_dict()[changed].numpy() + 1}
@@ -291,6 +291,16 @@ class OneModel(unittest.TestCase):
                     model, (x,), folder / "m.onnx", dynamo=dynamo, verbose=False, **remedy
                 )
                 self.assertEqual(export(model, "table").returncode, 0)
+
+        # These take only the table's shape, or have too few of its values to tell.
+        model = Folding(None).eval()
+        pair = model.table.detach()[7, 3:5].reshape(2, 1, 1).clone()
+        for folded in [lambda t: torch.full_like(t, 3), lambda _: pair]:
+            model.folded = folded
+            save_model(model, folder / "m.safetensors")
+            torch.onnx.export(model, (x,), folder / "m.onnx", verbose=False)
+            done = export(model, "table")
+            self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_other_weights_go_into_the_model_that_was_run(self):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))

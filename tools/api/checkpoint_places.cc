@@ -5,6 +5,7 @@
 #include <optional>
 #include <ranges>
 #include <set>
+#include <span>
 #include <unordered_map>
 #include <utility>
 
@@ -38,10 +39,11 @@ Tensor AsParam(const Tensor& stored, bool transposed) {
   return stored.View(layout);
 }
 
-size_t DigestOf(const Tensor& dense) {
-  return std::hash<std::string_view>()(
-      std::string_view(dense.data<char>(), dense.layout().bytes()));
+std::string_view BytesOf(const Tensor& dense) {
+  return {dense.data<char>(), static_cast<size_t>(dense.layout().bytes())};
 }
+
+size_t DigestOf(const Tensor& dense) { return std::hash<std::string_view>()(BytesOf(dense)); }
 
 // Looks a checkpoint's tensors up by their values.
 class ValueIndex {
@@ -109,7 +111,7 @@ std::vector<int> CountUses(const Program& program) {
 }
 
 bool IsUniform(const Tensor& dense) {
-  const std::string_view bytes(dense.data<char>(), dense.layout().bytes());
+  const std::string_view bytes = BytesOf(dense);
   return bytes.empty() || bytes.starts_with(bytes.substr(SizeOf(dense.dtype())));
 }
 
@@ -151,12 +153,26 @@ absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& mod
   return places;
 }
 
-// Returns the bytes of a param's original values, as f32.
-absl::StatusOr<std::string> OriginalFloats(const Declaration& param, bool transposed) {
+// Returns a param's original values, as dense f32.
+absl::StatusOr<Tensor> OriginalFloats(const Declaration& param, bool transposed = false) {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
   ABSL_ASSIGN_OR_RETURN(const Tensor value, ValueOf(param, shape));
-  ABSL_ASSIGN_OR_RETURN(const Tensor dense, AsParam(value, transposed).To(DType::kF32));
-  return std::string(dense.data<char>(), dense.layout().bytes());
+  return AsParam(value, transposed).To(DType::kF32);
+}
+
+// Returns a few values from the start of some row, which are too varied to be elsewhere by chance,
+// or else nothing.
+std::string TellingRun(const Tensor& floats) {
+  constexpr int64_t kLongest = 8;
+  constexpr size_t kLeastDistinct = 4;
+  const int64_t row = floats.shape().empty() ? 1 : floats.shape().back();
+  for (int64_t at = 0; at + std::min(kLongest, floats.size()) <= floats.size() && row > 0;
+       at += row) {
+    const std::span run(floats.data<uint32_t>() + at, std::min(kLongest, floats.size()));
+    if (std::set(run.begin(), run.end()).size() < kLeastDistinct) continue;
+    return {reinterpret_cast<const char*>(run.data()), run.size_bytes()};
+  }
+  return "";
 }
 
 // Returns the tuned params from which the exporter computed a constant, each with that constant.
@@ -165,32 +181,36 @@ absl::StatusOr<std::string> OriginalFloats(const Declaration& param, bool transp
 absl::StatusOr<std::map<std::string, std::string>> FindFoldedCopies(
     const Program& model, const std::map<std::string_view, Places>& places,
     const TensorMap& tuned) {
-  constexpr int64_t kLongestRun = 8;
-  constexpr size_t kEach = sizeof(float);
   std::map<std::string, std::string> runs;
+  std::set<std::string_view> fills;
   for (const Declaration& param : model.params.declared) {
-    if (!IsFloat(param.dtype) || !param.value || !places.at(param.name).empty()) continue;
-    ABSL_ASSIGN_OR_RETURN(Shape shape, ShapeOf(param.shape, {}));
-    std::erase(shape, 1);
-    if (shape.empty()) continue;
-    ABSL_ASSIGN_OR_RETURN(const std::string values, OriginalFloats(param, false));
-    const size_t length = std::min(shape.back(), kLongestRun) * kEach;
-    // Masks and rows of zeros say nothing of their origin.
-    for (size_t at = 0; at < values.size(); at += shape.back() * kEach) {
-      std::set<std::string> distinct;
-      for (size_t i = 0; i < length; i += kEach) distinct.insert(values.substr(at + i, kEach));
-      if (distinct.size() * kEach < std::min(length, 3 * kEach)) continue;
-      runs.try_emplace(values.substr(at, length), param.name);
-      break;
+    if (!IsFloat(param.dtype) || !param.value) continue;
+    const bool is_placed = !places.at(param.name).empty();
+    if (is_placed && !param.buffer) continue;
+    for (const bool transposed : {false, true}) {
+      ABSL_ASSIGN_OR_RETURN(const Tensor values, OriginalFloats(param, transposed));
+      if (values.size() > 1 && IsUniform(values)) {
+        fills.insert(param.name);
+      } else if (!is_placed) {
+        runs.try_emplace(TellingRun(values), param.name);
+      }
     }
   }
-  std::map<std::string, std::string> copies = model.constant_from;
+  runs.erase("");
+
+  std::map<std::string, std::string> copies;
   for (const Declaration& param : model.params.declared) {
-    if (runs.empty() || !tuned.contains(param.name) || !param.value) continue;
+    const auto [first, last] = model.constants_from.equal_range(param.name);
+    if ((runs.empty() && first == last) || !tuned.contains(param.name) || !param.value) continue;
     for (const bool transposed : {false, true}) {
-      ABSL_ASSIGN_OR_RETURN(const std::string values, OriginalFloats(param, transposed));
+      ABSL_ASSIGN_OR_RETURN(const Tensor values, OriginalFloats(param, transposed));
+      for (const auto& [name, constant] : std::ranges::subrange(first, last)) {
+        // One number that fills a constant has taken only the shape of a weight that varies.
+        if (!fills.contains(constant) || IsUniform(values)) copies.try_emplace(name, constant);
+      }
       for (const auto& [run, constant] : runs) {
-        if (values.find(run) != std::string::npos) copies.try_emplace(param.name, constant);
+        if (BytesOf(values).find(run) == std::string::npos) continue;
+        copies.try_emplace(param.name, constant);
       }
     }
   }
