@@ -47,3 +47,11 @@ absl::Status UnknownName(std::string_view kind, std::string_view name,
 }
 
 }  // namespace plait::internal
+
+#ifdef __SANITIZE_THREAD__
+// The packaged Abseil is not instrumented. ThreadSanitizer would miss its count of a status's
+// owners, and report a race whenever two threads drop their copies of one error.
+void absl::status_internal::StatusRep::Unref() const {
+  if (ref_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
+}
+#endif
