@@ -94,7 +94,7 @@ struct Program {
   // These initializers of an imported model became part of the nodes, so weights cannot change
   // them.
   TensorMap folded;
-  // The exporter says that it computed these constants from each of these params' weights.
+  // The exporter computed these constants from these params, or from unnamed ones under "".
   std::multimap<std::string, std::string> constants_from;
   std::map<std::string, std::string> models;  // `Graph::models` describes this.
   // Patterns matched these params, but left them out for these reasons.

@@ -45,11 +45,16 @@ class ParamRoles {
     }
   }
 
-  // Pairs each initializer with those that were folded from the same parameter.
+  // Pairs each initializer with those that were folded from the same parameter. In a file that
+  // records no folds, any initializer with a made-up name may be from any parameter.
   std::multimap<std::string, std::string> FindSharedSources(const Model& model) const {
     std::map<std::string_view, std::vector<const StoredValue*>> made_of;
+    std::multimap<std::string, std::string> constants_from;
     for (const StoredValue& stored : model.initializers) {
       if (WideningOfCode(stored.type) || !IsFloat(DTypeOfCode(stored.type))) continue;
+      if (model.folded_from.empty() && IsMadeUp(stored.name)) {
+        constants_from.emplace("", stored.name);
+      }
       const auto listed = model.folded_from.find(stored.name);
       // A list is like "['fc.weight', 'val_1']".
       const std::string& sources = listed == model.folded_from.end() ? stored.name : listed->second;
@@ -58,7 +63,6 @@ class ParamRoles {
         if (known != is_parameter_.end() && known->second) made_of[source].push_back(&stored);
       }
     }
-    std::multimap<std::string, std::string> constants_from;
     for (const auto& [source, all] : made_of) {
       for (const StoredValue* one : all) {
         for (const StoredValue* other : all) {

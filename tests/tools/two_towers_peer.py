@@ -266,6 +266,7 @@ class OneModel(unittest.TestCase):
         self.enterContext(warnings.catch_warnings(action="ignore"))
         logging.disable(logging.WARNING)
         parts = [lambda t: t[3], lambda t: t[:, 2:3], lambda t: t[torch.tensor([4])]]
+        parts += [lambda t: 2 * t, lambda t: t[0, 0]]
         cases = [(part, dynamo) for part in parts for dynamo in [False, True]]
         cases += [(torch.exp, True), (torch.sum, True)]
         x = torch.randn(1, 50, 12)
@@ -284,15 +285,17 @@ class OneModel(unittest.TestCase):
                 model = Folding(folded).eval()
                 save_model(model, folder / "m.safetensors")
                 torch.onnx.export(model, (x,), folder / "m.onnx", dynamo=dynamo, verbose=False)
-                self.assertIn("table (it is also folded into", export(model, "table").stderr)
-                self.assertEqual(export(model, "conv.weight").returncode, 0)
+                why = "is also" if dynamo else "may be"
+                self.assertIn(f"table (it {why} folded into", export(model, "table").stderr)
+                # The older exporter does not say which weight it folded.
+                self.assertEqual(export(model, "conv.weight").returncode, 0 if dynamo else 2)
                 remedy = {"optimize": False} if dynamo else {"do_constant_folding": False}
                 torch.onnx.export(
                     model, (x,), folder / "m.onnx", dynamo=dynamo, verbose=False, **remedy
                 )
                 self.assertEqual(export(model, "table").returncode, 0)
 
-        # These take only the table's shape, or have too few of its values to tell.
+        # These take only the table's shape, or have some of its values by chance.
         model = Folding(None).eval()
         pair = model.table.detach()[7, 3:5].reshape(2, 1, 1).clone()
         for folded in [lambda t: torch.full_like(t, 3), lambda _: pair]:

@@ -5,7 +5,6 @@
 #include <optional>
 #include <ranges>
 #include <set>
-#include <span>
 #include <unordered_map>
 #include <utility>
 
@@ -115,12 +114,15 @@ bool IsUniform(const Tensor& dense) {
   return bytes.empty() || bytes.starts_with(bytes.substr(SizeOf(dense.dtype())));
 }
 
-// Returns the places that each float param may have come from.
-absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& model,
-                                                              const TensorMap& tensors) {
+struct Origins {
+  std::map<std::string_view, Places> places;  // Each float param may have come from these.
+  std::set<std::string_view> fills;           // These params repeat one number.
+};
+
+absl::StatusOr<Origins> FindOrigins(const Program& model, const TensorMap& tensors) {
   ValueIndex index(tensors);
   std::map<std::string_view, Places> places;
-  std::set<std::string_view> uniform;
+  std::set<std::string_view> uniform, fills;
   std::set<std::string> claimed;
   for (const Declaration& param : model.params.declared) {
     if (!IsFloat(param.dtype) || !param.value) continue;
@@ -129,6 +131,7 @@ absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& mod
     ABSL_ASSIGN_OR_RETURN(value, value.To(param.dtype));
     ABSL_ASSIGN_OR_RETURN(places[param.name], index.Find(value));
     if (IsUniform(value)) uniform.insert(param.name);
+    if (IsUniform(value) && value.size() > 1) fills.insert(param.name);
     const std::optional<Place> named = NamedPlace(param, places[param.name]);
     if (named && (param.alias.empty() || IsUniform(value))) claimed.insert(named->name);
   }
@@ -150,71 +153,30 @@ absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& mod
     if (named) others.insert(others.begin(), *named);
     if (!others.empty()) equal = std::move(others);
   }
-  return places;
+  return Origins{std::move(places), std::move(fills)};
 }
 
-// Returns a param's original values, as dense f32.
-absl::StatusOr<Tensor> OriginalFloats(const Declaration& param, bool transposed = false) {
-  ABSL_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(param.shape, {}));
-  ABSL_ASSIGN_OR_RETURN(const Tensor value, ValueOf(param, shape));
-  return AsParam(value, transposed).To(DType::kF32);
-}
-
-// Returns a few values from the start of some row, which are too varied to be elsewhere by chance,
-// or else nothing.
-std::string TellingRun(const Tensor& floats) {
-  constexpr int64_t kLongest = 8;
-  constexpr size_t kLeastDistinct = 4;
-  const int64_t row = floats.shape().empty() ? 1 : floats.shape().back();
-  for (int64_t at = 0; at + std::min(kLongest, floats.size()) <= floats.size() && row > 0;
-       at += row) {
-    const std::span run(floats.data<uint32_t>() + at, std::min(kLongest, floats.size()));
-    if (std::set(run.begin(), run.end()).size() < kLeastDistinct) continue;
-    return {reinterpret_cast<const char*>(run.data()), run.size_bytes()};
-  }
-  return "";
-}
-
-// Returns the tuned params from which the exporter computed a constant, each with that constant.
-// Where it left no record, a slice or a choice of rows shows as a run of the param's values in a
-// tensor that the checkpoint lacks.
-absl::StatusOr<std::map<std::string, std::string>> FindFoldedCopies(
-    const Program& model, const std::map<std::string_view, Places>& places,
-    const TensorMap& tuned) {
-  std::map<std::string, std::string> runs;
-  std::set<std::string_view> fills;
-  for (const Declaration& param : model.params.declared) {
-    if (!IsFloat(param.dtype) || !param.value) continue;
-    const bool is_placed = !places.at(param.name).empty();
-    if (is_placed && !param.buffer) continue;
-    for (const bool transposed : {false, true}) {
-      ABSL_ASSIGN_OR_RETURN(const Tensor values, OriginalFloats(param, transposed));
-      if (values.size() > 1 && IsUniform(values)) {
-        fills.insert(param.name);
-      } else if (!is_placed) {
-        runs.try_emplace(TellingRun(values), param.name);
-      }
+// Says, for each param, why a constant that the exporter computed would not follow it if it
+// changed.
+std::map<std::string, std::string> FindFolds(const Program& model, const Origins& origins,
+                                             const TensorMap& tuned, const std::string& prefix) {
+  std::map<std::string, std::string> folds;
+  for (const auto& [source, constant] : model.constants_from) {
+    // One number that fills a constant has taken only the shape of a weight that varies.
+    if (!source.empty() && (!origins.fills.contains(constant) || origins.fills.contains(source))) {
+      folds.try_emplace(source, absl::StrCat("it is also folded into ", prefix, constant));
     }
   }
-  runs.erase("");
-
-  std::map<std::string, std::string> copies;
-  for (const Declaration& param : model.params.declared) {
-    const auto [first, last] = model.constants_from.equal_range(param.name);
-    if ((runs.empty() && first == last) || !tuned.contains(param.name) || !param.value) continue;
-    for (const bool transposed : {false, true}) {
-      ABSL_ASSIGN_OR_RETURN(const Tensor values, OriginalFloats(param, transposed));
-      for (const auto& [name, constant] : std::ranges::subrange(first, last)) {
-        // One number that fills a constant has taken only the shape of a weight that varies.
-        if (!fills.contains(constant) || IsUniform(values)) copies.try_emplace(name, constant);
-      }
-      for (const auto& [run, constant] : runs) {
-        if (BytesOf(values).find(run) == std::string::npos) continue;
-        copies.try_emplace(param.name, constant);
-      }
-    }
+  const auto [first, last] = model.constants_from.equal_range("");
+  const auto unknown = std::find_if(first, last, [&](const auto& fold) {
+    const auto own = origins.places.find(fold.second);
+    return own == origins.places.end() || own->second.empty();
+  });
+  if (unknown == last) return folds;
+  for (const auto& [param, value] : tuned) {
+    folds.try_emplace(param, absl::StrCat("it may be folded into ", prefix, unknown->second));
   }
-  return copies;
+  return folds;
 }
 
 std::string FirstOf(const auto& names) {
@@ -226,7 +188,7 @@ std::string FirstOf(const auto& names) {
 }
 
 absl::Status CheckPlaces(const std::map<std::string_view, Places>& places, const TensorMap& tuned,
-                         const std::map<std::string, std::string>& copies, const std::string& path,
+                         const std::map<std::string, std::string>& folds, const std::string& path,
                          const std::string& prefix) {
   std::map<std::string_view, std::vector<std::string>> params_at;
   for (const auto& [param, own] : places) {
@@ -250,9 +212,8 @@ absl::Status CheckPlaces(const std::map<std::string_view, Places>& places, const
     } else if (const auto& all = params_at[own[0].name]; all.size() > 1) {
       faults.push_back(
           absl::StrCat(prefix, param, " (", own[0].name, " is tied to ", FirstOf(all), ")"));
-    } else if (const auto copy = copies.find(param); copy != copies.end()) {
-      faults.push_back(
-          absl::StrCat(prefix, param, " (it is also folded into ", prefix, copy->second, ")"));
+    } else if (const auto fold = folds.find(param); fold != folds.end()) {
+      faults.push_back(absl::StrCat(prefix, param, " (", fold->second, ")"));
     }
   }
   if (faults.empty()) return absl::OkStatus();
@@ -273,11 +234,11 @@ absl::StatusOr<TensorMap> PlaceInCheckpoint(const Program& model, const TensorMa
   for (const std::string& name : checkpoint.names()) {
     ABSL_ASSIGN_OR_RETURN(tensors[name], checkpoint.Read(name));
   }
-  ABSL_ASSIGN_OR_RETURN(const auto places, FindPlaces(model, tensors));
-  ABSL_ASSIGN_OR_RETURN(const auto copies, FindFoldedCopies(model, places, tuned));
-  ABSL_RETURN_IF_ERROR(CheckPlaces(places, tuned, copies, path, prefix));
+  ABSL_ASSIGN_OR_RETURN(const Origins origins, FindOrigins(model, tensors));
+  ABSL_RETURN_IF_ERROR(
+      CheckPlaces(origins.places, tuned, FindFolds(model, origins, tuned, prefix), path, prefix));
   for (const auto& [param, value] : tuned) {
-    const auto& [name, transposed] = places.at(param)[0];
+    const auto& [name, transposed] = origins.places.at(param)[0];
     Tensor& stored = tensors[name];
     // A half type would round small changes away.
     const DType dtype = IsHalf(stored.dtype()) ? value.dtype() : stored.dtype();
