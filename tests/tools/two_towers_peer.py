@@ -269,6 +269,7 @@ class OneModel(unittest.TestCase):
         parts += [lambda t: 2 * t, lambda t: t[0, 0]]
         cases = [(part, dynamo) for part in parts for dynamo in [False, True]]
         cases += [(torch.exp, True), (torch.sum, True)]
+        cases += [(lambda t: t.mean().expand(t.shape), True)]
         x = torch.randn(1, 50, 12)
 
         def export(model, changed):
@@ -295,15 +296,13 @@ class OneModel(unittest.TestCase):
                 )
                 self.assertEqual(export(model, "table").returncode, 0)
 
-        # These take only the table's shape, or have some of its values by chance.
-        model = Folding(None).eval()
+        # A constant that only has some of the table's values does not depend on it.
+        model = Folding(lambda _: pair).eval()
         pair = model.table.detach()[7, 3:5].reshape(2, 1, 1).clone()
-        for folded in [lambda t: torch.full_like(t, 3), lambda _: pair]:
-            model.folded = folded
-            save_model(model, folder / "m.safetensors")
-            torch.onnx.export(model, (x,), folder / "m.onnx", verbose=False)
-            done = export(model, "table")
-            self.assertEqual(done.returncode, 0, done.stderr)
+        save_model(model, folder / "m.safetensors")
+        torch.onnx.export(model, (x,), folder / "m.onnx", verbose=False)
+        done = export(model, "table")
+        self.assertEqual(done.returncode, 0, done.stderr)
 
     def test_other_weights_go_into_the_model_that_was_run(self):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))

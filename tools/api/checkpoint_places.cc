@@ -114,15 +114,12 @@ bool IsUniform(const Tensor& dense) {
   return bytes.empty() || bytes.starts_with(bytes.substr(SizeOf(dense.dtype())));
 }
 
-struct Origins {
-  std::map<std::string_view, Places> places;  // Each float param may have come from these.
-  std::set<std::string_view> fills;           // These params repeat one number.
-};
-
-absl::StatusOr<Origins> FindOrigins(const Program& model, const TensorMap& tensors) {
+// Returns the places that each float param may have come from.
+absl::StatusOr<std::map<std::string_view, Places>> FindPlaces(const Program& model,
+                                                              const TensorMap& tensors) {
   ValueIndex index(tensors);
   std::map<std::string_view, Places> places;
-  std::set<std::string_view> uniform, fills;
+  std::set<std::string_view> uniform;
   std::set<std::string> claimed;
   for (const Declaration& param : model.params.declared) {
     if (!IsFloat(param.dtype) || !param.value) continue;
@@ -131,7 +128,6 @@ absl::StatusOr<Origins> FindOrigins(const Program& model, const TensorMap& tenso
     ABSL_ASSIGN_OR_RETURN(value, value.To(param.dtype));
     ABSL_ASSIGN_OR_RETURN(places[param.name], index.Find(value));
     if (IsUniform(value)) uniform.insert(param.name);
-    if (IsUniform(value) && value.size() > 1) fills.insert(param.name);
     const std::optional<Place> named = NamedPlace(param, places[param.name]);
     if (named && (param.alias.empty() || IsUniform(value))) claimed.insert(named->name);
   }
@@ -153,24 +149,22 @@ absl::StatusOr<Origins> FindOrigins(const Program& model, const TensorMap& tenso
     if (named) others.insert(others.begin(), *named);
     if (!others.empty()) equal = std::move(others);
   }
-  return Origins{std::move(places), std::move(fills)};
+  return places;
 }
 
 // Says, for each param, why a constant that the exporter computed would not follow it if it
 // changed.
-std::map<std::string, std::string> FindFolds(const Program& model, const Origins& origins,
+std::map<std::string, std::string> FindFolds(const Program& model,
+                                             const std::map<std::string_view, Places>& places,
                                              const TensorMap& tuned, const std::string& prefix) {
   std::map<std::string, std::string> folds;
   for (const auto& [source, constant] : model.constants_from) {
-    // One number that fills a constant has taken only the shape of a weight that varies.
-    if (!source.empty() && (!origins.fills.contains(constant) || origins.fills.contains(source))) {
-      folds.try_emplace(source, absl::StrCat("it is also folded into ", prefix, constant));
-    }
+    folds.try_emplace(source, absl::StrCat("it is also folded into ", prefix, constant));
   }
   const auto [first, last] = model.constants_from.equal_range("");
   const auto unknown = std::find_if(first, last, [&](const auto& fold) {
-    const auto own = origins.places.find(fold.second);
-    return own == origins.places.end() || own->second.empty();
+    const auto own = places.find(fold.second);
+    return own == places.end() || own->second.empty();
   });
   if (unknown == last) return folds;
   for (const auto& [param, value] : tuned) {
@@ -234,11 +228,11 @@ absl::StatusOr<TensorMap> PlaceInCheckpoint(const Program& model, const TensorMa
   for (const std::string& name : checkpoint.names()) {
     ABSL_ASSIGN_OR_RETURN(tensors[name], checkpoint.Read(name));
   }
-  ABSL_ASSIGN_OR_RETURN(const Origins origins, FindOrigins(model, tensors));
+  ABSL_ASSIGN_OR_RETURN(const auto places, FindPlaces(model, tensors));
   ABSL_RETURN_IF_ERROR(
-      CheckPlaces(origins.places, tuned, FindFolds(model, origins, tuned, prefix), path, prefix));
+      CheckPlaces(places, tuned, FindFolds(model, places, tuned, prefix), path, prefix));
   for (const auto& [param, value] : tuned) {
-    const auto& [name, transposed] = origins.places.at(param)[0];
+    const auto& [name, transposed] = places.at(param)[0];
     Tensor& stored = tensors[name];
     // A half type would round small changes away.
     const DType dtype = IsHalf(stored.dtype()) ? value.dtype() : stored.dtype();
